@@ -1,0 +1,87 @@
+"""A tile language for GPU kernels. `docs/language.md` is the reference."""
+
+from flydsl.builtins.arithmetic import absolute as abs
+from flydsl.builtins.arithmetic import (
+    cdiv,
+    ceil,
+    clamp,
+    copysign,
+    floor,
+    fma,
+    isinf,
+    isnan,
+    maximum,
+    minimum,
+    round,
+    sqrt,
+    trunc,
+    where,
+)
+from flydsl.builtins.gather import take_along_axis
+from flydsl.builtins.grid import block_id, num_blocks, release_dependents
+from flydsl.builtins.maths import cos, erf, exp, exp2, log, log2, rsqrt, sigmoid, sin, tanh
+from flydsl.builtins.matmul import dot
+from flydsl.builtins.memory import (
+    atomic_add,
+    atomic_and,
+    atomic_cas,
+    atomic_exchange,
+    atomic_max,
+    atomic_min,
+    atomic_or,
+    atomic_xor,
+    load,
+    store,
+)
+from flydsl.builtins.reductions import all, any, argmax, argmin, cummax, cummin, cumprod, cumsum, max, min, prod, sum
+from flydsl.builtins.selection import topk
+from flydsl.builtins.shapes import arange, broadcast_to, concatenate, full, stack, with_layout, zeros
+from flydsl.dtypes import (
+    DType,
+    bf16,
+    bool,
+    e8m0,
+    f4e2m1,
+    f8e4m3fn,
+    f8e4m3fnuz,
+    f8e5m2,
+    f16,
+    f32,
+    i8,
+    i16,
+    i32,
+    i64,
+    u8,
+    u16,
+    u32,
+    u64,
+)
+from flydsl.errors import CompileError, KernelError, ToolchainError
+from flydsl.runtime.arguments import Constexpr
+from flydsl.runtime.devices import target_of
+from flydsl.runtime.kernel import Kernel, compile, kernel
+from flydsl.runtime.ops import op
+from flydsl.tensor import Tensor, shared
+from flydsl.tile import Tile
+from flydsl.tracing.control import static_range
+from flydsl.tracing.rewrite import func
+
+__version__ = "0.1.0"
+
+# fmt: off
+__all__ = [  # noqa: RUF022  (grouped by subject)
+    "kernel", "func", "op", "compile", "target_of", "Kernel", "Constexpr", "Tensor", "Tile",
+    "CompileError", "KernelError", "ToolchainError",
+    "DType", "bool", "i8", "i16", "i32", "i64", "u8", "u16", "u32", "u64",
+    "f16", "bf16", "f32", "f8e4m3fn", "f8e4m3fnuz", "f8e5m2", "e8m0", "f4e2m1",
+    "block_id", "num_blocks", "static_range", "release_dependents",
+    "arange", "zeros", "full", "broadcast_to", "concatenate", "stack", "take_along_axis", "with_layout",
+    "shared", "load", "store",
+    "atomic_add", "atomic_min", "atomic_max", "atomic_and", "atomic_or", "atomic_xor", "atomic_exchange", "atomic_cas",
+    "where", "abs", "minimum", "maximum", "clamp", "cdiv", "fma", "copysign", "isnan", "isinf",
+    "floor", "ceil", "trunc", "round",
+    "sqrt", "rsqrt", "exp", "exp2", "log", "log2", "sigmoid", "tanh", "erf", "sin", "cos",
+    "sum", "prod", "min", "max", "any", "all", "argmin", "argmax", "cumsum", "cumprod", "cummin", "cummax",
+    "topk", "dot",
+]
+# fmt: on

@@ -1,0 +1,204 @@
+"""Operators, and the other exact elementwise functions. Floats of 16 bits are computed in f32 and rounded back."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any, overload
+
+from flydsl import dtypes
+from flydsl.builtins.casts import convert
+from flydsl.builtins.operands import as_tile, common_dtype, elementwise, is_static_integer, natural_dtype
+from flydsl.dtypes import DType, f32, u32, u64
+from flydsl.errors import CompileError
+from flydsl.tile import Operand, Tile
+from flydsl.verifier import COMPARISONS
+
+_BITWISE = {"and": "&", "or": "|", "xor": "^", "shl": "<<", "shr": ">>"}
+
+
+def arithmetic_dtype(values: Sequence[Operand]) -> DType:
+    dtype = common_dtype(values)
+    if dtype.is_storage_only:
+        raise CompileError(f"there is no arithmetic on {dtype}: convert first, as in .to(fly.f32)")
+    return dtype
+
+
+def float_dtype(values: Sequence[Operand]) -> DType:
+    dtype = arithmetic_dtype(values)
+    return dtype if dtype.is_float else f32
+
+
+def _widened(values: Sequence[Operand], dtype: DType) -> list[Tile]:
+    """For a float type, f32: so a literal or an integer is not first rounded to 16 bits."""
+    return [convert(value, f32 if dtype.is_float else dtype) for value in values]
+
+
+def binary(name: str, a: Operand, b: Operand) -> Tile:
+    if name in ("shl", "shr"):
+        return _shift(name, a, b)
+    dtype = float_dtype([a, b]) if name == "div" else arithmetic_dtype([a, b])
+    if name in COMPARISONS:
+        # A literal is rounded like the tile, so that `x == 0.1` finds what `x[i] = 0.1` stored.
+        rounded = [value if isinstance(value, Tile) else convert(value, dtype) for value in (a, b)]
+        return elementwise(name, _widened(rounded, dtypes.i32 if dtype is dtypes.bool else dtype), dtypes.bool)
+    if name in _BITWISE and dtype.is_float:
+        raise CompileError(f"{_BITWISE[name]} needs integers or bools, not {dtype}: .view(...) gives a float's bits")
+    if dtype is dtypes.bool:
+        name = {"min": "and", "max": "or"}.get(name, name)
+        dtype = dtype if name in _BITWISE else dtypes.i32
+    x, y = _widened([a, b], dtype)
+    if dtype.is_float and name in ("floordiv", "mod"):
+        return _float_divmod(x, y)[name == "mod"].to(dtype)
+    return elementwise(name, [x, y], x.dtype).to(dtype)
+
+
+def _shift(name: str, value: Operand, count: Operand) -> Tile:
+    """The result has the type of the shifted value, whatever the count's."""
+    if natural_dtype(value).is_float or natural_dtype(count).is_float:
+        raise CompileError(f"{_BITWISE[name]} needs integers: .view(...) gives a float's bits")
+    dtype = value.dtype if isinstance(value, Tile) else common_dtype([value, count])
+    dtype = dtypes.i32 if dtype is dtypes.bool else dtype
+    if not isinstance(count, Tile):
+        count = count if 0 <= count < dtype.bits else dtype.bits
+    elif count.dtype.bits > dtype.bits:
+        count = where((count >= 0) & (count < dtype.bits), count, dtype.bits)
+    return elementwise(name, [convert(value, dtype), convert(count, dtype)], dtype)
+
+
+def _float_divmod(a: Tile, b: Tile) -> tuple[Tile, Tile]:
+    """Python's results, with an exact remainder: long division of the significands, 40 bits at a time."""
+
+    def parts(x: Tile) -> tuple[Tile, Tile]:
+        bits = abs(x).view(u32).to(u64)
+        exponent = maximum(bits >> 23, 1)
+        return bits - (exponent - 1 << 23), exponent
+
+    (rest, exponent), (divisor, divisor_exponent) = parts(a), parts(b)
+    remaining = maximum(exponent, divisor_exponent) - divisor_exponent
+    for _ in range(7):
+        step = minimum(remaining, 40)
+        rest, remaining = (rest << step) % divisor, remaining - step
+    unit = (divisor_exponent << 23).to(u32).view(f32)
+    truncated = copysign(where(abs(a) < abs(b), a, rest.to(f32) * 2.0**-23 * unit), a)
+    truncated = where((b == 0) | isnan(b) | ~(abs(a) < float("inf")), float("nan"), truncated)
+    crosses = (truncated != 0) & ((truncated < 0) != (b < 0))
+    quotient = (a - truncated) / b - crosses
+    whole = floor(quotient)
+    whole = where(quotient == 0, copysign(0.0, a / b), whole + (quotient - whole > 0.5))
+    return where(b == 0, a / b, whole), copysign(where(crosses, truncated + b, truncated), b)
+
+
+def unary(name: str, x: Operand) -> Tile:
+    dtype = arithmetic_dtype([x])
+    if dtype is dtypes.bool:
+        raise CompileError("- and abs need a number, not a bool: ~ negates a mask")
+    (wide,) = _widened([x], dtype)
+    return elementwise(name, [wide], wide.dtype).to(dtype)
+
+
+def invert(x: Tile) -> Tile:
+    if x.dtype.is_float:
+        raise CompileError(f"~ needs integers or bools, not {x.dtype}")
+    return x ^ (True if x.dtype is dtypes.bool else -1 if x.dtype.kind == "int" else x.dtype.limits[1])
+
+
+def power(x: Tile, exponent: Any) -> Tile:
+    if isinstance(exponent, float) and exponent.is_integer():
+        x, exponent = x.to(float_dtype([x])), int(exponent)
+    if not is_static_integer(exponent) or not 1 <= exponent <= 64:
+        raise CompileError("** takes a compile-time integer from 1 to 64: otherwise use fly.sqrt, or fly.exp and log")
+    (wide,) = _widened([x], arithmetic_dtype([x]))
+    return functools.reduce(lambda product, _: product * wide, range(exponent - 1), wide).to(x.dtype)
+
+
+def float_op(name: str, *values: Operand) -> Tile:
+    dtype = float_dtype(values)
+    return elementwise(name, _widened(values, dtype), f32).to(dtype)
+
+
+def _rounding(name: str, x: Operand) -> Tile:
+    return float_op(name, x) if natural_dtype(x).is_float else as_tile(x)
+
+
+def floor(x: Operand) -> Tile:
+    return _rounding("floor", x)
+
+
+def ceil(x: Operand) -> Tile:
+    return _rounding("ceil", x)
+
+
+def trunc(x: Operand) -> Tile:
+    return _rounding("trunc", x)
+
+
+def round(x: Operand) -> Tile:
+    """To the nearest whole number, ties to even."""
+    return _rounding("round", x)
+
+
+def absolute(x: Operand) -> Tile:
+    return unary("abs", x)
+
+
+def sqrt(x: Operand) -> Tile:
+    """Correctly rounded."""
+    return float_op("sqrt", x)
+
+
+def fma(a: Operand, b: Operand, c: Operand) -> Tile:
+    """`a * b + c` with one rounding in f32. The compiler never fuses the two on its own."""
+    return float_op("fma", a, b, c)
+
+
+def minimum(a: Operand, b: Operand) -> Tile:
+    """NaN if either is NaN."""
+    return binary("min", a, b)
+
+
+def maximum(a: Operand, b: Operand) -> Tile:
+    """NaN if either is NaN."""
+    return binary("max", a, b)
+
+
+def clamp(x: Operand, low: Operand, high: Operand) -> Tile:
+    return minimum(maximum(x, low), high)
+
+
+def copysign(magnitude: Operand, sign: Operand) -> Tile:
+    dtype = float_dtype([magnitude, sign])
+    x, y = _widened([magnitude, sign], dtype)
+    return (x.view(u32) & 0x7FFFFFFF | y.view(u32) & 0x80000000).view(f32).to(dtype)
+
+
+def isnan(x: Operand) -> Tile:
+    wide = convert(x, f32)
+    return wide != wide
+
+
+def isinf(x: Operand) -> Tile:
+    return abs(convert(x, f32)) == float("inf")
+
+
+def as_mask(mask: Operand, what: str) -> Tile:
+    if natural_dtype(mask) is not dtypes.bool:
+        raise CompileError(f"{what} must be bool, not {natural_dtype(mask)}: compare it, as in `x != 0`")
+    return as_tile(mask)
+
+
+def where(condition: Operand, a: Operand, b: Operand) -> Tile:
+    """`a` where the condition holds, and `b` elsewhere."""
+    dtype = common_dtype([a, b])
+    return elementwise("select", [as_mask(condition, "a condition"), convert(a, dtype), convert(b, dtype)], dtype)
+
+
+@overload
+def cdiv(a: int, b: int) -> int: ...
+@overload
+def cdiv(a: Operand, b: Operand) -> Tile: ...
+def cdiv(a: Any, b: Any) -> Any:
+    """`a / b` rounded up. Also works on the host, for grids."""
+    if not isinstance(a, Tile) and not isinstance(b, Tile):
+        return -(-a // b)
+    return a // b + (a % b != 0)

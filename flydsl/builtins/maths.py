@@ -1,0 +1,142 @@
+"""Transcendental functions, built from the hardware's exp2, log2 and reciprocals. No vendor library is linked.
+
+All compute in f32. `docs/language.md` states their error bounds. The polynomials are Chebyshev interpolants, lowest
+power first, of the function and on the interval given beside each.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable
+
+from flydsl.builtins.arithmetic import copysign, float_dtype, float_op, fma, minimum, where
+from flydsl.builtins.casts import convert
+from flydsl.dtypes import f32, i32, i64, u32, u64
+from flydsl.tile import Operand, Tile
+
+_LOG2_E = math.log2(math.e)
+_SMALLEST_NORMAL = 2.0**-126
+
+# (log(1 + f) - f) / f^2 on [-0.3, 0.42]
+_LOG = (
+    *(-0.49999997, 0.333333254, -0.250008911, 0.200017244, -0.166230336),
+    *(0.141896755, -0.131492704, 0.12850526, -0.0777974576),
+)
+# (tanh(x) / x - 1) / x^2, in x^2, on [0, 0.6]
+_TANH = (-0.333333313, 0.133329153, -0.0538739488, 0.0211109594, -0.00626911968)
+# erf(x) / x, in x^2, on [0, 1]
+_ERF = (1.12837911, -0.37612626, 0.112835944, -0.0268542115, 0.00518908724, -0.00080168643, 7.87587487e-05)
+# log2(erfc(x)) on [1, 4]
+_LOG2_ERFC = (
+    *(-0.00110495696, -1.62432122, -0.922085941, -0.149003163),
+    *(0.032611791, -0.00495183654, 0.00045724347, -1.91479703e-05),
+)
+# (sin(x) / x - 1) / x^2 and (cos(x) - 1) / x^2, in x^2, on [0, pi / 4]
+_SIN = (-0.166666642, 0.00833274797, -0.000195878296)
+_COS = (-0.5, 0.0416666493, -0.00138875889, 2.44637067e-05)
+# 2^192 / (2 pi), in 64-bit words, lowest first
+_TURNS_PER_RADIAN = (0x36D8A5664F10E410, 0x7F09D5F47D4D3770, 0x28BE60DB9391054A)
+
+
+def _in_f32(function: Callable[[Tile], Tile]) -> Callable[[Operand], Tile]:
+    @functools.wraps(function)
+    def wrapper(x: Operand) -> Tile:
+        dtype = float_dtype([x])
+        return function(convert(x, f32)).to(dtype)
+
+    return wrapper
+
+
+def _polynomial(x: Tile, coefficients: tuple[float, ...]) -> Tile:
+    total = convert(coefficients[-1], f32)
+    for coefficient in reversed(coefficients[:-1]):
+        total = fma(total, x, coefficient)
+    return total
+
+
+def _normalised(x: Tile) -> tuple[Tile, Tile]:
+    """The hardware's approximations read subnormals as zero, so those are first multiplied by 2^24."""
+    tiny = abs(x) < _SMALLEST_NORMAL
+    return where(tiny, x * 2.0**24, x), tiny
+
+
+@_in_f32
+def exp2(x: Tile) -> Tile:
+    return float_op("exp2", x)
+
+
+@_in_f32
+def exp(x: Tile) -> Tile:
+    return exp2(x * _LOG2_E)
+
+
+@_in_f32
+def rsqrt(x: Tile) -> Tile:
+    normal, tiny = _normalised(x)
+    return float_op("rsqrt", normal) * where(tiny, 2.0**12, 1.0)
+
+
+def _logarithm(x: Tile, combine: Callable[[Tile, Tile], Tile]) -> Tile:
+    """Writes x as 2^n * m with m near 1, where the hardware's log2 has no relative accuracy, and combines n and ln m."""
+    normal, tiny = _normalised(x)
+    exponent = normal.view(i32) - 0x3F3504F3 >> 23  # the bits of sqrt(1/2)
+    f = (normal.view(i32) - (exponent << 23)).view(f32) - 1.0
+    result = combine((exponent - where(tiny, 24, 0)).to(f32), fma(f * f, _polynomial(f, _LOG), f))
+    return where((x > 0) & (x < math.inf), result, float_op("log2", normal))
+
+
+@_in_f32
+def log(x: Tile) -> Tile:
+    return _logarithm(x, lambda exponent, rest: fma(exponent, math.log(2), rest))
+
+
+@_in_f32
+def log2(x: Tile) -> Tile:
+    return _logarithm(x, lambda exponent, rest: fma(rest, _LOG2_E, exponent))
+
+
+@_in_f32
+def sigmoid(x: Tile) -> Tile:
+    return float_op("rcp", 1.0 + exp2(x * -_LOG2_E))
+
+
+@_in_f32
+def tanh(x: Tile) -> Tile:
+    size, square = abs(x), x * x
+    small = fma(size * square, _polynomial(square, _TANH), size)
+    large = fma(float_op("rcp", 1.0 + exp2(size * (2 * _LOG2_E))), -2.0, 1.0)
+    return copysign(where(size < 0.6, small, large), x)
+
+
+@_in_f32
+def erf(x: Tile) -> Tile:
+    large = 1.0 - exp2(_polynomial(minimum(abs(x), 4.0), _LOG2_ERFC))
+    return where(abs(x) < 1, x * _polynomial(x * x, _ERF), copysign(large, x))
+
+
+def _sine(size: Tile, quarter_turns: int) -> Tile:
+    """sin(size + quarter_turns * pi / 2). The argument is reduced in fixed point, so that any magnitude is right."""
+    bits = size.view(u32).to(u64)
+    shift = 278 - (bits >> 23)
+    low, middle, high = (convert(word, u64) for word in _TURNS_PER_RADIAN)
+    window = where(shift < 64, low, where(shift < 128, middle, high)) >> shift % 64
+    window |= where(shift < 64, middle, where(shift < 128, high, 0)) << 64 - shift % 64
+    turns = (bits & 0x7FFFFF | 0x800000) * window  # in units of 2^-64, without the whole turns
+    small = size < math.pi / 4
+    quadrant = where(small, 0, turns + (1 << 61) >> 62).to(u32) + quarter_turns
+    x = where(small, size, (turns << 2).view(i64).to(f32) * (math.pi / 2**65))
+    square = x * x
+    sine, cosine = fma(x * square, _polynomial(square, _SIN), x), fma(square, _polynomial(square, _COS), 1.0)
+    value = where(quadrant & 1 == 0, sine, cosine)
+    return where(size < math.inf, where(quadrant & 2 == 0, value, -value), math.nan)
+
+
+@_in_f32
+def sin(x: Tile) -> Tile:
+    return _sine(abs(x), 0) * copysign(1.0, x)
+
+
+@_in_f32
+def cos(x: Tile) -> Tile:
+    return _sine(abs(x), 1)

@@ -1,0 +1,108 @@
+"""Reductions and scans."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from flydsl import dtypes
+from flydsl.builtins.arithmetic import arithmetic_dtype, isnan, where
+from flydsl.builtins.operands import as_tile, static_axis
+from flydsl.builtins.shapes import positions_along
+from flydsl.errors import CompileError
+from flydsl.tile import Tile, emit
+
+Axes = int | Sequence[int] | None
+
+
+def _accumulable(x: Tile) -> Tile:
+    """Floats as f32, and integers with at least 32 bits."""
+    x = as_tile(x)
+    dtype = arithmetic_dtype([x])
+    if dtype.is_float:
+        return x.to(dtypes.f32)
+    return x if dtype.bits >= 32 else x.to(dtypes.u32 if dtype.kind == "uint" else dtypes.i32)
+
+
+def _reduce(kind: str, x: Tile, axis: Axes, keepdims: bool) -> Tile:
+    x = _accumulable(x)
+    listed = range(x.ndim) if axis is None else axis if isinstance(axis, Sequence) else [axis]
+    axes = {static_axis(number, x.ndim) for number in listed}
+    if len(axes) != len(listed):
+        raise CompileError(f"an axis is repeated in {axis}")
+    for number in sorted(axes, reverse=True):
+        if x.shape[number] > 1:
+            x = emit("reduce", [x], x.dtype, (*x.shape[:number], 1, *x.shape[number + 1 :]), axis=number, kind=kind)
+    return x if keepdims else x.reshape([size for number, size in enumerate(x.shape) if number not in axes])
+
+
+def sum(x: Tile, axis: Axes = None, *, keepdims: bool = False) -> Tile:
+    """Floats give f32; bools and narrow integers give 32 bits."""
+    return _reduce("add", x, axis, keepdims)
+
+
+def prod(x: Tile, axis: Axes = None, *, keepdims: bool = False) -> Tile:
+    return _reduce("mul", x, axis, keepdims)
+
+
+def max(x: Tile, axis: Axes = None, *, keepdims: bool = False) -> Tile:
+    """NaN if any element is NaN."""
+    return _reduce("max", x, axis, keepdims).to(as_tile(x).dtype)
+
+
+def min(x: Tile, axis: Axes = None, *, keepdims: bool = False) -> Tile:
+    """NaN if any element is NaN."""
+    return _reduce("min", x, axis, keepdims).to(as_tile(x).dtype)
+
+
+def any(x: Tile, axis: Axes = None, *, keepdims: bool = False) -> Tile:
+    return sum(as_tile(x).to(dtypes.bool), axis, keepdims=keepdims) > 0
+
+
+def all(x: Tile, axis: Axes = None, *, keepdims: bool = False) -> Tile:
+    return ~any(~as_tile(x).to(dtypes.bool), axis, keepdims=keepdims)
+
+
+def _first_extreme(kind: str, x: Tile, axis: int | None, keepdims: bool) -> Tile:
+    x = _accumulable(x)
+    extreme = x == _reduce(kind, x, axis, True)
+    if x.dtype.is_float:
+        extreme |= isnan(x)
+    if axis is None:
+        positions = positions_along(x.reshape(-1).shape, 0).reshape(x.shape)
+    else:
+        positions = positions_along(x.shape, static_axis(axis, x.ndim))
+    return min(where(extreme, positions, dtypes.i32.limits[1]), axis, keepdims=keepdims)
+
+
+def argmax(x: Tile, axis: int | None = None, *, keepdims: bool = False) -> Tile:
+    """The position of the first largest element, or of the first NaN."""
+    return _first_extreme("max", x, axis, keepdims)
+
+
+def argmin(x: Tile, axis: int | None = None, *, keepdims: bool = False) -> Tile:
+    """The position of the first smallest element, or of the first NaN."""
+    return _first_extreme("min", x, axis, keepdims)
+
+
+def _scan(kind: str, x: Tile, axis: int | None) -> Tile:
+    x = _accumulable(x)
+    if axis is None:
+        x, axis = x.reshape(-1), 0
+    return emit("scan", [x], x.dtype, x.shape, axis=static_axis(axis, x.ndim), kind=kind)
+
+
+def cumsum(x: Tile, axis: int | None = None) -> Tile:
+    """Inclusive, in the type of `sum`. With no axis, the tile is flattened first."""
+    return _scan("add", x, axis)
+
+
+def cumprod(x: Tile, axis: int | None = None) -> Tile:
+    return _scan("mul", x, axis)
+
+
+def cummax(x: Tile, axis: int | None = None) -> Tile:
+    return _scan("max", x, axis).to(as_tile(x).dtype)
+
+
+def cummin(x: Tile, axis: int | None = None) -> Tile:
+    return _scan("min", x, axis).to(as_tile(x).dtype)

@@ -1,0 +1,174 @@
+"""`Tensor`: strided memory as a kernel sees it, whether an argument, a view of one, or a shared tile."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+from flydsl import dtypes
+from flydsl.builtins import memory
+from flydsl.builtins.arithmetic import minimum
+from flydsl.builtins.casts import convert
+from flydsl.builtins.operands import natural_dtype, static_axis, static_shape
+from flydsl.dtypes import DType
+from flydsl.errors import CompileError, Location
+from flydsl.ir import Buffer
+from flydsl.tile import Operand, Tile, emit
+from flydsl.tracing import builder
+
+Size = Any  # an int, or a run-time integer scalar
+
+
+@dataclass(frozen=True, eq=False)
+class Digit:
+    """An axis, or one part of a nested axis."""
+
+    size: Size
+    stride: Size
+
+
+class Tensor:
+    """Memory that a kernel indexes with scalars and tiles. An index outside its axis loads 0 and stores nothing."""
+
+    def __init__(
+        self, buffer: Buffer, dtype: DType, axes: Sequence[Sequence[Digit]], offset: Size = 0, limit: Size = None
+    ) -> None:
+        self._buffer, self._axes, self._offset, self._limit = buffer, axes, offset, limit
+        self._root = self  # the argument or shared tile that this is a view of
+        self._last_load: Location | None = None
+        self.dtype = dtype
+        self.shape: tuple[Size, ...] = tuple(math.prod((d.size for d in rest), start=a.size) for a, *rest in axes)
+        digits = [digit for axis in axes for digit in axis]
+        numbers = [offset, 0 if limit is None else limit, *(d.size for d in digits), *(d.stride for d in digits)]
+        operands = [convert(number, dtypes.i64) for number in numbers]
+        self._view = emit("view", operands, dtype, (), buffer=buffer, limited=limit is not None)
+
+    @property
+    def ndim(self) -> int:
+        return len(self._axes)
+
+    def stride(self, axis: int) -> Size:
+        """The distance between neighbours along an axis, in elements."""
+        digit, *others = self._axes[static_axis(axis, self.ndim)]
+        if others:
+            raise CompileError(f"axis {axis} is nested, and has no single stride")
+        return digit.stride
+
+    def view(self, dtype: DType) -> Tensor:
+        """The same bytes as another type. If the widths differ, the last axis must be contiguous, and changes size."""
+        old, new = self.dtype, dtypes.as_dtype(dtype)
+        if old.bits == new.bits:
+            return self._derive(new, self._axes, self._offset, self._limit)
+        name = self._buffer.name
+        last = self._axes[-1][-1] if self._axes else None
+        if last is None or isinstance(last.stride, Tile) or last.stride != 1:
+            raise CompileError(f"to view {name} as {new}, its last axis must have stride 1")
+        if self._buffer.alignment * 8 < new.bits:
+            raise CompileError(f"to view {name} as {new}, its address must be a multiple of 16 bytes")
+
+        def rescale(number: Size) -> Size:
+            if _known_divisor(number) * old.bits % new.bits:
+                raise CompileError(f"to view {name} as {new}, its rows must be whole multiples of 16 bytes")
+            return number * (old.bits // new.bits) if old.bits > new.bits else number // (new.bits // old.bits)
+
+        axes = [
+            [Digit(rescale(d.size), 1) if d is last else Digit(d.size, rescale(d.stride)) for d in axis]
+            for axis in self._axes
+        ]
+        limit = None if self._limit is None else self._limit * old.bits // new.bits
+        return self._derive(new, axes, rescale(self._offset), limit)
+
+    def as_strided(self, shape: Sequence[Any], strides: Sequence[Any], offset: Size = 0) -> Tensor:
+        """A view of the same memory through a shape:stride layout, counted in elements from this tensor's first.
+
+        An entry of `shape` may be a tuple, with a tuple of strides to match: that axis's index is then split into
+        digits of those sizes, most significant first, each with a stride of its own.
+        """
+        if len(shape) != len(strides):
+            raise CompileError(f"the shape has {len(shape)} axes, but there are {len(strides)} strides")
+        axes = [_digits(size, stride) for size, stride in zip(shape, strides)]
+        digits = [digit for axis in axes for digit in axis]
+        offset = self._offset + _integer(offset)
+        if any(isinstance(n, Tile) for n in [offset, *(n for d in digits for n in (d.size, d.stride))]):
+            return self._derive(self.dtype, axes, offset, self._root._span() * self._root.dtype.bits // self.dtype.bits)
+        reaches = [(digit.size - 1) * digit.stride for digit in digits]
+        if offset + sum(min(reach, 0) for reach in reaches) < 0:
+            raise CompileError(f"this view starts before the first element of {self._buffer.name}")
+        self._require_bytes(-(-(offset + sum(max(reach, 0) for reach in reaches) + 1) * self.dtype.bits // 8))
+        return self._derive(self.dtype, axes, offset, None)
+
+    def _span(self) -> Size:
+        """How many elements lie from the first to the last."""
+        span: Size = 1 + sum((digit.size - 1) * digit.stride for (digit,) in self._axes)
+        for size in self.shape:
+            span = span * minimum(size, 1) if isinstance(size, Tile) else span
+        return span
+
+    def _require_bytes(self, count: int) -> None:
+        buffer, required = self._buffer, builder.current().program.required_bytes
+        if buffer.space == "global":
+            required[buffer.name] = max(count, required.get(buffer.name, 0))
+        elif count > (buffer.max_bytes or 0):
+            raise CompileError(f"this view spans {count} bytes, but the shared tile has {buffer.max_bytes}")
+
+    def _derive(self, dtype: DType, axes: Sequence[Sequence[Digit]], offset: Size, limit: Size) -> Tensor:
+        view = Tensor(self._buffer, dtype, axes, offset, limit)
+        view._root = self._root
+        return view
+
+    def __getitem__(self, subscript: Any) -> Tile:
+        self._last_load = builder.caller_location()
+        return memory.load(self, memory.unambiguous(subscript))
+
+    def __setitem__(self, subscript: Any, value: Operand) -> None:
+        # Only an augmented assignment loads and stores through the same piece of source text.
+        if self._last_load and self._last_load.end_column and self._last_load == builder.caller_location():
+            raise CompileError(
+                "`t[i] += v` would lose updates where indices repeat or blocks overlap: write "
+                "fly.atomic_add(t, i, v), or `t[i] = t[i] + v` if they never do"
+            )
+        memory.store(self, memory.unambiguous(subscript), value)
+
+    def __iter__(self) -> NoReturn:
+        raise CompileError("cannot iterate over a tensor: loop over range(x.shape[0]) and index it")
+
+    def __bool__(self) -> NoReturn:
+        raise CompileError("a tensor is not a truth value: write `x is not None`, or load an element")
+
+    def __repr__(self) -> str:
+        return f"Tensor({self._buffer.name}: {self.dtype}, {self.ndim} axes)"
+
+
+def _integer(number: Size) -> Size:
+    if not natural_dtype(number).is_integer or getattr(number, "shape", ()):
+        raise CompileError(f"sizes, strides and offsets must be integer scalars, not {number!r}")
+    return number.to(dtypes.i64) if isinstance(number, Tile) else int(number)
+
+
+def _digits(size: Any, stride: Any) -> list[Digit]:
+    if not isinstance(size, Sequence) and not isinstance(stride, Sequence):
+        if not isinstance(size, Tile):
+            static_shape(size)
+        return [Digit(_integer(size), _integer(stride))]
+    if not isinstance(size, Sequence) or not isinstance(stride, Sequence) or not 0 < len(size) == len(stride):
+        raise CompileError(f"the sizes {size!r} and the strides {stride!r} are not nested alike")
+    return [digit for parts in zip(size, stride) for digit in _digits(*parts)]
+
+
+def _known_divisor(number: Size) -> int:
+    if not isinstance(number, Tile):
+        return int(number)
+    op = number._value.op
+    if op is not None and op.name in ("mul", "add"):
+        a, b = (_known_divisor(Tile(value)) for value in op.operands)
+        return a * b if op.name == "mul" else math.gcd(a, b)
+    return int(op.attrs.get("divisor", op.attrs.get("value", 1))) if op is not None else 1
+
+
+def shared(shape: int | Sequence[int], dtype: DType = dtypes.f32) -> Tensor:
+    """An uninitialised tile in the block's shared memory, indexed like a tensor. The compiler places the barriers."""
+    sizes, dtype, number = static_shape(shape), dtypes.as_dtype(dtype), builder.current().op_count
+    buffer = Buffer("a shared tile", "shared", number, number, 16, -(-math.prod(sizes) * dtype.bits // 8))
+    return Tensor(buffer, dtype, [[Digit(size, math.prod(sizes[axis + 1 :]))] for axis, size in enumerate(sizes)])

@@ -1,0 +1,149 @@
+"""`Tile`: what an author holds while a kernel is traced. Its methods hand over to `flydsl.builtins`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NoReturn, TypeAlias
+
+from flydsl.dtypes import DType
+from flydsl.errors import CompileError
+from flydsl.ir import Value
+from flydsl.layouts import Shape
+from flydsl.tracing import builder
+
+Operand: TypeAlias = "Tile | bool | int | float"
+
+
+def _operator(name: str) -> Callable[[Tile, Operand], Tile]:
+    return lambda self, other: arithmetic.binary(name, self, other)
+
+
+def _reflected(name: str) -> Callable[[Tile, Operand], Tile]:
+    return lambda self, other: arithmetic.binary(name, other, self)
+
+
+class Tile:
+    """A run-time array of static shape that the threads of a block hold between them. A scalar has shape ()."""
+
+    __slots__ = ("_value",)
+    __array_ufunc__ = None  # so that a NumPy scalar on the left defers to us
+
+    def __init__(self, value: Value) -> None:
+        self._value = value
+
+    @property
+    def dtype(self) -> DType:
+        return self._value.dtype
+
+    @property
+    def shape(self) -> Shape:
+        return self._value.shape
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def T(self) -> Tile:
+        return self.permute(*reversed(range(self.ndim)))
+
+    def to(self, dtype: DType) -> Tile:
+        """Converts the values."""
+        return casts.convert(self, dtype)
+
+    def view(self, dtype: DType) -> Tile:
+        """Reinterprets the bits. The last axis grows or shrinks if the widths differ."""
+        return casts.reinterpret(self, dtype)
+
+    def reshape(self, *shape: int | Sequence[int]) -> Tile:
+        return shapes.reshape(self, shapes.spread(shape))
+
+    def permute(self, *order: int | Sequence[int]) -> Tile:
+        return shapes.permute(self, shapes.spread(order))
+
+    def __getitem__(self, subscript: Any) -> Tile:
+        return shapes.subscript(self, subscript)
+
+    def __setitem__(self, subscript: Any, value: Any) -> NoReturn:
+        raise CompileError("tiles cannot be changed in place: use fly.where(condition, new, old), or fly.shared")
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise CompileError("a scalar has no elements to count or unpack")
+        return self.shape[0]
+
+    def __iter__(self) -> Iterator[Tile]:
+        return (self[index] for index in range(len(self)))
+
+    def __repr__(self) -> str:
+        return f"Tile({self.dtype}{list(self.shape)})"
+
+    __add__, __radd__ = _operator("add"), _reflected("add")
+    __sub__, __rsub__ = _operator("sub"), _reflected("sub")
+    __mul__, __rmul__ = _operator("mul"), _reflected("mul")
+    __truediv__, __rtruediv__ = _operator("div"), _reflected("div")
+    __floordiv__, __rfloordiv__ = _operator("floordiv"), _reflected("floordiv")
+    __mod__, __rmod__ = _operator("mod"), _reflected("mod")
+    __and__, __rand__ = _operator("and"), _reflected("and")
+    __or__, __ror__ = _operator("or"), _reflected("or")
+    __xor__, __rxor__ = _operator("xor"), _reflected("xor")
+    __lshift__, __rlshift__ = _operator("shl"), _reflected("shl")
+    __rshift__, __rrshift__ = _operator("shr"), _reflected("shr")
+    __lt__, __gt__ = _operator("lt"), _reflected("lt")
+    __le__, __ge__ = _operator("le"), _reflected("le")
+    __hash__ = object.__hash__
+
+    def __eq__(self, other: Operand) -> Tile:  # type: ignore[override]
+        return arithmetic.binary("eq", self, other)
+
+    def __ne__(self, other: Operand) -> Tile:  # type: ignore[override]
+        return arithmetic.binary("ne", self, other)
+
+    def __neg__(self) -> Tile:
+        return arithmetic.unary("neg", self)
+
+    def __pos__(self) -> Tile:
+        return self
+
+    def __abs__(self) -> Tile:
+        return arithmetic.unary("abs", self)
+
+    def __invert__(self) -> Tile:
+        return arithmetic.invert(self)
+
+    def __pow__(self, exponent: int) -> Tile:
+        return arithmetic.power(self, exponent)
+
+    def __matmul__(self, other: Tile) -> Tile:
+        return matmul.dot(self, other)
+
+    def __bool__(self) -> bool:
+        if self.shape:
+            raise CompileError(
+                f"a tile of shape {self.shape} is not one truth value: use fly.where, or & | ~, or reduce it first"
+            )
+        raise CompileError(f"Python cannot branch on a run-time value here: {_NEEDS_REWRITING}")
+
+    def __index__(self) -> int:
+        raise CompileError(
+            "a run-time value is used where a compile-time integer is needed. Shapes and list indices take "
+            "fly.Constexpr values or fly.static_range variables, and .to(...) converts a run-time value. "
+            f"For a run-time `range`, {_NEEDS_REWRITING}"
+        )
+
+    def __float__(self) -> float:
+        raise CompileError("a run-time value is not a Python float: use .to(fly.f32), and fly's maths functions")
+
+
+_NEEDS_REWRITING = (
+    "a helper must be decorated with @fly.func, and the function's source text must be available "
+    "(define it in a file or a notebook, not by exec or on standard input)"
+)
+
+
+def emit(name: str, operands: Sequence[Tile], dtype: DType, shape: Shape, **attrs: Any) -> Tile:
+    """Appends an op with one result to the trace."""
+    return Tile(builder.current().append(name, [tile._value for tile in operands], [(dtype, shape)], **attrs).result)
+
+
+from flydsl.builtins import arithmetic, casts, matmul, shapes  # noqa: E402  (they build on Tile)

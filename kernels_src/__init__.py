@@ -1,0 +1,41 @@
+"""The operators. Each is a program in the language, and uses only its public names. See `docs/operators.md`."""
+
+from flydsl.kernels.kimi_k3_handoff import (
+    KimiK3MXFP4ExpertMode,
+    KimiK3MXFP4ExpertRequest,
+    KimiK3MXFP4ExpertResult,
+    KimiK3MXFP4W13Layout,
+    kimi_k3_mxfp4_expert_handoff,
+    kimi_k3_mxfp4_expert_mode,
+    kimi_k3_mxfp4_expert_stages,
+    supports_kimi_k3_mxfp4_expert_handoff,
+)
+from flydsl.kernels.kimi_k3_route import (
+    KimiK3RouteSortDispatch,
+    kimi_k3_b1_route_sort,
+    kimi_k3_route_sort_dispatch,
+    supports_kimi_k3_b1_route_sort,
+)
+from flydsl.kernels.mxfp4 import mxfp4_dequantize, mxfp4_quantize
+from flydsl.kernels.shuffles import e8m0_shuffle, shuffle_scale_a16w4, shuffle_weight, shuffle_weight_a16w4
+
+__all__ = [
+    "KimiK3MXFP4ExpertMode",
+    "KimiK3MXFP4ExpertRequest",
+    "KimiK3MXFP4ExpertResult",
+    "KimiK3MXFP4W13Layout",
+    "KimiK3RouteSortDispatch",
+    "e8m0_shuffle",
+    "kimi_k3_b1_route_sort",
+    "kimi_k3_mxfp4_expert_handoff",
+    "kimi_k3_mxfp4_expert_mode",
+    "kimi_k3_mxfp4_expert_stages",
+    "kimi_k3_route_sort_dispatch",
+    "mxfp4_dequantize",
+    "mxfp4_quantize",
+    "shuffle_scale_a16w4",
+    "shuffle_weight",
+    "shuffle_weight_a16w4",
+    "supports_kimi_k3_b1_route_sort",
+    "supports_kimi_k3_mxfp4_expert_handoff",
+]

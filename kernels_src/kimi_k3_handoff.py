@@ -1,0 +1,197 @@
+"""Kimi-K3's routed experts for one token, from the router's logits to the experts' weighted sum."""
+
+from __future__ import annotations
+
+import enum
+import os
+from dataclasses import dataclass
+
+import torch
+
+import flydsl as fly
+from flydsl.kernels.admission import TensorRule, refuse_tensors
+from flydsl.kernels.direct_experts import run_direct_experts
+from flydsl.kernels.kimi_k3_route import EXPERTS, ROUTING_OUTPUTS, TOPK, route_sort, routing_rules
+from flydsl.kernels.mxfp4 import GROUP
+
+WIDTH, INNER = 3584, 384  # the latent width, and one rank's share of the intermediate width
+BETAS = 4.0, 25.0
+_W1_SCALE = EXPERTS * 2 * INNER, WIDTH // GROUP
+_W2_SCALE = EXPERTS * WIDTH, 16  # 12 columns, padded
+
+_WEIGHT_INPUTS = f"""
+    w1: f4e2m1[{EXPERTS}, {2 * INNER}, {WIDTH}], w2: f4e2m1[{EXPERTS}, {WIDTH}, {INNER}],
+    w1_scale: e8m0{list(_W1_SCALE)}, w2_scale: e8m0{list(_W2_SCALE)}"""
+
+
+class KimiK3MXFP4W13Layout(enum.StrEnum):
+    GATE_UP_SEPARATED_PRESHUFFLED = enum.auto()
+    GATE_UP_INTERLEAVED_PRESHUFFLED = enum.auto()
+
+
+@dataclass(frozen=True)
+class KimiK3MXFP4ExpertMode:
+    activation_dtype: torch.dtype
+    gate_mode: str
+    w13_layout: KimiK3MXFP4W13Layout
+
+
+@dataclass(frozen=True)
+class KimiK3MXFP4ExpertRequest:
+    hidden_states: torch.Tensor
+    router_logits: torch.Tensor
+    correction_bias: torch.Tensor
+    w1: torch.Tensor
+    w2: torch.Tensor
+    w1_scale: torch.Tensor
+    w2_scale: torch.Tensor
+    situ_beta: float = BETAS[0]
+    situ_linear_beta: float = BETAS[1]
+    # States that w1 and w2 are preshuffled, and how, for tensors that have lost the attributes that say so.
+    w13_layout: KimiK3MXFP4W13Layout | str | None = None
+
+
+@dataclass(frozen=True)
+class KimiK3MXFP4ExpertResult:
+    expert_ids: torch.Tensor
+    routing_weights: torch.Tensor
+    stage1_sorted_token_ids: torch.Tensor
+    stage1_sorted_weights: torch.Tensor
+    sorted_expert_ids: torch.Tensor
+    num_valid_ids: torch.Tensor
+    expert_output: torch.Tensor
+    activation_dtype: torch.dtype
+    w13_layout: KimiK3MXFP4W13Layout
+
+
+_A16W4 = KimiK3MXFP4ExpertMode(torch.bfloat16, "separated", KimiK3MXFP4W13Layout.GATE_UP_SEPARATED_PRESHUFFLED)
+_A8W4 = KimiK3MXFP4ExpertMode(torch.float8_e4m3fn, "interleave", KimiK3MXFP4W13Layout.GATE_UP_INTERLEAVED_PRESHUFFLED)
+
+
+def kimi_k3_mxfp4_expert_mode() -> KimiK3MXFP4ExpertMode:
+    """The mode that the environment selects now."""
+    return _A8W4 if os.environ.get("AITER_SITUV2_A8W4") == "1" else _A16W4
+
+
+@fly.op(
+    "flydsl::kimi_k3_mxfp4_expert_handoff",
+    f"(hidden_states: bf16[1, {WIDTH}], router_logits: f32[1, {EXPERTS}], correction_bias: bf16[{EXPERTS}],"
+    f" {_WEIGHT_INPUTS}) -> ({ROUTING_OUTPUTS}, out: bf16[1, {WIDTH}])",
+)
+def _handoff_op(
+    hidden_states: torch.Tensor,
+    router_logits: torch.Tensor,
+    correction_bias: torch.Tensor,
+    w1: torch.Tensor,
+    w2: torch.Tensor,
+    w1_scale: torch.Tensor,
+    w2_scale: torch.Tensor,
+    topk_weights: torch.Tensor,
+    topk_ids: torch.Tensor,
+    sorted_token_ids: torch.Tensor,
+    sorted_weights: torch.Tensor,
+    sorted_expert_ids: torch.Tensor,
+    num_valid_ids: torch.Tensor,
+    out: torch.Tensor,
+) -> None:
+    sorting = sorted_token_ids, sorted_weights, sorted_expert_ids, num_valid_ids
+    route_sort[1](router_logits, correction_bias, topk_weights, topk_ids, *sorting, None)
+    run_direct_experts(hidden_states, topk_ids, topk_weights, w1, w2, w1_scale, w2_scale, BETAS, out)
+
+
+@fly.op(
+    "flydsl::kimi_k3_mxfp4_expert_stages",
+    f"(hidden_states: bf16[1, {WIDTH}], topk_weights: f32[1, {TOPK}], topk_ids: i32[1, {TOPK}], {_WEIGHT_INPUTS})"
+    f" -> (out: bf16[1, {WIDTH}])",
+)
+def _stages_op(
+    hidden_states: torch.Tensor,
+    topk_weights: torch.Tensor,
+    topk_ids: torch.Tensor,
+    w1: torch.Tensor,
+    w2: torch.Tensor,
+    w1_scale: torch.Tensor,
+    w2_scale: torch.Tensor,
+    out: torch.Tensor,
+) -> None:
+    run_direct_experts(hidden_states, topk_ids, topk_weights, w1, w2, w1_scale, w2_scale, BETAS, out)
+
+
+def _refuse_experts(
+    hidden_states: torch.Tensor,
+    routing: list[TensorRule],
+    weights: tuple[torch.Tensor, ...],
+    stated: KimiK3MXFP4W13Layout | str | None,
+) -> str | None:
+    w1, w2, w1_scale, w2_scale = weights
+    if os.environ.get("AITER_DISABLE") == "1":
+        return "AITER_DISABLE is 1"
+    if kimi_k3_mxfp4_expert_mode() is not _A16W4:
+        return "AITER_SITUV2_A8W4 is 1, and only the A16W4 mode is implemented"
+    rules: list[TensorRule] = [
+        ("hidden_states", hidden_states, torch.bfloat16, (1, WIDTH)),
+        *routing,
+        ("w1", w1, torch.float4_e2m1fn_x2, (EXPERTS, 2 * INNER, WIDTH // 2)),
+        ("w2", w2, torch.float4_e2m1fn_x2, (EXPERTS, WIDTH, INNER // 2)),
+        ("w1_scale", w1_scale, torch.float8_e8m0fnu, _W1_SCALE),
+        ("w2_scale", w2_scale, torch.float8_e8m0fnu, _W2_SCALE),
+    ]
+    if refusal := refuse_tensors(rules):
+        return refusal
+    for name, tensor in (("w1", w1), ("w2", w2)):
+        if not getattr(tensor, "is_shuffled", stated is not None):
+            return f"{name} must be preshuffled, and say so by a true `is_shuffled` attribute or by `w13_layout`"
+    for source, layout in (("w13_layout", stated), ("w1.kimi_k3_w13_layout", getattr(w1, "kimi_k3_w13_layout", None))):
+        layout = getattr(layout, "value", layout)
+        if layout is not None and layout != _A16W4.w13_layout.value:
+            return f"{source} must be '{_A16W4.w13_layout.value}' in the A16W4 mode, got '{layout}'"
+    return None
+
+
+def _refuse_request(request: KimiK3MXFP4ExpertRequest) -> str | None:
+    if (request.situ_beta, request.situ_linear_beta) != BETAS:
+        return f"situ_beta and situ_linear_beta must be {BETAS}, got {request.situ_beta, request.situ_linear_beta}"
+    routing = routing_rules(request.router_logits, request.correction_bias, "router_logits")
+    return _refuse_experts(request.hidden_states, routing, _weights(request), request.w13_layout)
+
+
+def _weights(request: KimiK3MXFP4ExpertRequest) -> tuple[torch.Tensor, ...]:
+    return request.w1, request.w2, request.w1_scale, request.w2_scale
+
+
+def supports_kimi_k3_mxfp4_expert_handoff(request: KimiK3MXFP4ExpertRequest) -> bool:
+    """Whether the handoff admits this request. Calling it on one that it does not gives the reason."""
+    return _refuse_request(request) is None
+
+
+def kimi_k3_mxfp4_expert_handoff(request: KimiK3MXFP4ExpertRequest) -> KimiK3MXFP4ExpertResult:
+    """Routes one token, and runs both expert stages on that routing. The result's bits are the same on every run."""
+    if refusal := _refuse_request(request):
+        raise NotImplementedError(f"kimi_k3_mxfp4_expert_handoff: {refusal}")
+    inputs = request.hidden_states, request.router_logits, request.correction_bias
+    weights, ids, sorted_ids, sorted_weights, sorted_experts, num_valid, out = _handoff_op(*inputs, *_weights(request))
+    return KimiK3MXFP4ExpertResult(
+        ids, weights, sorted_ids, sorted_weights, sorted_experts, num_valid, out, torch.bfloat16, _A16W4.w13_layout
+    )
+
+
+def kimi_k3_mxfp4_expert_stages(
+    hidden_states: torch.Tensor,
+    topk_weights: torch.Tensor,
+    topk_ids: torch.Tensor,
+    w1: torch.Tensor,
+    w2: torch.Tensor,
+    w1_scale: torch.Tensor,
+    w2_scale: torch.Tensor,
+    *,
+    w13_layout: KimiK3MXFP4W13Layout | str | None = None,
+) -> torch.Tensor:
+    """The handoff's `expert_output`, on routing that the caller prepared. An id outside [0, 896) adds nothing."""
+    routing: list[TensorRule] = [
+        ("topk_weights", topk_weights, torch.float32, (1, TOPK)),
+        ("topk_ids", topk_ids, torch.int32, (1, TOPK)),
+    ]
+    if refusal := _refuse_experts(hidden_states, routing, (w1, w2, w1_scale, w2_scale), w13_layout):
+        raise NotImplementedError(f"kimi_k3_mxfp4_expert_stages: {refusal}")
+    out: torch.Tensor = _stages_op(hidden_states, topk_weights, topk_ids, w1, w2, w1_scale, w2_scale)
+    return out

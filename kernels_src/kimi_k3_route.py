@@ -1,0 +1,125 @@
+"""Kimi-K3's routing for one token: biased sigmoid top-16 of 896 experts, and the sorted metadata, in one launch."""
+
+from __future__ import annotations
+
+import enum
+
+import torch
+
+import flydsl as fly
+from flydsl.kernels.admission import TensorRule, refuse_tensors
+
+EXPERTS, TOPK, BLOCK_M = 896, 16, 32
+SLOT_SHIFT = 24  # a sorted entry is slot << 24 | token
+
+ROUTING_OUTPUTS = f"""
+    topk_weights: f32[1, {TOPK}], topk_ids: i32[1, {TOPK}],
+    sorted_token_ids: i32[{TOPK * BLOCK_M}], sorted_weights: f32[{TOPK * BLOCK_M}],
+    sorted_expert_ids: i32[{TOPK}], num_valid_ids: i32[2]"""
+
+
+@fly.kernel(threads=896, dependent_launch=True)
+def route_sort(
+    logits: fly.Tensor,
+    bias: fly.Tensor,
+    topk_weights: fly.Tensor,
+    topk_ids: fly.Tensor,
+    sorted_token_ids: fly.Tensor,
+    sorted_weights: fly.Tensor,
+    sorted_expert_ids: fly.Tensor,
+    num_valid_ids: fly.Tensor,
+    moe_buf: fly.Tensor | None,
+) -> None:
+    fly.release_dependents()
+    experts, slots, rows = fly.arange(EXPERTS), fly.arange(TOPK), fly.arange(TOPK * BLOCK_M)
+    logit, offset = logits[0, experts], bias[experts]
+
+    # What does not depend on the logits is written while they arrive.
+    sorted_token_ids[rows] = TOPK << SLOT_SHIFT | 1
+    sorted_weights[rows] = 0
+    num_valid_ids[fly.arange(2)] = fly.where(fly.arange(2) == 0, TOPK * BLOCK_M, 1)
+    if moe_buf is not None:
+        for start in range(0, moe_buf.shape[1], 4096):
+            moe_buf[0, start + fly.arange(4096)] = 0
+
+    scores = fly.shared(EXPERTS)
+    scores[:] = score = fly.sigmoid(logit)
+    _, ids = fly.topk(score + offset, TOPK)
+    weights = scores[ids] / fly.sum(scores[ids])
+    position = fly.sum(ids[None, :] < ids[:, None], axis=1)
+
+    topk_weights[0, slots], topk_ids[0, slots] = weights, ids
+    sorted_expert_ids[position] = ids
+    sorted_token_ids[position * BLOCK_M] = slots << SLOT_SHIFT
+    sorted_weights[position * BLOCK_M] = weights
+
+
+@fly.op(
+    "flydsl::kimi_k3_b1_route_sort",
+    f"(logits: f32[1, {EXPERTS}], correction_bias: bf16[{EXPERTS}], model_dim: int)"
+    f" -> ({ROUTING_OUTPUTS}, moe_buf: bf16[1, model_dim])",
+)
+def _route_sort_op(
+    logits: torch.Tensor,
+    correction_bias: torch.Tensor,
+    model_dim: int,
+    topk_weights: torch.Tensor,
+    topk_ids: torch.Tensor,
+    sorted_token_ids: torch.Tensor,
+    sorted_weights: torch.Tensor,
+    sorted_expert_ids: torch.Tensor,
+    num_valid_ids: torch.Tensor,
+    moe_buf: torch.Tensor,
+) -> None:
+    sorting = sorted_token_ids, sorted_weights, sorted_expert_ids, num_valid_ids
+    route_sort[1](logits, correction_bias, topk_weights, topk_ids, *sorting, moe_buf)
+
+
+class KimiK3RouteSortDispatch(enum.StrEnum):
+    FLYDSL_GFX950_B1 = enum.auto()  # aiter's name; here it serves every supported target
+    UNSUPPORTED = enum.auto()
+
+
+def routing_rules(logits: torch.Tensor, bias: torch.Tensor, logits_name: str) -> list[TensorRule]:
+    return [(logits_name, logits, torch.float32, (1, EXPERTS)), ("correction_bias", bias, torch.bfloat16, (EXPERTS,))]
+
+
+def supports_kimi_k3_b1_route_sort(
+    logits: torch.Tensor,
+    correction_bias: torch.Tensor,
+    *,
+    num_experts: int = EXPERTS,
+    topk: int = TOPK,
+    num_expert_group: int = 1,
+    topk_group: int = 1,
+    block_size_m: int = BLOCK_M,
+) -> bool:
+    """Whether `kimi_k3_b1_route_sort` computes this routing."""
+    is_kimi_k3 = (num_experts, topk, num_expert_group, topk_group, block_size_m) == (EXPERTS, TOPK, 1, 1, BLOCK_M)
+    return is_kimi_k3 and refuse_tensors(routing_rules(logits, correction_bias, "logits")) is None
+
+
+def kimi_k3_route_sort_dispatch(
+    logits: torch.Tensor, correction_bias: torch.Tensor, **routing: int
+) -> KimiK3RouteSortDispatch:
+    """`supports_kimi_k3_b1_route_sort`, with the same arguments, as an enum."""
+    supported = supports_kimi_k3_b1_route_sort(logits, correction_bias, **routing)
+    return KimiK3RouteSortDispatch.FLYDSL_GFX950_B1 if supported else KimiK3RouteSortDispatch.UNSUPPORTED
+
+
+def kimi_k3_b1_route_sort(
+    logits: torch.Tensor, correction_bias: torch.Tensor, *, model_dim: int
+) -> tuple[torch.Tensor, ...]:
+    """Routes one token.
+
+    Returns topk_weights, topk_ids, sorted_token_ids, sorted_weights, sorted_expert_ids, num_valid_ids, and a zeroed
+    moe_buf of `model_dim` columns. Ties go to the lowest id, and any input gives 16 distinct ids in range.
+    """
+    if refusal := refuse_tensors(routing_rules(logits, correction_bias, "logits")):
+        raise NotImplementedError(f"kimi_k3_b1_route_sort: {refusal}")
+    if not isinstance(model_dim, int | torch.SymInt):
+        raise TypeError(f"model_dim must be an int, got {type(model_dim).__name__}")
+    if model_dim <= 0 or model_dim % 2:
+        raise ValueError(f"model_dim must be positive and even, got {model_dim}")
+    outputs: tuple[torch.Tensor, ...] = _route_sort_op(logits, correction_bias, model_dim)
+    return outputs

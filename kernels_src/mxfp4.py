@@ -1,0 +1,93 @@
+"""Conversions to and from MXFP4: FP4 values, with one power-of-two scale for each 32 along the last axis."""
+
+from __future__ import annotations
+
+import torch
+
+import flydsl as fly
+
+GROUP = 32  # elements that share a scale
+_GROUPS_PER_BLOCK = 128
+# With the group's largest magnitude m * 2^n, the scale is 2^(n - 2), doubled if m exceeds this.
+_ROUND_UP_ABOVE = {"rounddown": 2.0, "roundup": 1.5, "even": 1.75 - 2**-23, "ceil": 1.0}
+
+
+def _block() -> tuple[fly.Tile, fly.Tile]:
+    return (fly.block_id(0) * _GROUPS_PER_BLOCK + fly.arange(_GROUPS_PER_BLOCK))[:, None], fly.arange(GROUP)
+
+
+@fly.kernel
+def quantize(x: fly.Tensor, values: fly.Tensor, scales: fly.Tensor, threshold: float) -> None:
+    groups, members = _block()
+    elements = x[groups, members].to(fly.f32)
+    largest = fly.max(abs(elements), axis=1, keepdims=True).view(fly.i32)
+    significand = (largest & 0x7FFFFF | 0x3F800000).view(fly.f32)
+    exponent = fly.maximum((largest >> 23) - 2 + (significand > threshold), 0)
+    values[groups, members] = (elements * (254 - exponent).to(fly.u8).view(fly.e8m0).to(fly.f32)).to(fly.f4e2m1)
+    scales[groups] = fly.where(largest >> 23 & 0xFF == 0xFF, 0xFF, exponent).to(fly.u8).view(fly.e8m0)
+
+
+@fly.kernel
+def dequantize(values: fly.Tensor, scales: fly.Tensor, out: fly.Tensor) -> None:
+    groups, members = _block()
+    product = values.view(fly.f4e2m1)[groups, members].to(fly.f32) * scales.view(fly.e8m0)[groups].to(fly.f32)
+    out[groups, members] = product.to(out.dtype)
+
+
+@fly.op("flydsl::mxfp4_quantize", "(x: f32|f16|bf16[G, 32], threshold: float) -> (values: u8[G, 16], scales: u8[G])")
+def _quantize_op(x: torch.Tensor, threshold: float, values: torch.Tensor, scales: torch.Tensor) -> None:
+    typed = values.view(torch.float4_e2m1fn_x2), scales.view(torch.float8_e8m0fnu)
+    quantize[fly.cdiv(len(x), _GROUPS_PER_BLOCK)](x, *typed, threshold)
+
+
+@fly.op("flydsl::mxfp4_dequantize", "(values: u8[G, 16], scales: u8[G], mut out: f32|f16|bf16[G, 32]) -> ()")
+def _dequantize_op(values: torch.Tensor, scales: torch.Tensor, out: torch.Tensor) -> None:
+    dequantize[fly.cdiv(len(out), _GROUPS_PER_BLOCK)](values, scales, out)
+
+
+def as_bytes(name: str, tensor: torch.Tensor, *dtypes: torch.dtype) -> torch.Tensor:
+    """A contiguous tensor's bytes, if it has one of these types or is plain bytes."""
+    if not isinstance(tensor, torch.Tensor):
+        raise TypeError(f"{name} must be a torch.Tensor, got {type(tensor).__name__}")
+    if dtypes and tensor.dtype not in (*dtypes, torch.uint8, torch.int8):
+        raise TypeError(f"{name} must be {', '.join(map(str, dtypes))}, torch.uint8 or torch.int8, got {tensor.dtype}")
+    if not tensor.ndim:
+        raise ValueError(f"{name} must have at least one axis")
+    return (tensor if tensor.element_size() == 1 else tensor.contiguous()).view(torch.uint8).contiguous()
+
+
+def mxfp4_quantize(x: torch.Tensor, round_mode: str = "roundup") -> tuple[torch.Tensor, torch.Tensor]:
+    """[..., K] floats as `float4_e2m1fn_x2` [..., K / 2] and `float8_e8m0fnu` scales [..., K / 32].
+
+    `round_mode` is aiter's rule for the scale: "roundup" never saturates, and "rounddown" is the OCP standard's; the
+    others are "even" and "ceil". A group that holds an infinity or a NaN gets the scale NaN.
+    """
+    if round_mode not in _ROUND_UP_ABOVE:
+        raise ValueError(f"round_mode must be one of {', '.join(map(repr, _ROUND_UP_ABOVE))}, got {round_mode!r}")
+    if not isinstance(x, torch.Tensor):
+        raise TypeError(f"x must be a torch.Tensor, got {type(x).__name__}")
+    if not x.ndim or x.shape[-1] % GROUP:
+        raise ValueError(f"the last axis of x must be a multiple of {GROUP}, got shape {tuple(x.shape)}")
+    values, scales = _quantize_op(x.detach().reshape(-1, GROUP), _ROUND_UP_ABOVE[round_mode])
+    *leading, depth = x.shape
+    return (
+        values.view(*leading, depth // 2).view(torch.float4_e2m1fn_x2),
+        scales.view(*leading, depth // GROUP).view(torch.float8_e8m0fnu),
+    )
+
+
+def mxfp4_dequantize(values: torch.Tensor, scales: torch.Tensor, dtype: torch.dtype = torch.float32) -> torch.Tensor:
+    """The reverse of `mxfp4_quantize`, for tensors that are not preshuffled. Either may also be given as bytes."""
+    if getattr(values, "is_shuffled", False):
+        raise ValueError("values is preshuffled, and mxfp4_dequantize takes the plain layout")
+    if dtype not in (torch.float32, torch.float16, torch.bfloat16):
+        raise TypeError(f"dtype must be float32, float16 or bfloat16, got {dtype}")
+    values, scales = as_bytes("values", values, torch.float4_e2m1fn_x2), as_bytes("scales", scales, torch.float8_e8m0fnu)
+    *leading, size = values.shape
+    if size % 16 or scales.shape not in ((*leading, size // 16), (values.shape[:-1].numel(), size // 16)):
+        raise ValueError(
+            f"values of shape {tuple(values.shape)} need one scale for every 16 bytes of a row, got {tuple(scales.shape)}"
+        )
+    out = torch.empty(scales.numel(), GROUP, dtype=dtype, device=values.device)
+    _dequantize_op(values.view(-1, 16), scales.view(-1), out)
+    return out.view(*leading, 2 * size)

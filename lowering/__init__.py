@@ -1,0 +1,1 @@
+"""Tile IR to per-thread MLIR to binaries. Start at `pipeline.py`."""

@@ -1,0 +1,97 @@
+"""AMD's primitives as LLVM operations, and the settings of the AMDGPU code generator."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from mlir import ir
+from mlir.dialects import llvm
+
+from flydsl.lowering import expansion
+from flydsl.lowering.amd import TARGETS
+from flydsl.lowering.expansion import Expansion, Primitive, constant, elements, integer, intrinsic, parse, vector
+from flydsl.lowering.target import Target
+from flydsl.lowering.thread_program import ThreadProgram
+
+TRIPLE = "amdgcn-amd-amdhsa"
+FEATURES = ""
+LLVM_OPTIONS = ()
+
+_SCOPES = {"block": "workgroup", "device": "agent", "system": None}
+
+
+def passes(target: Target) -> str:
+    return f"convert-math-to-llvm, convert-gpu-to-rocdl{{chipset={target.name}}}"
+
+
+def kernel_attributes(program: ThreadProgram, target: Target) -> dict[str, Any]:
+    attributes = {
+        "rocdl.kernel": ir.UnitAttr.get(),
+        "rocdl.flat_work_group_size": ir.StringAttr.get(f"{program.threads},{program.threads}"),
+        "rocdl.reqd_work_group_size": ir.DenseI32ArrayAttr.get([program.threads, 1, 1]),
+        "target_cpu": ir.StringAttr.get(target.name),
+    }
+    if program.blocks_per_sm:
+        waves = -(-program.blocks_per_sm * program.threads // (target.wave * target.simds))
+        attributes["rocdl.waves_per_eu"] = ir.IntegerAttr.get(integer(32), waves)
+    return attributes
+
+
+def _num_blocks(op: Primitive) -> Any:
+    """The first three words of a kernel's implicit arguments count its blocks."""
+    implicit = intrinsic("llvm.amdgcn.implicitarg.ptr", [], parse("!llvm.ptr<4>"))
+    return llvm.load(integer(32), expansion.offset_by(implicit, constant(4 * op.attrs["axis"])), alignment=4)
+
+
+def _permute_bytes(op: Primitive) -> Any:
+    selector = sum((op.attrs["selector"] >> 4 * index & 7) << 8 * index for index in range(4))
+    return intrinsic("llvm.amdgcn.perm", [op.operands[1], op.operands[0], constant(selector)], integer(32))
+
+
+def _dpp(op: Primitive) -> Any:
+    settings = [constant(op.attrs["control"]), constant(15), constant(15), constant(1, 1)]  # every row and bank
+    return intrinsic("llvm.amdgcn.update.dpp", [llvm.mlir_poison(integer(32)), *op.operands, *settings], integer(32))
+
+
+def _decode_fp4(op: Primitive) -> Any:
+    operands = [*op.operands, constant(op.attrs["byte"])]
+    return llvm.bitcast(integer(32), intrinsic("llvm.amdgcn.cvt.scalef32.pk.bf16.fp4", operands, parse("vector<2xbf16>")))
+
+
+def _mfma(op: Primitive) -> list[Any]:
+    shape, dtype = op.name.split(".")[2:]
+    suffix, operand = {
+        ("16x16x4", "f32"): ("f32", None),
+        ("16x16x16", "f16"): ("f16", "vector<4xf16>"),
+        ("16x16x16", "bf16"): ("bf16.1k", "vector<4xi16>"),
+    }.get((shape, dtype), (f".{dtype}", f"vector<8x{dtype}>"))
+    count = (len(op.operands) - 4) // 2
+    a, b, c = vector(op.operands[:count], operand), vector(op.operands[count:-4], operand), vector(op.operands[-4:])
+    return elements(intrinsic(f"llvm.amdgcn.mfma.f32.{shape}{suffix}", [a, b, c, *[constant(0)] * 3], c.type))
+
+
+def _direct(name: str) -> Expansion:
+    return lambda op: intrinsic(f"llvm.amdgcn.{name}", op.operands, op.types[0])
+
+
+def _fence(op: Primitive) -> None:
+    llvm.fence(llvm.AtomicOrdering.acq_rel, syncscope=_SCOPES[op.attrs["scope"]])
+
+
+EXPANSIONS: dict[str, Expansion] = {
+    "fly.thread_id": _direct("workitem.id.x"),
+    "fly.block_id": lambda op: intrinsic(f"llvm.amdgcn.workgroup.id.{'xyz'[op.attrs['axis']]}", [], integer(32)),
+    "fly.num_blocks": _num_blocks,
+    "fly.atomic": lambda op: expansion.atomic(op, _SCOPES[op.attrs["scope"]]),
+    "fly.fence": _fence,
+    "fly.exp2": _direct("exp2"),
+    "fly.log2": _direct("log"),
+    "fly.rcp": _direct("rcp"),
+    "fly.rsqrt": _direct("rsq"),
+    "fly.permute_bytes": _permute_bytes,
+    "fly.ballot": _direct("ballot"),
+    "amd.ds_bpermute": _direct("ds.bpermute"),
+    "amd.dpp": _dpp,
+    "amd.cvt.scalef32.pk.bf16.fp4": _decode_fp4,
+    **{instruction.name: _mfma for target in TARGETS for instruction in target.matrix_instructions},
+}

@@ -1,0 +1,145 @@
+"""Chooses how a `dot` is laid over the matrix units.
+
+A sum does not care about the order of its terms, so the depth may be permuted, alike in both operands. Each lane
+holds a *run* of neighbours along the depth, 16 bytes of the narrower operand, and feeds them to successive
+instructions just as they were loaded. One run in each of the lanes that share a row is a *step*.
+
+When the result is too small to occupy the waves, they split the depth. When B is narrower than the instruction,
+its idle columns *fold* the depth: each holds a different step, so that B is loaded once and takes few registers.
+Both leave partial sums, which are added at the end.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+from flydsl import dtypes
+from flydsl.ir import Op
+from flydsl.layouts import Factor, Factors, Layout, canonical, divide, extent
+from flydsl.lowering.access_layouts import prime_factors
+from flydsl.lowering.target import MatrixInstruction, Target
+
+FP4_WORD = 8  # elements that the targets' FP4 decoders take at once
+_SPLIT_PENALTY = 1.3  # splitting the depth costs a sum across waves
+
+
+@dataclass(frozen=True)
+class Scale:
+    group: int
+    layout: Layout
+    on_operand: bool  # applied as FP4 is decoded; otherwise to the f32 sum of each group
+
+
+@dataclass(frozen=True)
+class DotPlan:
+    instruction: MatrixInstruction
+    operands: tuple[Layout, Layout]
+    scales: dict[int, Scale]  # by operand
+    result: Layout
+    run: int
+    fold: Factors  # where the accumulator keeps the steps that share B's registers
+    split: Factors  # the waves that share the depth
+    ragged: bool  # the depth ends in the middle of a step
+
+    @property
+    def inputs(self) -> list[Layout]:
+        return [*self.operands, self.result, *(scale.layout for scale in self.scales.values())]
+
+
+def _power_of_two(size: int) -> int:
+    return 1 << (size - 1).bit_length()
+
+
+def _divide(factors: Factors, low: int) -> tuple[Factors, Factors]:
+    parts = divide(factors, min(low, extent(factors)))
+    assert parts is not None  # everything here is a power of two
+    return parts
+
+
+def _choose_run(op: Op, target: Target, groups: dict[int, int]) -> tuple[MatrixInstruction, int, list[int]]:
+    """The instruction, the run, and the operands whose scales go on the operand."""
+    a, b = op.operands[:2]
+    candidates = [i for i in target.matrix_instructions if i.dtype is op.attrs["compute"]]
+    lanes, least = extent(candidates[0].depth), min(i.run for i in candidates)
+    run = 128 // min(a.dtype.bits, b.dtype.bits)
+    decoded = [
+        side
+        for side, scale in zip(groups, op.operands[3:])
+        if (op.operands[side].dtype, scale.dtype, op.attrs["compute"]) == (dtypes.f4e2m1, dtypes.e8m0, dtypes.bf16)
+    ]
+    while run > (FP4_WORD if decoded else least) and a.shape[-1] % (run * lanes):
+        run //= 2
+    run = min([run, *(group // lanes for side, group in groups.items() if side not in decoded)])
+    instruction = max((i for i in candidates if i.run <= run), key=lambda i: i.run)
+    return instruction, run, decoded if run >= FP4_WORD else []
+
+
+def _share_out(counts: list[int], waves: int, wave: int) -> list[list[Factor]]:
+    """Gives each digit of the wave's number to the axis where it saves most work. The last axis is the depth."""
+    shares: list[list[Factor]] = [[] for _ in counts]
+    stride = wave
+    for prime in reversed(list(prime_factors(waves))):
+        options = []
+        for axis, count in enumerate(counts):
+            left = -(-count // extent(shares[axis]))
+            if left > 1:
+                options.append((-(-left // prime) / left * (_SPLIT_PENALTY if axis == len(counts) - 1 else 1), -left, axis))
+        if options:
+            shares[min(options)[-1]].append(Factor(prime, stride))
+        stride *= prime
+    return shares
+
+
+def _cover(factors: list[Factor], size: int) -> Factors:
+    return canonical([*factors, Factor(-(-size // extent(factors)))])
+
+
+def plan_dot(op: Op, target: Target, threads: int) -> DotPlan:
+    *batch, rows, columns = op.result.shape
+    depth = op.operands[0].shape[-1]
+    groups = {side: depth // scale.shape[-1] for side, scale in zip(op.attrs["scaled"], op.operands[3:])}
+    instruction, run, decoded = _choose_run(op, target, groups)
+    step = [Factor(run), *instruction.depth]
+    summed = [group for side, group in groups.items() if side not in decoded]
+    span = [*step, Factor(max([extent(step), *groups.values()]) // extent(step))]  # what a wave takes at a stretch
+
+    sizes = [*batch, rows, columns, depth]
+    tile = [*[1] * len(batch), *instruction.shape, extent(span)]
+    *batch_waves, row_waves, column_waves, split = _share_out(
+        [-(-size // each) for size, each in zip(sizes, tile)], threads // target.wave, target.wave
+    )
+    leading = [_cover(waves, size) for waves, size in zip(batch_waves, batch)]
+    a_rows, c_rows = (
+        _cover([*_divide(factors, _power_of_two(rows))[0], *row_waves], rows)
+        for factors in (instruction.a_rows, instruction.c_rows)
+    )
+    (b_used, b_idle), (c_used, c_idle) = (
+        _divide(factors, _power_of_two(columns)) for factors in (instruction.b_columns, instruction.c_columns)
+    )
+    b_columns, c_columns = (_cover([*used, *column_waves], columns) for used in (b_used, c_used))
+    stretch = extent([*span, *split])
+    folds = 1 if summed or extent(span) > extent(step) else _power_of_two(-(-depth // stretch))
+    depths = _cover([*span, *split], depth), _cover([*span, *split, *_divide(b_idle, folds)[0]], depth)
+
+    def layout(side: int, across: Factors, along: Factors) -> Layout:
+        return Layout((*Layout(tuple(leading)).project(op.operands[side].shape).axes, across, along))
+
+    scales = {
+        side: Scale(
+            group,
+            layout(side, ((a_rows, b_columns) if side in decoded else (c_rows, c_columns))[side], _divide(depths[side], group)[1]),
+            side in decoded,
+        )
+        for side, group in groups.items()
+    }
+    return DotPlan(
+        instruction,
+        (layout(0, a_rows, depths[0]), layout(1, b_columns, depths[1])),
+        scales,
+        Layout((*leading, c_rows, c_columns)),
+        run,
+        _divide(c_idle, folds)[0],
+        canonical(split),
+        math.gcd(depth, stretch) != stretch,
+    )

@@ -1,0 +1,73 @@
+"""Conversions between f32 and the narrower floats, which a thread holds as bits."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from flydsl import dtypes
+from flydsl.dtypes import DType
+from flydsl.lowering.emit.builder import Reg
+from flydsl.lowering.emit.context import Context
+from flydsl.lowering.emit.scalars import Element, as_field, field, symbol
+
+_SIGN, _INFINITY, _NAN = 0x80000000, 0x7F800000, 0x7FC00000
+
+
+def widen(context: Context, element: Element, dtype: DType) -> Reg:
+    """Exact."""
+    form = dtype.format
+    assert form is not None
+    word, shift = as_field(element, dtype.bits) or (context.scalars.register(element, dtype), 0)
+    if dtype is dtypes.bf16:
+        return (word & 0xFFFF0000 if shift else word << 16).bitcast("f32")
+    if dtype is dtypes.f16:
+        return context.builder.pure("fly.widen_f16", [word >> shift], "f32")
+    if dtype is dtypes.f8e5m2:  # the top byte of an f16
+        return context.builder.pure("fly.widen_f16", [word >> shift << 8], "f32")
+    code = context.scalars.register(element, dtype)
+    if dtype is dtypes.e8m0:  # 0 is the subnormal 2^-127, and 255 is NaN
+        special = (code - 1).compare("uge", 254)
+        return (code << 23 | special.select(code.like(0x400000), 0)).bitcast("f32")
+    # Line the fields up with an f32's. Multiplying then corrects the bias, and normalises subnormals.
+    magnitude = code & (1 << dtype.bits - 1) - 1
+    tiny = (magnitude << 23 - form.mantissa_bits | code << 32 - dtype.bits & _SIGN).bitcast("f32")
+    value = tiny * 2.0 ** (127 - form.bias)
+    if dtype is dtypes.f4e2m1:
+        return value
+    is_nan = (code if dtype is dtypes.f8e4m3fnuz else magnitude).compare("eq", form.nan)
+    return is_nan.select(context.builder.constant(_NAN, "f32"), value)
+
+
+def narrow(context: Context, values: Sequence[Reg], dtype: DType) -> list[Element]:
+    """Rounds to nearest even. Neighbours in `values` end up in one word where the hardware converts pairs."""
+    narrowed: list[Element] = []
+    for low, high in zip(values[::2], [*values[1::2], values[-1]]):
+        if dtype.bits == 16:
+            word: Reg | None = context.builder.pure("fly.narrow_pair", [low, high], "i32", dtype=dtype.name)
+        else:
+            word = context.primitives.narrow_to_fp8(low, high, dtype)
+        if word is None:
+            narrowed += [symbol(_narrow_in_software(value, dtype), *dtype.limits) for value in (low, high)]
+        else:
+            narrowed += [field(word, 0, dtype), field(word, dtype.bits, dtype)]
+    return narrowed[: len(values)]
+
+
+def _narrow_in_software(value: Reg, dtype: DType) -> Reg:
+    form = dtype.format
+    assert form is not None
+    bits = value.bitcast("i32")
+    magnitude = bits & _SIGN - 1
+    size = magnitude.call("arith.minui", dtypes.encode(form.largest, dtypes.f32))
+    if dtype is dtypes.e8m0:  # the nearest power of two; 1.5 * 2^-127 is a subnormal
+        code = size.compare("ult", 0x600000).select(0, size + 0x400000 >> 23)
+    else:
+        dropped = 23 - form.mantissa_bits
+        normal = (size + ((1 << dropped - 1) - 1) + (size >> dropped & 1) >> dropped) - (127 - form.bias << form.mantissa_bits)
+        # Adding a power of two whose last place is one subnormal step leaves the rounded code in the low bits.
+        anchor = 2.0 ** (1 - form.bias + dropped)
+        subnormal = (size.bitcast("f32") + anchor).bitcast("i32") - dtypes.encode(anchor, dtypes.f32)
+        code = size.compare("ult", 128 - form.bias << 23).select(subnormal, normal)
+        signed = code | bits >> 31 << dtype.bits - 1
+        code = code.compare("eq", 0).select(0, signed) if dtype is dtypes.f8e4m3fnuz else signed
+    return magnitude.compare("ugt", _INFINITY).select(form.nan, code)

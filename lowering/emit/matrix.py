@@ -1,0 +1,155 @@
+"""Emits a `dot` as `dot_layouts` planned it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from flydsl import dtypes
+from flydsl.layouts import Factors, Layout, Shape, extent
+from flydsl.lowering.affine import Affine
+from flydsl.lowering.dot_layouts import FP4_WORD, DotPlan
+from flydsl.lowering.emit.builder import Reg
+from flydsl.lowering.emit.context import Context, Elements, Fp4Decoder, Fragment, array, each
+from flydsl.lowering.emit.conversions import narrow, widen
+from flydsl.lowering.emit.reductions import reduce
+
+_ONE = 127  # as e8m0
+
+
+def _registers(factors: Factors) -> int:
+    return extent(factor for factor in factors if not factor.stride)
+
+
+def dot(context: Context, plan: DotPlan, shape: Shape, inputs: Sequence[Fragment]) -> Fragment:
+    a, b, start, *scales = inputs
+    product = _Product(context, plan, [a, b], dict(zip(plan.scales, scales)))
+    partial = bool(plan.fold or plan.split)
+    sums = np.empty((_registers(plan.fold), *plan.result.registers), object)
+    sums[...] = context.builder.constant(0, "f32") if partial else start.elements
+
+    def multiply(decoder: Fp4Decoder | None) -> list[Reg]:
+        return list(product.accumulate(sums.copy(), decoder).flat)
+
+    if any(product.decodes):
+        regs = context.primitives.with_fp4_decoder(product.operand_scales(), ["f32"] * sums.size, multiply)
+    else:
+        regs = multiply(None)
+    if not partial:
+        return Fragment(dtypes.f32, shape, plan.result, array(regs, plan.result.registers))
+    layout = Layout.of([(*plan.fold, *plan.split), *plan.result.axes])
+    total = reduce(context, Fragment(dtypes.f32, (layout.extents[0], *shape), layout, array(regs, sums.shape)), 0, "add")
+    added = each(lambda x, y: y if x.constant == 0 else x + y, start.elements, total.elements[0])
+    return Fragment(dtypes.f32, shape, plan.result, added)
+
+
+class _Product:
+    """Both operands are [..., rows, depth]. Indices here count a thread's registers, not a tile's elements."""
+
+    def __init__(self, context: Context, plan: DotPlan, operands: list[Fragment], scales: dict[int, Fragment]) -> None:
+        self.context, self.plan, self.instruction = context, plan, plan.instruction
+        self.dtypes = [operand.dtype for operand in operands]
+        self.scale_dtypes = {side: scale.dtype for side, scale in scales.items()}
+        self.operands = [self._prepared(operand, 0) for operand in operands]
+        self.scales = {side: self._prepared(s, dtypes.encode(1.0, s.dtype)) for side, s in scales.items()}
+        whole_words = self.instruction.dtype is dtypes.bf16 and plan.run >= FP4_WORD
+        self.decodes = [whole_words and dtype is dtypes.f4e2m1 for dtype in self.dtypes]
+        self.decoder: Fp4Decoder | None = None
+        self.known: dict[tuple[int, ...], list[Reg]] = {}
+
+    def _prepared(self, fragment: Fragment, filler: int) -> Elements:
+        elements = fragment.elements
+        if self.plan.ragged:
+            neutral = self.context.scalars.constant(filler, fragment.dtype)
+            elements = self.context.without_overhang(fragment, len(fragment.shape) - 1, neutral)
+        return np.broadcast_to(elements, (*self.plan.result.registers[:-2], *elements.shape[-2:]))
+
+    def operand_scales(self) -> list[Reg]:
+        decoded = [scales for side, scales in self.scales.items() if self.plan.scales[side].on_operand]
+        return list(dict.fromkeys(self.context.scalars.integer(scale) for scales in decoded for scale in scales.flat))
+
+    def _scale(self, side: int, row: tuple[int, ...], register: int) -> Reg | Affine:
+        """The scale of an operand's register along the depth."""
+        layout, scale = self.plan.operands[side], self.plan.scales[side]
+        group = layout.coordinate(len(layout.axes) - 1, 0, register) // scale.group
+        found: Reg | Affine = self.scales[side][(*row, Layout(scale.layout.axes[-1:]).locate([group])[1][0])]
+        return found
+
+    def _run(self, side: int, row: tuple[int, ...], step: int) -> list[Reg]:
+        """One run of a row, as the registers that the instruction takes."""
+        key, length = (side, *row, step), self.plan.run
+        if key in self.known:
+            return self.known[key]
+        context, dtype, compute = self.context, self.dtypes[side], self.instruction.dtype
+        elements = list(self.operands[side][row][step * length : (step + 1) * length])
+        if self.decodes[side]:
+            assert self.decoder is not None
+            regs, scaled = [], side in self.scales and self.plan.scales[side].on_operand
+            for index, word in enumerate(context.scalars.pack(elements, dtype)):
+                scale = self._scale(side, row, step * length + index * FP4_WORD) if scaled else Affine(_ONE)
+                regs += self.decoder(word, context.scalars.register(scale, dtypes.e8m0))
+        else:
+            if any(self.decodes):
+                order = context.primitives.fp4_order
+                elements = [elements[first + index] for first in range(0, length, FP4_WORD) for index in order]
+            if dtype is not compute:
+                elements = [widen(context, element, dtype) for element in elements]
+                elements = elements if compute is dtypes.f32 else narrow(context, elements, compute)
+            regs = elements if compute is dtypes.f32 else context.scalars.pack(elements, compute)
+        self.known[key] = regs
+        return regs
+
+    def accumulate(self, sums: Elements, decoder: Fp4Decoder | None) -> Elements:
+        """Adds the products to `sums`, whose first axis is the part of the fold that is in registers."""
+        self.decoder, self.known = decoder, {}
+        plan, instruction = self.plan, self.instruction
+        steps = self.operands[0].shape[-1] // plan.run
+        groups = [scale.group for scale in plan.scales.values() if not scale.on_operand]
+        # A chain of instructions runs for as long as its sum needs neither scaling nor picking out of the fold.
+        chain = min(groups) // (plan.run * extent(instruction.depth)) if groups else 1 if plan.fold else steps
+        tile = [min(_registers(f), n) for f, n in zip((instruction.c_rows, instruction.c_columns), sums.shape[-2:])]
+        for batch in np.ndindex(*sums.shape[1:-2]):
+            open_chains: dict[tuple[int, int], list[Reg]] = {}
+            for step in range(steps):
+                for i, j in np.ndindex(sums.shape[-2] // tile[0], sums.shape[-1] // tile[1]):
+                    rows, columns = range(i * tile[0], (i + 1) * tile[0]), range(j * tile[1], (j + 1) * tile[1])
+                    # Where each of the instruction's results belongs. Those beyond a narrow result are replicas.
+                    places = [
+                        (column // tile[1] % len(sums), *batch, rows[row % tile[0]], columns[column % tile[1]])
+                        for row, column in np.ndindex(_registers(instruction.c_rows), _registers(instruction.c_columns))
+                    ]
+                    if step % chain == 0:
+                        zero = self.context.builder.constant(0, "f32")
+                        open_chains[i, j] = [zero if groups or plan.fold else sums[place] for place in places]
+                    open_chains[i, j] = self._step(batch, i, j, step, open_chains[i, j])
+                    if (step + 1) % chain == 0:
+                        for place, value in dict(zip(places, open_chains[i, j])).items():
+                            sums[place] = self._close(sums[place], value, place, step) if groups or plan.fold else value
+        return sums
+
+    def _step(self, batch: tuple[int, ...], i: int, j: int, step: int, sums: list[Reg]) -> list[Reg]:
+        instruction = self.instruction
+        height = min(_registers(instruction.a_rows), self.operands[0].shape[-2])
+        a = [self._run(0, (*batch, i * height + row % height), step) for row in range(_registers(instruction.a_rows))]
+        b = self._run(1, (*batch, j), step // extent(self.plan.fold))
+        width = instruction.run * instruction.dtype.bits // 32
+        for first in range(0, len(b), width):
+            operands = [*(row[first + word] for word in range(width) for row in a), *b[first : first + width], *sums]
+            sums = self.context.builder.effect(instruction.name, operands, ["f32"] * len(sums))
+        return sums
+
+    def _close(self, total: Reg, value: Reg, place: tuple[int, ...], step: int) -> Reg:
+        """Adds a finished chain to the total."""
+        context, plan = self.context, self.plan
+        fold_register, *batch, row, column = place
+        if plan.fold:
+            held = Layout((plan.fold,)).coordinate(0, context.thread, fold_register)
+            useful = context.scalars.equal(held, Affine(step % extent(plan.fold)))
+            return total if useful.constant == 0 else useful.select(value if total.constant == 0 else total + value, total)
+        factors = []
+        for side, scale in plan.scales.items():
+            if not scale.on_operand:
+                element = self._scale(side, (*batch, (row, column)[side]), step * plan.run)
+                factors.append(element if isinstance(element, Reg) else widen(context, element, self.scale_dtypes[side]))
+        return (value * factors[0] if len(factors) == 2 else value).call("llvm.intr.fma", factors[-1], total)

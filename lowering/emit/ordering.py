@@ -1,0 +1,177 @@
+"""Keeps a block's memory accesses in program order: places barriers, shared memory, and the dependent-launch wait.
+
+While the kernel is emitted, every access is preceded by a barrier and noted in a tree that mirrors the control flow.
+Afterwards shared buffers get their addresses, and the barriers that order nothing are erased.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from flydsl.errors import CompileError, Location
+from flydsl.ir import Buffer
+from flydsl.lowering.emit.builder import Builder, Reg
+
+_ROOMY_BYTES = 16 << 10  # below this, reusing shared memory gains nothing and may cost barriers
+
+
+@dataclass(eq=False)
+class _Access:
+    buffer: Buffer
+    kind: str  # "read", "write", or the name of an update that commutes with others of that name
+    pattern: Hashable  # accesses with one pattern, unless it is None, give each element to the same thread
+    fragile: bool  # the pattern does not outlast an iteration
+    early: bool
+    barrier: Any
+    wait: Any
+    needs_barrier: bool = False
+
+
+@dataclass(eq=False)
+class _Control:
+    is_loop: bool
+    wait: Any
+    arms: list[list[_Access | _Control]] = field(default_factory=list)
+
+
+@dataclass
+class _Allocation:
+    op: Any
+    location: Location
+    size: int
+    depth: int  # of the loops around its declaration
+    start: int
+    end: int = 0
+    offset: int = 0
+
+
+# Accesses since the last barrier, each with whether it comes from an earlier iteration.
+_Pending = frozenset[tuple[_Access, bool]]
+
+
+class Ordering:
+    def __init__(self, builder: Builder, dependent_launch: bool) -> None:
+        self._builder, self._dependent = builder, dependent_launch
+        self._root: list[_Access | _Control] = []
+        self._events = self._root
+        self._loops: list[set[Buffer]] = []  # for each open loop, the buffers that must outlive it
+        self._allocations: dict[Buffer, _Allocation] = {}
+        self._clock = itertools.count(1)
+
+    def allocate(self, buffer: Buffer) -> Reg:
+        """Declares a shared buffer here."""
+        size = -(-(buffer.max_bytes or 0) // 16) * 16
+        op = self._builder.create("fly.shared", [], ["shared"], bytes=size)
+        now = next(self._clock)
+        self._allocations[buffer] = _Allocation(op, self._builder.source, size, len(self._loops), now, now)
+        return Reg(self._builder, op.result, "shared")
+
+    def scratch(self, size: int) -> Buffer:
+        number = -next(self._clock)
+        return Buffer("shared memory", "shared", number, number, 16, size)
+
+    def access(
+        self, buffer: Buffer, kind: str, pattern: Hashable = None, fragile: bool = False, early: bool = False
+    ) -> int:
+        """Notes an access that is about to be emitted, and returns a number for it."""
+        wait = self._wait() if buffer.space == "global" else None
+        self._events.append(_Access(buffer, kind, pattern, fragile, early, self._builder.create("gpu.barrier"), wait))
+        now = next(self._clock)
+        if allocation := self._allocations.get(buffer):
+            allocation.end = now
+            if len(self._loops) > allocation.depth:
+                self._loops[allocation.depth].add(buffer)
+        return now
+
+    def _wait(self) -> Any:
+        return self._builder.create("fly.wait_for_producer") if self._dependent else None
+
+    def control(self, is_loop: bool) -> _Control:
+        control = _Control(is_loop, self._wait() if is_loop else None)
+        self._events.append(control)
+        return control
+
+    @contextlib.contextmanager
+    def arm(self, control: _Control) -> Iterator[None]:
+        outer, self._events = self._events, []
+        control.arms.append(self._events)
+        if control.is_loop:
+            self._loops.append(set())
+        yield
+        self._events = outer
+        for buffer in self._loops.pop() if control.is_loop else ():
+            self._allocations[buffer].end = next(self._clock)
+
+    def finish(self, shared_limit: int, target_name: str) -> int:
+        """Returns how much shared memory the kernel needs."""
+        size = self._place_buffers(shared_limit, target_name)
+        self._place_barriers(self._root, frozenset())
+        for access in _accesses(self._root):
+            if not access.needs_barrier:
+                access.barrier.erase()
+        # The next kernel's wait covers the previous kernel only if this one cannot finish without waiting.
+        if self._dependent and not _place_waits(self._root, False):
+            self._wait()
+        return size
+
+    def _place_buffers(self, limit: int, target_name: str) -> int:
+        reuse = sum(allocation.size for allocation in self._allocations.values()) > _ROOMY_BYTES
+        placed: list[_Allocation] = []
+        for new in self._allocations.values():
+            for other in sorted(placed, key=lambda allocation: allocation.offset):
+                if (not reuse or other.end >= new.start) and new.offset + new.size > other.offset:
+                    new.offset = max(new.offset, other.offset + other.size)
+            if new.offset + new.size > limit:
+                raise CompileError(
+                    f"this takes the block's shared memory to {new.offset + new.size:,} bytes, and {target_name} has "
+                    f"{limit:,} (shared tiles, top-k and changes of layout all use it): use smaller tiles",
+                    new.location,
+                )
+            new.op.attributes["offset"] = self._builder.attribute(new.offset)
+            placed.append(new)
+        return max((allocation.offset + allocation.size for allocation in placed), default=0)
+
+    def _place_barriers(self, events: list[_Access | _Control], pending: _Pending) -> _Pending:
+        for event in events:
+            if isinstance(event, _Access):
+                event.needs_barrier |= any(self._conflicts(earlier, event, stale) for earlier, stale in pending)
+                pending = (frozenset() if event.needs_barrier else pending) | {(event, False)}
+            elif event.is_loop:
+                # A second pass sees what the first left pending. More barriers can only leave less.
+                again = frozenset((access, True) for access, _ in self._place_barriers(event.arms[0], pending))
+                last = self._place_barriers(event.arms[0], pending | again)
+                pending |= frozenset((access, True) for access, _ in last)
+            else:
+                pending = frozenset().union(*(self._place_barriers(arm, pending) for arm in event.arms))
+        return pending
+
+    def _conflicts(self, earlier: _Access, later: _Access, stale: bool) -> bool:
+        a, b = earlier.buffer, later.buffer
+        if a.space != b.space or (earlier.kind == later.kind != "write" and a.aliases == b.aliases):
+            return False
+        if a.aliases != b.aliases:
+            first, second = self._allocations.get(a), self._allocations.get(b)
+            return bool(first and second and -first.size < first.offset - second.offset < second.size)
+        return earlier.pattern is None or earlier.pattern != later.pattern or (stale and earlier.fragile)
+
+
+def _accesses(events: list[_Access | _Control]) -> Iterator[_Access]:
+    for event in events:
+        yield from [event] if isinstance(event, _Access) else (a for arm in event.arms for a in _accesses(arm))
+
+
+def _place_waits(events: list[_Access | _Control], waited: bool) -> bool:
+    """Keeps the first wait on each path that needs one, and returns whether every path has waited by the end."""
+    for event in events:
+        if event.wait is not None:
+            if not waited and any(access.wait is not None and not access.early for access in _accesses([event])):
+                waited = True
+            else:
+                event.wait.erase()
+        if isinstance(event, _Control):
+            waited = all([_place_waits(arm, waited) for arm in event.arms])  # noqa: C419  (every arm is visited)
+    return waited

@@ -1,0 +1,32 @@
+"""NVIDIA's targets."""
+
+from __future__ import annotations
+
+from flydsl.dtypes import DType, bf16, f16
+from flydsl.layouts import Factor
+from flydsl.lowering.target import MatrixInstruction, Target, scalar_fma
+
+
+def _mma(dtype: DType) -> MatrixInstruction:
+    group, member = Factor(8, 4), Factor(4, 1)  # lane 4g + q is member q of group g
+    rows = (group, Factor(2))
+    return MatrixInstruction(f"nv.mma.m16n8k16.{dtype}", dtype, 4, (member,), rows, (group,), rows, (Factor(2), member))
+
+
+def _target(generation: int, shared_kib: int) -> Target:
+    return Target(
+        name=f"sm_{generation}",
+        package=__name__,
+        generation=generation,
+        portable=True,
+        wave=32,
+        simds=4,
+        shared_bytes=shared_kib << 10,
+        max_grid=((1 << 31) - 1, 65535, 65535),
+        max_grid_threads=1 << 63,
+        matrix_instructions=(_mma(bf16), _mma(f16), scalar_fma(32)),
+        dependent_launch=generation >= 90,
+    )
+
+
+TARGETS = (_target(80, 163), _target(90, 227))

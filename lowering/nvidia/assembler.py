@@ -1,0 +1,26 @@
+"""PTX to a cubin, with no GPU. A launch has the driver do this instead."""
+
+from __future__ import annotations
+
+import shutil
+import sys
+from pathlib import Path
+
+from flydsl.errors import ToolchainError
+from flydsl.lowering.target import Target
+from flydsl.lowering.tools import identify, run_on_file
+
+
+def find_ptxas() -> str:
+    packaged = (Path(folder, "nvidia/cuda_nvcc/bin/ptxas") for folder in sys.path)
+    if found := next((str(path) for path in packaged if path.is_file()), None) or shutil.which("ptxas"):
+        return found
+    raise ToolchainError("making a cubin with no GPU needs ptxas: pip install nvidia-cuda-nvcc-cu12")
+
+
+def assemble(llvm_ir: str, assembly: str, target: Target) -> bytes:
+    return run_on_file([find_ptxas(), f"--gpu-name={target.name}"], assembly.encode())
+
+
+def identity() -> str:
+    return identify(find_ptxas())

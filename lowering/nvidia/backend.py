@@ -1,0 +1,133 @@
+"""NVIDIA's primitives as LLVM operations, and the settings of the NVPTX code generator."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from mlir import ir
+from mlir.dialects import llvm
+
+from flydsl.lowering import expansion
+from flydsl.lowering.expansion import Expansion, Primitive, constant, integer, intrinsic, parse, vector
+from flydsl.lowering.target import Target
+from flydsl.lowering.thread_program import ThreadProgram
+
+TRIPLE = "nvptx64-nvidia-cuda"
+FEATURES = "+ptx81"
+LLVM_OPTIONS = ("-nvptx-short-ptr",)
+
+_EVERY_LANE = 0xFFFFFFFF
+_SCOPES = {"block": "cta", "device": "gpu", "system": "sys"}
+
+
+def passes(target: Target) -> str:
+    return "convert-math-to-llvm, convert-gpu-to-nvvm, convert-nvvm-to-llvm"
+
+
+def kernel_attributes(program: ThreadProgram, target: Target) -> dict[str, Any]:
+    attributes = {"nvvm.kernel": ir.UnitAttr.get(), "nvvm.reqntid": ir.DenseI32ArrayAttr.get([program.threads, 1, 1])}
+    if program.blocks_per_sm:
+        attributes["nvvm.minctasm"] = ir.IntegerAttr.get(integer(32), program.blocks_per_sm)
+    return attributes
+
+
+def _assembly(text: str, constraints: str, operands: Sequence[Any], types: Sequence[Any], memory: bool = False) -> list[Any]:
+    """Never for instructions that lanes execute together: only intrinsics tell LLVM not to split those."""
+    result = llvm.StructType.get_literal(list(types)) if len(types) > 1 else types[0] if types else None
+    constraints = ",".join(filter(None, [constraints, "~{memory}" * memory]))
+    op = llvm.InlineAsmOp(result, list(operands), text, constraints, has_side_effects=memory)
+    return _members(op.result, types) if len(types) > 1 else list(op.results)
+
+
+def _members(struct: Any, types: Sequence[Any]) -> list[Any]:
+    return [llvm.extractvalue(kind, struct, [index]) for index, kind in enumerate(types)]
+
+
+def _load(op: Primitive) -> list[Any]:
+    """LLVM has no way to ask for NVIDIA's cache hints."""
+    hint, size, count = {"stream": "cs", "l2": "cg"}.get(op.attrs["cache"]), op.attrs["bytes"], len(op.types)
+    if hint is None or op.is_shared:
+        return expansion.load(op)
+    outputs = ", ".join(f"${index}" for index in range(count))
+    shape = f"v{count}.b32 {{{outputs}}}" if count > 1 else f"u{8 * size} {outputs}"
+    text = f"ld.global.{hint}.{shape}, [${count}+{op.attrs['constant']}];"
+    op.attrs["constant"] = 0
+    constraints, operands = ["=r"] * count + ["l"], [op.address()]
+    if not expansion.is_true(op.operands[2]):
+        text = f"@${count + 1} {text}"
+        constraints += ["b", *map(str, range(count))]
+        operands += [op.operands[2], *[constant(0)] * count]
+    return _assembly(text, ",".join(constraints), operands, op.types, memory=True)
+
+
+def _atomic(op: Primitive) -> Any:
+    """LLVM would drop the scope, and turn packed additions into loops."""
+    kind, dtype, size = op.attrs["kind"], op.attrs["dtype"], op.attrs["bytes"]
+    if (dtype == "f32" and kind in ("min", "max")) or (dtype == "bf16" and op.target.generation < 90):
+        return expansion.atomic(op, {"block": "block", "device": "device"}.get(op.attrs["scope"]))
+    if kind not in ("add", "min", "max"):
+        suffix = f"b{8 * size}"
+    elif dtype[0] in "iu":
+        suffix = f"{'s' if dtype[0] == 'i' and kind != 'add' else 'u'}{8 * size}"
+    else:
+        suffix = dtype if dtype == "f32" else f"noftz.{dtype}{'x2' if size == 4 else ''}"
+    data = [llvm.trunc(integer(16), value, 0) if size == 2 else value for value in op.operands[2:]]
+    space, pointer = ("shared", 32) if op.is_shared else ("global", 64)
+    arguments = "".join(f", ${index + 2}" for index in range(len(data)))
+    text = f"atom.relaxed.{_SCOPES[op.attrs['scope']]}.{space}.{kind.replace('exchange', 'exch')}.{suffix} $0, [$1]{arguments};"
+    letters = ["hrl"[bits // 32] for bits in (8 * size, pointer, *[8 * size] * len(data))]
+    operands = [llvm.ptrtoint(integer(pointer), op.address()), *data]
+    (old,) = _assembly(text, "=" + ",".join(letters), operands, [data[0].type], memory=True)
+    return llvm.zext(integer(32), old) if size == 2 else old
+
+
+def _mma(op: Primitive) -> list[Any]:
+    is_f16 = op.name.endswith(".f16")
+    pairs = [vector([word], "vector<2xf16>" if is_f16 else None) for word in op.operands[:6]]
+    name = f"llvm.nvvm.mma.m16n8k16.row.col.{'f32.f32' if is_f16 else 'bf16'}"
+    return _members(intrinsic(name, [*pairs, *op.operands[6:]], llvm.StructType.get_literal(op.types)), op.types)
+
+
+def _multiply_pairs(op: Primitive) -> Any:
+    return llvm.bitcast(integer(32), llvm.fmul(*(llvm.bitcast(parse("vector<2xbf16>"), word) for word in op.operands)))
+
+
+def _register(name: str) -> Expansion:
+    return lambda op: intrinsic(f"llvm.nvvm.read.ptx.sreg.{name}.{'xyz'[op.attrs.get('axis', 0)]}", [], integer(32))
+
+
+def _approximation(name: str) -> Expansion:
+    return lambda op: _assembly(f"{name}.approx.ftz.f32 $0, $1;", "=f,f", op.operands, op.types)
+
+
+EXPANSIONS: dict[str, Expansion] = {
+    "fly.thread_id": _register("tid"),
+    "fly.block_id": _register("ctaid"),
+    "fly.num_blocks": _register("nctaid"),
+    "fly.load": _load,
+    "fly.atomic": _atomic,
+    "fly.fence": lambda op: _assembly(f"fence.acq_rel.{_SCOPES[op.attrs['scope']]};", "", [], [], memory=True),
+    "fly.wait_for_producer": lambda op: _assembly("griddepcontrol.wait;", "", [], [], memory=True),
+    "fly.release_dependents": lambda op: _assembly("griddepcontrol.launch_dependents;", "", [], [], memory=True),
+    "fly.exp2": _approximation("ex2"),
+    "fly.log2": _approximation("lg2"),
+    "fly.rcp": _approximation("rcp"),
+    "fly.rsqrt": _approximation("rsqrt"),
+    "fly.permute_bytes": lambda op: intrinsic("llvm.nvvm.prmt", [*op.operands, constant(op.attrs["selector"])], integer(32)),
+    "fly.ballot": lambda op: intrinsic("llvm.nvvm.vote.ballot.sync", [constant(_EVERY_LANE), *op.operands], integer(32)),
+    "nv.shfl": lambda op: intrinsic(
+        f"llvm.nvvm.shfl.sync.{op.attrs['mode']}.i32", [constant(_EVERY_LANE), *op.operands, constant(31)], integer(32)
+    ),
+    "nv.redux": lambda op: intrinsic(
+        f"llvm.nvvm.redux.sync.{op.attrs['kind']}", [*op.operands, constant(_EVERY_LANE)], integer(32)
+    ),
+    "nv.lop3": lambda op: _assembly(f"lop3.b32 $0, $1, $2, $3, {op.attrs['table']};", "=r,r,r,r", op.operands, op.types),
+    "nv.cvt.satfinite": lambda op: llvm.zext(
+        integer(32),
+        *_assembly(f"cvt.rn.satfinite.{op.attrs['format']}x2.f32 $0, $1, $2;", "=h,f,f", op.operands, [integer(16)]),
+    ),
+    "nv.mul.bf16x2": _multiply_pairs,
+    "nv.mma.m16n8k16.bf16": _mma,
+    "nv.mma.m16n8k16.f16": _mma,
+}

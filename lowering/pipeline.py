@@ -1,0 +1,69 @@
+"""From tile IR to the per-thread MLIR that both the emulator and `codegen.py` take."""
+
+from __future__ import annotations
+
+from mlir import ir
+
+from flydsl.errors import CompileError
+from flydsl.ir import Program, Slot
+from flydsl.lowering.emit.builder import Builder, new_context
+from flydsl.lowering.emit.context import Context
+from flydsl.lowering.emit.kernel import KernelEmitter
+from flydsl.lowering.layout_inference import Layouts
+from flydsl.lowering.simplify import simplify
+from flydsl.lowering.target import Target
+from flydsl.lowering.thread_program import ThreadProgram
+from flydsl.verifier import verify
+
+
+def lower(program: Program, target: Target) -> ThreadProgram:
+    options = program.options
+    threads = -(-options.threads // target.wave) * target.wave
+    _check_limits(program, target, threads)
+
+    simplify(program)  # first, so that nothing dead claims a layout
+    verify(program)
+    layouts = Layouts(program, target, threads)
+
+    symbol, dependent = f"fly_{program.name}", options.dependent_launch and target.dependent_launch
+    with new_context() as mlir_context, ir.Location.file(*program.location[:3]):
+        builder = Builder(mlir_context)
+        builder.at(program.location)
+        types = [_parameter_type(slot) for slot in program.slots]
+        module, entry = _declare(builder, symbol, types)
+        builder.begin(entry)
+        context = Context(builder, target, threads, dependent)
+        KernelEmitter(context, layouts, builder.wrap(entry.arguments, types)).emit_block(program.body)
+        # Last, because changes of layout bring shared memory and accesses of their own.
+        shared_bytes = context.ordering.finish(target.shared_bytes, target.name)
+        builder.create("llvm.return")
+        module.operation.verify()
+        text = module.operation.get_asm(enable_debug_info=True, assume_verified=True)
+    return ThreadProgram(text, symbol, threads, shared_bytes, options.blocks_per_sm, dependent)
+
+
+def _check_limits(program: Program, target: Target, threads: int) -> None:
+    if threads > target.max_threads:
+        raise CompileError(f"a block on {target.name} has at most {target.max_threads} threads, not {threads}", program.location)
+    if threads * (program.options.blocks_per_sm or 1) > 2 * target.max_threads:
+        raise CompileError(
+            f"a multiprocessor of {target.name} holds {2 * target.max_threads} threads, which is fewer than "
+            f"blocks_per_sm={program.options.blocks_per_sm} blocks of {threads}",
+            program.location,
+        )
+
+
+def _parameter_type(slot: Slot) -> str:
+    return "global" if slot.part == "pointer" else "f32" if slot.dtype.is_float else f"i{max(slot.dtype.bits, 32)}"
+
+
+def _declare(builder: Builder, symbol: str, types: list[str]) -> tuple[ir.Module, ir.Block]:
+    module = ir.Module.create()
+    name = {"sym_name": ir.StringAttr.get("kernels")}
+    kernels = ir.Operation.create("gpu.module", attributes=name, regions=1, ip=ir.InsertionPoint(module.body))
+    parameters = [builder.type(kind) for kind in types]
+    signature = ir.Type.parse(f"!llvm.func<void ({', '.join(map(str, parameters))})>")
+    attributes = {"sym_name": ir.StringAttr.get(symbol), "function_type": ir.TypeAttr.get(signature)}
+    inside = ir.InsertionPoint(ir.Block.create_at_start(kernels.regions[0]))
+    function = ir.Operation.create("llvm.func", attributes=attributes, regions=1, ip=inside)
+    return module, ir.Block.create_at_start(function.regions[0], parameters)

@@ -1,0 +1,141 @@
+"""Evaluates an access's indices symbolically before there are layouts, to see how it lies in memory."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+from flydsl.ir import Op, Value
+from flydsl.lowering import integers
+from flydsl.lowering.affine import Affine
+from flydsl.lowering.coordinates import source_coordinates
+from flydsl.lowering.simplify import buffer_of
+from flydsl.verifier import ELEMENTWISE, REARRANGEMENTS
+
+VECTOR_BITS = 128
+_MAX_DEPTH = 40
+
+
+def view_parts(view: Op) -> tuple[Value, Value, list[Value], list[Value]]:
+    """Its offset, limit, sizes and strides."""
+    offset, limit, *rest = view.operands
+    return offset, limit, rest[: len(rest) // 2], rest[len(rest) // 2 :]
+
+
+def view_of(access: Op) -> Op:
+    view = access.operands[0].op
+    assert view is not None
+    return view
+
+
+def indices_of(access: Op) -> list[Value]:
+    return access.operands[2 : 2 + len(view_parts(view_of(access))[2])]
+
+
+def shape_of(op: Op) -> tuple[int, ...]:
+    return op.attrs.get("shape") or (op.result.shape if op.results else ())
+
+
+class Probe:
+    def __init__(self) -> None:
+        self._known: dict[Hashable, Affine] = {}
+        self._varies: set[Any] = set()  # atoms that differ between the elements of a tile
+
+    def element(self, value: Value, coordinates: Sequence[Affine | int], depth: int = 0) -> Affine:
+        position = tuple(Affine() + coordinate for coordinate in coordinates)
+        key = value, position
+        if key not in self._known:
+            found = self._evaluate(value, position, depth) if depth < _MAX_DEPTH else None
+            self._known[key] = found or self._unknown(*value.dtype.limits, varies=bool(value.shape))
+        return self._known[key]
+
+    def _unknown(self, low: int, high: int, divisor: int = 1, varies: bool = False) -> Affine:
+        made = Affine.leaf("opaque", (), low, high, divisor)
+        self._varies.update(atom for atom, _ in made.terms if varies)
+        return made
+
+    def _evaluate(self, value: Value, position: tuple[Affine, ...], depth: int) -> Affine | None:
+        op = value.op
+        if op is None:  # an iteration's number, taken to be modest, or a carried value
+            return self._unknown(0, 1 << 20) if value is value.block.arguments[0] else None
+        if op.name == "constant":
+            return Affine(op.attrs["value"])
+        if op.name == "iota":
+            return position[0]
+        if op.name == "parameter":
+            return self._unknown(op.attrs["limits"][0], op.attrs["limits"][1], op.attrs["divisor"])
+        if op.name in ("block_id", "num_blocks"):
+            return self._unknown(0, (1 << 31) - 1)
+        if op.name not in ELEMENTWISE | REARRANGEMENTS | {"with_layout"}:
+            return None
+        if not all(operand.dtype.is_integer for operand in op.operands):
+            return None
+        operands = [self.element(v, source_coordinates(op, v, position), depth + 1) for v in op.operands]
+        return integers.fold(op.name, value.dtype, operands) if op.name in ELEMENTWISE - {"broadcast"} else operands[0]
+
+    def _indices(self, access: Op, coordinates: Sequence[Affine | int]) -> list[Affine]:
+        return [self.element(index, source_coordinates(access, index, coordinates)) for index in indices_of(access)]
+
+    def offset(self, access: Op, coordinates: Sequence[Affine | int]) -> Affine:
+        """In elements."""
+        start, _, _, strides = view_parts(view_of(access))
+        steps = zip(self._indices(access, coordinates), strides)
+        return sum((index * self.element(stride, ()) for index, stride in steps), self.element(start, ()))
+
+    def distance(self, access: Op, axis: int, position: int) -> int | None:
+        """How far the element at `position` along an axis is from the first, if that is a constant."""
+        origin = [0] * len(shape_of(access))
+        gap = self.offset(access, [*origin[:axis], position, *origin[axis + 1 :]]) - self.offset(access, origin)
+        return None if gap.terms else gap.constant
+
+    def vector(self, access: Op, axis: int) -> int:
+        """How many neighbours along an axis one aligned instruction can move."""
+        shape, bits = shape_of(access), access.operands[0].dtype.bits
+        if shape[axis] == 1 or self.distance(access, axis, 1) != 1:
+            return 1
+        width = min(VECTOR_BITS, 8 * buffer_of(access).alignment) // bits
+        for size, index in zip(view_parts(view_of(access))[2], indices_of(access)):
+            if access.attrs["check"] and index.shape and index.shape[axis] > 1:
+                along = [self.element(index, [step * (a == axis) for a in range(len(shape))]) for step in (0, 1)]
+                if along[0] != along[1]:  # a vector must not straddle the end of this axis
+                    width = math.gcd(width, self.element(size, ()).divisor)
+        while width > 1:
+            first = self._anywhere(shape)
+            first[axis] = self._unknown(0, (shape[axis] - 1) // width, varies=True) * width
+            start = self.offset(access, first)
+            first[axis] += width - 1
+            if start.divisor % width == 0 and self.offset(access, first) == start + (width - 1):
+                break
+            width //= 2
+        return max(width, 1)
+
+    def _anywhere(self, shape: Sequence[int]) -> list[Affine]:
+        return [self._unknown(0, size - 1, varies=True) for size in shape]
+
+    def pattern(self, access: Op) -> tuple[Hashable, bool] | None:
+        """A key, such that accesses with equal keys and layouts give each element of memory to one same thread.
+
+        It exists when each axis of the tile walks an axis of the view, from a start that all threads share. The flag
+        says that the key holds only within one iteration of a loop, because the start is not a whole number of tiles.
+        """
+        shape = shape_of(access)
+        coordinates = self._anywhere(shape)
+        unused = {axis: position for axis, position in enumerate(coordinates) if position.terms}
+        key: list[Hashable] = []
+        fragile = False
+        for index in self._indices(access, coordinates):
+            axis = next((a for a, position in unused.items() if not self._depends(index - position)), None)
+            if axis is None and self._depends(index):
+                return None
+            start = Affine() if axis is None else index - unused.pop(axis)
+            loose = axis is not None and start.divisor % shape[axis] != 0
+            key.append((axis, start if loose else None))
+            fragile |= loose and bool(start.terms)
+        return None if unused else ((access.operands[0], shape, tuple(key)), fragile)
+
+    def _depends(self, index: Affine) -> bool:
+        return any(
+            atom in self._varies or any(isinstance(part, Affine) and self._depends(part) for part in atom.arguments)
+            for atom, _ in index.terms
+        )

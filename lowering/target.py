@@ -1,0 +1,67 @@
+"""What the compiler knows about a GPU. Reading it imports neither MLIR nor LLVM."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+from dataclasses import dataclass
+from typing import Any
+
+from flydsl.dtypes import DType, f32
+from flydsl.layouts import Factor, Factors, extent
+
+_VENDORS = ("flydsl.lowering.nvidia", "flydsl.lowering.amd")
+
+
+@dataclass(frozen=True)
+class MatrixInstruction:
+    """How one wave holds the operands of C += A B. Both A and B have `depth` across lanes, and `run` in each lane."""
+
+    name: str
+    dtype: DType
+    run: int
+    depth: Factors
+    a_rows: Factors
+    b_columns: Factors
+    c_rows: Factors
+    c_columns: Factors
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return extent(self.a_rows), extent(self.b_columns)
+
+
+def scalar_fma(wave: int) -> MatrixInstruction:
+    """One fused multiply-add in each lane, described as a matrix instruction, for f32 where there is no real one."""
+    rows, columns = (Factor(wave // 8, 8),), (Factor(8, 1),)
+    return MatrixInstruction("llvm.intr.fma", f32, 1, (), rows, columns, rows, columns)
+
+
+@dataclass(frozen=True)
+class Target:
+    name: str
+    package: str  # with the modules `primitives`, `backend` and `assembler`
+    generation: int  # a GPU runs the code of its own vendor's earlier generations, if `portable`
+    portable: bool
+    wave: int
+    simds: int  # in one multiprocessor
+    shared_bytes: int
+    max_grid: tuple[int, int, int]
+    max_grid_threads: int  # along one axis
+    matrix_instructions: tuple[MatrixInstruction, ...]
+    dependent_launch: bool = False
+    max_threads: int = 1024
+
+    def module(self, name: str) -> Any:
+        return importlib.import_module(f"{self.package}.{name}")
+
+
+@functools.cache
+def targets() -> dict[str, Target]:
+    return {target.name: target for vendor in _VENDORS for target in importlib.import_module(vendor).TARGETS}
+
+
+def target_named(name: str, what: str = "target") -> Target:
+    if name not in targets():
+        raise ValueError(f"{what} must be one of {', '.join(targets())}, not {name!r}")
+    return targets()[name]

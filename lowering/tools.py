@@ -1,0 +1,26 @@
+"""Runs the external programs that make binaries."""
+
+from __future__ import annotations
+
+import subprocess
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+from flydsl.errors import ToolchainError
+
+
+def run_on_file(command: Sequence[str], data: bytes) -> bytes:
+    """Runs `command INPUT -o OUTPUT`, and returns the output."""
+    with tempfile.TemporaryDirectory(prefix="flydsl-") as folder:
+        source, result = Path(folder, "input"), Path(folder, "output")
+        source.write_bytes(data)
+        done = subprocess.run([*command, str(source), "-o", str(result)], capture_output=True, text=True, check=False)
+        if done.returncode:
+            raise ToolchainError(f"{' '.join(command)} failed:\n{done.stderr.strip()}")
+        return result.read_bytes()
+
+
+def identify(path: str) -> str:
+    """Changes when the program does, and is cheaper than asking it for its version."""
+    return f"{Path(path).name} of {Path(path).stat().st_size} bytes"

@@ -1,0 +1,186 @@
+"""Checks a launch's arguments, and works out what the kernel is specialised on."""
+
+from __future__ import annotations
+
+import inspect
+import numbers
+import operator
+from collections.abc import Hashable, Mapping
+from typing import Annotated, Any, Literal, TypeVar
+
+import numpy as np
+import torch
+
+from flydsl import dtypes
+from flydsl.dtypes import DType
+from flydsl.ir import Program, Slot
+from flydsl.lowering.target import Target
+from flydsl.tensor import Tensor
+from flydsl.tracing.trace import Constant, Kind, ScalarKind, TensorKind
+
+T = TypeVar("T")
+Constexpr = Annotated[T, "flydsl.Constexpr"]
+"""Marks an argument as a Python value that the kernel is compiled for, as in `D: fly.Constexpr[int]`."""
+
+Role = Literal["tensor", "int", "float", "bool", "constant", "any"]
+Grid = tuple[int, int, int]
+
+_EXPECTED = {"tensor": "a torch.Tensor", "int": "an int", "float": "a float", "bool": "a bool"}
+
+
+def role_of(parameter: inspect.Parameter) -> Role:
+    """Annotations may be objects or, with postponed evaluation, their text."""
+    annotation = parameter.annotation
+    text = annotation.__name__ if annotation in (int, float, bool, Tensor) else str(annotation)
+    if "Constexpr" in text:
+        return "constant"
+    plain = text.replace("typing.", "").removeprefix("Optional[").removesuffix("]").removesuffix(" | None")
+    roles: dict[str, Role] = {"Tensor": "tensor", "int": "int", "float": "float", "bool": "bool"}
+    return roles.get(plain.rpartition(".")[2], "any")
+
+
+def identity(value: Any) -> Hashable:
+    """Equal for values that trace alike."""
+    if isinstance(value, list | tuple):
+        return type(value), *map(identity, value)
+    if isinstance(value, dict):
+        return dict, *((key, identity(item)) for key, item in value.items())
+    if hasattr(value, "__dataclass_fields__") and not isinstance(value, type | DType):
+        return type(value), *(identity(getattr(value, name)) for name in value.__dataclass_fields__)
+    if isinstance(value, torch.Tensor):
+        raise TypeError("a tensor's contents are not known at compile time")
+    hash(value)
+    return type(value), repr(value) if isinstance(value, float) else value
+
+
+def classify(roles: Mapping[str, Role], arguments: Mapping[str, Any]) -> dict[str, Kind]:
+    kinds: dict[str, Kind] = {}
+    first_at: dict[int, str] = {}
+    for name, value in arguments.items():
+        role = roles[name]
+        if value is None or role == "constant":
+            kinds[name] = _constant(name, value)
+        elif isinstance(value, torch.Tensor) and role in ("tensor", "any"):
+            kinds[name] = _tensor_kind(name, value, first_at)
+        else:
+            kinds[name] = _scalar_kind(name, role, value)
+    return kinds
+
+
+def _constant(name: str, value: Any) -> Constant:
+    try:
+        return Constant(dtypes.as_dtype(value) if isinstance(value, torch.dtype) else value, identity(value))
+    except TypeError as error:
+        raise TypeError(f"{name} is a fly.Constexpr and must be hashable, got {type(value).__name__}: {error}") from None
+
+
+def _scalar_kind(name: str, role: Role, value: Any) -> ScalarKind:
+    if isinstance(value, bool | np.bool_) and role in ("bool", "any"):
+        return ScalarKind(dtypes.bool)
+    if isinstance(value, numbers.Integral) and role in ("int", "any"):
+        number = int(value)
+        if not -(1 << 63) <= number < 1 << 63:
+            raise ValueError(f"{name} must fit in 64 bits, got {value}")
+        return ScalarKind(dtypes.i32 if -(1 << 31) <= number < 1 << 31 else dtypes.i64, 1 if number % 16 else 16)
+    if isinstance(value, numbers.Real) and role in ("float", "any"):
+        return ScalarKind(dtypes.f32)
+    expected = _EXPECTED.get(role, "a tensor, a number or None, unless it is annotated as fly.Constexpr")
+    raise TypeError(f"{name} must be {expected}, got {type(value).__name__}")
+
+
+def _element_type(name: str, tensor: torch.Tensor) -> DType:
+    if (dtype := dtypes.BY_TORCH_NAME.get(str(tensor.dtype))) is None:
+        raise TypeError(f"{name} must have one of the types {', '.join(dtypes.BY_NAME)}, got {tensor.dtype}")
+    return dtype
+
+
+def _geometry(tensor: torch.Tensor) -> tuple[list[int], list[int]]:
+    """Sizes and strides in elements. One of torch's FP4 elements is two of ours."""
+    sizes, strides = list(tensor.shape), list(tensor.stride())
+    if tensor.dtype is torch.float4_e2m1fn_x2:
+        sizes[-1], strides = 2 * sizes[-1], [*(2 * stride for stride in strides[:-1]), 1]
+    return sizes, strides
+
+
+def span_bytes(tensor: torch.Tensor) -> int:
+    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))
+    return (last + 1) * tensor.element_size() if tensor.numel() else 0
+
+
+def _tensor_kind(name: str, tensor: torch.Tensor, first_at: dict[int, str]) -> TensorKind:
+    dtype = _element_type(name, tensor)
+    if tensor.layout != torch.strided or tensor.is_nested or tensor.is_neg():
+        raise TypeError(f"{name} must be a plain strided tensor, not a sparse, nested or lazily negated one")
+    if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+        raise TypeError(
+            f"{name} is a {type(tensor).__name__}, which has no memory of its own: "
+            "to use a kernel under torch.compile or with tensor subclasses, wrap its launch in @fly.op"
+        )
+    if dtype is dtypes.f4e2m1 and (not tensor.ndim or (tensor.stride(-1) != 1 and tensor.shape[-1] > 1)):
+        raise ValueError(f"{name} holds FP4 pairs, so its last axis must have stride 1, got strides {tensor.stride()}")
+    address = tensor.data_ptr()
+    if address % tensor.element_size():
+        raise ValueError(f"{name} starts at an address that is not a multiple of its {tensor.element_size()}-byte elements")
+    sizes, strides = _geometry(tensor)
+    vector, least = 128 // dtype.bits, max(8 // dtype.bits, 1)
+
+    def divisor(number: int) -> int:
+        return least if number % vector else vector
+
+    return TensorKind(
+        dtype,
+        # Only along a stride of 1 can a size make or break a vector. Other sizes, such as token counts, are free.
+        tuple(divisor(size) if stride == 1 else 1 for size, stride in zip(sizes, strides)),
+        tuple(None if stride == 1 else divisor(stride) for stride in strides),
+        aligned=address % 16 == 0,
+        small=max(span_bytes(tensor), *sizes, *strides, 0) < 1 << 31,
+        aliases=first_at.setdefault(address, name) if address else name,
+    )
+
+
+def device_of(kernel: str, arguments: Mapping[str, Any]) -> torch.device:
+    tensors = {name: value for name, value in arguments.items() if isinstance(value, torch.Tensor)}
+    if not tensors:
+        raise ValueError(f"{kernel} needs at least one tensor argument, to say which device it runs on")
+    (first, device), *others = ((name, tensor.device) for name, tensor in tensors.items())
+    for name, other in others:
+        if other != device:
+            raise ValueError(f"{name} is on {other}, but {first} is on {device}: {kernel} needs its tensors on one device")
+    return device
+
+
+def check_tensors(program: Program, written: set[str], arguments: Mapping[str, Any]) -> None:
+    """What the traced kernel needs of its tensors, beyond what it was specialised on."""
+    for name, tensor in arguments.items():
+        if not isinstance(tensor, torch.Tensor):
+            continue
+        if tensor.numel() and tensor.untyped_storage().nbytes() < span_bytes(tensor):
+            raise ValueError(f"{name} has no memory behind it: its storage was freed or shrunk")
+        if name in written and tensor.numel() and any(n > 1 and not s for n, s in zip(tensor.shape, tensor.stride())):
+            raise ValueError(f"{name} is written to, but several of its elements share memory: strides {tensor.stride()}")
+        if (needed := program.required_bytes.get(name)) and (not tensor.is_contiguous() or span_bytes(tensor) < needed):
+            raise ValueError(
+                f"{name} must be contiguous and hold at least {needed} bytes for {program.name}'s view of it, "
+                f"got shape {tuple(tensor.shape)} and strides {tensor.stride()} of {tensor.dtype}"
+            )
+
+
+def slot_value(slot: Slot, arguments: Mapping[str, Any]) -> Any:
+    value = arguments[slot.argument]
+    if slot.part in ("size", "stride"):
+        return _geometry(value)[slot.part == "stride"][slot.axis]
+    return value.data_ptr() if slot.part == "pointer" else float(value) if slot.dtype.is_float else int(value)
+
+
+def check_grid(grid: Any, target: Target, threads: int) -> Grid:
+    try:
+        sizes = [operator.index(size) for size in (grid if isinstance(grid, tuple | list) else [grid])]
+    except TypeError:
+        raise TypeError(f"the grid must be an int or a tuple of up to three ints, got {grid!r}") from None
+    if not 1 <= len(sizes) <= 3 or min(sizes) < 0:
+        raise ValueError(f"the grid must have one to three sizes, none negative, got {grid!r}")
+    x, y, z = [*sizes, 1, 1][:3]
+    limits = (min(target.max_grid[0], target.max_grid_threads // threads), *target.max_grid[1:])
+    if min(sizes) and any(size > limit for size, limit in zip(sizes, limits)):
+        raise ValueError(f"the grid {grid!r} is past the limit of {limits} on {target.name}")
+    return x, y, z

@@ -1,0 +1,114 @@
+"""One specialisation of a kernel for one target, at each stage of compilation."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import json
+import threading
+import warnings
+from collections.abc import Callable
+
+from flydsl.errors import CompileError
+from flydsl.ir import Program
+from flydsl.lowering.target import Target
+from flydsl.lowering.thread_program import ThreadProgram
+from flydsl.runtime import cache, settings
+
+Assembler = Callable[[str, str, Target], bytes]  # takes LLVM IR and assembly
+
+_lowering = threading.RLock()  # lowering rewrites the program in place
+
+
+class CompiledKernel:
+    """What `fly.compile` returns. Each stage is read from the cache, or made, when it is first asked for."""
+
+    def __init__(self, program: Program, target: Target, reason: str) -> None:
+        self._program, self._target, self._reason = program, target, reason
+        self.name, self.target = program.name, target.name
+        self.ir = str(program)
+        self._key = cache.key(self.ir, target.name)
+        self._dump("0-tile.ir", self.ir)
+
+    @property
+    def mlir(self) -> str:
+        """What one thread runs. The emulator executes exactly this."""
+        return self._thread_program.mlir
+
+    @property
+    def llvm(self) -> str:
+        return self._code["llvm"].decode()
+
+    @property
+    def asm(self) -> str:
+        """PTX, or AMDGPU assembly."""
+        return self._code["asm"].decode()
+
+    @functools.cached_property
+    def binary(self) -> bytes:
+        """A cubin, or a linked AMD code object."""
+        assembler = self._target.module("assembler")
+        return self._assembled(assembler.assemble, assembler.identity())
+
+    @property
+    def threads(self) -> int:
+        return self._thread_program.threads
+
+    @property
+    def shared_bytes(self) -> int:
+        return self._thread_program.shared_bytes
+
+    def __repr__(self) -> str:
+        return f"<{self.name} compiled for {self.target}>"
+
+    @functools.cached_property
+    def _thread_program(self) -> ThreadProgram:
+        def build() -> cache.Parts:
+            from flydsl.lowering.pipeline import lower  # a hit must not import MLIR
+
+            try:
+                with _lowering:
+                    fields = dataclasses.asdict(lower(self._program, self._target))
+            except CompileError as error:
+                raise CompileError(error.message, error.location) from None
+            return {"mlir": fields.pop("mlir").encode(), "launch": json.dumps(fields).encode()}
+
+        parts = self._fetch("mlir", self._key, build)
+        self._dump("1-thread.mlir", parts["mlir"])
+        return ThreadProgram(parts["mlir"].decode(), **json.loads(parts["launch"]))
+
+    @functools.cached_property
+    def _code(self) -> cache.Parts:
+        program = self._thread_program
+
+        def build() -> cache.Parts:
+            from flydsl.lowering import codegen  # a hit must not import LLVM
+
+            llvm = codegen.to_llvm(program, self._target)
+            return {"llvm": llvm.encode(), "asm": codegen.to_assembly(llvm, self._target).encode()}
+
+        parts = self._fetch("asm", self._key, build)
+        self._dump("2-llvm.ll", parts["llvm"])
+        self._dump("3-assembly.s", parts["asm"])
+        return parts
+
+    def _assembled(self, assemble: Assembler, identity: str) -> bytes:
+        llvm, asm = self.llvm, self.asm
+        key = cache.key(self._key, identity)
+        binary = self._fetch("binary", key, lambda: {"binary": assemble(llvm, asm, self._target)})["binary"]
+        self._dump("4-binary.bin", binary)
+        return binary
+
+    def _fetch(self, stage: str, key: str, build: Callable[[], cache.Parts]) -> cache.Parts:
+        name = f"{self.name[:100]}-{self.target}-{key}.{stage}"
+        return cache.fetch(name, build, f"{self.name} for {self.target} ({stage})", self._reason)
+
+    def _dump(self, name: str, content: str | bytes) -> None:
+        if (root := settings.dump_folder()) is None:
+            return
+        folder = root / f"{self.name[:100]}-{self.target}-{self._key[:8]}"
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            (folder / name).write_bytes(content.encode() if isinstance(content, str) else content)
+        except OSError as error:
+            warnings.warn(f"cannot write to FLYDSL_DUMP_DIR: {error}", RuntimeWarning, stacklevel=1)

@@ -1,0 +1,116 @@
+"""Notices when something that a trace may have read has changed: a global, a closure variable, or what they lead to."""
+
+from __future__ import annotations
+
+import functools
+import operator
+import sys
+import types
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+
+from flydsl.tracing.builder import is_compiler_module
+
+_MAX_CHECKS = 4096  # a kernel that can reach more than this is retraced on every call
+_ABSENT = object()
+
+
+def _is_library(module: object) -> bool:
+    name = str(module)
+    root = name.partition(".")[0]
+    return is_compiler_module(name) or root in ("torch", "numpy") or (root in sys.stdlib_module_names and root != "__main__")
+
+
+def _names(code: types.CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from _names(constant)
+        elif isinstance(constant, str) and constant.isidentifier():  # for getattr
+            yield constant
+
+
+class Dependencies:
+    def __init__(self, roots: Iterable[Any]) -> None:
+        self._objects: dict[str, Any] = {"is_": operator.is_}
+        self._checks: dict[str, str] = {}  # an expression that holds while nothing changed, and what it is about
+        self._seen: set[int] = set()
+        self._attributes: dict[str, None] = {}  # every name that the functions mention
+        self._namespaces: list[Any] = []  # modules, classes and instances, which are watched for just those names
+        self._pending = list(roots)
+        while self._pending and len(self._checks) < _MAX_CHECKS:
+            while self._pending:
+                self._visit(self._pending.pop())
+            for namespace in self._namespaces:
+                self._watch_items(namespace, self._attributes)
+        tests = " and ".join(self._checks) if len(self._checks) < _MAX_CHECKS else "False"
+        self.unchanged: Callable[[], bool] = eval(f"lambda: {tests}", self._objects)
+
+    def changed(self) -> str:
+        return next((what for test, what in self._checks.items() if not eval(test, self._objects)), "a global")
+
+    def _name(self, value: Any) -> str:
+        self._objects[f"o{id(value)}"] = value
+        return f"o{id(value)}"
+
+    def _watch(self, expression: str, value: Any, what: str) -> None:
+        if (test := f"{expression} is {self._name(value)}") not in self._checks:
+            self._checks[test] = what
+            self._pending.append(value)
+
+    def _watch_items(self, table: Any, names: Iterable[str]) -> None:
+        for name in names:
+            if (value := table.get(name, _ABSENT)) is not _ABSENT:
+                self._watch(f"{self._name(table)}.get({name!r})", value, f"`{name}`")
+
+    def _visit(self, value: Any) -> None:
+        if id(value) in self._seen:
+            return
+        self._seen.add(id(value))
+        own = self._name(value)
+        if isinstance(value, types.FunctionType):
+            self._visit_function(value)
+        elif isinstance(value, types.MethodType):
+            self._pending += [value.__func__, value.__self__]
+        elif isinstance(value, functools.partial):
+            self._pending += [value.func, value.args, value.keywords]
+        elif isinstance(value, staticmethod | classmethod | property) or hasattr(type(value), "cache_info"):
+            self._pending.append(value.fget if isinstance(value, property) else value.__wrapped__)
+        elif isinstance(value, list | set | dict):
+            for view in (own, f"{own}.values()") if isinstance(value, dict) else (own,):
+                items = list(eval(view, self._objects))
+                self._checks[f"len({own}) == {len(items)} and all(map(is_, {view}, {self._name(items)}))"] = "a list or dict"
+                self._pending += items
+        elif isinstance(value, tuple | frozenset):
+            self._pending += value
+        elif isinstance(value, np.ndarray):
+            self._checks[f"{own}.tobytes() == {self._name(value.tobytes())}"] = "an array"
+        elif isinstance(value, torch.Tensor):
+            if not value.is_inference():
+                self._checks[f"{own}._version == {value._version}"] = "a tensor"
+        elif isinstance(value, types.ModuleType | type):
+            if not _is_library(value.__module__ if isinstance(value, type) else value.__name__):
+                self._namespaces.append(vars(value))
+                self._pending += getattr(value, "__bases__", ())
+        elif not is_compiler_module(type(value).__module__):
+            self._pending.append(type(value))
+            self._namespaces += [vars(value)] if hasattr(value, "__dict__") else []
+            for name in getattr(type(value), "__slots__", ()):
+                self._watch(f"getattr({own}, {name!r}, None)", getattr(value, name, None), f"`{name}`")
+
+    def _visit_function(self, function: types.FunctionType) -> None:
+        self._pending.append(getattr(function, "__wrapped__", None))
+        if _is_library(function.__globals__.get("__name__")):
+            return
+        names = dict.fromkeys(["__call__", "__init__", *_names(function.__code__)])
+        self._attributes |= names
+        self._watch_items(function.__globals__, names)
+        self._pending += [function.__defaults__, *(function.__kwdefaults__ or {}).values()]
+        for name, cell in zip(function.__code__.co_freevars, function.__closure__ or ()):
+            try:
+                self._watch(f"{self._name(cell)}.cell_contents", cell.cell_contents, f"`{name}`")
+            except ValueError:  # not assigned yet, so the trace did not read it
+                continue

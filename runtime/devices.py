@@ -1,0 +1,129 @@
+"""Where a kernel runs: a GPU through its vendor's driver, or the CPU through the emulator."""
+
+from __future__ import annotations
+
+import functools
+import os
+import struct
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+
+from flydsl.errors import CompileError, ToolchainError
+from flydsl.ir import Slot
+from flydsl.lowering.target import Target, target_named, targets
+from flydsl.runtime import settings
+from flydsl.runtime.arguments import Grid, slot_value, span_bytes
+from flydsl.runtime.compiled import CompiledKernel
+from flydsl.runtime.drivers.interface import Driver, ParameterBlock
+from flydsl.runtime.fast_launch import Launch
+
+
+class Loaded(Protocol):
+    def bind(self, grid: Grid, slots: Sequence[Slot], arguments: Mapping[str, Any]) -> Launch:
+        """A function that launches on tensors shaped like these, given just the pointers and scalars."""
+
+
+class Cpu:
+    def target(self) -> Target:
+        return settings.chosen_target() or target_named("sm_90")
+
+    def load(self, compiled: CompiledKernel) -> Loaded:
+        return _Emulated(compiled)
+
+    def while_valid(self, unchanged: Callable[[], bool]) -> Callable[[], bool]:
+        """Here there is time to look at the environment on every launch."""
+
+        def environment() -> list[str | None]:
+            return [os.environ.get(name) for name in ("FLYDSL_TARGET", "FLYDSL_DISABLE")]
+
+        before = environment()
+        return lambda: unchanged() and environment() == before
+
+
+class _Emulated:
+    def __init__(self, compiled: CompiledKernel) -> None:
+        from flydsl.runtime.emulator.machine import Emulator  # a GPU host never needs it
+
+        self._emulator = Emulator(compiled._thread_program, compiled._target)
+
+    def bind(self, grid: Grid, slots: Sequence[Slot], arguments: Mapping[str, Any]) -> Launch:
+        from flydsl.runtime.emulator.machine import HostTensor
+
+        fixed = [slot_value(slot, arguments) for slot in slots if slot.part in ("size", "stride")]
+        spans = {slot.argument: span_bytes(arguments[slot.argument]) for slot in slots if slot.part == "pointer"}
+
+        def parameter(slot: Slot, value: Any) -> Any:
+            if slot.part == "pointer":
+                return HostTensor(slot.argument, value, spans[slot.argument])
+            kind = "f4" if slot.dtype.is_float else f"u{max(slot.dtype.bits // 8, 4)}"
+            return np.frombuffer(struct.pack(_format(slot), value), kind).reshape(1, 1)
+
+        return lambda *values: self._emulator.launch(grid, list(map(parameter, slots, [*values, *fixed])))
+
+
+def _format(slot: Slot) -> str:
+    return "P" if slot.part == "pointer" else "f" if slot.dtype.is_float else "q" if slot.dtype.bits == 64 else "i"
+
+
+class Gpu:
+    def __init__(self, driver: Driver) -> None:
+        self.driver = driver
+
+    def target(self) -> Target:
+        """The newest target that this GPU runs, unless FLYDSL_TARGET names an older one."""
+        driver = self.driver
+        runnable = [
+            target
+            for target in targets().values()
+            if target.package == driver.package
+            and (target.name == driver.architecture or (target.portable and target.generation <= driver.generation))
+        ]
+        if not runnable:
+            raise ToolchainError(f"this GPU is a {driver.architecture}, and the supported targets are {', '.join(targets())}")
+        chosen = settings.chosen_target() or max(runnable, key=lambda target: target.generation)
+        if chosen not in runnable:
+            raise ValueError(f"FLYDSL_TARGET is {chosen.name}, which this {driver.architecture} GPU cannot run")
+        return chosen
+
+    def load(self, compiled: CompiledKernel) -> Loaded:
+        if compiled.shared_bytes > self.driver.shared_bytes:
+            raise CompileError(
+                f"{compiled.name} needs {compiled.shared_bytes:,} bytes of shared memory, and this "
+                f"{self.driver.architecture} GPU has {self.driver.shared_bytes:,}: use smaller tiles",
+                compiled._program.location,
+            )
+        return _OnGpu(self.driver, compiled)
+
+    def while_valid(self, unchanged: Callable[[], bool]) -> Callable[[], bool]:
+        return unchanged
+
+
+class _OnGpu:
+    def __init__(self, driver: Driver, compiled: CompiledKernel) -> None:
+        self._driver, self._program = driver, compiled._thread_program
+        self._function = driver.load(compiled._assembled(driver.assemble, driver.identity()), self._program)
+
+    def bind(self, grid: Grid, slots: Sequence[Slot], arguments: Mapping[str, Any]) -> Launch:
+        initial = struct.pack("".join(map(_format, slots)), *(slot_value(slot, arguments) for slot in slots))
+        changing = struct.Struct("".join(_format(slot) for slot in slots if slot.part in ("pointer", "value")))
+        return self._driver.launcher(self._function, self._program, grid, ParameterBlock(initial, changing))
+
+
+@functools.cache
+def open_device(device: torch.device) -> Cpu | Gpu:
+    if device.type == "cpu":
+        return Cpu()
+    if device.type != "cuda":
+        raise ValueError(f"kernels run on CUDA, ROCm and CPU tensors, not on {device}")
+    from flydsl.runtime.drivers import cuda, hip
+
+    index = torch.cuda.current_device() if device.index is None else device.index
+    return Gpu(hip.HipDriver(index) if torch.version.hip else cuda.CudaDriver(index))
+
+
+def target_of(device: torch.device | str = "cpu") -> str:
+    """The name of the target that kernels on this device are compiled for: a key for tuned constants."""
+    return open_device(torch.device(device)).target().name

@@ -1,0 +1,133 @@
+"""NVIDIA's driver API."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+from collections.abc import Callable, Iterator
+from ctypes import byref, c_char_p, c_int, c_size_t, c_uint, c_void_p
+from typing import Any
+
+from flydsl.errors import ToolchainError
+from flydsl.lowering.target import Target
+from flydsl.lowering.thread_program import ThreadProgram
+from flydsl.runtime.drivers import interface
+from flydsl.runtime.drivers.interface import ParameterBlock
+
+LIBRARY = "libcuda.so.1"
+
+_MAJOR, _MINOR, _MAX_SHARED_OPT_IN = 75, 76, 97  # CUdevice_attribute
+_MAX_DYNAMIC_SHARED = 8  # CUfunction_attribute
+_ERROR_LOG, _ERROR_LOG_SIZE = 5, 6  # CUjit_option
+_PTX = 1  # CUjitInputType
+_PROGRAMMATIC_STREAM_SERIALIZATION = 6  # CUlaunchAttributeID
+_END_OF_EXTRA = 0
+_WRONG_CONTEXT = (201, 400)  # CUDA_ERROR_INVALID_CONTEXT and _INVALID_HANDLE
+
+
+class _Attribute(ctypes.Structure):
+    _fields_ = (("id", c_int), ("padding", c_int), ("value", c_int * 16))
+
+
+class _Config(ctypes.Structure):
+    _fields_ = (
+        ("grid", c_uint * 3),
+        ("block", c_uint * 3),
+        ("shared_bytes", c_uint),
+        ("stream", c_void_p),
+        ("attributes", ctypes.POINTER(_Attribute)),
+        ("attribute_count", c_uint),
+    )
+
+
+class CudaDriver:
+    package = "flydsl.lowering.nvidia"
+
+    def __init__(self, index: int) -> None:
+        try:
+            self._cuda = ctypes.CDLL(LIBRARY)
+        except OSError as error:
+            raise ToolchainError(f"cannot load NVIDIA's driver: {error}") from None
+        self._index, self._device, self._context = index, c_int(), c_void_p()
+        self._call("cuInit", 0)
+        self._call("cuDeviceGet", byref(self._device), index)
+        self._call("cuDevicePrimaryCtxRetain", byref(self._context), self._device)
+        self.generation = 10 * self._attribute(_MAJOR) + self._attribute(_MINOR)
+        self.architecture = f"sm_{self.generation}"
+        self.shared_bytes = self._attribute(_MAX_SHARED_OPT_IN)
+
+    def _call(self, name: str, *arguments: Any) -> None:
+        self._check(name, getattr(self._cuda, name)(*arguments))
+
+    def _check(self, what: str, status: int, detail: str = "") -> None:
+        if status:
+            text = c_char_p()
+            self._cuda.cuGetErrorString(status, byref(text))
+            raise ToolchainError(f"{what} failed with CUDA error {status}: {(text.value or b'unknown').decode()}{detail}")
+
+    def _attribute(self, attribute: int) -> int:
+        value = c_int()
+        self._call("cuDeviceGetAttribute", byref(value), attribute, self._device)
+        return value.value
+
+    @contextlib.contextmanager
+    def _current(self) -> Iterator[None]:
+        self._call("cuCtxPushCurrent_v2", self._context)
+        try:
+            yield
+        finally:
+            self._cuda.cuCtxPopCurrent_v2(byref(c_void_p()))
+
+    def identity(self) -> str:
+        version = c_int()
+        self._call("cuDriverGetVersion", byref(version))
+        return f"CUDA {version.value} for {self.architecture}"
+
+    def assemble(self, llvm_ir: str, assembly: str, target: Target) -> bytes:
+        """The driver's own linker makes code for this very GPU, however much newer than the target it is."""
+        log, state, cubin, size = ctypes.create_string_buffer(8192), c_void_p(), c_void_p(), c_size_t()
+        options, values = (c_int * 2)(_ERROR_LOG, _ERROR_LOG_SIZE), (c_void_p * 2)(ctypes.addressof(log), len(log))
+        ptx = assembly.encode() + b"\0"
+        with self._current():
+            self._call("cuLinkCreate_v2", 2, options, values, byref(state))
+            try:
+                status = self._cuda.cuLinkAddData_v2(state, _PTX, ptx, c_size_t(len(ptx)), b"kernel", 0, None, None)
+                status = status or self._cuda.cuLinkComplete(state, byref(cubin), byref(size))
+                self._check("assembling PTX", status, f"\n{log.value.decode(errors='replace')}")
+                return ctypes.string_at(cubin, size.value)
+            finally:
+                self._cuda.cuLinkDestroy(state)
+
+    def load(self, binary: bytes, program: ThreadProgram) -> Any:
+        module, function = c_void_p(), c_void_p()
+        with self._current():
+            self._call("cuModuleLoadData", byref(module), binary)
+            self._call("cuModuleGetFunction", byref(function), module, program.symbol.encode())
+            self._call("cuFuncSetAttribute", function, _MAX_DYNAMIC_SHARED, program.shared_bytes)
+        return function
+
+    def launcher(
+        self, function: Any, program: ThreadProgram, grid: tuple[int, int, int], parameters: ParameterBlock
+    ) -> Callable[..., None]:
+        index, pack, launch_kernel = self._index, parameters.changing.pack_into, self._cuda.cuLaunchKernelEx
+        current_device, current_stream = interface.torch_hooks()
+        overlap = ctypes.pointer(_Attribute(_PROGRAMMATIC_STREAM_SERIALIZATION, 0, (1,)))
+        idle: list[tuple[Any, ...]] = []  # a launch has its structures to itself, as other threads may be launching
+
+        def launch(*values: Any) -> None:
+            try:
+                config, reference, data, extra = frame = idle.pop()
+            except IndexError:
+                config = _Config(grid, (program.threads, 1, 1), program.shared_bytes, None, overlap, program.dependent_launch)
+                config, reference, data, extra = frame = (config, byref(config), *parameters.allocate(_END_OF_EXTRA))
+            pack(data, 0, *values)
+            config.stream = current_stream(index)
+            status = launch_kernel(reference, function, None, extra) if current_device() == index else _WRONG_CONTEXT[0]
+            if status in _WRONG_CONTEXT:  # another GPU is current, or this thread has yet to use one
+                with self._current():
+                    status = launch_kernel(reference, function, None, extra)
+            idle.append(frame)
+            if status:
+                self._check(f"launching {program.symbol}", status)
+
+        return launch

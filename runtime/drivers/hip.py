@@ -1,0 +1,83 @@
+"""AMD's HIP runtime. It is tested against HIP's headers, but has not run on an AMD GPU."""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Callable
+from ctypes import byref, c_char_p, c_void_p
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from flydsl.errors import ToolchainError
+from flydsl.lowering.amd import TARGETS, assembler
+from flydsl.lowering.target import Target
+from flydsl.lowering.thread_program import ThreadProgram
+from flydsl.runtime.drivers import interface
+from flydsl.runtime.drivers.interface import ParameterBlock
+
+_END_OF_EXTRA = 3
+
+
+def find_library() -> str:
+    """The copy that torch has loaded: a second one would know nothing of torch's streams."""
+    mapped = (line.split(maxsplit=5)[-1] for line in Path("/proc/self/maps").read_text().splitlines())
+    return next((path for path in mapped if "libamdhip64.so" in path), "libamdhip64.so")
+
+
+class HipDriver:
+    package = "flydsl.lowering.amd"
+
+    def __init__(self, index: int) -> None:
+        self._index = index
+        self.architecture = str(torch.cuda.get_device_properties(index).gcnArchName).partition(":")[0]
+        self.generation = 0  # no code is portable between AMD's generations
+        self.shared_bytes = next((t.shared_bytes for t in TARGETS if t.name == self.architecture), 0)
+        try:
+            self._hip = ctypes.CDLL(find_library())
+        except OSError as error:
+            raise ToolchainError(f"cannot load AMD's HIP runtime: {error}") from None
+        self._hip.hipGetErrorString.restype = c_char_p
+        self._binaries: list[bytes] = []  # HIP keeps pointers into them
+
+    def _check(self, what: str, status: int) -> None:
+        if status:
+            raise ToolchainError(f"{what} failed with HIP error {status}: {self._hip.hipGetErrorString(status).decode()}")
+
+    def identity(self) -> str:
+        return assembler.identity()
+
+    def assemble(self, llvm_ir: str, assembly: str, target: Target) -> bytes:
+        return assembler.assemble(llvm_ir, assembly, target)
+
+    def load(self, binary: bytes, program: ThreadProgram) -> Any:
+        module, function = c_void_p(), c_void_p()
+        self._binaries.append(binary)
+        with torch.cuda.device(self._index):
+            self._check("hipModuleLoadData", self._hip.hipModuleLoadData(byref(module), binary))
+            self._check("hipModuleGetFunction", self._hip.hipModuleGetFunction(byref(function), module, program.symbol.encode()))
+        return function
+
+    def launcher(
+        self, function: Any, program: ThreadProgram, grid: tuple[int, int, int], parameters: ParameterBlock
+    ) -> Callable[..., None]:
+        index, pack, launch_kernel = self._index, parameters.changing.pack_into, self._hip.hipModuleLaunchKernel
+        current_device, current_stream = interface.torch_hooks()
+        geometry = (*grid, program.threads, 1, 1, program.shared_bytes)
+        idle: list[tuple[Any, Any]] = []
+
+        def launch(*values: Any) -> None:
+            if current_device() != index:
+                with torch.cuda.device(index):
+                    return launch(*values)
+            try:
+                data, extra = frame = idle.pop()
+            except IndexError:
+                data, extra = frame = parameters.allocate(_END_OF_EXTRA)
+            pack(data, 0, *values)
+            status = launch_kernel(function, *geometry, c_void_p(current_stream(index)), None, extra)
+            idle.append(frame)
+            return self._check(f"launching {program.symbol}", status) if status else None
+
+        return launch

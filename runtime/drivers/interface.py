@@ -1,0 +1,57 @@
+"""What the runtime needs of a driver, and the part of a launch that the drivers share."""
+
+from __future__ import annotations
+
+import ctypes
+import struct
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import torch
+
+from flydsl.lowering.target import Target
+from flydsl.lowering.thread_program import ThreadProgram
+
+_BUFFER_POINTER, _BUFFER_SIZE = 1, 2  # the same keys in CUDA and HIP
+
+
+@dataclass(frozen=True)
+class ParameterBlock:
+    initial: bytes
+    changing: struct.Struct  # its start, which each launch rewrites
+
+    def allocate(self, end_marker: int) -> tuple[Any, Any]:
+        """A copy of the block, and the `extra` list that hands it to a launch."""
+        data, size = ctypes.create_string_buffer(self.initial, len(self.initial)), ctypes.c_size_t(len(self.initial))
+        entries = _BUFFER_POINTER, ctypes.addressof(data), _BUFFER_SIZE, ctypes.addressof(size), end_marker
+        extra: Any = (ctypes.c_void_p * len(entries))(*entries)
+        extra.referents = data, size
+        return data, extra
+
+
+class Driver(Protocol):
+    """One GPU. Nothing here synchronises, so all of it may happen while a graph is being captured."""
+
+    package: str  # of the targets that it runs
+    architecture: str
+    generation: int
+    shared_bytes: int
+
+    def identity(self) -> str:
+        """Changes whenever `assemble` might give another binary."""
+
+    def assemble(self, llvm_ir: str, assembly: str, target: Target) -> bytes: ...
+
+    def load(self, binary: bytes, program: ThreadProgram) -> Any:
+        """A function handle. It stays loaded for good, as a captured graph may refer to it."""
+
+    def launcher(
+        self, function: Any, program: ThreadProgram, grid: tuple[int, int, int], parameters: ParameterBlock
+    ) -> Callable[..., None]:
+        """Takes the changing parameters, and launches on torch's current stream for this GPU."""
+
+
+def torch_hooks() -> tuple[Callable[[], int], Callable[[int], int]]:
+    """The current device and its current stream, as torch's own compiler reads them: the public way takes microseconds."""
+    return torch._C._cuda_getDevice, torch._C._cuda_getCurrentRawStream

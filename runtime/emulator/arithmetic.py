@@ -1,0 +1,126 @@
+"""Models of the ops that every target shares and that touch no memory. Integers are held unsigned."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from flydsl.runtime.emulator.program import Instruction, Lanes
+
+Model = Callable[..., Any]  # takes the instruction, then its operands
+
+HALVES = {"f16": np.float16, "bf16": ml_dtypes.bfloat16}
+
+
+def signed(x: Lanes) -> Lanes:
+    return x.view(f"i{x.itemsize}")
+
+
+def unpack_halves(word: Lanes, dtype: str) -> list[Lanes]:
+    """The two 16-bit floats of a word, the low one first, as f32."""
+    if dtype == "bf16":
+        return [(word << 16).view(np.float32), (word & 0xFFFF0000).view(np.float32)]
+    return [half.astype(np.uint16).view(np.float16).astype(np.float32) for half in (word, word >> 16)]
+
+
+def pack_halves(low: Lanes, high: Lanes, dtype: str) -> Lanes:
+    first, second = (x.astype(HALVES[dtype]).view(np.uint16).astype(np.uint32) for x in (low, high))
+    packed: Lanes = first | second << 16
+    return packed
+
+
+def extreme(pick: Any, a: Lanes, b: Lanes) -> Lanes:
+    """IEEE 754's minimum or maximum: NaN wins, and -0.0 is below 0.0."""
+    zeros = (operator.or_ if pick is np.minimum else operator.and_)(a.view(np.uint32), b.view(np.uint32))
+    return np.where(a == b, zeros.view(np.float32), pick(a, b))
+
+
+def fma(a: Lanes, b: Lanes, c: Lanes) -> Lanes:
+    """The product is exact in f64. Rounding the sum to odd there makes the final rounding the only one."""
+    product, addend = a.astype(np.float64) * b, c.astype(np.float64)
+    total = product + addend
+    part = total - product
+    error = (product - (total - part)) + (addend - part)
+    adjust = (error != 0) & np.isfinite(error) & (total.view(np.uint64) & 1 == 0)
+    return np.where(adjust, np.nextafter(total, np.copysign(np.inf, error)), total).astype(np.float32)
+
+
+def _flushed(x: Lanes) -> Lanes:
+    return np.where(np.abs(x) < 2.0**-126, np.copysign(np.float32(0), x), x)
+
+
+def _approximation(function: Callable[[Lanes], Lanes]) -> Model:
+    """Rounded correctly, which hardware is within an ulp or two of. Like hardware, it flushes subnormals."""
+    return lambda op, x: _flushed(function(_flushed(x).astype(np.float64)).astype(np.float32))
+
+
+def _compare_integers(op: Instruction, a: Lanes, b: Lanes) -> Any:
+    name = ("eq", "ne", "slt", "sle", "sgt", "sge", "ult", "ule", "ugt", "uge")[op.attrs["predicate"]]
+    return getattr(operator, name[-2:])(*((signed(a), signed(b)) if name[0] == "s" else (a, b)))
+
+
+def _to_integer(op: Instruction, x: Lanes) -> Lanes:
+    kind = np.dtype(f"{'i' if op.attrs['signed'] else 'u'}{np.dtype(op.types[0]).itemsize}")
+    limits, whole = np.iinfo(kind), np.trunc(np.nan_to_num(x.astype(np.float64)))
+    inside = np.where((whole > limits.min) & (whole < float(limits.max + 1)), whole, 0).astype(kind)
+    saturated = np.where(whole <= limits.min, kind.type(limits.min), kind.type(limits.max))
+    return np.where((whole > limits.min) & (whole < float(limits.max + 1)), inside, saturated).view(op.types[0])
+
+
+def _permute_bytes(op: Instruction, a: Lanes, b: Lanes) -> Any:
+    picks = [op.attrs["selector"] >> 4 * index & 7 for index in range(4)]
+    return sum(((a, b)[pick // 4] >> 8 * (pick % 4) & 0xFF) << 8 * index for index, pick in enumerate(picks))
+
+
+def _plain(function: Callable[..., Any]) -> Model:
+    return lambda op, *operands: function(*operands)
+
+
+def _signed(function: Callable[..., Any]) -> Model:
+    return lambda op, *operands: function(*map(signed, operands)).view(op.types[0])
+
+
+def _converted(op: Instruction, x: Lanes) -> Lanes:
+    return x.astype(op.types[0])
+
+
+_PLAIN: dict[str, Callable[..., Any]] = {
+    **{f"arith.{name}{kind}": getattr(operator, name) for name in ("add", "sub", "mul") for kind in "if"},
+    **{"arith.andi": operator.and_, "arith.ori": operator.or_, "arith.xori": operator.xor},
+    **{"arith.shli": operator.lshift, "arith.shrui": operator.rshift, "arith.divui": operator.floordiv},
+    **{"arith.minui": np.minimum, "arith.maxui": np.maximum, "arith.select": np.where},
+    **{"arith.divf": operator.truediv, "arith.negf": operator.neg, "llvm.intr.fma": fma},
+    **{f"llvm.intr.{name}": getattr(np, name) for name in ("fabs", "sqrt", "floor", "ceil", "trunc")},
+    "llvm.intr.roundeven": np.rint,
+}
+
+MODELS: dict[str, Model] = {
+    **{name: _plain(function) for name, function in _PLAIN.items()},
+    "arith.constant": lambda op: op.attrs["value"],
+    "arith.shrsi": _signed(operator.rshift),
+    "arith.minsi": _signed(np.minimum),
+    "arith.maxsi": _signed(np.maximum),
+    "arith.minimumf": lambda op, a, b: extreme(np.minimum, a, b),
+    "arith.maximumf": lambda op, a, b: extreme(np.maximum, a, b),
+    "arith.cmpi": _compare_integers,
+    "arith.cmpf": lambda op, a, b: {1: np.equal, 4: np.less, 5: np.less_equal, 13: np.not_equal}[op.attrs["predicate"]](a, b),
+    "arith.extui": _converted,
+    "arith.uitofp": _converted,
+    "arith.extsi": lambda op, x: _converted(op, signed(x)),
+    "arith.sitofp": lambda op, x: _converted(op, signed(x)),
+    "arith.trunci": lambda op, x: _converted(op, x & 1 if op.types[0] is np.bool_ else x),
+    "arith.bitcast": lambda op, x: x.view(op.types[0]),
+    "llvm.intr.ctpop": lambda op, x: _converted(op, np.bitwise_count(x)),
+    "fly.exp2": _approximation(np.exp2),
+    "fly.log2": _approximation(np.log2),
+    "fly.rcp": _approximation(np.reciprocal),
+    "fly.rsqrt": _approximation(lambda x: 1 / np.sqrt(x)),
+    "fly.to_integer": _to_integer,
+    "fly.permute_bytes": _permute_bytes,
+    "fly.narrow_pair": lambda op, low, high: pack_halves(low, high, op.attrs["dtype"]),
+    "fly.widen_f16": lambda op, word: unpack_halves(word, "f16")[0],
+}

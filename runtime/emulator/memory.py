@@ -1,0 +1,71 @@
+"""The memory that an emulated kernel reads and writes."""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from flydsl.runtime.emulator.arithmetic import HALVES, extreme
+from flydsl.runtime.emulator.program import Instruction, Lanes
+from flydsl.runtime.emulator.races import RaceDetector
+
+
+@dataclass
+class Pointer:
+    """The start of a tensor or of a shared buffer. Positions index `data`, which starts on a 16-byte boundary."""
+
+    name: str
+    data: Lanes
+    start: int
+    size: int
+    races: RaceDetector | None
+    block_stride: int = 0  # each block has its own shared memory
+    written: Lanes | None = None
+
+    @staticmethod
+    def to_host(name: str, address: int, size: int, races: RaceDetector | None) -> Pointer:
+        start = address % 16
+        raw = (ctypes.c_uint8 * (-(-(start + size) // 16) * 16)).from_address(address - start)
+        return Pointer(name, np.frombuffer(raw, np.uint8), start, size, races)
+
+    def _units(self, size: int) -> Lanes:
+        return self.data.view(f"u{min(size, 4)}").reshape(-1, max(size // 4, 1))
+
+    def read(self, positions: Lanes, size: int) -> Lanes:
+        """One row of words for each position."""
+        return np.take(self._units(size), positions // size, 0).astype(np.uint32, copy=False)
+
+    def write(self, positions: Lanes, size: int, words: Lanes) -> None:
+        self._units(size)[positions // size] = words
+
+
+def update(op: Instruction, pointer: Pointer, positions: Lanes, operands: Sequence[Lanes]) -> Lanes:
+    """Applies atomic updates one after another, in a scrambled order as hardware may, and returns what each found."""
+    cells = pointer.data.view(f"u{op.attrs['bytes']}")
+    order = np.random.default_rng(len(positions)).permutation(len(positions))
+    order = order[np.argsort(positions[order], kind="stable")]
+    places, values = positions[order] // cells.itemsize, [x[order].astype(cells.dtype) for x in operands]
+    _, firsts, counts = np.unique(places, return_index=True, return_counts=True)
+    found, combine = np.empty(len(places), op.types[0]), _combiner(op.attrs["kind"], op.attrs["dtype"])
+    for turn in range(counts.max(initial=0)):
+        firsts, counts = firsts[counts > turn], counts[counts > turn]
+        now = firsts + turn
+        old = found[order[now]] = cells[places[now]]
+        cells[places[now]] = combine(old, *(value[now] for value in values))
+    return found
+
+
+def _combiner(kind: str, dtype: str) -> Callable[..., Any]:
+    if kind == "cas":
+        return lambda old, expected, new: np.where(old == expected, new, old)
+    if kind == "exchange":
+        return lambda old, new: new
+    number: Any = HALVES.get(dtype) or f"{dtype[0]}{int(dtype[1:]) // 8}"
+    function: Any = getattr(np, {"add": "add", "min": "minimum", "max": "maximum"}.get(kind, f"bitwise_{kind}"))
+    if dtype == "f32" and kind != "add":
+        return lambda old, new: extreme(function, old.view(number), new.view(number)).view(old.dtype)
+    return lambda old, new: function(old.view(number), new.view(number)).view(old.dtype)

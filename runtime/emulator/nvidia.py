@@ -1,0 +1,67 @@
+"""NVIDIA's primitives, as the PTX ISA describes them. The GPU tests compare each with hardware."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from flydsl.runtime.emulator.arithmetic import Model, pack_halves, signed, unpack_halves
+from flydsl.runtime.emulator.program import Instruction, Lanes
+from flydsl.runtime.emulator.waves import MatrixModel, from_lanes
+
+
+def _shuffle(op: Instruction, word: Lanes, lane: Lanes) -> Lanes:
+    return from_lanes(word, (np.arange(32, dtype=np.uint32) ^ lane if op.attrs["mode"] == "bfly" else lane) & 31)
+
+
+def _redux(op: Instruction, word: Lanes) -> Lanes:
+    kind = op.attrs["kind"]
+    values = signed(word) if kind in ("min", "max") else word
+    function: Any = {"add": np.add, "min": np.minimum, "max": np.maximum}[kind[-3:]]
+    result: Lanes = function.reduce(values, 1, values.dtype, keepdims=True).view(np.uint32)
+    return result
+
+
+def _lop3(op: Instruction, a: Lanes, b: Lanes, c: Lanes) -> Any:
+    """Bit 4a + 2b + c of the table is the result for those three bits."""
+    rows = [row for row in range(8) if op.attrs["table"] >> row & 1]
+    return sum((a if row & 4 else ~a) & (b if row & 2 else ~b) & (c if row & 1 else ~c) for row in rows)
+
+
+def _to_fp8_pair(op: Instruction, upper: Lanes, lower: Lanes) -> Any:
+    kind = {"e4m3": ml_dtypes.float8_e4m3fn, "e5m2": ml_dtypes.float8_e5m2}[op.attrs["format"]]
+    largest = float(ml_dtypes.finfo(kind).max)
+    high, low = (
+        np.where(np.isnan(x), 0x7F, np.clip(x, -largest, largest).astype(kind).view(np.uint8)).astype(np.uint32)
+        for x in (upper, lower)
+    )
+    return high << 8 | low
+
+
+def _multiply_pairs(op: Instruction, a: Lanes, b: Lanes) -> Lanes:
+    (a_low, a_high), (b_low, b_high) = unpack_halves(a, "bf16"), unpack_halves(b, "bf16")
+    return pack_halves(a_low * b_low, a_high * b_high, "bf16")
+
+
+def _mma(dtype: str) -> MatrixModel:
+    """ "Matrix Fragments for mma.m16n8k16 with floating point type": a lane's group is lane >> 2."""
+    return MatrixModel(
+        dtype,
+        wave=32,
+        m=16,
+        n=8,
+        k=16,
+        a=lambda lane, i: ((lane >> 2) + 8 * (i >> 1 & 1), lane % 4 * 2 + (i & 1) + 8 * (i >= 4)),
+        b=lambda lane, i: (lane % 4 * 2 + (i & 1) + 8 * (i >= 2), lane >> 2),
+        c=lambda lane, i: ((lane >> 2) + 8 * (i >= 2), lane % 4 * 2 + (i & 1)),
+    )
+
+
+MODELS: dict[str, Model] = {"nv.lop3": _lop3, "nv.cvt.satfinite": _to_fp8_pair, "nv.mul.bf16x2": _multiply_pairs}
+WAVE_MODELS: dict[str, Model] = {
+    "nv.shfl": _shuffle,
+    "nv.redux": _redux,
+    **{f"nv.mma.m16n8k16.{dtype}": _mma(dtype) for dtype in ("f16", "bf16")},
+}

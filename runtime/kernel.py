@@ -1,0 +1,191 @@
+"""`@fly.kernel`, and the slow path of a launch: specialise, trace, compile, load."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import inspect
+import threading
+import types
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, overload
+
+import torch
+
+from flydsl.errors import CompileError
+from flydsl.ir import Options
+from flydsl.lowering.target import Target, target_named
+from flydsl.runtime import arguments as checks
+from flydsl.runtime import settings
+from flydsl.runtime.compiled import CompiledKernel
+from flydsl.runtime.dependencies import Dependencies
+from flydsl.runtime.devices import Loaded, open_device
+from flydsl.runtime.fast_launch import FastPath, Launch, binder
+from flydsl.tracing import builder
+from flydsl.tracing.rewrite import Source
+from flydsl.tracing.trace import Constant, Kind, trace
+
+
+@dataclass
+class _Specialisation:
+    kinds: Mapping[str, Kind]
+    compiled: CompiledKernel
+    dependencies: Dependencies
+    written: set[str]  # the tensors that it stores to
+    loaded: dict[torch.device, Loaded] = field(default_factory=dict)
+
+
+class Kernel:
+    """A function that runs once for each block of a grid: `kernel[grid](*arguments)`."""
+
+    def __init__(self, source: Source, options: Options) -> None:
+        _check_options(options)
+        self._source, self._options = source, options
+        functools.update_wrapper(self, source.function, updated=())  # type: ignore[arg-type]
+        self._name = source.function.__name__
+        self._signature = inspect.signature(source.function)
+        if any(p.kind in (p.VAR_POSITIONAL, p.VAR_KEYWORD) for p in self._signature.parameters.values()):
+            raise TypeError(f"the kernel {self._name} must name each of its parameters: *args and **kwargs are not supported")
+        self._roles = {name: checks.role_of(parameter) for name, parameter in self._signature.parameters.items()}
+        self._specialisations: dict[Hashable, _Specialisation] = {}
+        self._fast_paths: dict[Hashable, FastPath] = {}
+        self._variants: dict[Options, Kernel] = {options: self}
+        self._launch: Launch = binder(self._name, self._signature, self._launch_slowly)
+        self._lock = threading.RLock()
+
+    def options(self, **changes: Any) -> Kernel:
+        """The same kernel with other values for `fly.kernel`'s options."""
+        if unknown := changes.keys() - {option.name for option in dataclasses.fields(Options)}:
+            raise TypeError(f"a kernel has no option {unknown.pop()!r}: it has threads, blocks_per_sm and dependent_launch")
+        options = dataclasses.replace(self._options, **changes)
+        if options not in self._variants:
+            self._variants[options] = Kernel(self._source, options)
+        return self._variants[options]
+
+    def __getitem__(self, grid: Any) -> Launch:
+        return types.MethodType(self._launch, () if grid is None else grid)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> None:
+        if builder.is_tracing():
+            raise CompileError(f"a kernel cannot call the kernel {self._name}: make it a @fly.func")
+        raise TypeError(f"a launch needs a grid: write {self._name}[blocks](...)")
+
+    def __repr__(self) -> str:
+        return f"<kernel {self._name}>"
+
+    def _launch_slowly(self, grid: Any, arguments: dict[str, Any]) -> None:
+        if builder.is_tracing():
+            self()
+        kinds = checks.classify(self._roles, arguments)
+        where = checks.device_of(self._name, arguments)
+        device = open_device(where)
+        target = device.target()
+        sizes = checks.check_grid(grid, target, self._options.threads)
+        if 0 in sizes:
+            return
+        try:
+            with self._lock:
+                found = self._specialise(kinds, target)
+                program = found.compiled._program
+                checks.check_tensors(program, found.written, arguments)
+                if where not in found.loaded:
+                    found.loaded[where] = device.load(found.compiled)
+                launch = found.loaded[where].bind(sizes, program.slots, arguments)
+                valid = device.while_valid(found.dependencies.unchanged)
+                self._fast_path(kinds, arguments).remember(grid, arguments, (valid, launch))
+        except CompileError as error:
+            raise error.with_traceback(None) from None
+        launch(*(checks.slot_value(slot, arguments) for slot in program.slots if slot.part in ("pointer", "value")))
+
+    def _fast_path(self, kinds: Mapping[str, Kind], arguments: Mapping[str, Any]) -> FastPath:
+        key = tuple(map(type, arguments.values()))
+        if key not in self._fast_paths:
+            self._fast_paths[key] = FastPath(self._signature, kinds, arguments, self._launch)
+            self._launch = self._fast_paths[key].launch
+        return self._fast_paths[key]
+
+    def _specialise(self, kinds: Mapping[str, Kind], target: Target) -> _Specialisation:
+        options = self._options
+        if settings.is_disabled("dependent_launch"):
+            options = dataclasses.replace(options, dependent_launch=False)
+        key = target.name, options, *kinds.values()
+        known = self._specialisations.get(key)
+        if known and known.dependencies.unchanged():
+            return known
+        program = trace(self._source, kinds, options)
+        reason = f"{known.dependencies.changed()} changed" if known else self._novelty(kinds, target)
+        compiled = CompiledKernel(program, target, reason)
+        constants = [kind.value for kind in kinds.values() if isinstance(kind, Constant)]
+        written = {op.operands[0] for op in program.body.walk() if op.name in ("store", "atomic")}
+        found = self._specialisations[key] = _Specialisation(
+            kinds,
+            compiled,
+            Dependencies([self._source.function, *constants]),
+            {view.op.attrs["buffer"].name for view in written if view.op},
+        )
+        if known and known.compiled.ir == compiled.ir:
+            found.loaded = known.loaded
+        return found
+
+    def _novelty(self, kinds: Mapping[str, Kind], target: Target) -> str:
+        earlier = [known.kinds for known in self._specialisations.values() if known.compiled.target == target.name]
+        changes = [[name for name, kind in kinds.items() if kind != other[name]] for other in earlier]
+        return f"a new specialisation of {', '.join(min(changes, key=len))}" if earlier else "it was not in the cache"
+
+
+def _check_options(options: Options) -> None:
+    threads, blocks = options.threads, options.blocks_per_sm
+    if type(threads) is not int or threads < 32 or threads % 32:
+        raise ValueError(f"threads must be a positive multiple of 32, got {threads!r}")
+    if blocks is not None and (type(blocks) is not int or not 1 <= blocks <= 32):
+        raise ValueError(f"blocks_per_sm must be None or an int from 1 to 32, got {blocks!r}")
+    if type(options.dependent_launch) is not bool:
+        raise TypeError(f"dependent_launch must be True or False, got {options.dependent_launch!r}")
+
+
+@overload
+def kernel(function: Callable[..., None], /) -> Kernel: ...
+@overload
+def kernel(
+    *, threads: int = 128, blocks_per_sm: int | None = None, dependent_launch: bool = False
+) -> Callable[[Callable[..., None]], Kernel]: ...
+def kernel(
+    function: Callable[..., None] | None = None,
+    /,
+    *,
+    threads: int = 128,
+    blocks_per_sm: int | None = None,
+    dependent_launch: bool = False,
+) -> Any:
+    """Makes a function a kernel.
+
+    `threads` is the size of a block, rounded up to whole waves. `blocks_per_sm` limits registers so that this many
+    blocks fit on a multiprocessor. With `dependent_launch`, the kernel may start before the previous one has ended,
+    and waits for it at its first access to a tensor.
+    """
+    options = Options(threads, blocks_per_sm, dependent_launch)
+    return (lambda function: Kernel(Source(function), options)) if function is None else Kernel(Source(function), options)
+
+
+def compile(kernel: Kernel, /, *args: Any, **kwargs: Any) -> CompiledKernel:
+    """Compiles a kernel for the given arguments without running it. Tensors may be on any device, `meta` included.
+
+    The keyword `target` names the GPU; by default it is the one that a launch would use. If the kernel has a parameter
+    of its own called `target`, pass that by position.
+    """
+    if not isinstance(kernel, Kernel):
+        raise TypeError(f"fly.compile takes a @fly.kernel function, got {kernel!r}")
+    name = kwargs.pop("target", None)
+    bound = kernel._signature.bind(*args, **kwargs)
+    bound.apply_defaults()
+    kinds = checks.classify(kernel._roles, bound.arguments)
+    gpus = [value.device for value in bound.arguments.values() if isinstance(value, torch.Tensor) and value.is_cuda]
+    target = open_device(next(iter(gpus), torch.device("cpu"))).target() if name is None else target_named(name)
+    try:
+        with kernel._lock:
+            compiled = kernel._specialise(kinds, target).compiled
+        compiled.mlir  # noqa: B018  (the remaining mistakes show while lowering)
+    except CompileError as error:
+        raise error.with_traceback(None) from None
+    return compiled

@@ -1,0 +1,161 @@
+"""`@fly.op`: a torch op whose checks, outputs, schema and fake implementation all come from one signature."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import re
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from flydsl import dtypes
+from flydsl.signature import NO_DEFAULT, Parameter, Signature, describe, evaluate, parse_signature
+
+_libraries: dict[str, torch.library.Library] = {}  # an op lasts as long as its library
+_Output = tuple[list[Any], torch.dtype]
+
+
+def op(name: str, signature: str) -> Callable[[Callable[..., None]], Callable[..., Any]]:
+    """Registers a function that launches kernels as the torch op `namespace::name`.
+
+    The function takes the signature's inputs and then its outputs, already allocated, and fills the outputs. What
+    the decorator returns takes just the inputs, and returns the outputs: one tensor, a tuple, or None.
+    """
+    if not re.fullmatch(r"[A-Za-z_]\w*::[A-Za-z_]\w*", name, re.ASCII):
+        raise ValueError(f"an op's name must look like 'namespace::name', got {name!r}")
+    parsed = parse_signature(signature)
+    return lambda function: _register(_Op(name, parsed, function))
+
+
+class _Op:
+    def __init__(self, name: str, signature: Signature, function: Callable[..., None]) -> None:
+        self.name, self.function, self.inputs, self.outputs = name, function, signature.inputs, signature.outputs
+        expected = [parameter.name for parameter in (*self.inputs, *self.outputs)]
+        if list(inspect.signature(function).parameters) != expected:
+            raise TypeError(f"the function for {name} must take exactly ({', '.join(expected)})")
+        self.defaults = tuple(parameter.default for parameter in self.inputs)
+        self.mutated = [index for index, parameter in enumerate(self.inputs) if parameter.mutated]
+        self._checked: dict[Any, tuple[list[_Output], torch.device]] = {}
+
+    def schema(self) -> str:
+        def declare(index: int, parameter: Parameter) -> str:
+            kind = {"int": "SymInt", None: f"Tensor(a{index}!)" if parameter.mutated else "Tensor"}
+            default = "" if parameter.default is NO_DEFAULT else f"={parameter.default!r}"
+            return f"{kind.get(parameter.scalar, parameter.scalar)}{'?' * parameter.optional} {parameter.name}{default}"
+
+        inputs = ", ".join(declare(index, parameter) for index, parameter in enumerate(self.inputs))
+        return f"({inputs}) -> ({', '.join('Tensor' for _ in self.outputs)})"
+
+    def run(self, *given: Any) -> Any:
+        arguments = given + self.defaults[len(given) :]  # the dispatcher drops trailing defaults
+        key = tuple([(a.shape, a.dtype, a.device) if isinstance(a, torch.Tensor) else a for a in arguments])
+        if (found := self._checked.get(key)) is None:
+            if len(self._checked) > 4096:
+                self._checked.clear()
+            found = self._checked[key] = self.check(arguments)
+        outputs = _allocate(*found)
+        if self.function(*arguments, *outputs) is not None:
+            raise TypeError(f"the function for {self.name} must fill its outputs, and return nothing")
+        for index in self.mutated:
+            if arguments[index] is not None:
+                torch.autograd.graph.increment_version(arguments[index])
+        return _returned(outputs)
+
+    def fake(self, *given: Any) -> Any:
+        return _returned(_allocate(*self.check(given + self.defaults[len(given) :])))
+
+    def check(self, arguments: Sequence[Any]) -> tuple[list[_Output], torch.device]:
+        """Returns the outputs' shapes and types, and the device."""
+        values = {parameter.name: value for parameter, value in zip(self.inputs, arguments)}
+        tensors = [(p, values[p.name]) for p in self.inputs if not p.scalar and values[p.name] is not None]
+        sizes = {p.name: values[p.name] for p in self.inputs if p.scalar == "int"}
+        first, device = tensors[0][0].name, tensors[0][1].device
+        for parameter, tensor in tensors:
+            allowed = [values[parameter.like].dtype] if parameter.like else list(map(_torch_dtype, parameter.dtypes))
+            if allowed and tensor.dtype not in allowed:
+                wanted = " or ".join(map(str, allowed)) + (f", like {parameter.like}" if parameter.like else "")
+                raise TypeError(f"{self.name}: {parameter.name} must be {wanted}, got {tensor.dtype}")
+            if tensor.device != device:
+                raise ValueError(f"{self.name}: {parameter.name} is on {tensor.device}, but {first} is on {device}")
+            for size, actual in zip(parameter.shape, _in_elements(tensor)):
+                if isinstance(size, str) and tensor.ndim == len(parameter.shape):
+                    sizes.setdefault(size, actual)
+        for parameter, tensor in sorted(tensors, key=lambda pair: pair[1].ndim == len(pair[0].shape)):
+            actual = _in_elements(tensor)
+            if len(actual) != len(parameter.shape) or any(evaluate(s, sizes) != n for s, n in zip(parameter.shape, actual)):
+                raise ValueError(self._wrong_shape(parameter, tensor, sizes))
+        return [self._output(parameter, values, sizes) for parameter in self.outputs], device
+
+    def _wrong_shape(self, parameter: Parameter, tensor: torch.Tensor, sizes: dict[str, Any]) -> str:
+        wanted = f"[{', '.join(map(describe, parameter.shape))}]"
+        known = ", ".join(f"{name} = {sizes[name]}" for name in sizes if re.search(rf"\b{name}\b", wanted))
+        unit = " in FP4 elements, two to a byte" if tensor.dtype is torch.float4_e2m1fn_x2 else ""
+        return f"{self.name}: {parameter.name} must have shape {wanted}{f' with {known}' * bool(known)}, got {_in_elements(tensor)}{unit}"
+
+    def _output(self, parameter: Parameter, values: dict[str, Any], sizes: dict[str, Any]) -> _Output:
+        dtype = values[parameter.like].dtype if parameter.like else _torch_dtype(parameter.dtypes[0])
+        shape = [evaluate(size, sizes) for size in parameter.shape]
+        is_packed = dtype is torch.float4_e2m1fn_x2
+        if any(size < 0 for size in shape) or (is_packed and (not shape or shape[-1] % 2 != 0)):
+            raise ValueError(f"{self.name}: the output {parameter.name} cannot have shape {shape} and type {dtype}")
+        return [*shape[:-1], shape[-1] // 2] if is_packed else shape, dtype
+
+
+def _torch_dtype(dtype: dtypes.DType) -> Any:
+    return getattr(torch, dtype.torch_name)
+
+
+def _in_elements(tensor: torch.Tensor) -> list[Any]:
+    shape = list(tensor.shape)
+    return [*shape[:-1], 2 * shape[-1]] if shape and tensor.dtype is torch.float4_e2m1fn_x2 else shape
+
+
+def _allocate(outputs: Sequence[_Output], device: torch.device) -> list[torch.Tensor]:
+    return [torch.empty(shape, dtype=dtype, device=device) for shape, dtype in outputs]
+
+
+def _returned(outputs: list[torch.Tensor]) -> Any:
+    return outputs[0] if len(outputs) == 1 else tuple(outputs) or None
+
+
+def _register(definition: _Op) -> Callable[..., Any]:
+    namespace, name = definition.name.split("::")
+    if definition.name in _libraries:  # defined again, as when a notebook's cell is run twice
+        _libraries[definition.name]._destroy()  # type: ignore[no-untyped-call]
+    library = _libraries[definition.name] = torch.library.Library(namespace, "FRAGMENT")
+    library.define(name + definition.schema(), tags=(torch.Tag.pt2_compliant_tag,))  # type: ignore[no-untyped-call]
+    library.impl(name, definition.run, "CompositeExplicitAutograd")  # type: ignore[no-untyped-call]
+    torch.library.register_fake(definition.name, definition.fake, lib=library)
+    overload = getattr(getattr(torch.ops, namespace), name).default
+    public = inspect.Signature(
+        [
+            inspect.Parameter(p.name, inspect.Parameter.POSITIONAL_OR_KEYWORD, **({} if p.default is NO_DEFAULT else {"default": p.default}))
+            for p in definition.inputs
+        ]
+    )
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling():
+            return overload(*args, **kwargs)
+        try:
+            return overload(*args, **kwargs)
+        except RuntimeError:
+            _explain(definition, public.bind(*args, **kwargs).arguments)
+            raise
+
+    functools.update_wrapper(call, definition.function)
+    del call.__wrapped__  # type: ignore[attr-defined]
+    call.__signature__ = public  # type: ignore[attr-defined]
+    return call
+
+
+def _explain(definition: _Op, given: dict[str, Any]) -> None:
+    """The dispatcher refuses an argument of the wrong kind with a RuntimeError, in its own terms."""
+    for parameter in definition.inputs:
+        value = given.get(parameter.name, parameter.default)
+        fits = parameter.accepts_scalar(value) if parameter.scalar else isinstance(value, torch.Tensor)
+        if not fits and not (value is None and parameter.optional):
+            expected = parameter.scalar or "a torch.Tensor"
+            raise TypeError(f"{definition.name}: {parameter.name} must be {expected}, got {type(value).__name__}") from None

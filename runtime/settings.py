@@ -1,0 +1,43 @@
+"""The environment variables."""
+
+from __future__ import annotations
+
+import logging
+import os
+import sys
+from pathlib import Path
+
+from flydsl.lowering.target import Target, target_named
+
+_logger = logging.getLogger("flydsl")
+
+
+def _flag(name: str) -> bool:
+    return os.environ.get(name, "").lower() not in ("", "0", "false", "no", "off")
+
+
+def cache_folder() -> Path:
+    default = os.path.join(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "flydsl")
+    return Path(os.path.expanduser(os.environ.get("FLYDSL_CACHE_DIR") or default))
+
+
+def dump_folder() -> Path | None:
+    return Path(os.path.expanduser(folder)) if (folder := os.environ.get("FLYDSL_DUMP_DIR")) else None
+
+
+def chosen_target() -> Target | None:
+    return target_named(name, "FLYDSL_TARGET") if (name := os.environ.get("FLYDSL_TARGET")) else None
+
+
+def run_only() -> bool:
+    return _flag("FLYDSL_RUN_ONLY")
+
+
+def is_disabled(fast_path: str) -> bool:
+    return fast_path in os.environ.get("FLYDSL_DISABLE", "").replace(",", " ").split()
+
+
+def log(message: str) -> None:
+    _logger.info(message)
+    if _flag("FLYDSL_LOG"):
+        print(f"flydsl: {message}", file=sys.stderr)
