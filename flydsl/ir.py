@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
@@ -31,6 +31,15 @@ class Op:
     location: Location
     results: list[Value] = field(default_factory=list)
     blocks: list[Block] = field(default_factory=list)
+
+    @staticmethod
+    def make(
+        block: Block, location: Location, name: str, operands: Sequence[Value], dtype: DType, shape: Shape, **attrs: Any
+    ) -> Op:
+        """An op with one result, for the caller to put in `block`."""
+        op = Op(name, list(operands), attrs, location)
+        op.results = [Value(dtype, shape, block, op)]
+        return op
 
     @property
     def result(self) -> Value:

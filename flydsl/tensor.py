@@ -12,6 +12,7 @@ from flydsl.builtins import memory
 from flydsl.builtins.arithmetic import minimum
 from flydsl.builtins.casts import convert
 from flydsl.builtins.operands import natural_dtype, static_axis, static_shape
+from flydsl.builtins.shapes import spread
 from flydsl.dtypes import DType
 from flydsl.errors import CompileError, Location
 from flydsl.ir import Buffer
@@ -80,6 +81,16 @@ class Tensor:
         limit = None if self._limit is None else self._limit * old.bits // new.bits
         return self._derive(new, axes, rescale(self._offset), limit)
 
+    def reshape(self, *shape: int | Sequence[int]) -> Tensor:
+        """The elements of a contiguous tensor, in a shape that is known at compile time.
+
+        A launch checks that the tensor has enough of them, so indices that provably fit need no checks in the kernel.
+        """
+        sizes = static_shape(spread(shape))
+        if self._root._axes is not self._axes:
+            raise CompileError("only an argument or a shared tile can be reshaped, not a view: use .as_strided")
+        return self.as_strided(sizes, _dense_strides(sizes))
+
     def as_strided(self, shape: Sequence[Any], strides: Sequence[Any], offset: Size = 0) -> Tensor:
         """A view of the same memory through a shape:stride layout, counted in elements from this tensor's first.
 
@@ -141,6 +152,10 @@ class Tensor:
         return f"Tensor({self._buffer.name}: {self.dtype}, {self.ndim} axes)"
 
 
+def _dense_strides(sizes: Sequence[int]) -> list[int]:
+    return [math.prod(sizes[axis + 1 :]) for axis in range(len(sizes))]
+
+
 def _integer(number: Size) -> Size:
     if not natural_dtype(number).is_integer or getattr(number, "shape", ()):
         raise CompileError(f"sizes, strides and offsets must be integer scalars, not {number!r}")
@@ -171,4 +186,4 @@ def shared(shape: int | Sequence[int], dtype: DType = dtypes.f32) -> Tensor:
     """An uninitialised tile in the block's shared memory, indexed like a tensor. The compiler places the barriers."""
     sizes, dtype, number = static_shape(shape), dtypes.as_dtype(dtype), builder.current().op_count
     buffer = Buffer("a shared tile", "shared", number, number, 16, -(-math.prod(sizes) * dtype.bits // 8))
-    return Tensor(buffer, dtype, [[Digit(size, math.prod(sizes[axis + 1 :]))] for axis, size in enumerate(sizes)])
+    return Tensor(buffer, dtype, [[digit] for digit in map(Digit, sizes, _dense_strides(sizes))])

@@ -16,12 +16,11 @@ from flydsl.kernels.mxfp4 import GROUP
 
 WIDTH, INNER = 3584, 384  # the latent width, and one rank's share of the intermediate width
 BETAS = 4.0, 25.0
-_W1_SCALE = EXPERTS * 2 * INNER, WIDTH // GROUP
-_W2_SCALE = EXPERTS * WIDTH, 16  # 12 columns, padded
 
+# The ops take any widths, and bytes: much of torch, `opcheck` included, cannot handle FP4 tensors.
 _WEIGHT_INPUTS = f"""
-    w1: f4e2m1[{EXPERTS}, {2 * INNER}, {WIDTH}], w2: f4e2m1[{EXPERTS}, {WIDTH}, {INNER}],
-    w1_scale: e8m0{list(_W1_SCALE)}, w2_scale: e8m0{list(_W2_SCALE)}"""
+    w1: u8[{EXPERTS}, 4 * J, D // 2], w2: u8[{EXPERTS}, D, J],
+    w1_scale: u8[{EXPERTS} * 4 * J, cdiv(D, 256) * 8], w2_scale: u8[{EXPERTS} * D, cdiv(J, 128) * 8]"""
 
 
 class KimiK3MXFP4W13Layout(enum.StrEnum):
@@ -75,8 +74,8 @@ def kimi_k3_mxfp4_expert_mode() -> KimiK3MXFP4ExpertMode:
 
 @fly.op(
     "flydsl::kimi_k3_mxfp4_expert_handoff",
-    f"(hidden_states: bf16[1, {WIDTH}], router_logits: f32[1, {EXPERTS}], correction_bias: bf16[{EXPERTS}],"
-    f" {_WEIGHT_INPUTS}) -> ({ROUTING_OUTPUTS}, out: bf16[1, {WIDTH}])",
+    f"(hidden_states: bf16[1, D], router_logits: f32[1, {EXPERTS}], correction_bias: bf16[{EXPERTS}],"
+    f" {_WEIGHT_INPUTS}) -> ({ROUTING_OUTPUTS}, out: bf16[1, D])",
 )
 def _handoff_op(
     hidden_states: torch.Tensor,
@@ -101,8 +100,8 @@ def _handoff_op(
 
 @fly.op(
     "flydsl::kimi_k3_mxfp4_expert_stages",
-    f"(hidden_states: bf16[1, {WIDTH}], topk_weights: f32[1, {TOPK}], topk_ids: i32[1, {TOPK}], {_WEIGHT_INPUTS})"
-    f" -> (out: bf16[1, {WIDTH}])",
+    f"(hidden_states: bf16[1, D], topk_weights: f32[1, {TOPK}], topk_ids: i32[1, {TOPK}], {_WEIGHT_INPUTS})"
+    " -> (out: bf16[1, D])",
 )
 def _stages_op(
     hidden_states: torch.Tensor,
@@ -133,8 +132,8 @@ def _refuse_experts(
         *routing,
         ("w1", w1, torch.float4_e2m1fn_x2, (EXPERTS, 2 * INNER, WIDTH // 2)),
         ("w2", w2, torch.float4_e2m1fn_x2, (EXPERTS, WIDTH, INNER // 2)),
-        ("w1_scale", w1_scale, torch.float8_e8m0fnu, _W1_SCALE),
-        ("w2_scale", w2_scale, torch.float8_e8m0fnu, _W2_SCALE),
+        ("w1_scale", w1_scale, torch.float8_e8m0fnu, (EXPERTS * 2 * INNER, WIDTH // GROUP)),
+        ("w2_scale", w2_scale, torch.float8_e8m0fnu, (EXPERTS * WIDTH, 16)),  # 12 columns, padded
     ]
     if refusal := refuse_tensors(rules):
         return refusal
@@ -169,7 +168,8 @@ def kimi_k3_mxfp4_expert_handoff(request: KimiK3MXFP4ExpertRequest) -> KimiK3MXF
     if refusal := _refuse_request(request):
         raise NotImplementedError(f"kimi_k3_mxfp4_expert_handoff: {refusal}")
     inputs = request.hidden_states, request.router_logits, request.correction_bias
-    weights, ids, sorted_ids, sorted_weights, sorted_experts, num_valid, out = _handoff_op(*inputs, *_weights(request))
+    outputs = _handoff_op(*inputs, *[tensor.view(torch.uint8) for tensor in _weights(request)])
+    weights, ids, sorted_ids, sorted_weights, sorted_experts, num_valid, out = outputs
     return KimiK3MXFP4ExpertResult(
         ids, weights, sorted_ids, sorted_weights, sorted_experts, num_valid, out, torch.bfloat16, _A16W4.w13_layout
     )
@@ -191,7 +191,8 @@ def kimi_k3_mxfp4_expert_stages(
         ("topk_weights", topk_weights, torch.float32, (1, TOPK)),
         ("topk_ids", topk_ids, torch.int32, (1, TOPK)),
     ]
-    if refusal := _refuse_experts(hidden_states, routing, (w1, w2, w1_scale, w2_scale), w13_layout):
+    weights = w1, w2, w1_scale, w2_scale
+    if refusal := _refuse_experts(hidden_states, routing, weights, w13_layout):
         raise NotImplementedError(f"kimi_k3_mxfp4_expert_stages: {refusal}")
-    out: torch.Tensor = _stages_op(hidden_states, topk_weights, topk_ids, w1, w2, w1_scale, w2_scale)
+    out: torch.Tensor = _stages_op(hidden_states, topk_weights, topk_ids, *[tensor.view(torch.uint8) for tensor in weights])
     return out

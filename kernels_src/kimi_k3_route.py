@@ -18,7 +18,7 @@ ROUTING_OUTPUTS = f"""
     sorted_expert_ids: i32[{TOPK}], num_valid_ids: i32[2]"""
 
 
-@fly.kernel(threads=896, dependent_launch=True)
+@fly.kernel(threads=448, dependent_launch=True)
 def route_sort(
     logits: fly.Tensor,
     bias: fly.Tensor,
@@ -31,13 +31,12 @@ def route_sort(
     moe_buf: fly.Tensor | None,
 ) -> None:
     fly.release_dependents()
-    experts, slots, rows = fly.arange(EXPERTS), fly.arange(TOPK), fly.arange(TOPK * BLOCK_M)
-    logit, offset = logits[0, experts], bias[experts]
+    logit, offset = logits.reshape(EXPERTS)[:], bias.reshape(EXPERTS)[:]
+    entries, entry_weights = sorted_token_ids.reshape(TOPK, BLOCK_M), sorted_weights.reshape(TOPK, BLOCK_M)
 
     # What does not depend on the logits is written while they arrive.
-    sorted_token_ids[rows] = TOPK << SLOT_SHIFT | 1
-    sorted_weights[rows] = 0
-    num_valid_ids[fly.arange(2)] = fly.where(fly.arange(2) == 0, TOPK * BLOCK_M, 1)
+    entries[...], entry_weights[...] = TOPK << SLOT_SHIFT | 1, 0
+    num_valid_ids.reshape(2)[:] = fly.where(fly.arange(2) == 0, TOPK * BLOCK_M, 1)
     if moe_buf is not None:
         for start in range(0, moe_buf.shape[1], 4096):
             moe_buf[0, start + fly.arange(4096)] = 0
@@ -45,13 +44,13 @@ def route_sort(
     scores = fly.shared(EXPERTS)
     scores[:] = score = fly.sigmoid(logit)
     _, ids = fly.topk(score + offset, TOPK)
-    weights = scores[ids] / fly.sum(scores[ids])
-    position = fly.sum(ids[None, :] < ids[:, None], axis=1)
+    picked = fly.load(scores, ids, check=False)
+    weights = picked / fly.sum(picked)
+    topk_weights.reshape(TOPK)[:], topk_ids.reshape(TOPK)[:] = weights, ids
 
-    topk_weights[0, slots], topk_ids[0, slots] = weights, ids
-    sorted_expert_ids[position] = ids
-    sorted_token_ids[position * BLOCK_M] = slots << SLOT_SHIFT
-    sorted_weights[position * BLOCK_M] = weights
+    block = fly.sum(ids[None, :] < ids[:, None], axis=1)
+    sorted_expert_ids.reshape(TOPK)[block] = ids
+    entries[block, 0], entry_weights[block, 0] = fly.arange(TOPK) << SLOT_SHIFT, weights
 
 
 @fly.op(

@@ -14,6 +14,8 @@ import itertools
 import math
 from typing import Any
 
+import numpy as np
+
 _serials = itertools.count()
 
 
@@ -91,6 +93,8 @@ class Affine:
         return self.within(-(1 << bits - 1), (1 << bits - 1) - 1) or self.within(0, (1 << bits) - 1)
 
     def __add__(self, other: Affine | int) -> Affine:
+        if isinstance(other, np.ndarray):
+            return NotImplemented
         if not isinstance(other, Affine):
             return Affine(self.constant + int(other), self.terms) if other else self
         if not (self.terms and other.terms):

@@ -47,7 +47,7 @@ def to_llvm(program: ThreadProgram, target: Target) -> str:
         parsed.triple, parsed.data_layout = backend.TRIPLE, str(machine.target_data)
         parsed.verify()
         tuning = llvmlite.create_pipeline_tuning_options(speed_level=3)
-        tuning.slp_vectorization = tuning.loop_vectorization = False
+        tuning.slp_vectorization = tuning.loop_vectorization = tuning.loop_unrolling = False  # the author chooses
         passes = llvmlite.create_pass_builder(machine, tuning)
         passes.getModulePassManager().run(parsed, passes)
         return str(parsed)

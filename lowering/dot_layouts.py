@@ -6,7 +6,7 @@ instructions just as they were loaded. One run in each of the lanes that share a
 
 When the result is too small to occupy the waves, they split the depth. When B is narrower than the instruction,
 its idle columns *fold* the depth: each holds a different step, so that B is loaded once and takes few registers.
-Both leave partial sums, which are added at the end.
+Both leave partial sums, which `partial_sums` adds up.
 """
 
 from __future__ import annotations
@@ -36,10 +36,9 @@ class DotPlan:
     instruction: MatrixInstruction
     operands: tuple[Layout, Layout]
     scales: dict[int, Scale]  # by operand
-    result: Layout
-    run: int
+    result: Layout  # with a leading axis of partial sums, if the depth is folded or split
+    run: int  # or half a run, where the fold has room for halves
     fold: Factors  # where the accumulator keeps the steps that share B's registers
-    split: Factors  # the waves that share the depth
     ragged: bool  # the depth ends in the middle of a step
 
     @property
@@ -119,8 +118,17 @@ def plan_dot(op: Op, target: Target, threads: int) -> DotPlan:
     )
     b_columns, c_columns = (_cover([*used, *column_waves], columns) for used in (b_used, c_used))
     stretch = extent([*span, *split])
-    folds = 1 if summed or extent(span) > extent(step) else _power_of_two(-(-depth // stretch))
-    depths = _cover([*span, *split], depth), _cover([*span, *split, *_divide(b_idle, folds)[0]], depth)
+    steps = -(-depth // stretch)
+    can_fold = not summed and extent(span) == extent(step)
+    halves = 2 if can_fold and 2 * steps <= extent(b_idle) and run >= 2 * max(instruction.run, FP4_WORD) else 1
+    folds = halves * _power_of_two(steps) if can_fold else 1
+    b_halves, b_steps = _divide(_divide(b_idle, folds)[0], halves)
+    depths = (
+        _cover([*span, *split], depth),
+        _cover([Factor(run // halves), *b_halves, *span[1:], *split, *b_steps], depth),
+    )
+    fold = _divide(c_idle, folds)[0]
+    partials = [canonical([*fold, *split])] if fold or split else []
 
     def layout(side: int, across: Factors, along: Factors) -> Layout:
         return Layout((*Layout(tuple(leading)).project(op.operands[side].shape).axes, across, along))
@@ -137,9 +145,8 @@ def plan_dot(op: Op, target: Target, threads: int) -> DotPlan:
         instruction,
         (layout(0, a_rows, depths[0]), layout(1, b_columns, depths[1])),
         scales,
-        Layout((*leading, c_rows, c_columns)),
-        run,
-        _divide(c_idle, folds)[0],
-        canonical(split),
+        Layout((*partials, *leading, c_rows, c_columns)),
+        run // halves,
+        fold,
         math.gcd(depth, stretch) != stretch,
     )

@@ -15,7 +15,7 @@ from flydsl.errors import CompileError
 from flydsl.ir import Op, Program, Value
 from flydsl.layouts import Factor, Layout, Shape, divide, fit
 from flydsl.lowering.access_layouts import best_vector, plain_layout, preferred_layout, tolerates
-from flydsl.lowering.dot_layouts import DotPlan, plan_dot
+from flydsl.lowering.dot_layouts import DotPlan
 from flydsl.lowering.probe import Probe, shape_of
 from flydsl.lowering.target import Target
 from flydsl.verifier import ACCESSES, ELEMENTWISE, REARRANGEMENTS
@@ -38,10 +38,9 @@ class _Node:
 
 
 class Layouts:
-    def __init__(self, program: Program, target: Target, threads: int) -> None:
-        self.target, self.threads, self.probe = target, threads, Probe()
+    def __init__(self, program: Program, target: Target, threads: int, dots: dict[Op, DotPlan]) -> None:
+        self.target, self.threads, self.dots, self.probe = target, threads, dots, Probe()
         self.free: dict[Value, int] = {}  # with the depth of each expression
-        self.dots: dict[Op, DotPlan] = {}
         self.carried: dict[Value, Layout] = defaultdict(lambda: SCALAR)
         self.spaces: dict[Op, list[Layout]] = defaultdict(lambda: [SCALAR])  # an op runs once in each
         nodes = [node for op in program.body.walk() for node in self._nodes(op)]
@@ -50,6 +49,7 @@ class Layouts:
         for node in nodes:
             for value in node.inputs:
                 self._consumers[value].append(node)
+        self._repeatable = self._find_repeatable(nodes)
         self._assign(nodes)
         self._record(nodes)
 
@@ -90,7 +90,6 @@ class Layouts:
     def _assign(self, nodes: list[_Node]) -> None:
         for node in nodes:
             if node.op.name == "dot":
-                self.dots[node.op] = plan_dot(node.op, self.target, self.threads)
                 node.layout = self.dots[node.op].result
             elif node.op.name == "with_layout":
                 node.layout = node.op.attrs["layout"]
@@ -131,7 +130,7 @@ class Layouts:
             held = self.given(node.op, node.layout)
             for value in node.outputs:
                 for consumer in self._consumers[value]:
-                    if consumer.layout is None:
+                    if consumer.layout is None and not self._defers(value, consumer):
                         offer(consumer, self._from_input(consumer, value, held))
             for value, layout in self._demands(node, node.layout):
                 producer = self._producers.get(value)
@@ -139,6 +138,11 @@ class Layouts:
                 fair = 2 * math.prod(value.shape) / self.threads
                 if producer and layout and not producer.layout and math.prod(layout.registers) <= max(_FEW_REGISTERS, fair):
                     offer(producer, self._from_output(producer, layout))
+
+    def _defers(self, value: Value, consumer: _Node) -> bool:
+        """A small tile that can be made again in any layout leaves the choice to one that cannot."""
+        rivals = (v for v in consumer.inputs if v.shape == value.shape and v not in self.free and v not in self._repeatable)
+        return value in self._repeatable and math.prod(value.shape) <= self.threads and any(True for _ in rivals)
 
     def _demands(self, node: _Node, layout: Layout) -> list[tuple[Value, Layout | None]]:
         return list(zip(node.inputs, [layout] * 2 if node.op.blocks else self.wanted(node.op, layout)))
@@ -174,14 +178,18 @@ class Layouts:
             return None
         return layout.replace(axis, fit(factors if forward else (Factor(step), *factors), new[axis]))
 
-    def _record(self, nodes: list[_Node]) -> None:
-        """Small loads, and what little is computed from them, are repeated in each layout that their users want."""
+    def _find_repeatable(self, nodes: list[_Node]) -> dict[Value, int]:
+        """Loads, and what little is computed from them."""
         repeatable: dict[Value, int] = {}
         for node in nodes:
             if node.op.name in ELEMENTWISE | {"load", "accessible", "reshape", "permute"}:
                 depths = [repeatable.get(v, math.inf) for v in node.inputs if v.shape and v not in self.free]
                 if max(depths, default=0) < 8:
                     repeatable[node.op.result] = 1 + int(max(depths, default=0))
+        return repeatable
+
+    def _record(self, nodes: list[_Node]) -> None:
+        """What is small and repeatable is made in each layout that its users want, instead of being converted."""
         demands: dict[Value, dict[Layout | None, None]] = defaultdict(dict)
         for node in sorted(reversed(nodes), key=lambda node: not node.op.blocks):
             assert node.layout is not None
@@ -195,7 +203,7 @@ class Layouts:
             if node.op.blocks:
                 self.carried.update(dict.fromkeys(node.outputs, node.layout))
             else:
-                asked = list(demands[node.outputs[0]]) if node.outputs and node.outputs[0] in repeatable else []
+                asked = list(demands[node.outputs[0]]) if node.outputs and node.outputs[0] in self._repeatable else []
                 small = [a for a in asked if a and math.prod(a.registers) <= _FEW_REGISTERS and self._accepts(node, a)]
                 layouts = self.spaces[node.op] = small if small and small == asked else layouts
             for layout in layouts:

@@ -10,6 +10,7 @@ from flydsl.lowering.emit.builder import Builder, new_context
 from flydsl.lowering.emit.context import Context
 from flydsl.lowering.emit.kernel import KernelEmitter
 from flydsl.lowering.layout_inference import Layouts
+from flydsl.lowering.partial_sums import plan_dots
 from flydsl.lowering.simplify import simplify
 from flydsl.lowering.target import Target
 from flydsl.lowering.thread_program import ThreadProgram
@@ -22,8 +23,9 @@ def lower(program: Program, target: Target) -> ThreadProgram:
     _check_limits(program, target, threads)
 
     simplify(program)  # first, so that nothing dead claims a layout
+    dots = plan_dots(program, target, threads)  # the matrix units dictate layouts, and everything else follows
     verify(program)
-    layouts = Layouts(program, target, threads)
+    layouts = Layouts(program, target, threads, dots)
 
     symbol, dependent = f"fly_{program.name}", options.dependent_launch and target.dependent_launch
     with new_context() as mlir_context, ir.Location.file(*program.location[:3]):

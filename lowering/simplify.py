@@ -2,10 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from flydsl.ir import Block, Buffer, Op, Program, Value
-from flydsl.layouts import Shape
 from flydsl.verifier import ACCESSES, EFFECTS, ELEMENTWISE
 
 _SPECULATED_OPS = 24  # an `if` with no more scalar arithmetic than this becomes a select
@@ -13,7 +10,7 @@ _SPECULATED_OPS = 24  # an `if` with no more scalar arithmetic than this becomes
 
 def simplify(program: Program) -> None:
     _straighten(program.body, {})
-    _remove_dead(program.body)
+    remove_dead(program.body)
 
 
 def buffer_of(op: Op) -> Buffer:
@@ -26,12 +23,6 @@ def buffer_of(op: Op) -> Buffer:
 
 def _is_scalar_arithmetic(op: Op) -> bool:
     return (op.name in ELEMENTWISE or op.name == "constant") and not op.result.shape
-
-
-def _make(block: Block, like: Op, name: str, operands: list[Value], dtype: Any, shape: Shape) -> Op:
-    op = Op(name, operands, {}, like.location)
-    op.results = [Value(dtype, shape, block, op)]
-    return op
 
 
 def _hoist(op: Op, block: Block) -> None:
@@ -67,7 +58,7 @@ def _speculate(op: Op, block: Block, replaced: dict[Value, Value]) -> bool:
     for moved in inner:
         _hoist(moved, block)
     for result, a, b in choices:
-        block.ops.append(_make(block, op, "select", [op.operands[0], a, b], result.dtype, result.shape))
+        block.ops.append(Op.make(block, op.location, "select", [op.operands[0], a, b], result.dtype, result.shape))
         replaced[result] = a if a is b else block.ops[-1].result
     return True
 
@@ -90,15 +81,15 @@ def _straighten_loop(loop: Op, outer: Block, replaced: dict[Value, Value]) -> No
         if argument.dtype.is_integer and update and update.name in ("add", "sub") and update.operands[0] is argument:
             step, dtype = update.operands[1], argument.dtype
             if not step.shape and step.block is not body:
-                counters.append(_make(body, update, "cast", [iteration], dtype, ()))
-                counters.append(_make(body, update, "mul", [counters[-1].result, step], dtype, ()))
-                counters.append(_make(body, update, update.name, [first, counters[-1].result], dtype, first.shape))
+                counters.append(Op.make(body, update.location, "cast", [iteration], dtype, ()))
+                counters.append(Op.make(body, update.location, "mul", [counters[-1].result, step], dtype, ()))
+                counters.append(Op.make(body, update.location, update.name, [first, counters[-1].result], dtype, first.shape))
                 replaced[argument] = counters[-1].result
     body.ops = counters + inside
     _straighten(body, replaced)
 
 
-def _remove_dead(body: Block) -> None:
+def remove_dead(body: Block) -> None:
     owners: dict[Block, Op] = {block: op for op in body.walk() for block in op.blocks}
     parents: dict[Op, Op] = {inner: op for block, op in owners.items() for inner in block.ops}
     # Writes to a shared tile, and its declaration, matter only if something reads it.

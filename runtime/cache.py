@@ -56,6 +56,7 @@ def fetch(name: str, build: Callable[[], Parts], what: str, reason: str) -> Part
     """The entry of this name, which is built and stored if need be. `what` and `reason` are for messages."""
     path = settings.cache_folder() / name
     if (parts := _read(path)) is not None:
+        settings.log_detail(f"found {what} in {path}")
         return parts
     if settings.run_only():
         raise ToolchainError(f"FLYDSL_RUN_ONLY is set, and {what} is not in the cache at {path.parent}")
@@ -93,6 +94,7 @@ def _write(path: Path, parts: Parts) -> None:
     try:
         temporary.write_bytes(_heading(body) + b"\n" + body)
         temporary.replace(path)
+        settings.log_detail(f"cached it in {path}")
     except OSError as error:
         with contextlib.suppress(OSError):
             temporary.unlink()

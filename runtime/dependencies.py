@@ -46,7 +46,7 @@ class Dependencies:
                 self._visit(self._pending.pop())
             for namespace in self._namespaces:
                 self._watch_items(namespace, self._attributes)
-        tests = " and ".join(self._checks) if len(self._checks) < _MAX_CHECKS else "False"
+        tests = " and ".join(self._checks or ["True"]) if len(self._checks) < _MAX_CHECKS else "False"
         self.unchanged: Callable[[], bool] = eval(f"lambda: {tests}", self._objects)
 
     def changed(self) -> str:

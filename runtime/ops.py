@@ -66,10 +66,19 @@ class _Op:
     def fake(self, *given: Any) -> Any:
         return _returned(_allocate(*self.check(given + self.defaults[len(given) :])))
 
+    def check_kinds(self, given: dict[str, Any]) -> None:
+        for parameter in (parameter for parameter in self.inputs if parameter.name in given):
+            value = given[parameter.name]
+            fits = parameter.accepts_scalar(value) if parameter.scalar else isinstance(value, torch.Tensor)
+            if not fits and not (value is None and parameter.optional):
+                expected = parameter.scalar or "a torch.Tensor"
+                raise TypeError(f"{self.name}: {parameter.name} must be {expected}, got {type(value).__name__}") from None
+
     def check(self, arguments: Sequence[Any]) -> tuple[list[_Output], torch.device]:
         """Returns the outputs' shapes and types, and the device."""
         values = {parameter.name: value for parameter, value in zip(self.inputs, arguments)}
         tensors = [(p, values[p.name]) for p in self.inputs if not p.scalar and values[p.name] is not None]
+        self.check_kinds({name: value for name, value in values.items() if value is None})  # torch lets None through
         sizes = {p.name: values[p.name] for p in self.inputs if p.scalar == "int"}
         first, device = tensors[0][0].name, tensors[0][1].device
         for parameter, tensor in tensors:
@@ -142,20 +151,11 @@ def _register(definition: _Op) -> Callable[..., Any]:
         try:
             return overload(*args, **kwargs)
         except RuntimeError:
-            _explain(definition, public.bind(*args, **kwargs).arguments)
+            # The dispatcher refuses an argument of the wrong kind in its own terms.
+            definition.check_kinds(public.bind(*args, **kwargs).arguments)
             raise
 
     functools.update_wrapper(call, definition.function)
     del call.__wrapped__  # type: ignore[attr-defined]
     call.__signature__ = public  # type: ignore[attr-defined]
     return call
-
-
-def _explain(definition: _Op, given: dict[str, Any]) -> None:
-    """The dispatcher refuses an argument of the wrong kind with a RuntimeError, in its own terms."""
-    for parameter in definition.inputs:
-        value = given.get(parameter.name, parameter.default)
-        fits = parameter.accepts_scalar(value) if parameter.scalar else isinstance(value, torch.Tensor)
-        if not fits and not (value is None and parameter.optional):
-            expected = parameter.scalar or "a torch.Tensor"
-            raise TypeError(f"{definition.name}: {parameter.name} must be {expected}, got {type(value).__name__}") from None

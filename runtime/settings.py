@@ -37,6 +37,10 @@ def is_disabled(fast_path: str) -> bool:
     return fast_path in os.environ.get("FLYDSL_DISABLE", "").replace(",", " ").split()
 
 
+def log_detail(message: str) -> None:
+    _logger.debug(message)
+
+
 def log(message: str) -> None:
     _logger.info(message)
     if _flag("FLYDSL_LOG"):

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from flydsl import dtypes
 from flydsl.builtins import reductions
-from flydsl.builtins.arithmetic import arithmetic_dtype, cdiv, isnan, where
+from flydsl.builtins.arithmetic import arithmetic_dtype, cdiv, clamp, isnan, where
 from flydsl.builtins.gather import take_along_axis
 from flydsl.builtins.memory import atomic_add, load, store
 from flydsl.builtins.operands import as_tile, static_axis, static_integer
@@ -70,7 +70,7 @@ def _best_positions(keys: Tile, k: int) -> Tile:
     store(kept_keys, (row, slots), keys, mask=keep, check=False)
     store(kept_positions, (row, slots), arange(size), mask=keep, check=False)
 
-    count = counts[...]
+    count = clamp(counts[...], 0, size)  # changes nothing, but shows that 32 bits will do
     most = reductions.max(count)
     chunk = min(32 if rows * 32**2 <= _MAX_PAIRS else 8, size)
 

@@ -157,7 +157,9 @@ class Variables:
 def _describe(value: Any, items: dict[Any, Any] | None = None) -> str:
     if isinstance(value, Tile):
         return f"{value.dtype}{list(value.shape) or ''}"
-    return f"a {type(value).__name__} of {len(items)}" if items is not None else repr(getattr(value, "value", value))
+    if isinstance(value, Missing):
+        return value.value
+    return repr(value) if items is None else f"a {type(value).__name__} of {len(items)}"
 
 
 def _unify(a: Any, b: Any) -> Carried:

@@ -2,11 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-
 from flydsl.dtypes import DType
 from flydsl.lowering.emit.builder import Builder, Reg
-from flydsl.lowering.emit.context import Fp4Decoder
 from flydsl.lowering.target import Target
 
 # The DPP controls that take each lane to `lane ^ distance`: quad_perm, row_half_mirror and row_ror.
@@ -35,11 +32,6 @@ class Primitives:
     def narrow_to_fp8(self, low: Reg, high: Reg, dtype: DType) -> Reg | None:
         return None  # whether the hardware saturates depends on a mode bit
 
-    def with_fp4_decoder(
-        self, scales: Sequence[Reg], types: Sequence[str], body: Callable[[Fp4Decoder], list[Reg]]
-    ) -> list[Reg]:
-        return body(self._decode)
-
-    def _decode(self, word: Reg, scale: Reg) -> list[Reg]:
-        factor = (scale << 23).bitcast("f32")  # the instruction reads just the exponent, as e8m0
+    def decode_fp4(self, word: Reg, scale: Reg | None) -> list[Reg]:
+        factor = ((scale or word.like(127)) << 23).bitcast("f32")  # the instruction reads just the exponent, as e8m0
         return [self._builder.pure("amd.cvt.scalef32.pk.bf16.fp4", [word, factor], "i32", byte=n) for n in range(4)]

@@ -20,9 +20,6 @@ from flydsl.lowering.target import Target
 
 Elements = NDArray[np.object_]
 
-# Takes a word of eight FP4 values and their e8m0 scale, and gives four words of bf16 pairs.
-Fp4Decoder = Callable[[Reg, Reg], list[Reg]]
-
 
 class Primitives(Protocol):
     """What differs between vendors while a kernel is emitted. Each op that these build has a model in the emulator."""
@@ -41,10 +38,8 @@ class Primitives(Protocol):
     def narrow_to_fp8(self, low: Reg, high: Reg, dtype: DType) -> Reg | None:
         """Two f32 as the low bytes of a word, if the hardware converts them by the language's rules."""
 
-    def with_fp4_decoder(
-        self, scales: Sequence[Reg], types: Sequence[str], body: Callable[[Fp4Decoder], list[Reg]]
-    ) -> list[Reg]:
-        """Emits `body`, perhaps more than once, with a decoder that is exact for these scales."""
+    def decode_fp4(self, word: Reg, scale: Reg | None) -> list[Reg]:
+        """A word of eight FP4 values, times their e8m0 scale, as four words of bf16 pairs."""
 
 
 def array(items: Iterable[Any], shape: Sequence[int]) -> Elements:

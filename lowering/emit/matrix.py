@@ -11,11 +11,8 @@ from flydsl.layouts import Factors, Layout, Shape, extent
 from flydsl.lowering.affine import Affine
 from flydsl.lowering.dot_layouts import FP4_WORD, DotPlan
 from flydsl.lowering.emit.builder import Reg
-from flydsl.lowering.emit.context import Context, Elements, Fp4Decoder, Fragment, array, each
+from flydsl.lowering.emit.context import Context, Elements, Fragment
 from flydsl.lowering.emit.conversions import narrow, widen
-from flydsl.lowering.emit.reductions import reduce
-
-_ONE = 127  # as e8m0
 
 
 def _registers(factors: Factors) -> int:
@@ -25,23 +22,8 @@ def _registers(factors: Factors) -> int:
 def dot(context: Context, plan: DotPlan, shape: Shape, inputs: Sequence[Fragment]) -> Fragment:
     a, b, start, *scales = inputs
     product = _Product(context, plan, [a, b], dict(zip(plan.scales, scales)))
-    partial = bool(plan.fold or plan.split)
-    sums = np.empty((_registers(plan.fold), *plan.result.registers), object)
-    sums[...] = context.builder.constant(0, "f32") if partial else start.elements
-
-    def multiply(decoder: Fp4Decoder | None) -> list[Reg]:
-        return list(product.accumulate(sums.copy(), decoder).flat)
-
-    if any(product.decodes):
-        regs = context.primitives.with_fp4_decoder(product.operand_scales(), ["f32"] * sums.size, multiply)
-    else:
-        regs = multiply(None)
-    if not partial:
-        return Fragment(dtypes.f32, shape, plan.result, array(regs, plan.result.registers))
-    layout = Layout.of([(*plan.fold, *plan.split), *plan.result.axes])
-    total = reduce(context, Fragment(dtypes.f32, (layout.extents[0], *shape), layout, array(regs, sums.shape)), 0, "add")
-    added = each(lambda x, y: y if x.constant == 0 else x + y, start.elements, total.elements[0])
-    return Fragment(dtypes.f32, shape, plan.result, added)
+    sums = start.elements if len(shape) > len(a.shape) else start.elements[None]
+    return Fragment(dtypes.f32, shape, plan.result, product.accumulate(sums.copy()).reshape(plan.result.registers))
 
 
 class _Product:
@@ -55,7 +37,6 @@ class _Product:
         self.scales = {side: self._prepared(s, dtypes.encode(1.0, s.dtype)) for side, s in scales.items()}
         whole_words = self.instruction.dtype is dtypes.bf16 and plan.run >= FP4_WORD
         self.decodes = [whole_words and dtype is dtypes.f4e2m1 for dtype in self.dtypes]
-        self.decoder: Fp4Decoder | None = None
         self.known: dict[tuple[int, ...], list[Reg]] = {}
 
     def _prepared(self, fragment: Fragment, filler: int) -> Elements:
@@ -63,11 +44,7 @@ class _Product:
         if self.plan.ragged:
             neutral = self.context.scalars.constant(filler, fragment.dtype)
             elements = self.context.without_overhang(fragment, len(fragment.shape) - 1, neutral)
-        return np.broadcast_to(elements, (*self.plan.result.registers[:-2], *elements.shape[-2:]))
-
-    def operand_scales(self) -> list[Reg]:
-        decoded = [scales for side, scales in self.scales.items() if self.plan.scales[side].on_operand]
-        return list(dict.fromkeys(self.context.scalars.integer(scale) for scales in decoded for scale in scales.flat))
+        return np.broadcast_to(elements, (*self.plan.result.registers[-elements.ndim : -2], *elements.shape[-2:]))
 
     def _scale(self, side: int, row: tuple[int, ...], register: int) -> Reg | Affine:
         """The scale of an operand's register along the depth."""
@@ -84,11 +61,10 @@ class _Product:
         context, dtype, compute = self.context, self.dtypes[side], self.instruction.dtype
         elements = list(self.operands[side][row][step * length : (step + 1) * length])
         if self.decodes[side]:
-            assert self.decoder is not None
             regs, scaled = [], side in self.scales and self.plan.scales[side].on_operand
             for index, word in enumerate(context.scalars.pack(elements, dtype)):
-                scale = self._scale(side, row, step * length + index * FP4_WORD) if scaled else Affine(_ONE)
-                regs += self.decoder(word, context.scalars.register(scale, dtypes.e8m0))
+                scale = self._scale(side, row, step * length + index * FP4_WORD) if scaled else None
+                regs += context.primitives.decode_fp4(word, scale and context.scalars.register(scale, dtypes.e8m0))
         else:
             if any(self.decodes):
                 order = context.primitives.fp4_order
@@ -100,9 +76,8 @@ class _Product:
         self.known[key] = regs
         return regs
 
-    def accumulate(self, sums: Elements, decoder: Fp4Decoder | None) -> Elements:
+    def accumulate(self, sums: Elements) -> Elements:
         """Adds the products to `sums`, whose first axis is the part of the fold that is in registers."""
-        self.decoder, self.known = decoder, {}
         plan, instruction = self.plan, self.instruction
         steps = self.operands[0].shape[-1] // plan.run
         groups = [scale.group for scale in plan.scales.values() if not scale.on_operand]

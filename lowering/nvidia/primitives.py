@@ -2,17 +2,13 @@
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable, Sequence
-
 from flydsl import dtypes
 from flydsl.dtypes import DType
 from flydsl.lowering.emit.builder import Builder, Reg
-from flydsl.lowering.emit.context import Fp4Decoder
 from flydsl.lowering.target import Target
 
 _BOTH_EXPONENTS = 0x00800080  # one step of the exponent, in each half of a bf16 pair
-_LARGEST_MERGED_SCALE = 128  # times 2^126, this is bf16's largest power of two
+_CHOOSE = 0xCA  # lop3's table for `b if a else c`
 
 
 class Primitives:
@@ -36,36 +32,20 @@ class Primitives:
             return None
         return self._builder.pure("nv.cvt.satfinite", [high, low], "i32", format=name)
 
-    def with_fp4_decoder(
-        self, scales: Sequence[Reg], types: Sequence[str], body: Callable[[Fp4Decoder], list[Reg]]
-    ) -> list[Reg]:
-        """Decoding leaves values 2^126 too small. For scales up to 2, as weights have, one multiply does both jobs."""
-        if not scales:
-            return body(_decode_small_scale)
-        largest = functools.reduce(lambda a, b: a.call("arith.maxui", b), scales)
-        large = self._builder.pure("fly.ballot", [largest.compare("ugt", _LARGEST_MERGED_SCALE)], "i32")
-        return self._builder.branch(
-            large.compare("eq", 0), types, lambda: body(_decode_small_scale), lambda: body(_decode_any_scale)
-        )
+    def decode_fp4(self, word: Reg, scale: Reg | None) -> list[Reg]:
+        """Puts the bits of values j and j + 4 into a bf16 pair, where they read 2^126 too small, and multiplies.
 
-
-def _tiny_pairs(word: Reg) -> list[Reg]:
-    """Values j and j + 4 of a word as bf16 pairs, times 2^-126, which makes 0.5 a subnormal in both formats.
-
-    bf16 wants the sign six places further from the magnitude than FP4 has it. One bitwise choice between two shifts
-    of the word opens that gap for two values in each half, and a shift and a mask then pick each out.
-    """
-    magnitudes = word.like(0x01DC01DC)
-    halves = [magnitudes.call("nv.lop3", a, b, table=0xCA) for a, b in ((word << 2, word << 8), (word >> 6, word))]
-    return [half << shift & 0x81C081C0 for half in halves for shift in (4, 0)]
-
-
-def _decode_small_scale(word: Reg, scale: Reg) -> list[Reg]:
-    factor = scale * _BOTH_EXPONENTS + 126 * _BOTH_EXPONENTS
-    return [pair.call("nv.mul.bf16x2", factor) for pair in _tiny_pairs(word)]
-
-
-def _decode_any_scale(word: Reg, scale: Reg) -> list[Reg]:
-    # A top mantissa bit turns the exponent 0 into 2^-127, and 255 into NaN.
-    factor = scale * _BOTH_EXPONENTS | (scale - 1).compare("uge", 254).select(scale.like(0x00400040), 0)
-    return [pair.call("nv.mul.bf16x2", factor) for pair in _decode_small_scale(word, scale.like(127))]
+        That way 0.5 is a subnormal in both formats. bf16 wants the sign six places further from the magnitude than
+        FP4 has it: one bitwise choice between two shifts of the word opens that gap for two values in each half, and
+        a shift and a mask then pick each out. Merging the two multiplies would overflow for scales above 2.
+        """
+        magnitudes = word.like(0x01DC01DC)
+        shifted = (word << 2, word << 8), (word >> 6, word)
+        halves = [magnitudes.call("nv.lop3", a, b, table=_CHOOSE) for a, b in shifted]
+        tiny = [half << shift & 0x81C081C0 for half in halves for shift in (4, 0)]
+        pairs = [pair.call("nv.mul.bf16x2", (127 + 126) * _BOTH_EXPONENTS) for pair in tiny]
+        if scale is None:
+            return pairs
+        # A top mantissa bit turns the exponent 0 into 2^-127, and 255 into NaN.
+        factor = scale * _BOTH_EXPONENTS | (scale - 1).compare("uge", 254).select(scale.like(0x00400040), 0)
+        return [pair.call("nv.mul.bf16x2", factor) for pair in pairs]

@@ -1,0 +1,32 @@
+# Each target makes the environment if need be. Set VENV to use one of your own.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(abspath $(VENV))/bin
+TREE := build/tree
+
+.PHONY: demo test lint bench
+demo: $(VENV)/.installed
+	$(BIN)/python examples/handoff.py
+
+test: $(VENV)/.installed
+	$(BIN)/python -m pytest -q --numprocesses auto --maxprocesses 8
+
+bench: $(VENV)/.installed
+	$(BIN)/python benchmarks/kimi_k3_batch1.py
+	$(BIN)/python benchmarks/host.py
+
+# mypy and import-linter do not follow the mapping of folders to packages, so they get a tree of links that does.
+lint: $(VENV)/.installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	rm -rf $(TREE) && mkdir -p $(TREE)
+	cp -rs $(CURDIR)/flydsl $(TREE)/flydsl
+	cp -rs $(CURDIR)/lowering $(CURDIR)/runtime $(TREE)/flydsl/
+	cp -rs $(CURDIR)/kernels_src $(TREE)/flydsl/kernels
+	cd $(TREE) && $(BIN)/mypy --config-file $(CURDIR)/pyproject.toml --cache-dir $(CURDIR)/.mypy_cache flydsl
+	cd $(TREE) && $(BIN)/lint-imports --config $(CURDIR)/pyproject.toml --no-cache
+
+$(VENV)/.installed: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet --editable ".[dev]"
+	touch $@

@@ -1,0 +1,107 @@
+"""Numerical tests take the `device` fixture, and so run on each emulated target, and on a GPU where there is one."""
+
+import os
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+from flydsl.runtime.kernel import Kernel
+
+EMULATED = ["sm_90", "gfx950"]
+
+
+def pytest_collection_modifyitems(items):
+    if not torch.cuda.is_available():
+        for item in items:
+            if item.get_closest_marker("gpu"):
+                item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def session_cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        for name in [name for name in os.environ if name.startswith(("FLYDSL_", "AITER_")) and "GOLDEN" not in name]:
+            patch.delenv(name)
+        patch.setenv("FLYDSL_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def cache(tmp_path, monkeypatch):
+    """An empty cache folder."""
+    monkeypatch.setenv("FLYDSL_CACHE_DIR", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+def _open(name, monkeypatch):
+    """Every launch on an emulated target is also compiled to a binary, so that the back ends see the same programs."""
+    place, _, target = name.rpartition(":")
+    if target != "gpu":
+        monkeypatch.setenv("FLYDSL_TARGET", target)
+    if place or target == "gpu":
+        if torch.version.hip and place:
+            pytest.skip("needs an NVIDIA GPU")
+        # A GPU reads FLYDSL_TARGET only on a launch's slow path.
+        monkeypatch.setattr(Kernel, "__getitem__", _always_slowly)
+        return torch.device("cuda")
+    specialise = Kernel._specialise
+
+    def and_assemble(self, kinds, target):
+        found = specialise(self, kinds, target)
+        assert found.compiled.binary.startswith(b"\x7fELF")
+        return found
+
+    monkeypatch.setattr(Kernel, "_specialise", and_assemble)
+    return torch.device("cpu")
+
+
+def _always_slowly(kernel, grid):
+    def launch(*args, **kwargs):
+        bound = kernel._signature.bind(*args, **kwargs)
+        bound.apply_defaults()
+        kernel._launch_slowly(grid, dict(bound.arguments))
+
+    return launch
+
+
+def _on_gpu(name):
+    return pytest.param(name, marks=pytest.mark.gpu)
+
+
+@pytest.fixture(params=[*EMULATED, _on_gpu("gpu")])
+def device(request, monkeypatch):
+    return _open(request.param, monkeypatch)
+
+
+@pytest.fixture(params=["sm_80", *EMULATED, _on_gpu("gpu"), _on_gpu("gpu:sm_80")])
+def any_device(request, monkeypatch):
+    """For what differs between one vendor's targets."""
+    return _open(request.param, monkeypatch)
+
+
+@pytest.fixture
+def golden_folder():
+    if not (folder := os.environ.get("FLYDSL_GOLDEN_DIR")):
+        pytest.skip("FLYDSL_GOLDEN_DIR does not name a folder of aiter's reference outputs")
+    return Path(folder)
+
+
+@pytest.fixture
+def golden(golden_folder):
+    def load(name):
+        arrays = np.load(golden_folder / f"{name}.npz")
+        return {
+            key: torch.from_numpy(value.view(np.int16)).view(torch.bfloat16)
+            if key.endswith("_bf16")
+            else torch.from_numpy(value)
+            for key, value in arrays.items()
+        }
+
+    return load

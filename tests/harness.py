@@ -1,0 +1,63 @@
+"""Ways to run a function of tiles as a kernel, and to compare the result."""
+
+import subprocess
+import sys
+import textwrap
+
+import torch
+
+import flydsl as fly
+
+
+def poisoned(shape, dtype, device="cpu"):
+    """Bytes that read as NaN in the float types."""
+    out = torch.empty(shape, dtype=dtype, device=device)
+    out.reshape(-1).view(torch.uint8).fill_(0xFF if dtype.is_floating_point else 1 if dtype is torch.bool else 0xA5)
+    return out
+
+
+def indices(shape):
+    return tuple(fly.arange(n).reshape(n, *[1] * (len(shape) - 1 - axis)) for axis, n in enumerate(shape))
+
+
+def elements(tensor):
+    return (*tensor.shape[:-1], 2 * tensor.shape[-1]) if tensor.dtype is torch.float4_e2m1fn_x2 else tuple(tensor.shape)
+
+
+@fly.kernel
+def _apply(out, a, b, c, d, e, function: fly.Constexpr, shapes: fly.Constexpr, shape: fly.Constexpr):
+    result = function(*(fly.load(x, indices(size)) for x, size in zip((a, b, c, d, e), shapes)))
+    assert result.shape == shape, f"the result has shape {result.shape}, not {shape}"
+    assert result.dtype is out.dtype, f"the result is {result.dtype}, not {out.dtype}"
+    fly.store(out, indices(shape), result)
+
+
+def to_device(tensor, device):
+    if tensor.element_size() > 1:
+        return tensor.to(device)
+    return tensor.view(torch.uint8).to(device).view(tensor.dtype)
+
+
+def run(function, *inputs, like, device="cpu", threads=128):
+    """Loads each input as one tile, and returns `function` of them, which must have the shape and type of `like`."""
+    out = poisoned(like.shape, like.dtype, device)
+    tensors = [*(to_device(x, device) for x in inputs), *[None] * (5 - len(inputs))]
+    _apply.options(threads=threads)[1](out, *tensors, function, [elements(x) for x in inputs], elements(like))
+    return to_device(out, "cpu")
+
+
+def check(function, *inputs, expected, device="cpu", threads=128, tolerance=0.0):
+    actual = run(function, *inputs, like=expected, device=device, threads=threads)
+    torch.testing.assert_close(actual, expected, rtol=tolerance, atol=tolerance, equal_nan=True)
+
+
+def relative_error(actual, expected):
+    return ((actual.cpu().double() - expected.cpu()).norm() / expected.norm().cpu()).item()
+
+
+def python(source, folder, name="script.py", **options):
+    """Runs a script in a new process."""
+    (folder / name).write_text(textwrap.dedent(source))
+    done = subprocess.run([sys.executable, name], cwd=folder, capture_output=True, text=True, **options)
+    assert done.returncode == 0, done.stderr
+    return done

@@ -1,0 +1,115 @@
+import pytest
+import torch
+from harness import poisoned, relative_error, run
+from reference import dequantize, e8m0_values, fp4_values
+
+import flydsl as fly
+
+FP4, E8M0, FP8 = torch.float4_e2m1fn_x2, torch.float8_e8m0fnu, torch.float8_e4m3fn
+
+
+def assert_product(function, inputs, expected, device, threads=128):
+    actual = run(function, *inputs, like=expected.float(), device=device, threads=threads)
+    assert relative_error(actual, expected) < 2e-6
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
+@pytest.mark.parametrize(
+    ("m", "k", "n", "threads"),
+    [(16, 16, 8, 32), (64, 64, 48, 128), (33, 70, 19, 192), (16, 512, 1, 256), (1, 200, 40, 64), (3, 5, 2, 64), (20, 384, 3, 64)],
+)
+def test_matrices_of_any_size(device, dtype, m, k, n, threads):
+    a, b = torch.randn(m, k).to(dtype), torch.randn(k, n).to(dtype)
+    assert_product(fly.dot, [a, b], a.double() @ b.double(), device, threads)
+
+
+@pytest.mark.parametrize(
+    ("a", "b"),
+    [((3, 16, 32), (3, 32, 8)), ((2, 1, 17, 32), (3, 32, 5)), ((5, 16, 64), (64,)), ((96,), (2, 96, 24)), ((1009,), (1009,))],
+    ids=str,
+)
+def test_batches_and_vectors_with_an_accumulator(device, a, b):
+    a, b = torch.randn(a).bfloat16(), torch.randn(b).bfloat16()
+    product = a.double() @ b.double()
+    start = torch.randn(product.shape)
+    assert_product(fly.dot, [a, b, start], product + start, device)
+
+
+@pytest.mark.parametrize(
+    ("left", "right"),
+    [(FP8, FP8), (torch.float8_e5m2, torch.float16), (torch.bfloat16, torch.float8_e4m3fnuz), (torch.float16, torch.bfloat16)],
+)
+def test_mixed_types_multiply_exactly(device, left, right):
+    a, b = torch.randn(32, 64).to(left), torch.randn(64, 16).to(right)
+    assert_product(lambda a, b: a @ b, [a, b], a.double() @ b.double(), device)
+
+
+def mxfp4(rows, depth, low=120, high=131):
+    values = torch.randint(0, 256, (rows, depth // 2), dtype=torch.uint8).view(FP4)
+    return values, torch.randint(low, high, (rows, depth // 32), dtype=torch.uint8).view(E8M0)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
+@pytest.mark.parametrize(
+    ("m", "k", "n", "threads"), [(16, 1024, 1, 128), (32, 384, 2, 64), (48, 128, 16, 128), (5, 96, 9, 64), (16, 640, 1, 256)]
+)
+def test_mxfp4_weights(device, dtype, m, k, n, threads):
+    (w, scales), x = mxfp4(m, k), torch.randn(k, n).to(dtype)
+    expected = dequantize(w, scales) @ x.double()
+    assert_product(lambda w, s, x: fly.dot(w, x, a_scale=s), [w, scales, x], expected, device, threads)
+
+
+def test_mxfp4_on_the_right_on_both_sides_and_unscaled(any_device):
+    (a, a_scale), (b, b_scale), x = mxfp4(16, 256), mxfp4(24, 256), torch.randn(2, 256).bfloat16()
+    expected = x.double() @ dequantize(b, b_scale).T
+    assert_product(lambda x, b, s: fly.dot(x, b.T, b_scale=s.T), [x, b, b_scale], expected, any_device)
+    expected = dequantize(a, a_scale) @ dequantize(b, b_scale).T
+    both = [a, b, a_scale, b_scale]
+    assert_product(lambda a, b, s, t: fly.dot(a, b.T, a_scale=s, b_scale=t.T), both, expected, any_device)
+    assert_product(lambda a, x: a @ x.T, [a, x], fp4_values(a) @ x.double().T, any_device)
+
+
+def test_every_scale_byte_means_what_it_should(any_device):
+    """Row i has scale i, and one non-zero value, so each result is one exact product."""
+    codes = torch.zeros(256, 64, dtype=torch.uint8)
+    codes[:, 5] = torch.arange(256) % 3 + 1
+    scales = torch.arange(256, dtype=torch.uint8)[:, None].repeat(1, 4)
+    x = torch.zeros(128).bfloat16()
+    x[10] = 1
+    expected = (fp4_values(codes)[:, 10] * e8m0_values(scales[:, 0])).float()
+    inputs = [codes.view(FP4), scales.view(E8M0), x]
+    actual = run(lambda w, s, x: fly.dot(w, x, a_scale=s), *inputs, like=expected, device=any_device)
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize(("a_group", "b_group"), [(128, 128), (32, 128), (384, 16), (96, 96)])
+def test_fp8_with_float_block_scales(device, a_group, b_group):
+    a, b = torch.randn(32, 384).to(FP8), torch.randn(384, 10).to(FP8)
+    s, t = torch.rand(32, 384 // a_group) + 0.5, torch.rand(384 // b_group, 1) + 0.5
+    expected = (a.double() * s.repeat_interleave(a_group, 1)) @ (b.double() * t.repeat_interleave(b_group, 0))
+    assert_product(lambda a, b, s, t: fly.dot(a, b, a_scale=s, b_scale=t), [a, b, s, t], expected, device)
+
+
+@fly.kernel
+def matmul(a, b, out, M: fly.Constexpr[int], N: fly.Constexpr[int], K: fly.Constexpr[int]):
+    rows, columns = fly.block_id(0) * M + fly.arange(M)[:, None], fly.block_id(1) * N + fly.arange(N)
+    total = fly.full((M, N), 1.0)
+    for start in range(0, a.shape[1], 2 * K):
+        for half in fly.static_range(2):
+            depth = start + half * K + fly.arange(K)
+            total = fly.dot(a[rows, depth], b[depth[:, None], columns], total)
+    out[rows, columns] = total
+
+
+@pytest.mark.parametrize("tile", [(32, 32, 32), (16, 1, 256), (2, 16, 128)], ids=str)
+def test_a_loop_of_dots_over_ragged_tensors(device, tile):
+    a, b = torch.randn(50, 1000).half().to(device), torch.randn(37, 1000).half().to(device).T
+    out = poisoned((50, 37), torch.float32, device)
+    matmul[fly.cdiv(50, tile[0]), fly.cdiv(37, tile[1])](a, b, out, *tile)
+    assert relative_error(out, a.double() @ b.double() + 1) < 2e-6
+
+
+@pytest.mark.parametrize("tile", [(16, 1, 256), (2, 16, 128)], ids=str)
+def test_partial_sums_are_added_once_after_the_loop(tile):
+    a, out = torch.empty(16, 1024).half(), torch.empty(16, 16)
+    assert fly.compile(matmul, a, a.T, out, *tile, target="sm_90").mlir.count("gpu.barrier") <= 2

@@ -1,0 +1,139 @@
+"""The ctypes bindings, against mock libraries that are compiled with the vendors' own headers."""
+
+import contextlib
+import ctypes
+import os
+import re
+import shutil
+import struct
+import subprocess
+import sys
+import types
+from pathlib import Path
+
+import pytest
+import torch
+
+import flydsl as fly
+from flydsl.runtime.arguments import slot_value
+from flydsl.runtime.devices import Gpu
+from flydsl.runtime.drivers import cuda, hip, interface
+
+STREAMS = 0x4400000000
+
+
+class Seen(ctypes.Structure):
+    _fields_ = (
+        ("geometry", ctypes.c_uint * 7),
+        ("dependent", ctypes.c_uint),
+        ("stream", ctypes.c_void_p),
+        ("context", ctypes.c_void_p),
+        ("size", ctypes.c_size_t),
+        ("parameters", ctypes.c_ubyte * 256),
+        ("symbol", ctypes.c_char * 64),
+    )
+
+
+def build_mock(name, header, roots, folder):
+    includes = [root / "include" for root in map(Path, roots) if (root / "include" / header).exists()]
+    if not includes or not shutil.which("cc"):
+        pytest.skip(f"needs a C compiler and {header}")
+    source, library = Path(__file__).with_name("mock_drivers") / f"{name}.c", folder / f"{name}.so"
+    flags = ["-shared", "-fPIC", "-Wl,-Bsymbolic", "-D__HIP_PLATFORM_AMD__", f"-I{includes[0]}"]
+    subprocess.run(["cc", *flags, source, "-o", library], check=True)
+    return str(library), Seen.in_dll(ctypes.CDLL(str(library)), "seen")
+
+
+@pytest.fixture
+def current(monkeypatch):
+    """Stands in for torch's current device. Each device's current stream is STREAMS plus its index."""
+    state = types.SimpleNamespace(device=0, at_launch=None)
+
+    def stream(index):
+        state.at_launch = state.device
+        return STREAMS + index
+
+    @contextlib.contextmanager
+    def switch(index):
+        before, state.device = state.device, index
+        yield
+        state.device = before
+
+    monkeypatch.setattr(interface, "torch_hooks", lambda: (lambda: state.device, stream))
+    monkeypatch.setattr(torch.cuda, "device", switch)
+    return state
+
+
+@pytest.fixture
+def mock_cuda(tmp_path, monkeypatch):
+    roots = [*(Path(folder, "nvidia", "cuda_runtime") for folder in sys.path), os.environ.get("CUDA_HOME", "/usr/local/cuda")]
+    library, seen = build_mock("cuda", "cuda.h", roots, tmp_path)
+    monkeypatch.setattr(cuda, "LIBRARY", library)
+    monkeypatch.setattr(cuda.CudaDriver, "identity", lambda self: "mock")
+    monkeypatch.setattr(cuda.CudaDriver, "assemble", lambda self, *code: code[2].module("assembler").assemble(*code))
+    return seen
+
+
+@pytest.fixture
+def mock_hip(tmp_path, monkeypatch):
+    library, seen = build_mock("hip", "hip/hip_runtime_api.h", [os.environ.get("ROCM_PATH", "/opt/rocm"), "/usr"], tmp_path)
+    monkeypatch.setattr(hip, "find_library", lambda: library)
+    properties = types.SimpleNamespace(gcnArchName="gfx950:sramecc+:xnack-")
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda index: properties)
+    return seen
+
+
+@fly.kernel(threads=192, dependent_launch=True)
+def mixed(scale: float, x, n: int, out, big: int):
+    out[0] = fly.sum(x[fly.arange(500), n]) * scale + big
+
+
+def launch_on(gpu, seen):
+    """Launches on GPU 1 while GPU 0 is current, and returns the compiled kernel."""
+    arguments = {"scale": 1.5, "x": torch.zeros(7, 9), "n": -3, "out": torch.zeros(2), "big": 2**40}
+    compiled = fly.compile(mixed, **arguments, target=gpu.target().name)
+    slots, loaded = compiled._program.slots, gpu.load(compiled)
+    values = [slot_value(slot, arguments) for slot in slots[:5]]
+    launch = loaded.bind((5, 6, 7), slots, arguments)
+    launch(*values)
+    launch(2.5, *values[1:])
+    expected = struct.pack("fPiPqiiii", 2.5, *values[1:], 7, 9, 9, 2)
+    assert bytes(seen.parameters)[: seen.size] == expected and seen.symbol == b"fly_mixed"
+    assert list(seen.geometry) == [5, 6, 7, 192, 1, 1, compiled.shared_bytes] and seen.stream == STREAMS + 1
+    with pytest.raises(fly.ToolchainError, match=r"launching fly_mixed failed.*mock failure"):
+        loaded.bind((13, 1, 1), slots, arguments)(*values)
+    return compiled
+
+
+def test_cuda_launches_on_the_tensors_gpu_and_its_stream(mock_cuda, current):
+    launch_on(Gpu(cuda.CudaDriver(1)), mock_cuda)
+    assert mock_cuda.context == 0x3300000001 and mock_cuda.dependent
+
+
+def test_hip_launches_on_the_tensors_gpu_and_its_stream(mock_hip, current):
+    compiled = launch_on(Gpu(hip.HipDriver(1)), mock_hip)
+    assert (current.at_launch, current.device) == (1, 0)
+    offsets = [int(offset) for offset in re.findall(r"\.offset: +(\d+)", compiled.asm)]
+    assert offsets[:9] == [0, 8, 16, 24, 32, 40, 44, 48, 52]
+
+
+def test_each_gpu_gets_the_newest_target_that_it_runs(mock_cuda, monkeypatch):
+    assert [Gpu(cuda.CudaDriver(index)).target().name for index in (1, 2, 3)] == ["sm_90", "sm_80", "sm_90"]
+    with pytest.raises(fly.ToolchainError, match="this GPU is a sm_75"):
+        Gpu(cuda.CudaDriver(0)).target()
+    monkeypatch.setenv("FLYDSL_TARGET", "sm_80")
+    assert Gpu(cuda.CudaDriver(1)).target().name == "sm_80"
+    monkeypatch.setenv("FLYDSL_TARGET", "gfx950")
+    with pytest.raises(ValueError, match="which this sm_90 GPU cannot run"):
+        Gpu(cuda.CudaDriver(1)).target()
+
+
+def test_a_gpu_with_less_shared_memory_than_its_target(mock_cuda):
+    @fly.kernel
+    def large(x):
+        buffer = fly.shared(30_000)
+        buffer[0] = 1
+        x[0] = buffer[0]
+
+    with pytest.raises(fly.CompileError, match="needs 120,000 bytes of shared memory, and this sm_89 GPU has 101,376"):
+        Gpu(cuda.CudaDriver(2)).load(fly.compile(large, torch.zeros(1), target="sm_80"))

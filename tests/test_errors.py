@@ -1,0 +1,290 @@
+"""A mistake in a kernel is a CompileError at the author's line, which each case marks with `# here`."""
+
+import inspect
+import linecache
+import math
+import traceback
+
+import pytest
+import torch
+from harness import python
+
+import flydsl as fly
+
+MISTAKES = {}
+
+
+def mistake(message, **options):
+    def register(function):
+        MISTAKES[function.__name__] = fly.kernel(**options)(function), message
+        return function
+
+    return register
+
+
+@mistake(r"shapes \(8,\) and \(9,\) do not broadcast")
+def mismatched_shapes(x):
+    x[0, fly.arange(8)] + fly.arange(9)  # here
+
+
+@mistake(r"value has shape \(16,\), which does not broadcast to the indices' \(8,\)")
+def store_of_another_shape(x):
+    x[0, fly.arange(8)] = fly.zeros(16)  # here
+
+
+@mistake(r"x\[rows\[:, None\], cols\]")
+def two_vectors_as_subscripts(x):
+    x[fly.arange(8), fly.arange(8)]  # here
+
+
+@mistake(r"write x.shape\[axis\] - 1")
+def negative_index(x):
+    x[0, -1]  # here
+
+
+@mistake("fly.atomic_add")
+def augmented_store(x):
+    x[0, fly.arange(8)] += 1.0  # here
+
+
+@mistake("x has 2 axes")
+def too_few_indices(x):
+    x[0]  # here
+
+
+@mistake("an index must be an integer")
+def float_index(x):
+    x[0, x[0, 0]]  # here
+
+
+@mistake("not known at compile time: index it with fly.arange")
+def whole_run_time_axis(x):
+    x[0, :]  # here
+
+
+@mistake(r"would lose precision of this i64 value: convert it first with .to\(fly.f32\)")
+def lossy_store(x):
+    x[0, 0] = fly.block_id(0)  # here
+
+
+@mistake("differ in signedness")
+def mixed_signedness(x):
+    fly.arange(4) + fly.arange(4).to(fly.u32)  # here
+
+
+@mistake("no arithmetic on f8e4m3fn")
+def fp8_arithmetic(x):
+    x[0, 0].to(fly.f8e4m3fn) * 2  # here
+
+
+@mistake("300 does not fit in u8")
+def literal_too_large(x):
+    x[0, 0].to(fly.u8) + 300  # here
+
+
+@mistake("must be known at compile time")
+def run_time_shape(x):
+    fly.arange(x.shape[1])  # here
+
+
+@mistake("fly.static_range")
+def list_indexed_by_a_loop_variable(x):
+    for i in range(2):
+        x[0, i] = [1.0, 2.0][i]  # here
+
+
+@mistake("use fly.where")
+def branch_on_a_tile(x):
+    if x[0, fly.arange(4)] > 0:  # here
+        pass
+
+
+def undecorated(value):
+    return 1 if value > 0 else 2  # here
+
+
+@mistake("@fly.func")
+def helper_that_branches(x):
+    undecorated(x[0, 0])
+
+
+@mistake("`try` is not supported")
+def unsupported_statement(x):
+    try:  # noqa: SIM105  # here
+        x[0, 0] = 1
+    except ValueError:
+        pass
+
+
+@mistake("`yield` is not supported")
+def generator(x):
+    yield x  # here
+
+
+@mistake("NameError: name 'missing' is not defined")
+def python_error(x):
+    x[0, 0] = missing  # noqa: F821  # here
+
+
+@mistake("fly's maths functions")
+def python_maths(x):
+    math.exp(x[0, 0])  # here
+
+
+@mistake(r"`y` is f32\[4\] and f32\[8\] before and after an iteration")
+def carried_shape_changes(x):
+    y = fly.zeros(4)
+    for _ in range(x.shape[0]):
+        y = fly.concatenate([y, y])  # here
+
+
+@mistake("`y` is f32 and no value on the two sides")
+def assigned_on_one_side(x):
+    if x[0, 0] > 0:
+        y = x[0, 1]
+    x[0, 2] = y  # here
+
+
+@mistake("cannot grow or shrink")
+def list_grows_at_run_time(x):
+    found = []
+    for i in range(x.shape[0]):  # here
+        found.append(i)
+
+
+ESCAPED = {}
+
+
+@mistake("made inside a run-time `if` or loop")
+def value_escapes_its_branch(x):
+    if x[0, 0] > 0:
+        ESCAPED["value"] = x[0, 1]
+    x[0, 2] = ESCAPED["value"]  # here
+
+
+@mistake("unrolls to more than")
+def endless_at_compile_time(x):
+    while True:  # here
+        pass
+
+
+@mistake(r"shared memory to 262,144 bytes, and (sm_90 has 232,448|gfx950 has 163,840)")
+def too_much_shared_memory(x):
+    buffer = fly.shared((256, 256), fly.f32)  # here
+    buffer[0, 0] = 1
+    x[0, 0] = buffer[0, 0]
+
+
+@mistake("needs 8192 registers")
+def tile_too_large(x):
+    x[fly.arange(1024)[:, None], fly.arange(1024)] = 0  # here
+
+
+@mistake(r"cannot multiply shapes \(16, 32\) and \(16, 8\)")
+def dot_of_mismatched_shapes(x):
+    fly.dot(fly.zeros((16, 32)), fly.zeros((16, 8)))  # here
+
+
+@mistake("not i32")
+def dot_of_integers(x):
+    fly.dot(fly.arange(16), fly.arange(16))  # here
+
+
+@mistake("fly.atomic_and works on i32, u32, i64, u64, not f32")
+def atomic_of_another_type(x):
+    fly.atomic_and(x, (0, 0), 1)  # here
+
+
+@mistake("must cover whole bytes")
+def store_of_half_a_byte(x):
+    x.view(fly.f4e2m1)[0, 2 * fly.arange(8)] = 1.0  # here
+
+
+@mistake("does not suit 96 threads|does not suit 128 threads", threads=96)
+def layout_for_other_threads(x):
+    x[0, fly.arange(256)] = fly.with_layout(fly.zeros(256), "t256")  # here
+
+
+@mistake("cannot read the layout")
+def unreadable_layout(x):
+    fly.with_layout(fly.zeros(256), "256:1")  # here
+
+
+@mistake("cannot be changed in place")
+def assignment_into_a_tile(x):
+    fly.zeros(4)[0] = 1  # here
+
+
+@pytest.mark.parametrize("name", MISTAKES)
+@pytest.mark.parametrize("target", ["sm_90", "gfx950"])
+def test_mistake_is_reported_at_its_line(name, target, monkeypatch):
+    monkeypatch.setenv("FLYDSL_TARGET", target)
+    (kernel, message), x = MISTAKES[name], torch.ones(8, 16)
+    with pytest.raises(fly.CompileError, match=message) as caught:
+        kernel[1](x)
+    where = caught.value.location
+    assert where.file == __file__ and linecache.getline(where.file, where.line).endswith("# here\n")
+    assert str(caught.value).startswith(f"{__file__}:{where.line}: ") and str(caught.value).endswith("^")
+    assert len(traceback.extract_tb(caught.tb)) <= 3 and caught.value.__cause__ is None
+    assert (x == 1).all()
+
+
+def test_the_caret_is_under_the_expression():
+    with pytest.raises(fly.CompileError) as caught:
+        fly.compile(MISTAKES["assigned_on_one_side"][0], torch.ones(8, 16))
+    assert str(caught.value).splitlines()[1:] == ["    x[0, 2] = y  # here", "              ^"]
+
+
+def test_a_block_that_the_target_cannot_hold():
+    @fly.kernel(threads=2048)
+    def wide(x):
+        x[0] = 1
+
+    with pytest.raises(fly.CompileError, match="at most 1024 threads") as caught:
+        wide[1](torch.ones(1))
+    assert caught.value.location.line == inspect.getsourcelines(wide)[1]
+
+
+def test_a_kernel_returns_nothing():
+    with pytest.raises(fly.CompileError, match="cannot return a value"):
+        fly.kernel(lambda x: x[0])[1](torch.ones(1))
+
+
+def test_builtins_need_a_kernel():
+    with pytest.raises(fly.CompileError, match=r"inside a @fly\.kernel"):
+        fly.arange(4)
+
+
+def test_without_source_text_a_kernel_works_until_it_branches():
+    scope, x = {"fly": fly}, torch.zeros(2)
+    exec("@fly.kernel\ndef plain(x):\n    for i in range(2):\n        x[i] = i + 1", scope)
+    exec("@fly.kernel\ndef branching(x):\n    if x[0] > 0:\n        x[0] = 5", scope)
+    scope["plain"][1](x)
+    assert x.tolist() == [1, 2]
+    with pytest.raises(fly.CompileError, match="define it in a file or a notebook"):
+        scope["branching"][1](x)
+
+
+def test_a_notebooks_cell_is_source_enough():
+    cell, name = "@fly.kernel\ndef branching(x):\n    if x[0] > 0:\n        x[0] = 5\n", "<ipython-input-7>"
+    linecache.cache[name] = len(cell), None, cell.splitlines(True), name  # what IPython does
+    scope, x = {"fly": fly}, torch.ones(1)
+    exec(compile(cell, name, "exec"), scope)
+    scope["branching"][1](x)
+    assert x.item() == 5
+
+
+def test_editing_the_file_after_import_does_not_change_the_kernel(tmp_path):
+    script = """
+        import pathlib, torch, flydsl as fly
+        @fly.kernel
+        def fill(x):
+            if x[0] == 0:
+                x[0] = 11
+        own = pathlib.Path(__file__)
+        own.write_text(own.read_text().replace("= 11", "= 222"))
+        x = torch.zeros(1)
+        fill[1](x)
+        print(x.item())
+    """
+    assert python(script, tmp_path).stdout == "11.0\n"

@@ -1,0 +1,134 @@
+"""What the binaries are made of. Speed itself is measured by the benchmarks."""
+
+import re
+import subprocess
+
+import pytest
+import torch
+
+import flydsl as fly
+from flydsl.kernels.direct_experts import down, gate_up
+from flydsl.kernels.kimi_k3_route import route_sort
+from flydsl.lowering.nvidia.assembler import find_ptxas
+
+SHAPE = (896, 16, 3584, 384)
+
+
+def meta(dtype, *shape):
+    return torch.empty(shape, dtype=dtype, device="meta")
+
+
+def shipped(target):
+    f32, i32, bf16, u8 = torch.float32, torch.int32, torch.bfloat16, torch.uint8
+    ids, weights, hidden, x = meta(i32, 1, 16), meta(f32, 1, 16), meta(bf16, 1, 16, 384), meta(bf16, 1, 3584)
+    sorting = meta(i32, 512), meta(f32, 512), meta(i32, 16), meta(i32, 2)
+    calls = [
+        (route_sort, meta(f32, 1, 896), meta(bf16, 896), weights, ids, *sorting, x),
+        (gate_up, x, ids, meta(u8, 896, 768, 1792), meta(u8, 688128, 112), hidden, SHAPE, (4.0, 25.0)),
+        (down, hidden, ids, weights, meta(u8, 896, 3584, 192), meta(u8, 3211264, 16), x, SHAPE),
+    ]
+    return [fly.compile(*call, target=target) for call in calls]
+
+
+def test_gfx950_uses_matrix_units_hardware_fp4_wide_loads_and_no_scratch():
+    kernels = shipped("gfx950")
+    for compiled in kernels:
+        assert ".private_segment_fixed_size: 0\n" in compiled.asm and "scratch_" not in compiled.asm
+        elf_type, machine = compiled.binary[16:18], compiled.binary[18:20]
+        assert (elf_type, machine) == (b"\3\0", b"\xe0\0")  # a shared object for AMDGPU
+    for compiled, weight_bytes in zip(kernels[1:], (32 * 1792, 16 * 16 * 192)):
+        vectors = weight_bytes // 16 // compiled.threads
+        assert compiled.asm.count("global_load_dwordx4") >= vectors
+        assert compiled.asm.count("v_cvt_scalef32_pk_bf16_fp4") == 16 * vectors
+        assert compiled.asm.count("v_mfma_f32_16x16x32_bf16") == 4 * vectors
+
+
+@pytest.mark.parametrize("target", ["sm_80", "sm_90"])
+def test_nvidia_uses_matrix_units_and_wide_loads(target, tmp_path):
+    for compiled, vectors in zip(shipped(target)[1:], (14, 6)):
+        assert len(re.findall(r"ld.global.c[sg].v4", compiled.asm)) == vectors
+        assert compiled.asm.count("mma.sync.aligned.m16n8k16") == 4 * vectors
+        (tmp_path / "kernel.ptx").write_text(compiled.asm)
+        command = [find_ptxas(), "-v", f"--gpu-name={target}", "kernel.ptx"]
+        report = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True).stderr
+        assert int(re.search(r"(\d+) bytes spill stores", report)[1]) <= 64
+        assert compiled.binary[18:20] == b"\xbe\0"  # EM_CUDA
+
+
+def events(compiled):
+    return re.findall(r"fly\.(load|store|wait|release)", compiled.mlir)
+
+
+def test_dependent_launch_waits_before_all_but_the_early_loads(monkeypatch):
+    route, first, second = map(events, shipped("sm_90"))
+    assert route[:3] == ["release", "wait", "load"] and route.count("wait") == 1
+    assert first[:3] == ["wait", "load", "release"]
+    early = re.split("fly.wait", shipped("sm_90")[2].mlir)[0]
+    assert early.count("fly.load") == early.count('cache = "l2"') >= 8 and "store" not in second[: second.index("wait")]
+    assert all("griddepcontrol" not in compiled.asm for compiled in shipped("sm_80"))
+    monkeypatch.setenv("FLYDSL_DISABLE", "other, dependent_launch")
+    assert all("wait" not in events(compiled) for compiled in shipped("sm_90"))
+
+
+def test_a_dependent_kernel_cannot_finish_without_waiting():
+    @fly.kernel(dependent_launch=True)
+    def sometimes(x, n: int):
+        if n > 0:
+            x[0] = 1.0
+
+    assert events(fly.compile(sometimes, meta(torch.float32, 4), 1)) == ["wait", "store", "wait"]
+
+
+@fly.kernel(threads=256)
+def rms_norm(x, gamma, out, D: fly.Constexpr[int]):
+    row, columns = fly.block_id(0), fly.arange(D)
+    v = x[row, columns].to(fly.f32)
+    out[row, columns] = (v * fly.rsqrt(fly.sum(v * v) / D) * gamma[columns]).to(out.dtype)
+
+
+def access_widths(compiled):
+    return [int(size) for size in re.findall(r'"fly\.(?:load|store)".*bytes = (\d+).*ptr<1>', compiled.mlir)]
+
+
+@pytest.mark.parametrize("target", ["sm_90", "gfx950"])
+def test_a_size_that_is_no_power_of_two_keeps_16_byte_accesses(target):
+    x = meta(torch.bfloat16, 5, 3584)
+    compiled = fly.compile(rms_norm, x, x[0], x, 3584, target=target)
+    assert access_widths(compiled) == [16] * 6 and compiled.mlir.count("gpu.barrier") == 1
+    assert compiled.asm.count("ld.global.v4" if target == "sm_90" else "global_load_dwordx4") == 4
+
+
+def test_vectors_survive_gathers_masks_and_counters():
+    @fly.kernel
+    def gather(x, pages, out, n: int):
+        page = pages[fly.block_id(0)]
+        rows, columns = page * 8 + fly.arange(8)[:, None], fly.arange(128)
+        for _ in range(4):
+            fly.store(out, (fly.arange(8)[:, None], columns), x[rows, columns], mask=columns < n)
+            columns += 128
+
+    x = meta(torch.float16, 64, 512)
+    compiled = fly.compile(gather, x, meta(torch.int32, 4), x, 496)
+    assert access_widths(compiled) == [4, 16, 16] and "gpu.barrier" not in compiled.mlir
+
+
+def test_a_transpose_is_wide_on_both_sides():
+    @fly.kernel
+    def transpose(x, out):
+        rows, columns = fly.arange(64)[:, None], fly.arange(64)
+        out[rows, columns] = x[rows, columns].T
+
+    x = meta(torch.float16, 64, 64)
+    assert access_widths(fly.compile(transpose, x, x)) == [16] * 8
+
+
+def test_checks_that_are_provably_idle_are_dropped():
+    @fly.kernel
+    def guarded(x, ids):
+        expert = ids.reshape(1)[0]
+        if expert < 0 or expert >= 10:
+            return
+        x.reshape(10, 128)[expert, :] = 1.0
+
+    mlir = fly.compile(guarded, meta(torch.float32, 10, 128), meta(torch.int32, 1)).mlir
+    assert mlir.count("scf.if") == 1

@@ -1,0 +1,202 @@
+import dataclasses
+
+import pytest
+import reference
+import torch
+from harness import poisoned, relative_error
+from torch.profiler import ProfilerActivity, profile
+
+from flydsl import kernels
+from flydsl.kernels.direct_experts import run_direct_experts
+
+E, K, D, INNER = 896, 16, 3584, 384
+FP4, E8M0 = torch.float4_e2m1fn_x2, torch.float8_e8m0fnu
+SEPARATED, INTERLEAVED = kernels.KimiK3MXFP4W13Layout
+
+
+def random_experts(count, width=D, inner=INNER, device="cpu"):
+    """Plain w1, its scales, w2 and its scales."""
+    shapes = [(2 * inner, width // 2), (2 * inner, width // 32), (width, inner // 2), (width, inner // 32)]
+    ranges = [(0, 256), (118, 123)] * 2
+    return [torch.randint(*span, (count, *shape), dtype=torch.uint8, device=device) for span, shape in zip(ranges, shapes)]
+
+
+def preshuffled(plain):
+    w1, w1_scale, w2, w2_scale = plain
+    return reference.layout_w(w1), reference.layout_w(w2), reference.layout_s(w1_scale), reference.layout_s(w2_scale)
+
+
+def typed(w1, w2, w1_scale, w2_scale):
+    return w1.view(FP4), w2.view(FP4), w1_scale.flatten(0, 1).view(E8M0), w2_scale.flatten(0, 1).view(E8M0)
+
+
+class Model:
+    """Full-size weights. Only the experts that are used get filled, which leaves the rest untouched on the CPU."""
+
+    def __init__(self, device):
+        shapes = [(2 * INNER, D // 2), (D, INNER // 2), (2 * INNER, D // 32), (D, 16)]
+        self.storage = [torch.empty(E, *shape, dtype=torch.uint8, device=device) for shape in shapes]
+        self.weights, self.device = typed(*self.storage), device
+
+    def fill(self, ids):
+        plain = random_experts(len(ids), device=self.device)
+        for tensor, part in zip(self.storage, preshuffled(plain)):
+            tensor[ids] = part
+        return plain
+
+    def request(self):
+        x, logits, bias = torch.randn(1, D).bfloat16(), torch.randn(1, E), (torch.randn(E) / 100).bfloat16()
+        logits[0, [0, -1]] = 9  # the first expert and the last
+        inputs = (tensor.to(self.device) for tensor in (x, logits, bias))
+        return kernels.KimiK3MXFP4ExpertRequest(*inputs, *self.weights, 4.0, 25.0, SEPARATED)
+
+    def expected(self, request):
+        weights, ids = reference.route(request.router_logits[0], request.correction_bias)
+        return weights, ids, reference.experts(request.hidden_states[0], weights, *self.fill(ids))
+
+
+def assert_matches(result, expected):
+    weights, ids, out = expected
+    assert torch.equal(result.expert_ids[0].long(), ids)
+    torch.testing.assert_close(result.routing_weights[0].double(), weights, rtol=2e-6, atol=0)
+    assert result.expert_output.shape == (1, D) and relative_error(result.expert_output[0], out) < 4e-3
+
+
+def test_matches_float64_and_its_own_stages_bit_for_bit(any_device):
+    model = Model(any_device)
+    request = model.request()
+    expected = model.expected(request)
+    result = kernels.kimi_k3_mxfp4_expert_handoff(request)
+    assert_matches(result, expected)
+    assert (result.activation_dtype, result.w13_layout) == (torch.bfloat16, SEPARATED)
+
+    routing = kernels.kimi_k3_b1_route_sort(request.router_logits, request.correction_bias, model_dim=D)
+    sorting = result.stage1_sorted_token_ids, result.stage1_sorted_weights, result.sorted_expert_ids, result.num_valid_ids
+    assert all(map(torch.equal, routing[2:], sorting))
+    again = kernels.kimi_k3_mxfp4_expert_stages(request.hidden_states, *routing[:2], *model.weights, w13_layout=SEPARATED)
+    assert torch.equal(again, result.expert_output)
+
+
+def small_experts(x, ids, weights, plain, device):
+    out = poisoned(x.shape, torch.bfloat16, device)
+    tensors = (tensor.to(device) for tensor in (x, ids, weights))
+    run_direct_experts(*tensors, *typed(*(part.to(device) for part in preshuffled(plain))), (4.0, 25.0), out)
+    return out.cpu()
+
+
+def test_the_stages_match_aiter(device, golden):
+    data = golden("moe_a16w4")
+    plain = data["w1"], data["w1_scale"].view(3, 128, 4), data["w2"], data["w2_scale"].view(3, 128, 2)
+    out = small_experts(data["x_bf16"], data["topk_ids"], data["topk_weights"], plain, device)
+    assert relative_error(out, data["out_bf16"].double()) < 1e-3
+
+
+def test_padding_routes_add_nothing_and_situ_is_not_clamped(device):
+    plain, x = random_experts(4, 256, 96), (torch.randn(3, 256) * 30).bfloat16()
+    plain[1][0] = plain[3][3] = 0xFF  # what a clamped id would read is NaN
+    ids = torch.tensor([[1, 2, 2], [-1, 2, 4], [-1, -1, 2**31 - 1]], dtype=torch.int32)
+    weights = torch.where((ids >= 0) & (ids < 4), torch.rand(3, 3), torch.nan)
+    out = small_experts(x, ids, weights, plain, device)
+    for token, kept in enumerate(([0, 1, 2], [1])):
+        expected = reference.experts(x[token], weights[token, kept], *(part[ids[token, kept].long()] for part in plain))
+        assert relative_error(out[token], expected) < 4e-3
+    assert not out[2].any()
+
+
+@pytest.fixture(scope="module")
+def request_():
+    return Model(torch.device("cpu")).request()
+
+
+def tagged(tensor, **attributes):
+    tensor = tensor.detach()
+    vars(tensor).update(attributes)
+    return tensor
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda r: {"hidden_states": r.hidden_states.repeat(2, 1)}, r"hidden_states must have shape \(1, 3584\)"),
+        (lambda r: {"router_logits": r.router_logits.half()}, "router_logits must be torch.float32"),
+        (lambda r: {"correction_bias": r.correction_bias.float()}, "correction_bias must be torch.bfloat16"),
+        (lambda r: {"situ_beta": 1.0}, "situ_beta"),
+        (lambda r: {"w1": r.w1.view(torch.uint8)}, "w1 must be torch.float4_e2m1fn_x2"),
+        (lambda r: {"w2_scale": r.w2_scale[:, :12]}, r"w2_scale must have shape \(3211264, 16\)"),
+        (lambda r: {"w13_layout": None}, "w1 must be preshuffled"),
+        (lambda r: {"w13_layout": None, "w1": tagged(r.w1, is_shuffled=True)}, "w2 must be preshuffled"),
+        (lambda r: {"w2": tagged(r.w2, is_shuffled=False)}, "w2 must be preshuffled"),
+        (lambda r: {"w13_layout": INTERLEAVED}, "w13_layout must be 'gate_up_separated_preshuffled'"),
+        (lambda r: {"w1": tagged(r.w1, kimi_k3_w13_layout=INTERLEAVED.value)}, "w1.kimi_k3_w13_layout must be"),
+    ],
+)
+def test_a_refusal_names_its_rule(request_, change, message):
+    changed = dataclasses.replace(request_, **change(request_))
+    assert not kernels.supports_kimi_k3_mxfp4_expert_handoff(changed)
+    with pytest.raises(NotImplementedError, match=message):
+        kernels.kimi_k3_mxfp4_expert_handoff(changed)
+
+
+def test_the_layout_comes_from_attributes_or_from_the_request(request_):
+    w1, w2 = tagged(request_.w1, is_shuffled=True, kimi_k3_w13_layout=SEPARATED), tagged(request_.w2, is_shuffled=True)
+    assert kernels.supports_kimi_k3_mxfp4_expert_handoff(dataclasses.replace(request_, w1=w1, w2=w2, w13_layout=None))
+    parameters = {"w1": torch.nn.Parameter(w1, False), "w2": torch.nn.Parameter(w2, False)}
+    assert not kernels.supports_kimi_k3_mxfp4_expert_handoff(dataclasses.replace(request_, **parameters, w13_layout=None))
+    assert kernels.supports_kimi_k3_mxfp4_expert_handoff(dataclasses.replace(request_, **parameters, w13_layout=SEPARATED.value))
+
+
+def test_the_environment_is_read_on_every_call(request_, monkeypatch):
+    assert dataclasses.astuple(kernels.kimi_k3_mxfp4_expert_mode()) == (torch.bfloat16, "separated", SEPARATED)
+    monkeypatch.setenv("AITER_SITUV2_A8W4", "1")
+    assert dataclasses.astuple(kernels.kimi_k3_mxfp4_expert_mode()) == (torch.float8_e4m3fn, "interleave", INTERLEAVED)
+    assert not kernels.supports_kimi_k3_mxfp4_expert_handoff(request_)
+    monkeypatch.setenv("AITER_SITUV2_A8W4", "true")
+    assert kernels.supports_kimi_k3_mxfp4_expert_handoff(request_)
+    monkeypatch.setenv("AITER_DISABLE", "1")
+    with pytest.raises(NotImplementedError, match="AITER_DISABLE"):
+        kernels.kimi_k3_mxfp4_expert_handoff(request_)
+
+
+@pytest.mark.parametrize("place", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_compiles_whole_and_allocates_only_its_outputs(place):
+    model = Model(torch.device(place))
+    request = model.request()
+    expected = model.expected(request)
+    compiled = torch.compile(kernels.kimi_k3_mxfp4_expert_handoff, fullgraph=True)
+    assert_matches(compiled(request), expected)
+    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as run:
+        compiled(request)
+    usage = [max(event.self_cpu_memory_usage, event.self_device_memory_usage, 0) for event in run.events()]
+    assert 0 < sum(usage) < 32 << 10 and not any("copy" in event.name for event in run.events())
+
+
+def test_the_ops_pass_opcheck(device):
+    """On narrow experts, as opcheck makes many copies of its arguments."""
+    w1, w2, w1_scale, w2_scale = preshuffled(random_experts(E, 64, 32, device))
+    weights = w1, w2, w1_scale.flatten(0, 1), w2_scale.flatten(0, 1)
+    x, logits, bias = (torch.randn(shape, device=device) for shape in ((1, 64), (1, E), (E,)))
+    routing = kernels.kimi_k3_b1_route_sort(logits, bias.bfloat16(), model_dim=2)[:2]
+    for op, inputs in (("handoff", (logits, bias.bfloat16())), ("stages", routing)):
+        overload = getattr(torch.ops.flydsl, f"kimi_k3_mxfp4_expert_{op}").default
+        assert set(torch.library.opcheck(overload, (x.bfloat16(), *inputs, *weights)).values()) == {"SUCCESS"}
+
+
+@pytest.mark.gpu
+def test_a_graph_of_dependent_calls_replays_with_changed_inputs():
+    model = Model(torch.device("cuda"))
+    plain = model.fill(torch.arange(E))
+    first, second = model.request(), model.request()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        middle = kernels.kimi_k3_mxfp4_expert_handoff(first).expert_output
+        result = kernels.kimi_k3_mxfp4_expert_handoff(dataclasses.replace(second, hidden_states=middle))
+    for _ in range(20):
+        for tensor in (first.hidden_states, first.router_logits, second.router_logits):
+            tensor.normal_()
+        graph.replay()
+        for request, x, out in ((first, first.hidden_states, middle), (second, middle, result.expert_output)):
+            weights, ids = reference.route(request.router_logits[0], request.correction_bias)
+            assert relative_error(out[0], reference.experts(x[0], weights, *(part[ids] for part in plain))) < 4e-3
+        before = result.expert_output.clone()
+        graph.replay()
+        assert torch.equal(result.expert_output, before)
