@@ -78,7 +78,9 @@ def describe(size: Size, nested: bool = False) -> str:
 
 
 def names_in(size: Size) -> set[str]:
-    return names_in(size[1]) | names_in(size[2]) if isinstance(size, tuple) else {size} if isinstance(size, str) else set()
+    return (
+        names_in(size[1]) | names_in(size[2]) if isinstance(size, tuple) else {size} if isinstance(size, str) else set()
+    )
 
 
 @functools.cache
@@ -121,7 +123,9 @@ def _parameter(node: Any) -> Parameter:
         mutated=bool(mutated),
         default=NO_DEFAULT if literal is None else ast.literal_eval(literal),
     )
-    if parameter.default not in (NO_DEFAULT, None) and not (parameter.scalar and parameter.accepts_scalar(parameter.default)):
+    if parameter.default not in (NO_DEFAULT, None) and not (
+        parameter.scalar and parameter.accepts_scalar(parameter.default)
+    ):
         raise ValueError(f"{literal} cannot be the default of {name}")
     if parameter.scalar and mutated:
         raise ValueError(f"{name} is not a tensor, so it cannot be `mut`")
@@ -145,7 +149,9 @@ def _check(signature: Signature) -> None:
             raise ValueError(f"{name} takes its type from {parameter.like}, which is not a required tensor input")
         if unknown := set().union(*map(names_in, parameter.shape)) - sizes - own:
             raise ValueError(f"{name} uses the size {min(unknown)}, which no required input gives on its own")
-        if is_output and (parameter.optional or parameter.mutated or not (parameter.like or len(parameter.dtypes) == 1)):
+        if is_output and (
+            parameter.optional or parameter.mutated or not (parameter.like or len(parameter.dtypes) == 1)
+        ):
             raise ValueError(f"the output {name} must be a tensor of one type, neither optional nor `mut`")
         if not is_output and before and before.default is not NO_DEFAULT and parameter.default is NO_DEFAULT:
             raise ValueError(f"{name} has no default, but follows {before.name}, which has")

@@ -194,5 +194,7 @@ def kimi_k3_mxfp4_expert_stages(
     weights = w1, w2, w1_scale, w2_scale
     if refusal := _refuse_experts(hidden_states, routing, weights, w13_layout):
         raise NotImplementedError(f"kimi_k3_mxfp4_expert_stages: {refusal}")
-    out: torch.Tensor = _stages_op(hidden_states, topk_weights, topk_ids, *[tensor.view(torch.uint8) for tensor in weights])
+    out: torch.Tensor = _stages_op(
+        hidden_states, topk_weights, topk_ids, *[tensor.view(torch.uint8) for tensor in weights]
+    )
     return out

@@ -26,7 +26,9 @@ def to_layout_w(
     rows = fly.block_id(0) * 16 + fly.arange(16)[:, None]
     for start in range(0, size, _BYTES_PER_BLOCK):
         columns = start + fly.arange(min(size, _BYTES_PER_BLOCK))
-        weight_view(out, 1, experts * count, size)[0, rows, columns] = plain[_source_rows(rows, count, gate_up), columns]
+        weight_view(out, 1, experts * count, size)[0, rows, columns] = plain[
+            _source_rows(rows, count, gate_up), columns
+        ]
 
 
 @fly.kernel
@@ -98,7 +100,9 @@ def shuffle_scale_a16w4(src: torch.Tensor, experts_cnt: int, gate_up: bool = Fal
     """A copy of [E * N, C] scales in layout S, with C padded to a multiple of 8."""
     raw = _scale_bytes("src", src)
     if experts_cnt < 1 or len(raw) % (32 * experts_cnt):
-        raise ValueError(f"src must have a multiple of 32 rows for each of {experts_cnt} experts, got {len(raw)} in all")
+        raise ValueError(
+            f"src must have a multiple of 32 rows for each of {experts_cnt} experts, got {len(raw)} in all"
+        )
     out: torch.Tensor = _scale_op(raw, len(raw) // experts_cnt, bool(gate_up), 32)
     return out.view(src.dtype)
 

@@ -83,7 +83,9 @@ def _share_out(counts: list[int], waves: int, wave: int) -> list[list[Factor]]:
         for axis, count in enumerate(counts):
             left = -(-count // extent(shares[axis]))
             if left > 1:
-                options.append((-(-left // prime) / left * (_SPLIT_PENALTY if axis == len(counts) - 1 else 1), -left, axis))
+                options.append(
+                    (-(-left // prime) / left * (_SPLIT_PENALTY if axis == len(counts) - 1 else 1), -left, axis)
+                )
         if options:
             shares[min(options)[-1]].append(Factor(prime, stride))
         stride *= prime
@@ -136,7 +138,11 @@ def plan_dot(op: Op, target: Target, threads: int) -> DotPlan:
     scales = {
         side: Scale(
             group,
-            layout(side, ((a_rows, b_columns) if side in decoded else (c_rows, c_columns))[side], _divide(depths[side], group)[1]),
+            layout(
+                side,
+                ((a_rows, b_columns) if side in decoded else (c_rows, c_columns))[side],
+                _divide(depths[side], group)[1],
+            ),
             side in decoded,
         )
         for side, group in groups.items()

@@ -30,7 +30,7 @@ class Primitive:
     def address(self) -> Any:
         pointer, offset = self.operands[:2]
         if offset.type == integer(32) and not self.is_shared:
-            offset = (llvm.sext(integer(64), offset) if self.attrs["signed"] else llvm.zext(integer(64), offset))
+            offset = llvm.sext(integer(64), offset) if self.attrs["signed"] else llvm.zext(integer(64), offset)
         return offset_by(offset_by(pointer, offset), constant(self.attrs["constant"], offset.type.width))
 
 
@@ -104,7 +104,9 @@ def atomic(op: Primitive, scope: str | None) -> Any:
     options = {"syncscope": scope, "alignment": size}
     relaxed = llvm.AtomicOrdering.monotonic
     if kind == "cas":
-        return llvm.extractvalue(op.types[0], llvm.cmpxchg(op.address(), *op.operands[2:], relaxed, relaxed, **options), [0])
+        return llvm.extractvalue(
+            op.types[0], llvm.cmpxchg(op.address(), *op.operands[2:], relaxed, relaxed, **options), [0]
+        )
     if dtype[0] in "iu":
         name = {"exchange": "xchg", "and": "_and", "or": "_or", "xor": "_xor", "add": "add"}.get(kind)
         update = getattr(llvm.AtomicBinOp, name or (kind if dtype[0] == "i" else f"u{kind}"))

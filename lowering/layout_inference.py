@@ -136,12 +136,19 @@ class Layouts:
                 producer = self._producers.get(value)
                 # Computing a large tile many times over in replicas is worse than converting it.
                 fair = 2 * math.prod(value.shape) / self.threads
-                if producer and layout and not producer.layout and math.prod(layout.registers) <= max(_FEW_REGISTERS, fair):
+                if (
+                    producer
+                    and layout
+                    and not producer.layout
+                    and math.prod(layout.registers) <= max(_FEW_REGISTERS, fair)
+                ):
                     offer(producer, self._from_output(producer, layout))
 
     def _defers(self, value: Value, consumer: _Node) -> bool:
         """A small tile that can be made again in any layout leaves the choice to one that cannot."""
-        rivals = (v for v in consumer.inputs if v.shape == value.shape and v not in self.free and v not in self._repeatable)
+        rivals = (
+            v for v in consumer.inputs if v.shape == value.shape and v not in self.free and v not in self._repeatable
+        )
         return value in self._repeatable and math.prod(value.shape) <= self.threads and any(True for _ in rivals)
 
     def _demands(self, node: _Node, layout: Layout) -> list[tuple[Value, Layout | None]]:

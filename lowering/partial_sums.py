@@ -70,7 +70,9 @@ class _Rewriter:
         self.target, self.threads = target, threads
         self.plans: dict[Op, DotPlan] = {}
         self.totals: dict[Value, _Total] = {}
-        self.uses = Counter(v for op in program.body.walk() for v in (*op.operands, *(y for b in op.blocks for y in b.yields)))
+        self.uses = Counter(
+            v for op in program.body.walk() for v in (*op.operands, *(y for b in op.blocks for y in b.yields))
+        )
 
     def _origin(self, value: Value, block: Block) -> tuple[Value | None, list[Op]]:
         """What a value is a reshape or permute of, provided that nothing else uses any step."""

@@ -46,7 +46,9 @@ def lower(program: Program, target: Target) -> ThreadProgram:
 
 def _check_limits(program: Program, target: Target, threads: int) -> None:
     if threads > target.max_threads:
-        raise CompileError(f"a block on {target.name} has at most {target.max_threads} threads, not {threads}", program.location)
+        raise CompileError(
+            f"a block on {target.name} has at most {target.max_threads} threads, not {threads}", program.location
+        )
     if threads * (program.options.blocks_per_sm or 1) > 2 * target.max_threads:
         raise CompileError(
             f"a multiprocessor of {target.name} holds {2 * target.max_threads} threads, which is fewer than "

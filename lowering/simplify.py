@@ -83,7 +83,9 @@ def _straighten_loop(loop: Op, outer: Block, replaced: dict[Value, Value]) -> No
             if not step.shape and step.block is not body:
                 counters.append(Op.make(body, update.location, "cast", [iteration], dtype, ()))
                 counters.append(Op.make(body, update.location, "mul", [counters[-1].result, step], dtype, ()))
-                counters.append(Op.make(body, update.location, update.name, [first, counters[-1].result], dtype, first.shape))
+                counters.append(
+                    Op.make(body, update.location, update.name, [first, counters[-1].result], dtype, first.shape)
+                )
                 replaced[argument] = counters[-1].result
     body.ops = counters + inside
     _straighten(body, replaced)

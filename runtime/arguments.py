@@ -71,7 +71,9 @@ def _constant(name: str, value: Any) -> Constant:
     try:
         return Constant(dtypes.as_dtype(value) if isinstance(value, torch.dtype) else value, identity(value))
     except TypeError as error:
-        raise TypeError(f"{name} is a fly.Constexpr and must be hashable, got {type(value).__name__}: {error}") from None
+        raise TypeError(
+            f"{name} is a fly.Constexpr and must be hashable, got {type(value).__name__}: {error}"
+        ) from None
 
 
 def _scalar_kind(name: str, role: Role, value: Any) -> ScalarKind:
@@ -120,7 +122,9 @@ def _tensor_kind(name: str, tensor: torch.Tensor, first_at: dict[int, str]) -> T
         raise ValueError(f"{name} holds FP4 pairs, so its last axis must have stride 1, got strides {tensor.stride()}")
     address = tensor.data_ptr()
     if address % tensor.element_size():
-        raise ValueError(f"{name} starts at an address that is not a multiple of its {tensor.element_size()}-byte elements")
+        raise ValueError(
+            f"{name} starts at an address that is not a multiple of its {tensor.element_size()}-byte elements"
+        )
     sizes, strides = _geometry(tensor)
     vector, least = 128 // dtype.bits, max(8 // dtype.bits, 1)
 
@@ -145,7 +149,9 @@ def device_of(kernel: str, arguments: Mapping[str, Any]) -> torch.device:
     (first, device), *others = ((name, tensor.device) for name, tensor in tensors.items())
     for name, other in others:
         if other != device:
-            raise ValueError(f"{name} is on {other}, but {first} is on {device}: {kernel} needs its tensors on one device")
+            raise ValueError(
+                f"{name} is on {other}, but {first} is on {device}: {kernel} needs its tensors on one device"
+            )
     return device
 
 
@@ -157,7 +163,9 @@ def check_tensors(program: Program, written: set[str], arguments: Mapping[str, A
         if tensor.numel() and tensor.untyped_storage().nbytes() < span_bytes(tensor):
             raise ValueError(f"{name} has no memory behind it: its storage was freed or shrunk")
         if name in written and tensor.numel() and any(n > 1 and not s for n, s in zip(tensor.shape, tensor.stride())):
-            raise ValueError(f"{name} is written to, but several of its elements share memory: strides {tensor.stride()}")
+            raise ValueError(
+                f"{name} is written to, but several of its elements share memory: strides {tensor.stride()}"
+            )
         if (needed := program.required_bytes.get(name)) and (not tensor.is_contiguous() or span_bytes(tensor) < needed):
             raise ValueError(
                 f"{name} must be contiguous and hold at least {needed} bytes for {program.name}'s view of it, "

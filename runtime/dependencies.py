@@ -21,7 +21,11 @@ _ABSENT = object()
 def _is_library(module: object) -> bool:
     name = str(module)
     root = name.partition(".")[0]
-    return is_compiler_module(name) or root in ("torch", "numpy") or (root in sys.stdlib_module_names and root != "__main__")
+    return (
+        is_compiler_module(name)
+        or root in ("torch", "numpy")
+        or (root in sys.stdlib_module_names and root != "__main__")
+    )
 
 
 def _names(code: types.CodeType) -> Iterator[str]:
@@ -82,7 +86,9 @@ class Dependencies:
         elif isinstance(value, list | set | dict):
             for view in (own, f"{own}.values()") if isinstance(value, dict) else (own,):
                 items = list(eval(view, self._objects))
-                self._checks[f"len({own}) == {len(items)} and all(map(is_, {view}, {self._name(items)}))"] = "a list or dict"
+                self._checks[f"len({own}) == {len(items)} and all(map(is_, {view}, {self._name(items)}))"] = (
+                    "a list or dict"
+                )
                 self._pending += items
         elif isinstance(value, tuple | frozenset):
             self._pending += value

@@ -82,7 +82,9 @@ class Gpu:
             and (target.name == driver.architecture or (target.portable and target.generation <= driver.generation))
         ]
         if not runnable:
-            raise ToolchainError(f"this GPU is a {driver.architecture}, and the supported targets are {', '.join(targets())}")
+            raise ToolchainError(
+                f"this GPU is a {driver.architecture}, and the supported targets are {', '.join(targets())}"
+            )
         chosen = settings.chosen_target() or max(runnable, key=lambda target: target.generation)
         if chosen not in runnable:
             raise ValueError(f"FLYDSL_TARGET is {chosen.name}, which this {driver.architecture} GPU cannot run")

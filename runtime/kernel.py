@@ -46,7 +46,9 @@ class Kernel:
         self._name = source.function.__name__
         self._signature = inspect.signature(source.function)
         if any(p.kind in (p.VAR_POSITIONAL, p.VAR_KEYWORD) for p in self._signature.parameters.values()):
-            raise TypeError(f"the kernel {self._name} must name each of its parameters: *args and **kwargs are not supported")
+            raise TypeError(
+                f"the kernel {self._name} must name each of its parameters: *args and **kwargs are not supported"
+            )
         self._roles = {name: checks.role_of(parameter) for name, parameter in self._signature.parameters.items()}
         self._specialisations: dict[Hashable, _Specialisation] = {}
         self._fast_paths: dict[Hashable, FastPath] = {}
@@ -57,7 +59,9 @@ class Kernel:
     def options(self, **changes: Any) -> Kernel:
         """The same kernel with other values for `fly.kernel`'s options."""
         if unknown := changes.keys() - {option.name for option in dataclasses.fields(Options)}:
-            raise TypeError(f"a kernel has no option {unknown.pop()!r}: it has threads, blocks_per_sm and dependent_launch")
+            raise TypeError(
+                f"a kernel has no option {unknown.pop()!r}: it has threads, blocks_per_sm and dependent_launch"
+            )
         options = dataclasses.replace(self._options, **changes)
         if options not in self._variants:
             self._variants[options] = Kernel(self._source, options)
@@ -165,7 +169,9 @@ def kernel(
     and waits for it at its first access to a tensor.
     """
     options = Options(threads, blocks_per_sm, dependent_launch)
-    return (lambda function: Kernel(Source(function), options)) if function is None else Kernel(Source(function), options)
+    return (
+        (lambda function: Kernel(Source(function), options)) if function is None else Kernel(Source(function), options)
+    )
 
 
 def compile(kernel: Kernel, /, *args: Any, **kwargs: Any) -> CompiledKernel:

@@ -72,7 +72,9 @@ class _Op:
             fits = parameter.accepts_scalar(value) if parameter.scalar else isinstance(value, torch.Tensor)
             if not fits and not (value is None and parameter.optional):
                 expected = parameter.scalar or "a torch.Tensor"
-                raise TypeError(f"{self.name}: {parameter.name} must be {expected}, got {type(value).__name__}") from None
+                raise TypeError(
+                    f"{self.name}: {parameter.name} must be {expected}, got {type(value).__name__}"
+                ) from None
 
     def check(self, arguments: Sequence[Any]) -> tuple[list[_Output], torch.device]:
         """Returns the outputs' shapes and types, and the device."""
@@ -93,7 +95,9 @@ class _Op:
                     sizes.setdefault(size, actual)
         for parameter, tensor in sorted(tensors, key=lambda pair: pair[1].ndim == len(pair[0].shape)):
             actual = _in_elements(tensor)
-            if len(actual) != len(parameter.shape) or any(evaluate(s, sizes) != n for s, n in zip(parameter.shape, actual)):
+            if len(actual) != len(parameter.shape) or any(
+                evaluate(s, sizes) != n for s, n in zip(parameter.shape, actual)
+            ):
                 raise ValueError(self._wrong_shape(parameter, tensor, sizes))
         return [self._output(parameter, values, sizes) for parameter in self.outputs], device
 
@@ -140,7 +144,11 @@ def _register(definition: _Op) -> Callable[..., Any]:
     overload = getattr(getattr(torch.ops, namespace), name).default
     public = inspect.Signature(
         [
-            inspect.Parameter(p.name, inspect.Parameter.POSITIONAL_OR_KEYWORD, **({} if p.default is NO_DEFAULT else {"default": p.default}))
+            inspect.Parameter(
+                p.name,
+                inspect.Parameter.POSITIONAL_OR_KEYWORD,
+                **({} if p.default is NO_DEFAULT else {"default": p.default}),
+            )
             for p in definition.inputs
         ]
     )

@@ -87,7 +87,9 @@ def test_eight_ranks_share_an_empty_folder_and_one_dies_mid_write(cache, tmp_pat
     assert done.stderr.count("compiled fill") == 2 and "damaged" not in done.stderr
 
 
-@pytest.mark.parametrize("damage", [lambda data: b"", lambda data: data[:-9], lambda data: data.replace(b"arith", b"Arith")])
+@pytest.mark.parametrize(
+    "damage", [lambda data: b"", lambda data: data[:-9], lambda data: data.replace(b"arith", b"Arith")]
+)
 def test_a_damaged_entry_is_rebuilt(cache, compilations, damage):
     x = torch.ones(3)
     new_kernel()[1](x)
@@ -176,7 +178,14 @@ DEPENDENCIES = """
 @pytest.mark.parametrize(
     "change",
     [
-        *("NUMBER = 2", "TABLE['key'] = 2", "ITEMS[0][0] = 2", "ARRAY[0] = 2", "Settings.shared = 2", "settings.own = 2"),
+        *(
+            "NUMBER = 2",
+            "TABLE['key'] = 2",
+            "ITEMS[0][0] = 2",
+            "ARRAY[0] = 2",
+            "Settings.shared = 2",
+            "settings.own = 2",
+        ),
         *("helper = lambda: 2", "change()", "other.VALUE = 2", "passed.own = 2", "Settings.method = lambda self: 2"),
     ],
 )

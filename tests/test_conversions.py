@@ -74,7 +74,9 @@ def test_literals_are_rounded_like_run_time_values(dtype):
     x = torch.cat([torch.randn(500) * 10.0 ** torch.randint(-42, 38, (500,)), torch.randn(500), torch.arange(64) / 8])
     x = torch.cat([x, torch.tensor([-0.0, math.inf, -math.inf, 65520.0, 65519.0, 3.4e38])])
     codes = converted(x, dtype, "cpu")
-    assert [dtypes.encode(v, dtype) for v in x.tolist()] == (codes.view(np.uint16) if dtype.bits == 16 else codes).tolist()
+    assert [dtypes.encode(v, dtype) for v in x.tolist()] == (
+        codes.view(np.uint16) if dtype.bits == 16 else codes
+    ).tolist()
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])

@@ -16,7 +16,15 @@ def assert_product(function, inputs, expected, device, threads=128):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
 @pytest.mark.parametrize(
     ("m", "k", "n", "threads"),
-    [(16, 16, 8, 32), (64, 64, 48, 128), (33, 70, 19, 192), (16, 512, 1, 256), (1, 200, 40, 64), (3, 5, 2, 64), (20, 384, 3, 64)],
+    [
+        (16, 16, 8, 32),
+        (64, 64, 48, 128),
+        (33, 70, 19, 192),
+        (16, 512, 1, 256),
+        (1, 200, 40, 64),
+        (3, 5, 2, 64),
+        (20, 384, 3, 64),
+    ],
 )
 def test_matrices_of_any_size(device, dtype, m, k, n, threads):
     a, b = torch.randn(m, k).to(dtype), torch.randn(k, n).to(dtype)
@@ -25,7 +33,13 @@ def test_matrices_of_any_size(device, dtype, m, k, n, threads):
 
 @pytest.mark.parametrize(
     ("a", "b"),
-    [((3, 16, 32), (3, 32, 8)), ((2, 1, 17, 32), (3, 32, 5)), ((5, 16, 64), (64,)), ((96,), (2, 96, 24)), ((1009,), (1009,))],
+    [
+        ((3, 16, 32), (3, 32, 8)),
+        ((2, 1, 17, 32), (3, 32, 5)),
+        ((5, 16, 64), (64,)),
+        ((96,), (2, 96, 24)),
+        ((1009,), (1009,)),
+    ],
     ids=str,
 )
 def test_batches_and_vectors_with_an_accumulator(device, a, b):
@@ -37,7 +51,12 @@ def test_batches_and_vectors_with_an_accumulator(device, a, b):
 
 @pytest.mark.parametrize(
     ("left", "right"),
-    [(FP8, FP8), (torch.float8_e5m2, torch.float16), (torch.bfloat16, torch.float8_e4m3fnuz), (torch.float16, torch.bfloat16)],
+    [
+        (FP8, FP8),
+        (torch.float8_e5m2, torch.float16),
+        (torch.bfloat16, torch.float8_e4m3fnuz),
+        (torch.float16, torch.bfloat16),
+    ],
 )
 def test_mixed_types_multiply_exactly(device, left, right):
     a, b = torch.randn(32, 64).to(left), torch.randn(64, 16).to(right)
@@ -51,7 +70,8 @@ def mxfp4(rows, depth, low=120, high=131):
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
 @pytest.mark.parametrize(
-    ("m", "k", "n", "threads"), [(16, 1024, 1, 128), (32, 384, 2, 64), (48, 128, 16, 128), (5, 96, 9, 64), (16, 640, 1, 256)]
+    ("m", "k", "n", "threads"),
+    [(16, 1024, 1, 128), (32, 384, 2, 64), (48, 128, 16, 128), (5, 96, 9, 64), (16, 640, 1, 256)],
 )
 def test_mxfp4_weights(device, dtype, m, k, n, threads):
     (w, scales), x = mxfp4(m, k), torch.randn(k, n).to(dtype)

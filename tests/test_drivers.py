@@ -66,7 +66,10 @@ def current(monkeypatch):
 
 @pytest.fixture
 def mock_cuda(tmp_path, monkeypatch):
-    roots = [*(Path(folder, "nvidia", "cuda_runtime") for folder in sys.path), os.environ.get("CUDA_HOME", "/usr/local/cuda")]
+    roots = [
+        *(Path(folder, "nvidia", "cuda_runtime") for folder in sys.path),
+        os.environ.get("CUDA_HOME", "/usr/local/cuda"),
+    ]
     library, seen = build_mock("cuda", "cuda.h", roots, tmp_path)
     monkeypatch.setattr(cuda, "LIBRARY", library)
     monkeypatch.setattr(cuda.CudaDriver, "identity", lambda self: "mock")
@@ -76,7 +79,9 @@ def mock_cuda(tmp_path, monkeypatch):
 
 @pytest.fixture
 def mock_hip(tmp_path, monkeypatch):
-    library, seen = build_mock("hip", "hip/hip_runtime_api.h", [os.environ.get("ROCM_PATH", "/opt/rocm"), "/usr"], tmp_path)
+    library, seen = build_mock(
+        "hip", "hip/hip_runtime_api.h", [os.environ.get("ROCM_PATH", "/opt/rocm"), "/usr"], tmp_path
+    )
     monkeypatch.setattr(hip, "find_library", lambda: library)
     properties = types.SimpleNamespace(gcnArchName="gfx950:sramecc+:xnack-")
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda index: properties)

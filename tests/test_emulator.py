@@ -27,7 +27,11 @@ def test_a_waived_check_that_was_needed(monkeypatch):
         fly.store(x, fly.block_id(0) * 64 + fly.arange(64), 1.0, check=False)  # here
 
     whole = torch.zeros(128)
-    fault(overrun, r"writes 4 bytes at byte 400 of x, which is outside its 400 bytes \(block \(1, 0, 0\), thread 36\)", whole[:100])
+    fault(
+        overrun,
+        r"writes 4 bytes at byte 400 of x, which is outside its 400 bytes \(block \(1, 0, 0\), thread 36\)",
+        whole[:100],
+    )
     assert not whole[100:].any()
 
 
@@ -87,7 +91,10 @@ def run_edited(kernel, edit, target="sm_90"):
 @pytest.mark.parametrize("target", ["sm_80", "sm_90", "gfx950"])
 @pytest.mark.parametrize(
     ("kernel", "message"),
-    [(reverse_through_shared, "reads shared memory that another thread wrote"), (reverse_in_place, "writes x that another thread read")],
+    [
+        (reverse_through_shared, "reads shared memory that another thread wrote"),
+        (reverse_in_place, "writes x that another thread read"),
+    ],
 )
 def test_a_missing_barrier_is_a_race(kernel, message, target):
     assert torch.equal(run_edited(kernel, lambda mlir: mlir, target), torch.arange(128.0).flip(0))

@@ -18,7 +18,9 @@ def random_experts(count, width=D, inner=INNER, device="cpu"):
     """Plain w1, its scales, w2 and its scales."""
     shapes = [(2 * inner, width // 2), (2 * inner, width // 32), (width, inner // 2), (width, inner // 32)]
     ranges = [(0, 256), (118, 123)] * 2
-    return [torch.randint(*span, (count, *shape), dtype=torch.uint8, device=device) for span, shape in zip(ranges, shapes)]
+    return [
+        torch.randint(*span, (count, *shape), dtype=torch.uint8, device=device) for span, shape in zip(ranges, shapes)
+    ]
 
 
 def preshuffled(plain):
@@ -71,9 +73,16 @@ def test_matches_float64_and_its_own_stages_bit_for_bit(any_device):
     assert (result.activation_dtype, result.w13_layout) == (torch.bfloat16, SEPARATED)
 
     routing = kernels.kimi_k3_b1_route_sort(request.router_logits, request.correction_bias, model_dim=D)
-    sorting = result.stage1_sorted_token_ids, result.stage1_sorted_weights, result.sorted_expert_ids, result.num_valid_ids
+    sorting = (
+        result.stage1_sorted_token_ids,
+        result.stage1_sorted_weights,
+        result.sorted_expert_ids,
+        result.num_valid_ids,
+    )
     assert all(map(torch.equal, routing[2:], sorting))
-    again = kernels.kimi_k3_mxfp4_expert_stages(request.hidden_states, *routing[:2], *model.weights, w13_layout=SEPARATED)
+    again = kernels.kimi_k3_mxfp4_expert_stages(
+        request.hidden_states, *routing[:2], *model.weights, w13_layout=SEPARATED
+    )
     assert torch.equal(again, result.expert_output)
 
 
@@ -141,8 +150,12 @@ def test_the_layout_comes_from_attributes_or_from_the_request(request_):
     w1, w2 = tagged(request_.w1, is_shuffled=True, kimi_k3_w13_layout=SEPARATED), tagged(request_.w2, is_shuffled=True)
     assert kernels.supports_kimi_k3_mxfp4_expert_handoff(dataclasses.replace(request_, w1=w1, w2=w2, w13_layout=None))
     parameters = {"w1": torch.nn.Parameter(w1, False), "w2": torch.nn.Parameter(w2, False)}
-    assert not kernels.supports_kimi_k3_mxfp4_expert_handoff(dataclasses.replace(request_, **parameters, w13_layout=None))
-    assert kernels.supports_kimi_k3_mxfp4_expert_handoff(dataclasses.replace(request_, **parameters, w13_layout=SEPARATED.value))
+    assert not kernels.supports_kimi_k3_mxfp4_expert_handoff(
+        dataclasses.replace(request_, **parameters, w13_layout=None)
+    )
+    assert kernels.supports_kimi_k3_mxfp4_expert_handoff(
+        dataclasses.replace(request_, **parameters, w13_layout=SEPARATED.value)
+    )
 
 
 def test_the_environment_is_read_on_every_call(request_, monkeypatch):

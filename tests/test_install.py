@@ -28,7 +28,9 @@ def test_installs_and_runs(source, tmp_path):
         (requirement,) = tmp_path.glob("flydsl_tiles-*-py3-none-any.whl")
     else:
         for command in (["init", "-q"], ["add", "."], ["commit", "-qm", "copy"]):
-            subprocess.run(["git", "-c", "user.name=test", "-c", "user.email=test@localhost", *command], cwd=copy, check=True)
+            subprocess.run(
+                ["git", "-c", "user.name=test", "-c", "user.email=test@localhost", *command], cwd=copy, check=True
+            )
         requirement = f"git+{copy.as_uri()}"
     subprocess.run([*pip, "install", *offline, "--target", tmp_path / "installed", requirement], check=True)
     assert [path.name for path in (tmp_path / "installed").iterdir() if path.suffix != ".dist-info"] == ["flydsl"]

@@ -75,7 +75,11 @@ X = torch.zeros(8)
         (lambda: axpy[1](X.to_sparse(), X), TypeError, "x must be a plain strided tensor"),
         (lambda: axpy[1](X.to("meta"), X), ValueError, "out is on cpu, but x is on meta"),
         (lambda: axpy[1](X.to("meta"), X.to("meta")), ValueError, "not on meta"),
-        (lambda: axpy[1](X, X[:1].expand(8)), ValueError, "out is written to, but several of its elements share memory"),
+        (
+            lambda: axpy[1](X, X[:1].expand(8)),
+            ValueError,
+            "out is written to, but several of its elements share memory",
+        ),
         (lambda: axpy.options(threads=100), ValueError, "multiple of 32"),
         (lambda: axpy.options(warps=4), TypeError, "no option 'warps'"),
         (lambda: fly.compile(axpy, X, X, target="sm_35"), ValueError, "target must be one of sm_80"),

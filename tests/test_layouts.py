@@ -104,7 +104,9 @@ def test_symbolic_integers_agree_with_python(data):
         pool.append((leaf, leaves[leaf.sole_atom]))
     for _ in range(8):
         (a, x), n = data.draw(st.sampled_from(pool)), data.draw(numbers)
-        op = data.draw(st.sampled_from([operator.add, operator.sub, operator.mul, operator.floordiv, operator.mod, wrap]))
+        op = data.draw(
+            st.sampled_from([operator.add, operator.sub, operator.mul, operator.floordiv, operator.mod, wrap])
+        )
         b, y = (n, n) if op in (operator.floordiv, operator.mod) else data.draw(st.sampled_from([(n, n), *pool]))
         result, expected = (wrap(a, dtypes.i8, False), (x + 128) % 256 - 128) if op is wrap else (op(a, b), op(x, y))
         assert value_of(result, leaves) == expected and result.low <= expected <= result.high

@@ -82,7 +82,7 @@ def test_duplicate_indices_keep_one_of_the_values(device):
 
     out = poisoned(3, torch.int32, device)
     collide[1](out)
-    assert (out % 3).tolist() == [0, 1, 2] and 0 <= out.min() and out.max() < 1009
+    assert (out % 3).tolist() == [0, 1, 2] and out.min() >= 0 and out.max() < 1009
 
 
 @pytest.mark.parametrize("hint", ["stream", "l2"])
@@ -131,7 +131,11 @@ def test_views_with_nested_and_run_time_strides(device):
         tail[rows, fly.arange(16)] = x.as_strided((x.shape[0], 16), (x.stride(0), 1), offset=40)[rows, fly.arange(16)]
 
     x = torch.randint(0, 256, (32, 48), dtype=torch.uint8, device=device)
-    outs = poisoned((32, 48), torch.uint8, device), poisoned((32, 12), torch.int32, device), poisoned((32, 16), torch.uint8, device)
+    outs = (
+        poisoned((32, 48), torch.uint8, device),
+        poisoned((32, 12), torch.int32, device),
+        poisoned((32, 16), torch.uint8, device),
+    )
     through_views[1](x, *outs)
     assert torch.equal(outs[0].flatten(), x.view(2, 16, 3, 16).transpose(1, 2).flatten())
     assert torch.equal(outs[1], x.view(torch.int32))

@@ -24,7 +24,9 @@ def test_quantize_matches_aiter(device, golden, mode):
 
 def test_dequantize_matches_aiter(device, golden):
     data = {name: tensor.to(device) for name, tensor in golden("quant").items()}
-    assert torch.equal(kernels.mxfp4_dequantize(data["fp4_roundup_packed"], data["fp4_roundup_scale"]), data["fp4_roundup_dequant"])
+    assert torch.equal(
+        kernels.mxfp4_dequantize(data["fp4_roundup_packed"], data["fp4_roundup_scale"]), data["fp4_roundup_dequant"]
+    )
     codes = torch.arange(256, dtype=torch.uint8, device=device)
     assert torch.equal(kernels.mxfp4_dequantize(codes, torch.full_like(codes[:16], 127)), data["all_bytes_decoded"])
     ones = kernels.mxfp4_dequantize(torch.full_like(codes, 0x22).repeat(16), codes)[::32]
@@ -62,7 +64,10 @@ def test_shuffles_match_aiter(device, golden):
 
 @pytest.mark.parametrize("dtype", [FP4, torch.float8_e4m3fn, torch.bfloat16])
 def test_shuffles_follow_the_formulas_and_keep_the_type(device, dtype):
-    weights, scales = torch.randint(0, 256, (3, 48, 416), dtype=torch.uint8), torch.randint(0, 256, (96, 43), dtype=torch.uint8)
+    weights, scales = (
+        torch.randint(0, 256, (3, 48, 416), dtype=torch.uint8),
+        torch.randint(0, 256, (96, 43), dtype=torch.uint8),
+    )
     shuffled = kernels.shuffle_weight(to_device(weights, device).view(dtype))
     assert shuffled.dtype == dtype and shuffled.is_shuffled and torch.equal(raw(shuffled), reference.layout_w(weights))
     shuffled = kernels.shuffle_scale_a16w4(to_device(scales.view(E8M0), device), 3)

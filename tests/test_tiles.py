@@ -45,14 +45,25 @@ def test_reductions_of_each_type(device, dtype):
     x = (torch.randint(-120, 120, (6, 300)) << (40 if dtype is torch.int64 else 0)).to(dtype)
     total = x.double().sum(1)
     check(lambda x: fly.sum(x, 1).to(fly.i64), x, expected=total.long(), device=device)
-    check(lambda x: fly.stack([fly.max(x, -1), fly.min(x, -1)]), x, expected=torch.stack([x.amax(1), x.amin(1)]), device=device)
+    check(
+        lambda x: fly.stack([fly.max(x, -1), fly.min(x, -1)]),
+        x,
+        expected=torch.stack([x.amax(1), x.amin(1)]),
+        device=device,
+    )
 
 
 def test_products_keepdims_and_several_axes(device):
     x = torch.rand(3, 10, 6) + 0.5
     expected = x.double().prod(0).prod(1).float()[None, :, None]
     check(lambda x: fly.prod(x, (0, 2), keepdims=True), x, expected=expected, device=device, tolerance=1e-5)
-    check(lambda x: fly.cumprod(x, 1) + fly.cummin(x, 2), x, expected=x.cumprod(1) + x.cummin(2).values, device=device, tolerance=1e-5)
+    check(
+        lambda x: fly.cumprod(x, 1) + fly.cummin(x, 2),
+        x,
+        expected=x.cumprod(1) + x.cummin(2).values,
+        device=device,
+        tolerance=1e-5,
+    )
 
 
 def test_nan_wins_a_maximum(device):

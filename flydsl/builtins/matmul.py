@@ -13,9 +13,7 @@ from flydsl.tile import Tile, emit
 _NARROW = 8  # the least width that any matrix instruction has, on its second operand
 
 
-def dot(
-    a: Tile, b: Tile, acc: Tile | None = None, *, a_scale: Tile | None = None, b_scale: Tile | None = None
-) -> Tile:
+def dot(a: Tile, b: Tile, acc: Tile | None = None, *, a_scale: Tile | None = None, b_scale: Tile | None = None) -> Tile:
     """`acc + a @ b` on the matrix units, accumulated in f32.
 
     `a` is [..., M, K] and `b` is [..., K, N]; leading axes broadcast, and either may be a vector [K]. A scale has

@@ -43,7 +43,9 @@ def _indices(tensor: Tensor, subscript: Any) -> list[Tile]:
         raise CompileError(f"expected a tensor argument or a shared tile, got {tensor!r}")
     items = expand_ellipsis(subscript, tensor.ndim)
     if len(items) != tensor.ndim:
-        raise CompileError(f"{tensor._buffer.name} has {tensor.ndim} axes and takes an index for each, not {len(items)}")
+        raise CompileError(
+            f"{tensor._buffer.name} has {tensor.ndim} axes and takes an index for each, not {len(items)}"
+        )
     for item in items:
         if not isinstance(item, slice) and (item is None or not natural_dtype(item).is_integer):
             raise CompileError(f"an index must be an integer or a tile of integers, not {item!r}")
@@ -53,7 +55,9 @@ def _indices(tensor: Tensor, subscript: Any) -> list[Tile]:
         return [as_tile(item) for item in items]
     if sum(isinstance(item, Tile) and item.ndim > 0 for item in items) > 1:
         raise CompileError("slices combine with one tile of indices at most: use fly.arange for the other axes")
-    tiles = [_slice(item, size) if isinstance(item, slice) else as_tile(item) for item, size in zip(items, tensor.shape)]
+    tiles = [
+        _slice(item, size) if isinstance(item, slice) else as_tile(item) for item, size in zip(items, tensor.shape)
+    ]
     return [
         tile.reshape(*tile.shape, *[1] * sum(later.ndim for later in tiles[axis + 1 :])) if tile.shape else tile
         for axis, tile in enumerate(tiles)

@@ -62,9 +62,7 @@ class Builder:
                 "pass it out through a local variable"
             )
 
-    def append(
-        self, name: str, operands: Sequence[Value], types: Sequence[tuple[DType, Shape]], **attrs: Any
-    ) -> Op:
+    def append(self, name: str, operands: Sequence[Value], types: Sequence[tuple[DType, Shape]], **attrs: Any) -> Op:
         self.spend()
         self.check_visible(operands)
         for _, shape in types:

@@ -55,7 +55,9 @@ def _dpp(op: Primitive) -> Any:
 
 def _decode_fp4(op: Primitive) -> Any:
     operands = [*op.operands, constant(op.attrs["byte"])]
-    return llvm.bitcast(integer(32), intrinsic("llvm.amdgcn.cvt.scalef32.pk.bf16.fp4", operands, parse("vector<2xbf16>")))
+    return llvm.bitcast(
+        integer(32), intrinsic("llvm.amdgcn.cvt.scalef32.pk.bf16.fp4", operands, parse("vector<2xbf16>"))
+    )
 
 
 def _mfma(op: Primitive) -> list[Any]:

@@ -80,7 +80,9 @@ class Reg:
 
     def compare(self, predicate: str, other: Reg | float) -> Reg:
         if self.type == "f32":
-            return self.builder.pure("arith.cmpf", [self, self.like(other)], "i1", predicate=_FLOAT_PREDICATES[predicate])
+            return self.builder.pure(
+                "arith.cmpf", [self, self.like(other)], "i1", predicate=_FLOAT_PREDICATES[predicate]
+            )
         number = _INTEGER_PREDICATES.index(predicate)
         return self.builder.pure("arith.cmpi", [self, self.like(other)], "i1", predicate=number)
 
@@ -116,7 +118,10 @@ class Builder:
         self.context = context
         self.known: ChainMap[Any, Any] = ChainMap()  # what has been built, in the blocks that enclose this one
         self._types = {name: ir.Type.parse(name, context) for name in ("i1", "i32", "i64", "f32")}
-        self._types |= {"global": ir.Type.parse("!llvm.ptr<1>", context), "shared": ir.Type.parse("!llvm.ptr<3>", context)}
+        self._types |= {
+            "global": ir.Type.parse("!llvm.ptr<1>", context),
+            "shared": ir.Type.parse("!llvm.ptr<3>", context),
+        }
         self._constants: dict[tuple[int, str], Reg] = {}
         self._entry: Any = None
         self._point: Any = None
@@ -182,7 +187,9 @@ class Builder:
     @contextlib.contextmanager
     def region(self, op: Any, index: int, types: Sequence[str] = ()) -> Iterator[list[Reg]]:
         """Builds inside a new block of one of an operation's regions."""
-        block = ir.Block.create_at_start(op.regions[index], [self._types[t] for t in types], [self._location] * len(types))
+        block = ir.Block.create_at_start(
+            op.regions[index], [self._types[t] for t in types], [self._location] * len(types)
+        )
         outer = self._point
         self._point, self.known = ir.InsertionPoint(block), self.known.new_child()
         try:

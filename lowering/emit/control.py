@@ -32,7 +32,9 @@ def _flatten(emitter: KernelEmitter, values: Sequence[Value], results: Sequence[
     scalars, regs = emitter.context.scalars, []
     for value, result in zip(values, results, strict=True):
         items = emitter.fragment(value, emitter.layouts.carried[result]).in_packing_order()
-        regs += scalars.pack(items, value.dtype) if _is_packed(value) else [scalars.register(e, value.dtype) for e in items]
+        regs += (
+            scalars.pack(items, value.dtype) if _is_packed(value) else [scalars.register(e, value.dtype) for e in items]
+        )
     return regs
 
 

@@ -63,7 +63,9 @@ def _narrow_in_software(value: Reg, dtype: DType) -> Reg:
         code = size.compare("ult", 0x600000).select(0, size + 0x400000 >> 23)
     else:
         dropped = 23 - form.mantissa_bits
-        normal = (size + ((1 << dropped - 1) - 1) + (size >> dropped & 1) >> dropped) - (127 - form.bias << form.mantissa_bits)
+        normal = (size + ((1 << dropped - 1) - 1) + (size >> dropped & 1) >> dropped) - (
+            127 - form.bias << form.mantissa_bits
+        )
         # Adding a power of two whose last place is one subnormal step leaves the rounded code in the low bits.
         anchor = 2.0 ** (1 - form.bias + dropped)
         subnormal = (size.bitcast("f32") + anchor).bitcast("i32") - dtypes.encode(anchor, dtypes.f32)

@@ -22,7 +22,10 @@ _FLOAT_OPS = {
     **{name: f"arith.{name}f" for name in ("add", "sub", "mul", "div", "neg")},
     **{name: f"llvm.intr.{name}" for name in ("fma", "sqrt", "floor", "ceil", "trunc")},
     **{name: f"fly.{name}" for name in ("exp2", "log2", "rcp", "rsqrt")},
-    **{"min": "arith.minimumf", "max": "arith.maximumf", "abs": "llvm.intr.fabs", "round": "llvm.intr.roundeven"},
+    "min": "arith.minimumf",
+    "max": "arith.maximumf",
+    "abs": "llvm.intr.fabs",
+    "round": "llvm.intr.roundeven",
 }
 _LOGIC = {"and": operator.and_, "or": operator.or_, "xor": operator.xor}
 
@@ -70,7 +73,9 @@ def _cast(context: Context, element: Element, source: DType, dtype: DType) -> El
         whole = builder.pure("fly.to_integer", [element], f"i{bits}", key=bits, signed=int(signed))
         if dtype.bits < 32:
             low, high = dtype.limits
-            whole = whole.call("arith.minsi", high).call("arith.maxsi", low) if signed else whole.call("arith.minui", high)
+            whole = (
+                whole.call("arith.minsi", high).call("arith.maxsi", low) if signed else whole.call("arith.minui", high)
+            )
         return scalars.element(whole, dtype)
     if dtype.is_integer:
         return integers.wrap(element, dtype, False)

@@ -143,7 +143,9 @@ class KernelEmitter:
             (value,) = op.operands
             if value in self.layouts.free:
                 position = source_coordinates(op, value, context.coordinates(layout))
-                return Fragment(dtype, shape, layout, np.broadcast_to(self._evaluate(value, position), layout.registers))
+                return Fragment(
+                    dtype, shape, layout, np.broadcast_to(self._evaluate(value, position), layout.registers)
+                )
             source = min(self.defined[value], key=lambda made: made.layout != wanted[0])
             return moves.move(context, source, shape, layout, lambda position: source_coordinates(op, value, position))
         inputs = [self.fragment(value, own) for value, own in zip(op.operands, wanted) if own is not None]
@@ -201,7 +203,9 @@ class KernelEmitter:
         if attrs["order"] in ("release", "acq_rel"):
             self.builder.create("gpu.barrier")
             self.builder.create("fly.fence", scope=attrs["scope"])
-        once = memory.Places(places.memory, places.offsets, each(Reg.__and__, places.masks, context.is_first_replica(layout)))
+        once = memory.Places(
+            places.memory, places.offsets, each(Reg.__and__, places.masks, context.is_first_replica(layout))
+        )
         found = memory.atomic(context, once, values, site, kind=attrs["kind"], scope=attrs["scope"])
         if attrs["order"] in ("acquire", "acq_rel"):
             self.builder.create("fly.fence", scope=attrs["scope"])

@@ -121,10 +121,14 @@ class _Product:
         if plan.fold:
             held = Layout((plan.fold,)).coordinate(0, context.thread, fold_register)
             useful = context.scalars.equal(held, Affine(step % extent(plan.fold)))
-            return total if useful.constant == 0 else useful.select(value if total.constant == 0 else total + value, total)
+            return (
+                total if useful.constant == 0 else useful.select(value if total.constant == 0 else total + value, total)
+            )
         factors = []
         for side, scale in plan.scales.items():
             if not scale.on_operand:
                 element = self._scale(side, (*batch, (row, column)[side]), step * plan.run)
-                factors.append(element if isinstance(element, Reg) else widen(context, element, self.scale_dtypes[side]))
+                factors.append(
+                    element if isinstance(element, Reg) else widen(context, element, self.scale_dtypes[side])
+                )
         return (value * factors[0] if len(factors) == 2 else value).call("llvm.intr.fma", factors[-1], total)

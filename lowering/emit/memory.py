@@ -94,7 +94,9 @@ def load(context: Context, places: Places, shape: Sequence[int], site: int, cach
         size = max(len(members) * dtype.bits // 8, 1)
         operands, attrs = places.address(context, offset)
         types = ["i32"] * max(size // 4, 1)
-        words = context.builder.effect("fly.load", [*operands, mask], types, bytes=size, cache=cache, site=site, **attrs)
+        words = context.builder.effect(
+            "fly.load", [*operands, mask], types, bytes=size, cache=cache, site=site, **attrs
+        )
         if len(members) * dtype.bits < 8:
             words = [words[0] >> scalars.integer(offset % 2 * dtype.bits)]
         for element, registers in zip(scalars.unpack(words, dtype, len(members)), members):

@@ -49,7 +49,9 @@ def move(
         lowest = np.where(matters_flat, flat, source.elements.size).min(0)
         uniform = lowest >= np.where(matters_flat, flat, 0).max(0)
         choices = [
-            [lowest[r]][: int(lowest[r] < source.elements.size)] if uniform[r] else np.unique(flat[matters_flat[:, r], r])
+            [lowest[r]][: int(lowest[r] < source.elements.size)]
+            if uniform[r]
+            else np.unique(flat[matters_flat[:, r], r])
             for r in range(flat.shape[1])
         ]
         if sum(map(len, choices)) <= max(8, 2 * len(choices)):
@@ -59,7 +61,9 @@ def move(
 
 
 def _numeric_coordinates(layout: Layout, threads: Any) -> list[Any]:
-    return [layout.coordinate(axis, threads, index) for axis, index in enumerate(np.indices(layout.registers, sparse=True))]
+    return [
+        layout.coordinate(axis, threads, index) for axis, index in enumerate(np.indices(layout.registers, sparse=True))
+    ]
 
 
 def _linear(position: Sequence[Any], shape: Sequence[int]) -> Any:
@@ -84,7 +88,9 @@ def _within_wave(
         result = arbitrary
         for index, option in enumerate(options):
             element = held[option] if local else _shuffle(context, held[option], dtype, lane)
-            result = scalars.select(scalars.equal(number, Affine(int(option))), element, result, dtype) if index else element
+            result = (
+                scalars.select(scalars.equal(number, Affine(int(option))), element, result, dtype) if index else element
+            )
         moved.append(result)
     return array(moved, layout.registers)
 

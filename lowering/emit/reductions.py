@@ -44,7 +44,9 @@ def reduce(context: Context, source: Fragment, axis: int, kind: str) -> Fragment
     factors = split_at_wave(source.layout.axes[axis], wave)
     lanes = tuple(factor for factor in factors if 0 < factor.stride < wave)
     waves = tuple(factor for factor in factors if factor.stride >= wave)
-    held = np.moveaxis(context.without_overhang(source, axis, scalars.constant(_identity(kind, dtype), dtype)), axis, -1)
+    held = np.moveaxis(
+        context.without_overhang(source, axis, scalars.constant(_identity(kind, dtype), dtype)), axis, -1
+    )
     rows = (_reduce_in_wave(context, list(row), dtype, kind, lanes) for row in held.reshape(-1, held.shape[-1]))
     partial = Fragment(
         dtype,
@@ -86,7 +88,9 @@ def _count(context: Context, flag: Reg, distances: Sequence[int]) -> Reg:
     varying = sum(distances)
     if varying != context.wave - 1:
         first = context.scalars.integer(context.thread % context.wave) & ~varying
-        votes = votes >> first.resize(votes.bits) & sum(1 << lane for lane in range(context.wave) if not lane & ~varying)
+        votes = votes >> first.resize(votes.bits) & sum(
+            1 << lane for lane in range(context.wave) if not lane & ~varying
+        )
     return votes.call("llvm.intr.ctpop")
 
 

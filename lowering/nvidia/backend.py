@@ -32,7 +32,9 @@ def kernel_attributes(program: ThreadProgram, target: Target) -> dict[str, Any]:
     return attributes
 
 
-def _assembly(text: str, constraints: str, operands: Sequence[Any], types: Sequence[Any], memory: bool = False) -> list[Any]:
+def _assembly(
+    text: str, constraints: str, operands: Sequence[Any], types: Sequence[Any], memory: bool = False
+) -> list[Any]:
     """Never for instructions that lanes execute together: only intrinsics tell LLVM not to split those."""
     result = llvm.StructType.get_literal(list(types)) if len(types) > 1 else types[0] if types else None
     constraints = ",".join(filter(None, [constraints, "~{memory}" * memory]))
@@ -114,15 +116,21 @@ EXPANSIONS: dict[str, Expansion] = {
     "fly.log2": _approximation("lg2"),
     "fly.rcp": _approximation("rcp"),
     "fly.rsqrt": _approximation("rsqrt"),
-    "fly.permute_bytes": lambda op: intrinsic("llvm.nvvm.prmt", [*op.operands, constant(op.attrs["selector"])], integer(32)),
-    "fly.ballot": lambda op: intrinsic("llvm.nvvm.vote.ballot.sync", [constant(_EVERY_LANE), *op.operands], integer(32)),
+    "fly.permute_bytes": lambda op: intrinsic(
+        "llvm.nvvm.prmt", [*op.operands, constant(op.attrs["selector"])], integer(32)
+    ),
+    "fly.ballot": lambda op: intrinsic(
+        "llvm.nvvm.vote.ballot.sync", [constant(_EVERY_LANE), *op.operands], integer(32)
+    ),
     "nv.shfl": lambda op: intrinsic(
         f"llvm.nvvm.shfl.sync.{op.attrs['mode']}.i32", [constant(_EVERY_LANE), *op.operands, constant(31)], integer(32)
     ),
     "nv.redux": lambda op: intrinsic(
         f"llvm.nvvm.redux.sync.{op.attrs['kind']}", [*op.operands, constant(_EVERY_LANE)], integer(32)
     ),
-    "nv.lop3": lambda op: _assembly(f"lop3.b32 $0, $1, $2, $3, {op.attrs['table']};", "=r,r,r,r", op.operands, op.types),
+    "nv.lop3": lambda op: _assembly(
+        f"lop3.b32 $0, $1, $2, $3, {op.attrs['table']};", "=r,r,r,r", op.operands, op.types
+    ),
     "nv.cvt.satfinite": lambda op: llvm.zext(
         integer(32),
         *_assembly(f"cvt.rn.satfinite.{op.attrs['format']}x2.f32 $0, $1, $2;", "=h,f,f", op.operands, [integer(16)]),

@@ -63,7 +63,9 @@ class CudaDriver:
         if status:
             text = c_char_p()
             self._cuda.cuGetErrorString(status, byref(text))
-            raise ToolchainError(f"{what} failed with CUDA error {status}: {(text.value or b'unknown').decode()}{detail}")
+            raise ToolchainError(
+                f"{what} failed with CUDA error {status}: {(text.value or b'unknown').decode()}{detail}"
+            )
 
     def _attribute(self, attribute: int) -> int:
         value = c_int()
@@ -118,7 +120,9 @@ class CudaDriver:
             try:
                 config, reference, data, extra = frame = idle.pop()
             except IndexError:
-                config = _Config(grid, (program.threads, 1, 1), program.shared_bytes, None, overlap, program.dependent_launch)
+                config = _Config(
+                    grid, (program.threads, 1, 1), program.shared_bytes, None, overlap, program.dependent_launch
+                )
                 config, reference, data, extra = frame = (config, byref(config), *parameters.allocate(_END_OF_EXTRA))
             pack(data, 0, *values)
             config.stream = current_stream(index)

@@ -43,7 +43,9 @@ class HipDriver:
 
     def _check(self, what: str, status: int) -> None:
         if status:
-            raise ToolchainError(f"{what} failed with HIP error {status}: {self._hip.hipGetErrorString(status).decode()}")
+            raise ToolchainError(
+                f"{what} failed with HIP error {status}: {self._hip.hipGetErrorString(status).decode()}"
+            )
 
     def identity(self) -> str:
         return assembler.identity()
@@ -56,7 +58,9 @@ class HipDriver:
         self._binaries.append(binary)
         with torch.cuda.device(self._index):
             self._check("hipModuleLoadData", self._hip.hipModuleLoadData(byref(module), binary))
-            self._check("hipModuleGetFunction", self._hip.hipModuleGetFunction(byref(function), module, program.symbol.encode()))
+            self._check(
+                "hipModuleGetFunction", self._hip.hipModuleGetFunction(byref(function), module, program.symbol.encode())
+            )
         return function
 
     def launcher(

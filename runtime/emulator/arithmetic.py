@@ -90,10 +90,18 @@ def _converted(op: Instruction, x: Lanes) -> Lanes:
 
 _PLAIN: dict[str, Callable[..., Any]] = {
     **{f"arith.{name}{kind}": getattr(operator, name) for name in ("add", "sub", "mul") for kind in "if"},
-    **{"arith.andi": operator.and_, "arith.ori": operator.or_, "arith.xori": operator.xor},
-    **{"arith.shli": operator.lshift, "arith.shrui": operator.rshift, "arith.divui": operator.floordiv},
-    **{"arith.minui": np.minimum, "arith.maxui": np.maximum, "arith.select": np.where},
-    **{"arith.divf": operator.truediv, "arith.negf": operator.neg, "llvm.intr.fma": fma},
+    "arith.andi": operator.and_,
+    "arith.ori": operator.or_,
+    "arith.xori": operator.xor,
+    "arith.shli": operator.lshift,
+    "arith.shrui": operator.rshift,
+    "arith.divui": operator.floordiv,
+    "arith.minui": np.minimum,
+    "arith.maxui": np.maximum,
+    "arith.select": np.where,
+    "arith.divf": operator.truediv,
+    "arith.negf": operator.neg,
+    "llvm.intr.fma": fma,
     **{f"llvm.intr.{name}": getattr(np, name) for name in ("fabs", "sqrt", "floor", "ceil", "trunc")},
     "llvm.intr.roundeven": np.rint,
 }
@@ -107,7 +115,9 @@ MODELS: dict[str, Model] = {
     "arith.minimumf": lambda op, a, b: extreme(np.minimum, a, b),
     "arith.maximumf": lambda op, a, b: extreme(np.maximum, a, b),
     "arith.cmpi": _compare_integers,
-    "arith.cmpf": lambda op, a, b: {1: np.equal, 4: np.less, 5: np.less_equal, 13: np.not_equal}[op.attrs["predicate"]](a, b),
+    "arith.cmpf": lambda op, a, b: {1: np.equal, 4: np.less, 5: np.less_equal, 13: np.not_equal}[op.attrs["predicate"]](
+        a, b
+    ),
     "arith.extui": _converted,
     "arith.uitofp": _converted,
     "arith.extsi": lambda op, x: _converted(op, signed(x)),

@@ -46,7 +46,9 @@ class Emulator:
             size = max(tensor.size for tensor in aliases.values()) + 16
             races = self.detector(size, [op for op in self.accesses if op.operands[0] in aliases])
             values.update({number: Pointer.to_host(*tensor, races) for number, tensor in aliases.items()})
-        at_once = min(_THREADS_AT_ONCE // self.program.threads, _SHARED_BYTES_AT_ONCE // (self.program.shared_bytes + 1))
+        at_once = min(
+            _THREADS_AT_ONCE // self.program.threads, _SHARED_BYTES_AT_ONCE // (self.program.shared_bytes + 1)
+        )
         with np.errstate(all="ignore"):
             for first in range(0, math.prod(grid), at_once):
                 blocks = np.arange(first, min(first + at_once, math.prod(grid)))
@@ -69,7 +71,9 @@ class _Blocks:
         self.shared_bytes = emulator.program.shared_bytes
         self.shared = np.zeros(len(blocks) * self.shared_bytes, np.uint8)
         self.written = np.zeros(len(self.shared), bool)
-        self.shared_races = emulator.detector(len(self.shared), [a for a in emulator.accesses if a.operands[0] not in values])
+        self.shared_races = emulator.detector(
+            len(self.shared), [a for a in emulator.accesses if a.operands[0] not in values]
+        )
         self.handlers: dict[str, Callable[..., Any]] = {
             **_MODELS,
             **dict.fromkeys(_WAVE_MODELS, self._across_wave),
@@ -121,7 +125,9 @@ class _Blocks:
                 self.active = outer
                 return state
             after = self.run(op.regions[1], state)
-            state = after if self.active is outer else [np.where(self.active, new, old) for new, old in zip(after, state)]
+            state = (
+                after if self.active is outer else [np.where(self.active, new, old) for new, old in zip(after, state)]
+            )
 
     def _barrier(self, op: Instruction) -> list[Any]:
         arrived = self.active.any(1, keepdims=True)
@@ -143,7 +149,9 @@ class _Blocks:
 
     def _check_overflow(self, op: Instruction, overflowed: Lanes) -> list[Any]:
         if np.any(overflowed & self.active):
-            message = f"this index overflowed {op.attrs['dtype']} while it was computed: widen it first with .to(fly.i64)"
+            message = (
+                f"this index overflowed {op.attrs['dtype']} while it was computed: widen it first with .to(fly.i64)"
+            )
             self._fail(op, overflowed & self.active, message)
         return []
 
@@ -167,13 +175,19 @@ class _Blocks:
         if pointer.block_stride:
             positions = positions + np.arange(self.shape[0])[:, None] * pointer.block_stride
         uniform = is_load and not pointer.races and not pointer.block_stride
-        enabled = np.broadcast_to(enabled, np.broadcast_shapes(enabled.shape, positions.shape) if uniform else self.shape)
+        enabled = np.broadcast_to(
+            enabled, np.broadcast_shapes(enabled.shape, positions.shape) if uniform else self.shape
+        )
         positions = _chosen(positions, enabled)
         if pointer.races:
             writer = None if is_load else op.attrs["site"] if op.name == "fly.store" else _ANY_ATOMIC
             threads, phases = _chosen(np.arange(self.shape[1])[None], enabled), _chosen(self.phases, enabled)
             if other := pointer.races.check(positions, size, threads, phases, writer):
-                self._fail(op, enabled, f"a race: this {verb} {pointer.name} that another thread {other} since the last barrier")
+                self._fail(
+                    op,
+                    enabled,
+                    f"a race: this {verb} {pointer.name} that another thread {other} since the last barrier",
+                )
         if pointer.written is not None:
             flags = pointer.written.reshape(-1, size)
             if op.name != "fly.store" and not np.all(known := flags[positions // size].all(1)):
