@@ -24,7 +24,7 @@ lint: $(VENV)/.installed
 	cp -rs $(CURDIR)/lowering $(CURDIR)/runtime $(TREE)/flydsl/
 	cp -rs $(CURDIR)/kernels_src $(TREE)/flydsl/kernels
 	cd $(TREE) && $(BIN)/mypy --config-file $(CURDIR)/pyproject.toml --cache-dir $(CURDIR)/.mypy_cache flydsl
-	cd $(TREE) && $(BIN)/lint-imports --config $(CURDIR)/pyproject.toml --no-cache
+	cd $(TREE) && $(BIN)/lint-imports --no-cache $(CURDIR)/pyproject.toml
 
 $(VENV)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)

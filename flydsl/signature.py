@@ -1,4 +1,4 @@
-"""An op's signature, such as `(x: f16|bf16[M, D], mut count: i32[1]?, eps: float = 1e-5) -> (y: x.dtype[M, D // 2])`."""
+"""An op's signature, as in `(x: f16|bf16[M, D], mut count: i32[1]?, eps: float = 1e-5) -> (y: x.dtype[M, D // 2])`."""
 
 from __future__ import annotations
 

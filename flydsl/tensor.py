@@ -157,7 +157,7 @@ def _dense_strides(sizes: Sequence[int]) -> list[int]:
 
 
 def _integer(number: Size) -> Size:
-    if not natural_dtype(number).is_integer or getattr(number, "shape", ()):
+    if not natural_dtype(number).is_integer or (isinstance(number, Tile) and number.shape):
         raise CompileError(f"sizes, strides and offsets must be integer scalars, not {number!r}")
     return number.to(dtypes.i64) if isinstance(number, Tile) else int(number)
 

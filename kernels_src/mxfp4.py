@@ -89,7 +89,7 @@ def mxfp4_dequantize(values: torch.Tensor, scales: torch.Tensor, dtype: torch.dt
     *leading, size = values.shape
     if size % 16 or scales.shape not in ((*leading, size // 16), (values.shape[:-1].numel(), size // 16)):
         raise ValueError(
-            f"values of shape {tuple(values.shape)} need one scale for every 16 bytes of a row, got {tuple(scales.shape)}"
+            f"values of shape {tuple(values.shape)} need a scale for each 16 bytes of a row, got {tuple(scales.shape)}"
         )
     out = torch.empty(scales.numel(), GROUP, dtype=dtype, device=values.device)
     _dequantize_op(values.view(-1, 16), scales.view(-1), out)

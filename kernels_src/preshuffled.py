@@ -1,4 +1,4 @@
-"""aiter's preshuffled layouts, as views that are indexed like the plain tensors. `docs/operators.md` has the formulas."""
+"""aiter's preshuffled layouts, as views indexed like the plain tensors. `docs/operators.md` has the formulas."""
 
 from __future__ import annotations
 

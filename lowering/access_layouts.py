@@ -22,7 +22,7 @@ def prime_factors(number: int) -> Iterator[int]:
 
 
 def spread(shape: Shape, threads: int, runs: Shape, distance: Callable[[int, int], float]) -> Layout:
-    """Starts with `runs` in registers, and gives each digit of the thread's number to the axis with the nearest step."""
+    """Starts with `runs` in registers, and gives each digit of a thread's number to the axis of the least step."""
     axes = [[Factor(run)] for run in runs]
     stride = 1
     for prime in prime_factors(threads):

@@ -20,7 +20,7 @@ _serials = itertools.count()
 
 
 class Atom:
-    """A leaf ("opaque", or "field": some bits of a word), or a function of other Affines ("mul", "div", "mod", "wrap")."""
+    """A leaf ("opaque", or "field": some bits of a word), or a function of Affines ("mul", "div", "mod", "wrap")."""
 
     __slots__ = ("arguments", "depth", "derived", "divisor", "high", "kind", "low", "serial")
 

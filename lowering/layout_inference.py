@@ -95,8 +95,9 @@ class Layouts:
                 node.layout = node.op.attrs["layout"]
                 if not node.op.attrs["layout"].suits(self.threads, self.target.wave):
                     raise CompileError(
-                        f"the layout {node.layout} does not suit {self.threads} threads in waves of {self.target.wave}: "
-                        "its thread factors must be distinct digits of a thread's number, and powers of two within a wave",
+                        f"the layout {node.layout} does not suit {self.threads} threads in waves of "
+                        f"{self.target.wave}: its thread factors must be distinct digits of a thread's number, and "
+                        "powers of two within a wave",
                         node.op.location,
                     )
         for node in sorted((node for node in nodes if node.layout), key=lambda node: node.op.name == "dot"):
@@ -198,7 +199,8 @@ class Layouts:
     def _record(self, nodes: list[_Node]) -> None:
         """What is small and repeatable is made in each layout that its users want, instead of being converted."""
         demands: dict[Value, dict[Layout | None, None]] = defaultdict(dict)
-        for node in sorted(reversed(nodes), key=lambda node: not node.op.blocks):
+        carried_last = sorted(nodes, key=lambda node: bool(node.op.blocks))
+        for node in reversed(carried_last):
             assert node.layout is not None
             if (held := math.prod(self.given(node.op, node.layout).registers)) > _MAX_REGISTERS:
                 raise CompileError(

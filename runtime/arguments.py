@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 import numbers
 import operator
-from collections.abc import Hashable, Mapping
+from collections.abc import Mapping
 from typing import Annotated, Any, Literal, TypeVar
 
 import numpy as np
@@ -39,7 +39,7 @@ def role_of(parameter: inspect.Parameter) -> Role:
     return roles.get(plain.rpartition(".")[2], "any")
 
 
-def identity(value: Any) -> Hashable:
+def identity(value: Any) -> Any:
     """Equal for values that trace alike."""
     if isinstance(value, list | tuple):
         return type(value), *map(identity, value)

@@ -42,7 +42,7 @@ class Kernel:
     def __init__(self, source: Source, options: Options) -> None:
         _check_options(options)
         self._source, self._options = source, options
-        functools.update_wrapper(self, source.function, updated=())  # type: ignore[arg-type]
+        functools.update_wrapper(self, source.function, updated=())
         self._name = source.function.__name__
         self._signature = inspect.signature(source.function)
         if any(p.kind in (p.VAR_POSITIONAL, p.VAR_KEYWORD) for p in self._signature.parameters.values()):
@@ -135,7 +135,8 @@ class Kernel:
     def _novelty(self, kinds: Mapping[str, Kind], target: Target) -> str:
         earlier = [known.kinds for known in self._specialisations.values() if known.compiled.target == target.name]
         changes = [[name for name, kind in kinds.items() if kind != other[name]] for other in earlier]
-        return f"a new specialisation of {', '.join(min(changes, key=len))}" if earlier else "it was not in the cache"
+        fewest = min(changes, key=len, default=[])
+        return f"a new specialisation of {', '.join(fewest)}" if earlier else "it was not in the cache"
 
 
 def _check_options(options: Options) -> None:

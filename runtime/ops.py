@@ -105,7 +105,8 @@ class _Op:
         wanted = f"[{', '.join(map(describe, parameter.shape))}]"
         known = ", ".join(f"{name} = {sizes[name]}" for name in sizes if re.search(rf"\b{name}\b", wanted))
         unit = " in FP4 elements, two to a byte" if tensor.dtype is torch.float4_e2m1fn_x2 else ""
-        return f"{self.name}: {parameter.name} must have shape {wanted}{f' with {known}' * bool(known)}, got {_in_elements(tensor)}{unit}"
+        wanted += f" with {known}" if known else ""
+        return f"{self.name}: {parameter.name} must have shape {wanted}, got {_in_elements(tensor)}{unit}"
 
     def _output(self, parameter: Parameter, values: dict[str, Any], sizes: dict[str, Any]) -> _Output:
         dtype = values[parameter.like].dtype if parameter.like else _torch_dtype(parameter.dtypes[0])
@@ -137,7 +138,7 @@ def _register(definition: _Op) -> Callable[..., Any]:
     namespace, name = definition.name.split("::")
     if definition.name in _libraries:  # defined again, as when a notebook's cell is run twice
         _libraries[definition.name]._destroy()  # type: ignore[no-untyped-call]
-    library = _libraries[definition.name] = torch.library.Library(namespace, "FRAGMENT")
+    library = _libraries[definition.name] = torch.library.Library(namespace, "FRAGMENT")  # type: ignore[no-untyped-call]
     library.define(name + definition.schema(), tags=(torch.Tag.pt2_compliant_tag,))  # type: ignore[no-untyped-call]
     library.impl(name, definition.run, "CompositeExplicitAutograd")  # type: ignore[no-untyped-call]
     torch.library.register_fake(definition.name, definition.fake, lib=library)

@@ -12,7 +12,8 @@ from harness import python
 ROOT = Path(__file__).parent.parent
 SCRIPT = """
     import torch, flydsl, flydsl.kernels, flydsl.lowering.pipeline, flydsl.runtime.drivers.hip, sys
-    ids = flydsl.kernels.kimi_k3_b1_route_sort(torch.arange(896.0)[None] / 999, torch.zeros(896).bfloat16(), model_dim=2)[1]
+    logits, bias = torch.arange(896.0)[None] / 999, torch.zeros(896).bfloat16()
+    ids = flydsl.kernels.kimi_k3_b1_route_sort(logits, bias, model_dim=2)[1]
     modules = [module for name, module in sys.modules.items() if name.startswith("flydsl")]
     print(ids[0, 0].item(), all("installed" in module.__file__ for module in modules))
 """

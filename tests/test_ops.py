@@ -17,7 +17,8 @@ def gated_kernel(x, bias, calls, out, scale: float):
 
 @fly.op(
     "tests::gated",
-    "(x: f32|bf16[M, 2 * D], mut calls: i32[1], D: int, bias: f32[D]? = None, scale: float = 1.0) -> (out: x.dtype[M, D])",
+    "(x: f32|bf16[M, 2 * D], mut calls: i32[1], D: int, bias: f32[D]? = None, scale: float = 1.0)"
+    " -> (out: x.dtype[M, D])",
 )
 def gated(x, calls, D, bias, scale, out):
     """Multiplies the halves of each row."""

@@ -194,7 +194,7 @@ def where(condition: Operand, a: Operand, b: Operand) -> Tile:
 
 
 @overload
-def cdiv(a: int, b: int) -> int: ...
+def cdiv(a: int, b: int) -> int: ...  # type: ignore[overload-overlap]
 @overload
 def cdiv(a: Operand, b: Operand) -> Tile: ...
 def cdiv(a: Any, b: Any) -> Any:

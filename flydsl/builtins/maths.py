@@ -78,7 +78,7 @@ def rsqrt(x: Tile) -> Tile:
 
 
 def _logarithm(x: Tile, combine: Callable[[Tile, Tile], Tile]) -> Tile:
-    """Writes x as 2^n * m with m near 1, where the hardware's log2 has no relative accuracy, and combines n and ln m."""
+    """Writes x as 2^n * m with m near 1, where the hardware's log2 is inaccurate, and combines n and ln m."""
     normal, tiny = _normalised(x)
     exponent = normal.view(i32) - 0x3F3504F3 >> 23  # the bits of sqrt(1/2)
     f = (normal.view(i32) - (exponent << 23)).view(f32) - 1.0

@@ -1,4 +1,4 @@
-"""What rewritten control flow calls. Compile-time conditions run as Python; run-time ones become `if` and `loop` ops."""
+"""What rewritten control flow calls. Compile-time conditions run as Python; run-time ones become ops."""
 
 from __future__ import annotations
 
@@ -184,7 +184,7 @@ def _range(*bounds: Any) -> _Range:
     if not 1 <= len(bounds) <= 3:
         raise CompileError(f"range takes 1 to 3 arguments, not {len(bounds)}")
     for bound in bounds:
-        if not natural_dtype(bound).is_integer or getattr(bound, "shape", ()):
+        if not natural_dtype(bound).is_integer or (isinstance(bound, Tile) and bound.shape):
             raise CompileError(f"the bounds of range must be integer scalars, not {bound!r}")
     wide = [bound.to(dtypes.i64) if isinstance(bound, Tile) else int(bound) for bound in bounds]
     if len(wide) == 3 and not isinstance(wide[2], Tile) and wide[2] == 0:

@@ -63,7 +63,7 @@ def trace(source: Source, kinds: Mapping[str, Kind], options: Options) -> Progra
     try:
         with builder.activate():
             arguments = {name: _stand_in(program, name, kind) for name, kind in kinds.items()}
-            bound = inspect.BoundArguments(inspect.signature(source.function), arguments)  # type: ignore[arg-type]
+            bound = inspect.BoundArguments(inspect.signature(source.function), arguments)
             if source.rewritten(*bound.args, **bound.kwargs) is not None:
                 raise CompileError("a kernel cannot return a value: store its results in a tensor argument")
     except Exception as error:

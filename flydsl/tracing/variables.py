@@ -42,8 +42,9 @@ def _table(value: Any) -> Any:
     """The list or dict that holds a mutable container's items, or None."""
     if isinstance(value, list | dict):
         return value
-    plain = isinstance(value, types.SimpleNamespace) or type(value).__new__ is object.__new__
-    foreign = builder.is_compiler_module(type(value).__module__) or type(value).__module__.startswith("torch")
+    kind: Any = type(value)
+    plain = isinstance(value, types.SimpleNamespace) or kind.__new__ is object.__new__
+    foreign = builder.is_compiler_module(kind.__module__) or kind.__module__.startswith("torch")
     return getattr(value, "__dict__", None) if plain and not foreign else None
 
 
@@ -201,7 +202,8 @@ def rebuild(form: Form, values: Iterator[Value]) -> Any:
         return Tile(next(values))
     if isinstance(form, Kept):
         return form.value
-    kind, parts = type(form.example), {key: rebuild(part, values) for key, part in form.parts.items()}
+    kind: Any = type(form.example)
+    parts = {key: rebuild(part, values) for key, part in form.parts.items()}
     if isinstance(form.example, list | tuple):
         return getattr(kind, "_make", kind)(parts.values())
     made = kind.__new__(kind)

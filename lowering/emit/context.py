@@ -18,7 +18,7 @@ from flydsl.lowering.emit.ordering import Ordering
 from flydsl.lowering.emit.scalars import Element, Scalars, symbol
 from flydsl.lowering.target import Target
 
-Elements = NDArray[np.object_]
+Elements = NDArray[Any]  # of objects
 
 
 class Primitives(Protocol):
@@ -72,7 +72,7 @@ class Fragment:
     def refilled(self, items: Sequence[Element], dtype: DType) -> Fragment:
         """The same arrangement of other elements, which are given in packing order."""
         elements = np.empty(self.layout.registers, object)
-        (np.moveaxis(elements, self.packing_axis, -1) if self.shape else elements).flat = array(items, [len(items)])
+        (np.moveaxis(elements, self.packing_axis, -1) if self.shape else elements).flat[:] = array(items, [len(items)])
         return Fragment(dtype, self.shape, self.layout, elements)
 
 

@@ -105,8 +105,8 @@ def _implied(emitter: KernelEmitter, condition: Value, truth: bool, depth: int) 
     elif op.name == "xor" and emitter.scalar(op.operands[1]).constant == 1:
         follows = [(op.operands[0], not truth)]
     elif op.name == "select":  # `a and b`, or a flag that a branch sets: one arm may be ruled out
-        test, *arms = op.operands
-        for taken, arm, other in ((True, *arms), (False, *reversed(arms))):
+        test, then, otherwise = op.operands
+        for taken, arm, other in ((True, then, otherwise), (False, otherwise, then)):
             if (taken if arm is test else emitter.scalar(arm).constant) == (not truth):
                 follows = [(test, not taken), (other, truth)]
     for value, known in follows:

@@ -113,7 +113,7 @@ class KernelEmitter:
         if op.name == "constant":
             return self.context.scalars.constant(attrs["value"], op.result.dtype)
         if op.name == "parameter":
-            reg = self.parameters[attrs["slot"]]
+            reg: Reg = self.parameters[attrs["slot"]]
             if op.result.dtype is dtypes.bool:
                 return reg.compare("ne", 0)
             return reg if reg.type == "f32" else symbol(reg, attrs["limits"][0], attrs["limits"][1], attrs["divisor"])

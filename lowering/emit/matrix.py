@@ -64,7 +64,8 @@ class _Product:
             regs, scaled = [], side in self.scales and self.plan.scales[side].on_operand
             for index, word in enumerate(context.scalars.pack(elements, dtype)):
                 scale = self._scale(side, row, step * length + index * FP4_WORD) if scaled else None
-                regs += context.primitives.decode_fp4(word, scale and context.scalars.register(scale, dtypes.e8m0))
+                code = None if scale is None else context.scalars.register(scale, dtypes.e8m0)
+                regs += context.primitives.decode_fp4(word, code)
         else:
             if any(self.decodes):
                 order = context.primitives.fp4_order

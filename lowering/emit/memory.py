@@ -111,7 +111,7 @@ def store(context: Context, places: Places, values: Elements, site: int, writer:
     for vector in places.vectors(values.shape):
         if len(vector.members) * dtype.bits < 8:
             raise CompileError(
-                f"a store of {dtype} must cover whole bytes: it must start at an even index and take consecutive elements"
+                f"a store of {dtype} must cover whole bytes: take consecutive elements from an even index"
             )
         by_mask.setdefault(vector.mask, []).append(vector)
 

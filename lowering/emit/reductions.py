@@ -73,9 +73,9 @@ def _reduce_in_wave(context: Context, row: list[Reg | Affine], dtype: DType, kin
     if counting and len(distances) > 1 and len(row) <= _MAX_BALLOTS:
         return _tree(kind, dtype, [_count(context, reg.compare("ne", 0), distances).resize(reg.bits) for reg in regs])
     total = _tree(kind, dtype, regs)
-    if extent(lanes) == context.wave and total.type == "i32":
-        if whole := primitives.reduce_wave(kind, total, dtype.kind == "int"):
-            return whole
+    spans_wave = extent(lanes) == context.wave and total.type == "i32"
+    if spans_wave and (whole := primitives.reduce_wave(kind, total, dtype.kind == "int")):
+        return whole
     for distance in distances:
         other = context.across_lanes(total, functools.partial(primitives.butterfly, distance=distance))
         total = combine(kind, dtype, total, other)

@@ -77,7 +77,8 @@ def _atomic(op: Primitive) -> Any:
     data = [llvm.trunc(integer(16), value, 0) if size == 2 else value for value in op.operands[2:]]
     space, pointer = ("shared", 32) if op.is_shared else ("global", 64)
     arguments = "".join(f", ${index + 2}" for index in range(len(data)))
-    text = f"atom.relaxed.{_SCOPES[op.attrs['scope']]}.{space}.{kind.replace('exchange', 'exch')}.{suffix} $0, [$1]{arguments};"
+    update = f"{kind.replace('exchange', 'exch')}.{suffix}"
+    text = f"atom.relaxed.{_SCOPES[op.attrs['scope']]}.{space}.{update} $0, [$1]{arguments};"
     letters = ["hrl"[bits // 32] for bits in (8 * size, pointer, *[8 * size] * len(data))]
     operands = [llvm.ptrtoint(integer(pointer), op.address()), *data]
     (old,) = _assembly(text, "=" + ",".join(letters), operands, [data[0].type], memory=True)

@@ -53,5 +53,5 @@ class Driver(Protocol):
 
 
 def torch_hooks() -> tuple[Callable[[], int], Callable[[int], int]]:
-    """The current device and its current stream, as torch's own compiler reads them: the public way takes microseconds."""
+    """The current device and its current stream, as torch's compiler reads them: the public way is slow."""
     return torch._C._cuda_getDevice, torch._C._cuda_getCurrentRawStream

@@ -14,6 +14,7 @@ from flydsl.runtime.emulator.program import Instruction, Lanes
 Model = Callable[..., Any]  # takes the instruction, then its operands
 
 HALVES = {"f16": np.float16, "bf16": ml_dtypes.bfloat16}
+_FLOAT_PREDICATES = {1: operator.eq, 4: operator.lt, 5: operator.le, 13: operator.ne}
 
 
 def signed(x: Lanes) -> Lanes:
@@ -33,7 +34,7 @@ def pack_halves(low: Lanes, high: Lanes, dtype: str) -> Lanes:
     return packed
 
 
-def extreme(pick: Any, a: Lanes, b: Lanes) -> Lanes:
+def extreme(pick: Any, a: Lanes, b: Lanes) -> Any:
     """IEEE 754's minimum or maximum: NaN wins, and -0.0 is below 0.0."""
     zeros = (operator.or_ if pick is np.minimum else operator.and_)(a.view(np.uint32), b.view(np.uint32))
     return np.where(a == b, zeros.view(np.float32), pick(a, b))
@@ -63,7 +64,7 @@ def _compare_integers(op: Instruction, a: Lanes, b: Lanes) -> Any:
     return getattr(operator, name[-2:])(*((signed(a), signed(b)) if name[0] == "s" else (a, b)))
 
 
-def _to_integer(op: Instruction, x: Lanes) -> Lanes:
+def _to_integer(op: Instruction, x: Lanes) -> Any:
     kind = np.dtype(f"{'i' if op.attrs['signed'] else 'u'}{np.dtype(op.types[0]).itemsize}")
     limits, whole = np.iinfo(kind), np.trunc(np.nan_to_num(x.astype(np.float64)))
     inside = np.where((whole > limits.min) & (whole < float(limits.max + 1)), whole, 0).astype(kind)
@@ -115,9 +116,7 @@ MODELS: dict[str, Model] = {
     "arith.minimumf": lambda op, a, b: extreme(np.minimum, a, b),
     "arith.maximumf": lambda op, a, b: extreme(np.maximum, a, b),
     "arith.cmpi": _compare_integers,
-    "arith.cmpf": lambda op, a, b: {1: np.equal, 4: np.less, 5: np.less_equal, 13: np.not_equal}[op.attrs["predicate"]](
-        a, b
-    ),
+    "arith.cmpf": lambda op, a, b: _FLOAT_PREDICATES[op.attrs["predicate"]](a, b),
     "arith.extui": _converted,
     "arith.uitofp": _converted,
     "arith.extsi": lambda op, x: _converted(op, signed(x)),

@@ -30,7 +30,7 @@ class Pointer:
     def to_host(name: str, address: int, size: int, races: RaceDetector | None) -> Pointer:
         start = address % 16
         raw = (ctypes.c_uint8 * (-(-(start + size) // 16) * 16)).from_address(address - start)
-        return Pointer(name, np.frombuffer(raw, np.uint8), start, size, races)
+        return Pointer(name, np.frombuffer(memoryview(raw), np.uint8), start, size, races)
 
     def _units(self, size: int) -> Lanes:
         return self.data.view(f"u{min(size, 4)}").reshape(-1, max(size // 4, 1))

@@ -31,8 +31,7 @@ def _lop3(op: Instruction, a: Lanes, b: Lanes, c: Lanes) -> Any:
 
 
 def _to_fp8_pair(op: Instruction, upper: Lanes, lower: Lanes) -> Any:
-    kind = {"e4m3": ml_dtypes.float8_e4m3fn, "e5m2": ml_dtypes.float8_e5m2}[op.attrs["format"]]
-    largest = float(ml_dtypes.finfo(kind).max)
+    kind, largest = {"e4m3": (ml_dtypes.float8_e4m3fn, 448), "e5m2": (ml_dtypes.float8_e5m2, 57344)}[op.attrs["format"]]
     high, low = (
         np.where(np.isnan(x), 0x7F, np.clip(x, -largest, largest).astype(kind).view(np.uint8)).astype(np.uint32)
         for x in (upper, lower)
@@ -46,7 +45,7 @@ def _multiply_pairs(op: Instruction, a: Lanes, b: Lanes) -> Lanes:
 
 
 def _mma(dtype: str) -> MatrixModel:
-    """ "Matrix Fragments for mma.m16n8k16 with floating point type": a lane's group is lane >> 2."""
+    """From "Matrix Fragments for mma.m16n8k16 with floating point type". A lane's group is lane >> 2."""
     return MatrixModel(
         dtype,
         wave=32,
