@@ -1,0 +1,59 @@
+"""How every benchmark times a call, and the least that reading some bytes can take."""
+
+import statistics
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+
+import flydsl as fly
+
+Call = Callable[[int], Any]  # takes the number of the call, which picks its inputs
+
+
+def microseconds(call: Call, calls: int = 64, replays: int = 31) -> tuple[float, Any]:
+    """The median time of one call in a graph of `calls`, and what the last of them returned."""
+    call(0)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        for index in range(calls):
+            result = call(index)
+    times = []
+    for _ in range(replays):
+        start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+        start.record()
+        graph.replay()
+        end.record()
+        end.synchronize()
+        times.append(start.elapsed_time(end) * 1e3 / calls)
+    return statistics.median(times), result
+
+
+def fastest(candidates: Iterable[Any], call_with: Callable[[Any], Call], calls: int = 64) -> Any:
+    """The candidate whose call takes least time. One that cannot be compiled or launched is passed over."""
+    times = []
+    for candidate in candidates:
+        try:
+            times.append((microseconds(call_with(candidate), calls, replays=5)[0], candidate))
+        except Exception as error:
+            print(f"  passing over {candidate}: {type(error).__name__}")
+    return min(times, key=lambda pair: pair[0])[1]
+
+
+def relative_error(actual: torch.Tensor, expected: torch.Tensor) -> float:
+    return ((actual.double() - expected).norm() / expected.norm()).item()
+
+
+@fly.kernel(threads=512, dependent_launch=True)
+def _read(words: fly.Tensor, out: fly.Tensor, first: int) -> None:
+    fly.release_dependents()
+    loaded = fly.load(words, first + fly.block_id(0) * 8192 + fly.arange(8192), cache="stream")
+    fly.store(out, fly.arange(8192), loaded, mask=loaded == -1)  # never, but the compiler cannot know
+
+
+def read_floor(size: int, calls: int = 16) -> float:
+    """The time of a kernel that only reads `size` bytes, none of them in a cache."""
+    blocks, spare = fly.cdiv(size, 4 * 8192), torch.empty(8192, dtype=torch.int32, device="cuda")
+    turns = fly.cdiv(1 << 30, size)
+    words = torch.randint(0, 1 << 30, (turns * blocks * 8192,), dtype=torch.int32, device="cuda")
+    return microseconds(lambda i: _read[blocks](words, spare, i % turns * blocks * 8192), calls)[0]

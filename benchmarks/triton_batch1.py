@@ -1,0 +1,96 @@
+"""Kimi-K3's batch-1 routing and MXFP4 experts in Triton, as a baseline. The weights are in their plain layout."""
+
+import itertools
+
+import torch
+import triton
+import triton.language as tl
+
+ROUTE_SETTINGS = [1, 2, 4, 8, 16]  # warps
+# Rows, depth, warps and stages.
+GATE_UP_SETTINGS = list(itertools.product([16, 32, 64], [256, 512], [4], [3, 5]))
+DOWN_SETTINGS = list(itertools.product([64, 128, 256], [128], [4, 8], [3]))
+
+
+@triton.jit
+def _route_sort(logits, bias, weights, ids, sorted_ids, sorted_weights, sorted_experts, num_valid):
+    expert, slot = tl.arange(0, 1024), tl.arange(0, 16)
+    real = expert < 896
+    choice = tl.sigmoid(tl.load(logits + expert, real)) + tl.load(bias + expert, real).to(tl.float32)
+    bits = tl.where(real, choice, -float("inf")).to(tl.int32, bitcast=True)
+    keys = (bits ^ (bits >> 31 & 0x7FFFFFFF)).to(tl.int64) << 32 | 1023 - expert
+    best = (1023 - (tl.topk(keys, 16) & 1023)).to(tl.int32)
+    score = tl.sigmoid(tl.load(logits + best))
+    weight = score / tl.sum(score)
+    tl.store(weights + slot, weight)
+    tl.store(ids + slot, best)
+    block = tl.sum((best[None, :] < best[:, None]).to(tl.int32), 1)
+    row = tl.arange(0, 32)[None, :]
+    tl.store(sorted_experts + block, best)
+    tl.store(sorted_ids + block[:, None] * 32 + row, tl.where(row == 0, slot[:, None] << 24, 16 << 24 | 1))
+    tl.store(sorted_weights + block[:, None] * 32 + row, tl.where(row == 0, weight[:, None], 0.0))
+    tl.store(num_valid + tl.arange(0, 2), tl.where(tl.arange(0, 2) == 0, 512, 1))
+
+
+@triton.jit
+def _matrix_vector(w, scale, x, rows, ROWS: tl.constexpr, K: tl.constexpr, DEPTH: tl.constexpr):
+    total = tl.zeros((ROWS, 16), tl.float32)
+    first = tl.arange(0, 16)[None, :] == 0
+    for k in range(0, K, DEPTH):
+        codes = tl.load(w + rows[:, None] * (K // 2) + k // 2 + tl.arange(0, DEPTH // 2)[None, :])
+        factors = tl.load(scale + rows[:, None] * (K // 32) + k // 32 + tl.arange(0, DEPTH // 32)[None, :])
+        column = tl.where(first, tl.load(x + k + tl.arange(0, DEPTH))[:, None], 0.0).to(tl.bfloat16)
+        total = tl.dot_scaled(codes, factors, "e2m1", column, None, "bf16", total, fast_math=True)
+    return tl.sum(total, 1)
+
+
+@triton.jit
+def _tanh(x):
+    return 2 * tl.sigmoid(2 * x) - 1
+
+
+@triton.jit
+def _gate_up(x, ids, w1, w1_scale, hidden, ROWS: tl.constexpr, DEPTH: tl.constexpr):
+    route, both = tl.program_id(1), tl.arange(0, 2 * ROWS)
+    rows = tl.load(ids + route).to(tl.int64) * 768 + tl.program_id(0) * ROWS + both // 2 + both % 2 * 384
+    gate, up = tl.split(_matrix_vector(w1, w1_scale, x, rows, 2 * ROWS, 3584, DEPTH).reshape(ROWS, 2))
+    value = 4 * _tanh(gate / 4) * tl.sigmoid(gate) * 25 * _tanh(up / 25)
+    tl.store(hidden + route * 384 + tl.program_id(0) * ROWS + tl.arange(0, ROWS), value)
+
+
+@triton.jit
+def _down(hidden, ids, weights, w2, w2_scale, routes, ROWS: tl.constexpr, DEPTH: tl.constexpr):
+    route, columns = tl.program_id(1), tl.program_id(0) * ROWS + tl.arange(0, ROWS)
+    rows = tl.load(ids + route).to(tl.int64) * 3584 + columns
+    value = _matrix_vector(w2, w2_scale, hidden + route * 384, rows, ROWS, 384, DEPTH)
+    tl.store(routes + route * 3584 + columns, value * tl.load(weights + route))
+
+
+@triton.jit
+def _sum_routes(routes, out):
+    columns = tl.program_id(0) * 128 + tl.arange(0, 128)
+    tl.store(out + columns, tl.sum(tl.load(routes + tl.arange(0, 16)[:, None] * 3584 + columns[None, :]), 0))
+
+
+def route_sort(logits, bias, warps):
+    """Returns the weights and the ids."""
+    f32, i32 = torch.float32, torch.int32
+    sizes = [(16, f32), (16, i32), (512, i32), (512, f32), (16, i32), (2, i32)]
+    outputs = [torch.empty(size, dtype=dtype, device="cuda") for size, dtype in sizes]
+    _route_sort[(1,)](logits, bias, *outputs, num_warps=warps)
+    return outputs[:2]
+
+
+def gate_up(x, ids, w1, w1_scale, setting):
+    rows, depth, warps, stages = setting
+    hidden = x.new_empty(16, 384)
+    _gate_up[384 // rows, 16](x, ids, w1, w1_scale, hidden, rows, depth, num_warps=warps, num_stages=stages)
+    return hidden
+
+
+def down(hidden, ids, weights, w2, w2_scale, setting):
+    rows, depth, warps, stages = setting
+    routes, out = weights.new_empty(16, 3584), hidden.new_empty(1, 3584)
+    _down[3584 // rows, 16](hidden, ids, weights, w2, w2_scale, routes, rows, depth, num_warps=warps, num_stages=stages)
+    _sum_routes[(3584 // 128,)](routes, out)
+    return out
