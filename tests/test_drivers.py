@@ -56,8 +56,10 @@ def current(monkeypatch):
     @contextlib.contextmanager
     def switch(index):
         before, state.device = state.device, index
-        yield
-        state.device = before
+        try:
+            yield
+        finally:
+            state.device = before
 
     monkeypatch.setattr(interface, "torch_hooks", lambda: (lambda: state.device, stream))
     monkeypatch.setattr(torch.cuda, "device", switch)

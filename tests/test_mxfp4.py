@@ -83,7 +83,7 @@ BYTES = torch.zeros(32, 64, dtype=torch.uint8)
         (lambda: kernels.mxfp4_quantize(torch.zeros(2, 48)), ValueError, "multiple of 32"),
         (lambda: kernels.mxfp4_quantize(BYTES), TypeError, "x must be torch.float32"),
         (lambda: kernels.mxfp4_quantize(torch.zeros(32), "up"), ValueError, "round_mode"),
-        (lambda: kernels.mxfp4_dequantize(BYTES, BYTES), ValueError, "one scale for every 16 bytes"),
+        (lambda: kernels.mxfp4_dequantize(BYTES, BYTES), ValueError, "a scale for each 16 bytes"),
         (lambda: kernels.mxfp4_dequantize(BYTES, torch.ones(32, 4)), TypeError, "scales must be"),
         (lambda: kernels.mxfp4_dequantize(kernels.shuffle_weight(BYTES), BYTES[:, :4]), ValueError, "preshuffled"),
         (lambda: kernels.shuffle_weight(BYTES[:20]), ValueError, "multiple of 16 rows"),
