@@ -110,6 +110,9 @@ def _integer(context: Context, name: str, dtype: DType, operands: Sequence[Affin
     elif name == "shr" and a.low < 0:
         result = x.call("arith.shrsi", y.call("arith.minui", bits - 1))
     elif name in ("shl", "shr"):
+        if bits == 64 and not b.fits(32):  # NVPTX folds the test below into a shift by the count's low 32 bits
+            y = y.call("arith.minui", bits)
+            b = symbol(y.resize(32), 0, bits)
         result = scalars.inside(b, bits).select(x << y if name == "shl" else x >> y, 0)
     else:
         result = _divide(context, x, y, a, b)[name == "mod"]
