@@ -1,4 +1,8 @@
-"""AMD's primitives, as the CDNA ISA describes them. No AMD GPU has confirmed these models."""
+"""AMD's primitives. No AMD GPU has confirmed these models.
+
+The tests hold gfx942's matrix instructions to the lane maps of AMD's matrix instruction calculator. That tool does not
+cover what is new in gfx950, which follows second-hand accounts of the CDNA4 ISA, each named beside its model.
+"""
 
 from __future__ import annotations
 
@@ -24,13 +28,19 @@ def _dpp(op: Instruction, word: Lanes) -> Lanes:
 
 
 def _decode_fp4(op: Instruction, word: Lanes, scale: Lanes) -> Lanes:
-    """v_cvt_scalef32_pk_bf16_fp4: one byte's two values, times the scale's exponent field read as e8m0."""
+    """v_cvt_scalef32_pk_bf16_fp4: one byte's two values, times the scale's exponent field read as e8m0.
+
+    As MLIR's ROCDL dialect describes the op, and as the software fallback in HIP's FP4 header does it.
+    """
     byte, factor = word >> 8 * op.attrs["byte"], _E8M0[scale.view(np.uint32) >> 23 & 0xFF]
     return pack_halves(_FP4[byte & 15] * factor, _FP4[byte >> 4 & 15] * factor, "bf16")
 
 
 def _mfma(dtype: str, depth: int) -> MatrixModel:
-    """A lane holds depth / 4 consecutive values along the depth, and four consecutive rows of the result."""
+    """A lane holds depth / 4 consecutive values along the depth, and four consecutive rows of the result.
+
+    For gfx950's depth of 32, this is the rule of the shallower forms, and Triton's operand layout (`kWidth` 8).
+    """
     run = depth // 4
     return MatrixModel(
         dtype,
