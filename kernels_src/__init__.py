@@ -17,6 +17,7 @@ from flydsl.kernels.kimi_k3_route import (
     supports_kimi_k3_b1_route_sort,
 )
 from flydsl.kernels.mxfp4 import mxfp4_dequantize, mxfp4_quantize
+from flydsl.kernels.routing_ops import moe_route, moe_route_sort, moe_sorting
 from flydsl.kernels.shuffles import e8m0_shuffle, shuffle_scale_a16w4, shuffle_weight, shuffle_weight_a16w4
 
 __all__ = [
@@ -31,6 +32,9 @@ __all__ = [
     "kimi_k3_mxfp4_expert_mode",
     "kimi_k3_mxfp4_expert_stages",
     "kimi_k3_route_sort_dispatch",
+    "moe_route",
+    "moe_route_sort",
+    "moe_sorting",
     "mxfp4_dequantize",
     "mxfp4_quantize",
     "shuffle_scale_a16w4",

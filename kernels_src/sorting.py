@@ -13,7 +13,7 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Callable
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -21,7 +21,7 @@ import torch
 import flydsl as fly
 
 SLOT_SHIFT = 24  # a sorted entry is slot << 24 | token
-MAX_TOPK, MAX_EXPERTS = 127, 2048
+MAX_TOPK, MAX_EXPERTS, MAX_BLOCK_SIZE = 127, 2048, 256
 _SCAN_EXPERTS, _SCAN_CHUNKS = 8, 256
 _ZEROING_BLOCKS = 256
 
@@ -57,48 +57,123 @@ class Plan(NamedTuple):
         return int(max(fly.cdiv(tokens * self.topk, self.chunk), fly.cdiv(self.experts, self.padded_experts)))
 
 
-@functools.lru_cache(4096)
+# Threads, span, groups and width of the sorts that take one launch.
+_ONE_LAUNCH = (256, 256, 1, 32), (256, 1024, 1, 32), (1024, 4096, 1, 32), (1024, 8192, 1, 64), (1024, 16384, 2, 64)
+
+
 def plan_sort(tokens: int, topk: int, experts: int, block_size: int) -> Plan:
-    for threads, span, groups, width in (
-        (256, 256, 1, 32),
-        (256, 1024, 1, 32),
-        (512, 4096, 1, 64),
-        (1024, 8192, 1, 64),
-    ):
+    for threads, span, groups, width in _ONE_LAUNCH:
         if tokens * topk <= span:
             return Plan(experts, topk, block_size, threads, span, groups, width)
     return Plan(experts, topk, block_size, 512, 0, 8 if experts <= 1024 else 4, 64)
 
 
-def _expert_reader(
-    ids: fly.Tensor, expert_map: fly.Tensor | None, tokens: fly.Tile, plan: Plan
-) -> Callable[[fly.Tile], fly.Tile]:
-    """A function from routes to their local experts, with -1 for a route that is dropped."""
+class Routes(NamedTuple):
+    """The routing as a kernel sees it."""
 
-    def expert_of(route: fly.Tile) -> fly.Tile:
+    ids: fly.Tensor
+    live: fly.Tile  # how many of the tokens count
+    expert_map: fly.Tensor | None
+
+    def experts(self, route: fly.Tile, plan: Plan) -> fly.Tile:
+        """Outside [0, plan.experts) for a route that is dropped."""
         token, slot = route // plan.topk, route % plan.topk
-        expert = fly.load(ids, (token, slot), mask=token < tokens, other=-1, check=False)
-        if expert_map is not None:
-            expert = fly.load(expert_map, expert, other=-1)
-        if expert.dtype is fly.i32:
-            return expert
-        return fly.where((expert >= 0) & (expert < plan.experts), expert, -1).to(fly.i32)
+        expert = fly.load(self.ids, (token, slot), mask=token < self.live, other=-1, check=False)
+        if self.expert_map is not None:
+            expert = fly.load(self.expert_map, expert, other=-1)
+        return expert if expert.dtype is fly.i32 else fly.clamp(expert, -1, plan.experts).to(fly.i32)
 
-    return expert_of
+
+def _live_routes(ids: fly.Tensor, expert_map: fly.Tensor | None, live: fly.Tensor | None) -> Routes:
+    tokens = ids.shape[0] if live is None else fly.clamp(live[0], 0, ids.shape[0])
+    return Routes(ids, tokens.to(fly.i32), expert_map)
 
 
 def _own_routes(plan: Plan) -> fly.Tile:
     return fly.block_id(0).to(fly.i32) * plan.chunk + fly.arange(plan.chunk)
 
 
+def _rank_in_group(own: fly.Tensor, plan: Plan) -> fly.Tile:
+    """For each of a chunk's routes, how many before it in its group have the same expert."""
+    member, rival, sharing = fly.arange(plan.chunk)[:, None], fly.arange(plan.width), plan.threads // plan.chunk
+    same = own[member // plan.width * plan.width + rival] == own[member]
+    run = min(plan.width // sharing, 4)
+    same = fly.with_layout(same, f"t{plan.chunk}, r{plan.width // sharing // run} t{sharing} r{run}")
+    return fly.sum(same & (rival < member % plan.width), axis=1)
+
+
+def place_chunk(
+    routes: Routes,
+    weights: fly.Tensor,
+    tokens: fly.Tile,
+    counted: fly.Tensor | None,
+    out: Sequence[fly.Tensor],
+    plan: Plan,
+) -> None:
+    """Writes this block's chunk of routes, and its share of the padding."""
+    sorted_token_ids, sorted_weights, sorted_expert_ids, num_valid_ids = out
+    block, experts, size = fly.block_id(0).to(fly.i32), fly.arange(plan.experts), plan.block_size
+    route, group = _own_routes(plan), fly.arange(plan.chunk) // plan.width
+    token, slot = route // plan.topk, route % plan.topk
+
+    # One histogram for the routes before this chunk, one for each of its groups, and one for the routes after it.
+    table, own = fly.shared((plan.groups + 2, plan.experts), fly.i32), fly.shared(plan.chunk, fly.i32)
+    table[...] = 0
+    expert, weight = (
+        routes.experts(route, plan),
+        fly.load(weights, (token, slot), mask=token < routes.live, check=False),
+    )
+    if counted is None:
+        every = fly.arange(plan.span)
+        row = fly.clamp(every // plan.width + 1 - block * plan.groups, 0, plan.groups + 1)
+        fly.atomic_add(table, (row, routes.experts(every, plan)), 1)
+        own[:] = expert
+        *reached, total = itertools.accumulate(table[row, :] for row in range(plan.groups + 2))
+    else:
+        before, total = counted[block - 1, experts], counted[counted.shape[0] - 1, experts]
+        fly.atomic_add(table, (group + 1, expert), 1)
+        own[:] = expert
+        reached = list(itertools.accumulate((table[row + 1, :] for row in range(plan.groups)), initial=before))
+    rank = _rank_in_group(own, plan)
+
+    # The table is reused for where each group's routes to each expert start, and then where the expert's padding does.
+    padded = (total + size - 1) // size * size
+    end = fly.cumsum(padded)
+    for index, count in enumerate([*reached[: plan.groups], total]):
+        table[index, :] = end - padded + count
+    is_last = (block == 0) & (experts == plan.experts - 1)
+    fly.store(num_valid_ids, 0 * experts, end, mask=is_last, check=False)
+    fly.store(num_valid_ids, 1, routes.live, mask=block == 0, check=False)
+
+    place, kept = fly.load(table, (group, expert)) + rank, (expert >= 0) & (expert < plan.experts)
+    padding = table[plan.groups, block * plan.padded_experts + fly.arange(plan.padded_experts)[:, None]]
+    fly.store(sorted_token_ids, place, slot << SLOT_SHIFT | token, mask=kept, check=False)
+    fly.store(sorted_weights, place, weight, mask=kept, check=False)
+    fly.store(sorted_expert_ids, place // size, expert, mask=kept & (place % size == 0), check=False)
+    gap, is_gap = padding + fly.arange(size), fly.arange(size) < -padding % size
+    fly.store(sorted_token_ids, gap, plan.topk << SLOT_SHIFT | tokens.to(fly.i32), mask=is_gap, check=False)
+    fly.store(sorted_weights, gap, 0, mask=is_gap, check=False)
+
+
+@fly.kernel(threads=256, dependent_launch=True)
+def number_experts(expert_mask: fly.Tensor, expert_map: fly.Tensor, experts: fly.Constexpr[int]) -> None:
+    fly.release_dependents()
+    is_local = expert_mask[fly.arange(experts)] != 0
+    expert_map[fly.arange(experts)] = fly.where(is_local, fly.cumsum(is_local) - 1, -1)
+
+
 @fly.kernel(threads=256, dependent_launch=True)
 def count_chunks(
-    ids: fly.Tensor, expert_map: fly.Tensor | None, counted: fly.Tensor, plan: fly.Constexpr[Plan]
+    ids: fly.Tensor,
+    expert_map: fly.Tensor | None,
+    live: fly.Tensor | None,
+    counted: fly.Tensor,
+    plan: fly.Constexpr[Plan],
 ) -> None:
     fly.release_dependents()
     counts = fly.shared(plan.experts, fly.i32)
     counts[:] = 0
-    fly.atomic_add(counts, _expert_reader(ids, expert_map, ids.shape[0], plan)(_own_routes(plan)), 1)
+    fly.atomic_add(counts, _live_routes(ids, expert_map, live).experts(_own_routes(plan), plan), 1)
     counted[fly.block_id(0), fly.arange(plan.experts)] = counts[:]
 
 
@@ -115,79 +190,56 @@ def sum_chunks(counted: fly.Tensor) -> None:
         carried += fly.sum(counts, axis=0, keepdims=True)
 
 
-@fly.func
-def _fill_zeros(zeroed: fly.Tensor, worker: fly.Tile, workers: fly.Tile) -> None:
-    for row in range(worker, zeroed.shape[0], workers):
-        for first in range(0, zeroed.shape[1], 8192):
-            zeroed[row, first + fly.arange(8192)] = 0
-
-
 @fly.kernel(dependent_launch=True)
 def place_routes(
     ids: fly.Tensor,
     weights: fly.Tensor,
     expert_map: fly.Tensor | None,
+    live: fly.Tensor | None,
     counted: fly.Tensor | None,
     sorted_token_ids: fly.Tensor,
     sorted_weights: fly.Tensor,
     sorted_expert_ids: fly.Tensor,
     num_valid_ids: fly.Tensor,
     zeroed: fly.Tensor | None,
-    zeroing: int,
+    sorting: int,
     plan: fly.Constexpr[Plan],
 ) -> None:
     fly.release_dependents()
-    block, sorting = fly.block_id(0), fly.num_blocks(0) - zeroing
-    if zeroed is not None and block >= sorting:
-        _fill_zeros(zeroed, block - sorting, zeroing)
-        return
-    tokens = ids.shape[0]
-    expert_of = _expert_reader(ids, expert_map, tokens, plan)
-    # One histogram for the routes before this chunk, one for each of its groups, and one for the routes after it.
-    table, own = fly.shared((plan.groups + 2, plan.experts), fly.i32), fly.shared(plan.chunk, fly.i32)
-    table[...] = 0
-    member, route = fly.arange(plan.chunk), _own_routes(plan)
-    token, slot, group = route // plan.topk, route % plan.topk, member // plan.width
-    expert, weight = expert_of(route), fly.load(weights, (token, slot))
-    if counted is None:
-        every = fly.arange(plan.span)
-        row = fly.clamp(every // plan.width + 1 - block.to(fly.i32) * plan.groups, 0, plan.groups + 1)
-        fly.atomic_add(table, (row, expert_of(every)), 1)
+    spare = fly.block_id(0) - sorting
+    if zeroed is not None and spare >= 0:
+        for row in range(spare, zeroed.shape[0], _ZEROING_BLOCKS):
+            for first in range(0, zeroed.shape[1], 8192):
+                zeroed[row, first + fly.arange(8192)] = 0
     else:
-        fly.atomic_add(table, (group + 1, expert), 1)
-    own[:] = expert
-
-    experts = fly.arange(plan.experts)
-    before = table[0, :] if counted is None else counted[block - 1, experts]
-    *reached, total = itertools.accumulate([before, *(table[row + 1, :] for row in range(plan.groups + 1))])
-    if counted is not None:
-        total = counted[counted.shape[0] - 1, experts]
-    rival = fly.arange(plan.width)
-    sharing = plan.threads // plan.chunk
-    same = own[group[:, None] * plan.width + rival] == own[:][:, None]
-    same = fly.with_layout(same, f"t{plan.chunk}, t{sharing} r{plan.width // sharing}")
-    rank = fly.sum(same & (rival < member[:, None] % plan.width), axis=1)
-
-    padded = (total + plan.block_size - 1) // plan.block_size * plan.block_size
-    end = fly.cumsum(padded)
-    for row, count in enumerate([*reached[: plan.groups], total]):
-        table[row, :] = end - padded + count
-    fly.store(num_valid_ids, 0 * experts, end, mask=(block == 0) & (experts == plan.experts - 1))
-    fly.store(num_valid_ids, 1, tokens.to(fly.i32), mask=block == 0)
-
-    place, kept = fly.load(table, (group, expert)) + rank, (expert >= 0) & (expert < plan.experts)
-    padding = fly.load(table, (plan.groups, block * plan.padded_experts + fly.arange(plan.padded_experts)[:, None]))
-    column = fly.arange(plan.block_size)
-    gap = padding // plan.block_size * plan.block_size + column
-    is_gap = (padding % plan.block_size > 0) & (gap >= padding)
-    fly.store(sorted_token_ids, place, slot << SLOT_SHIFT | token, mask=kept, check=False)
-    fly.store(sorted_weights, place, weight, mask=kept, check=False)
-    fly.store(sorted_expert_ids, place // plan.block_size, expert, mask=kept & (place % plan.block_size == 0))
-    fly.store(sorted_token_ids, gap, plan.topk << SLOT_SHIFT | tokens.to(fly.i32), mask=is_gap, check=False)
-    fly.store(sorted_weights, gap, 0, mask=is_gap, check=False)
+        out = sorted_token_ids, sorted_weights, sorted_expert_ids, num_valid_ids
+        place_chunk(_live_routes(ids, expert_map, live), weights, ids.shape[0], counted, out, plan)
 
 
-_with_threads = functools.cache(lambda kernel, threads: kernel.options(threads=threads))
+def launch_sort(
+    ids: torch.Tensor,
+    weights: torch.Tensor,
+    experts: int,
+    block_size: int,
+    out: Sequence[torch.Tensor],
+    expert_map: torch.Tensor | None = None,
+    live: torch.Tensor | None = None,
+    zeroed: torch.Tensor | None = None,
+) -> None:
+    tokens, topk = ids.shape
+    plan, counted = plan_sort(tokens, topk, experts, block_size), None
+    if not plan.span:
+        counted = ids.new_empty(fly.cdiv(tokens * topk, plan.chunk), experts, dtype=torch.int32)
+        count_chunks[len(counted)](ids, expert_map, live, counted, plan)
+        sum_chunks[fly.cdiv(experts, _SCAN_EXPERTS)](counted)
+    sorting, zeroing = plan.blocks(tokens), 0 if zeroed is None else min(len(zeroed), _ZEROING_BLOCKS)
+    launch = place_routes.options(threads=plan.threads)[sorting + zeroing]
+    launch(ids, weights, expert_map, live, counted, *out, zeroed, sorting, plan)
+
+
+def most_blocks(routes: int, experts: int, block_size: int) -> int:
+    """No routing fills more sorted blocks than this."""
+    return min(routes, routes // block_size + min(routes, experts))
 
 
 def sort_routes(
@@ -199,23 +251,13 @@ def sort_routes(
     expert_map: torch.Tensor | None = None,
     zeroed: torch.Tensor | None = None,
 ) -> SortedRoutes:
-    """Sorts for a caller that has checked the arguments, into as few blocks as any routing could need.
+    """Sorts for a caller that has checked the arguments, into `most_blocks` blocks.
 
     `expert_map` gives each id's local expert. A route whose expert is outside [0, experts) is dropped. The same launch
     fills the matrix `zeroed` with zeros.
     """
-    tokens, topk = ids.shape
-    routes, plan = tokens * topk, plan_sort(tokens, topk, experts, block_size)
-    blocks = min(routes, routes // block_size + min(routes, experts))
-    empty = functools.partial(torch.empty, dtype=torch.int32, device=ids.device)
-    rows = blocks * block_size
+    blocks = most_blocks(ids.numel(), experts, block_size)
+    rows, empty = blocks * block_size, functools.partial(ids.new_empty, dtype=torch.int32)
     out = SortedRoutes(empty(rows), empty(rows, dtype=torch.float32), empty(blocks), empty(2))
-    counted = None
-    if not plan.span:
-        counted = empty(fly.cdiv(routes, plan.chunk), experts)
-        count_chunks[len(counted)](ids, expert_map, counted, plan)
-        sum_chunks[fly.cdiv(experts, _SCAN_EXPERTS)](counted)
-    zeroing = 0 if zeroed is None else min(len(zeroed), _ZEROING_BLOCKS)
-    launch = _with_threads(place_routes, plan.threads)[plan.blocks(tokens) + zeroing]
-    launch(ids, weights, expert_map, counted, *out, zeroed, zeroing, plan)
+    launch_sort(ids, weights, experts, block_size, out, expert_map, zeroed=zeroed)
     return out

@@ -1,0 +1,167 @@
+"""Routers: each token's best experts by a score of its logits, and their weights."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import torch
+
+import flydsl as fly
+from flydsl.kernels.sorting import Plan, Routes, launch_sort, place_chunk
+
+_LARGEST, _SMALLEST = torch.finfo(torch.float32).max, torch.finfo(torch.float32).tiny
+
+FUSED_TOKENS = 4  # up to here, routing in every block of the sort costs less than a second launch
+
+Score = Callable[[fly.Tile], fly.Tile]
+
+
+def _softmax(row: fly.Tile) -> Score:
+    def finite(x: fly.Tile) -> fly.Tile:
+        return fly.clamp(x, -_LARGEST, _LARGEST)
+
+    row = fly.where(fly.isnan(row), -math.inf, finite(row))
+    largest = finite(fly.max(row, axis=1, keepdims=True))
+    share = 1 / fly.sum(fly.exp(row - largest), axis=1, keepdims=True)
+    return lambda x: fly.exp(finite(x) - largest) * share
+
+
+def _sqrt_softplus(x: fly.Tile) -> fly.Tile:
+    small = fly.exp(-abs(x))
+    rounded = 1 + small
+    # The last term restores what adding 1 rounded away, which is all there is when x is far below zero.
+    return fly.sqrt(fly.clamp(x, 0, _LARGEST) + (fly.log(rounded) + (small - (rounded - 1))))
+
+
+# From rows of logits to the function that scores any logit of theirs.
+SCORINGS: dict[str, Callable[[fly.Tile], Score]] = {
+    "sigmoid": lambda _: fly.sigmoid,
+    "softmax": _softmax,
+    "sqrtsoftplus": lambda _: _sqrt_softplus,
+}
+
+
+class Router(NamedTuple):
+    """What the kernels are compiled for."""
+
+    experts: int
+    topk: int
+    scoring: str
+    groups: int
+    topk_groups: int
+    renormalize: bool
+
+
+def _in_best_groups(merit: fly.Tile, router: Router, by_two: bool) -> fly.Tile:
+    """The merits, with NaN, which ranks last, for the experts of every other group."""
+    members = fly.where(fly.isnan(merit), -math.inf, merit).reshape(merit.shape[0], router.groups, -1)
+    worth = fly.max(members, axis=2, keepdims=True)
+    if by_two and members.shape[2] > 1:
+        runner_up = fly.max(fly.where(members == worth, -math.inf, members), axis=2, keepdims=True)
+        worth += fly.where(fly.sum(members == worth, axis=2, keepdims=True) > 1, worth, runner_up)
+    rivals, group = worth.permute(0, 2, 1), fly.arange(router.groups)
+    ahead = (rivals > worth) | ((rivals == worth) & (group < group[:, None]))
+    kept = fly.sum(ahead, axis=2, keepdims=True) < router.topk_groups
+    return fly.where(kept, members, math.nan).reshape(merit.shape)
+
+
+def _pick(
+    logits: fly.Tensor, bias: fly.Tensor | None, tokens: fly.Tile, scale: float, router: Router
+) -> tuple[fly.Tile, fly.Tile]:
+    """The weights and ids for a column of tokens."""
+    experts = fly.arange(router.experts)
+    merit = fly.load(logits, (tokens, experts), check=False).to(fly.f32)
+    score = SCORINGS[router.scoring](merit)
+    if bias is not None:  # without one, the logits are in the scores' order, and do not saturate
+        merit = score(merit) + fly.load(bias, experts, check=False).to(fly.f32)
+    if router.topk_groups < router.groups:
+        merit = _in_best_groups(merit, router, by_two=bias is not None)
+    _, ids = fly.topk(merit, router.topk)
+    # Scoring the winners again costs less than keeping every score.
+    weights = score(fly.load(logits, (tokens, ids), check=False).to(fly.f32))
+    weights = fly.where(fly.isnan(weights), 0, weights)
+    if router.renormalize:
+        weights /= fly.maximum(fly.sum(weights, axis=1, keepdims=True), _SMALLEST)
+    return weights * scale, ids
+
+
+@fly.kernel(dependent_launch=True)
+def route(
+    logits: fly.Tensor,
+    bias: fly.Tensor | None,
+    weights: fly.Tensor,
+    ids: fly.Tensor,
+    scale: float,
+    router: fly.Constexpr[Router],
+    rows: fly.Constexpr[int],
+) -> None:
+    fly.release_dependents()
+    tokens, slots = fly.block_id(0) * rows + fly.arange(rows)[:, None], fly.arange(router.topk)
+    picked = _pick(logits, bias, fly.minimum(tokens, logits.shape[0] - 1), scale, router)
+    weights[tokens, slots], ids[tokens, slots] = picked
+
+
+@fly.kernel(dependent_launch=True)
+def route_and_place(
+    logits: fly.Tensor,
+    bias: fly.Tensor | None,
+    weights: fly.Tensor,
+    ids: fly.Tensor,
+    sorted_token_ids: fly.Tensor,
+    sorted_weights: fly.Tensor,
+    sorted_expert_ids: fly.Tensor,
+    num_valid_ids: fly.Tensor,
+    scale: float,
+    router: fly.Constexpr[Router],
+    plan: fly.Constexpr[Plan],
+) -> None:
+    """Every block routes every token, so that none waits for another."""
+    fly.release_dependents()
+    rows, live = plan.span // router.topk, logits.shape[0].to(fly.i32)
+    tokens, slots = fly.arange(rows)[:, None], fly.arange(router.topk)
+    own_weights, own_ids = fly.shared((rows, router.topk)), fly.shared((rows, router.topk), fly.i32)
+    own_weights[...], own_ids[...] = picked = _pick(logits, bias, fly.minimum(tokens, live - 1), scale, router)
+    if fly.block_id(0) == 0:
+        weights[tokens, slots], ids[tokens, slots] = picked
+    out = sorted_token_ids, sorted_weights, sorted_expert_ids, num_valid_ids
+    place_chunk(Routes(own_ids, live, None), own_weights, live, None, out, plan)
+
+
+def plan_route(tokens: int, topk: int) -> tuple[int, int]:
+    """The threads and tokens of a block. `fly.topk` is at its fastest with 32 threads to a token, up to 16 picks."""
+    if tokens == 1 or topk > 16:
+        return 256, 1
+    return (32, 1) if tokens <= 2048 else (64, 2)
+
+
+def launch_route(
+    logits: torch.Tensor,
+    bias: torch.Tensor | None,
+    weights: torch.Tensor,
+    ids: torch.Tensor,
+    scale: float,
+    router: Router,
+) -> None:
+    threads, rows = plan_route(len(logits), router.topk)
+    route.options(threads=threads)[fly.cdiv(len(logits), rows)](logits, bias, weights, ids, scale, router, rows)
+
+
+def launch_route_and_sort(
+    logits: torch.Tensor,
+    bias: torch.Tensor | None,
+    out: Sequence[torch.Tensor],
+    scale: float,
+    router: Router,
+    block_size: int,
+) -> None:
+    """`out` is the weights, the ids and the four sorted tensors."""
+    tokens, (weights, ids, *sorted_routes) = len(logits), out
+    if 0 < tokens <= FUSED_TOKENS:
+        threads, rows = (256, 1) if tokens == 1 else (32 * FUSED_TOKENS, FUSED_TOKENS)
+        plan = Plan(router.experts, router.topk, block_size, threads, rows * router.topk, 1, 32)
+        route_and_place.options(threads=threads)[plan.blocks(tokens)](logits, bias, *out, scale, router, plan)
+    else:
+        launch_route(logits, bias, weights, ids, scale, router)
+        launch_sort(ids, weights, router.experts, block_size, sorted_routes)
