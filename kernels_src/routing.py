@@ -79,6 +79,7 @@ def _pick(
     if router.topk_groups < router.groups:
         merit = _in_best_groups(merit, router, by_two=bias is not None)
     _, ids = fly.topk(merit, router.topk)
+    fly.release_dependents()
     # Scoring the winners again costs less than keeping every score.
     weights = score(fly.load(logits, (tokens, ids), check=False).to(fly.f32))
     weights = fly.where(fly.isnan(weights), 0, weights)
@@ -97,7 +98,8 @@ def route(
     router: fly.Constexpr[Router],
     rows: fly.Constexpr[int],
 ) -> None:
-    fly.release_dependents()
+    if fly.num_blocks(0) > 64:  # a small grid measures faster if it lets the next kernel in once it has picked
+        fly.release_dependents()
     tokens, slots = fly.block_id(0) * rows + fly.arange(rows)[:, None], fly.arange(router.topk)
     picked = _pick(logits, bias, fly.minimum(tokens, logits.shape[0] - 1), scale, router)
     weights[tokens, slots], ids[tokens, slots] = picked
@@ -129,13 +131,6 @@ def route_and_place(
     place_chunk(Routes(own_ids, live, None), own_weights, live, None, out, plan)
 
 
-def plan_route(tokens: int, topk: int) -> tuple[int, int]:
-    """The threads and tokens of a block. `fly.topk` is at its fastest with 32 threads to a token, up to 16 picks."""
-    if tokens == 1 or topk > 16:
-        return 256, 1
-    return (32, 1) if tokens <= 2048 else (64, 2)
-
-
 def launch_route(
     logits: torch.Tensor,
     bias: torch.Tensor | None,
@@ -144,8 +139,14 @@ def launch_route(
     scale: float,
     router: Router,
 ) -> None:
-    threads, rows = plan_route(len(logits), router.topk)
-    route.options(threads=threads)[fly.cdiv(len(logits), rows)](logits, bias, weights, ids, scale, router, rows)
+    tokens = len(logits)
+    if tokens == 1 or router.topk > 16:
+        kernel, rows = route.options(threads=256), 1
+    elif tokens <= 1024:  # `fly.topk` takes fewest instructions with 32 threads to a row
+        kernel, rows = route.options(threads=32), 1
+    else:
+        kernel, rows = route.options(threads=128, blocks_per_sm=8), 4
+    kernel[fly.cdiv(tokens, rows)](logits, bias, weights, ids, scale, router, rows)
 
 
 def launch_route_and_sort(
@@ -161,7 +162,7 @@ def launch_route_and_sort(
     if 0 < tokens <= FUSED_TOKENS:
         threads, rows = (256, 1) if tokens == 1 else (32 * FUSED_TOKENS, FUSED_TOKENS)
         plan = Plan(router.experts, router.topk, block_size, threads, rows * router.topk, 1, 32)
-        route_and_place.options(threads=threads)[plan.blocks(tokens)](logits, bias, *out, scale, router, plan)
+        route_and_place.options(threads=threads)[max(plan.needs(tokens))](logits, bias, *out, scale, router, plan)
     else:
         launch_route(logits, bias, weights, ids, scale, router)
         launch_sort(ids, weights, router.experts, block_size, sorted_routes)

@@ -14,7 +14,7 @@ from __future__ import annotations
 import functools
 import itertools
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -53,12 +53,13 @@ class Plan(NamedTuple):
         """How many experts' runs one block pads."""
         return max(1024 // self.block_size, 16)
 
-    def blocks(self, tokens: int) -> int:
-        return int(max(fly.cdiv(tokens * self.topk, self.chunk), fly.cdiv(self.experts, self.padded_experts)))
+    def needs(self, tokens: Any) -> tuple[Any, Any]:
+        """The blocks that placing the routes takes, and that padding does. The same blocks do both."""
+        return fly.cdiv(tokens * self.topk, self.chunk), fly.cdiv(self.experts, self.padded_experts)
 
 
 # Threads, span, groups and width of the sorts that take one launch.
-_ONE_LAUNCH = (256, 256, 1, 32), (256, 1024, 1, 32), (1024, 4096, 1, 32), (1024, 8192, 1, 64), (1024, 16384, 2, 64)
+_ONE_LAUNCH = (256, 256, 1, 32), (256, 1024, 1, 32), (1024, 4096, 1, 64), (1024, 8192, 1, 64), (1024, 16384, 2, 64)
 
 
 def plan_sort(tokens: int, topk: int, experts: int, block_size: int) -> Plan:
@@ -102,6 +103,16 @@ def _rank_in_group(own: fly.Tensor, plan: Plan) -> fly.Tile:
     return fly.sum(same & (rival < member % plan.width), axis=1)
 
 
+def _running_sum(counts: fly.Tile) -> fly.Tile:
+    """`fly.cumsum` of a tile with a row to each 32 threads, which here share the work of adding up earlier rows."""
+    rows, lane = counts.shape[0], fly.arange(32)
+    counts, sums = fly.with_layout(counts, f"t{rows}, t32 r{counts.shape[1] // 32}"), fly.shared(rows, fly.i32)
+    sums[:] = fly.sum(counts, axis=1)
+    within = fly.cumsum(counts, axis=1)
+    earlier = fly.with_layout(fly.where(lane < fly.arange(rows)[:, None], sums[lane], 0), f"t{rows}, t32")
+    return within + fly.sum(earlier, axis=1, keepdims=True)
+
+
 def place_chunk(
     routes: Routes,
     weights: fly.Tensor,
@@ -112,35 +123,34 @@ def place_chunk(
 ) -> None:
     """Writes this block's chunk of routes, and its share of the padding."""
     sorted_token_ids, sorted_weights, sorted_expert_ids, num_valid_ids = out
-    block, experts, size = fly.block_id(0).to(fly.i32), fly.arange(plan.experts), plan.block_size
+    block, size = fly.block_id(0).to(fly.i32), plan.block_size
+    experts = fly.arange(fly.cdiv(plan.experts, plan.threads) * plan.threads).reshape(plan.threads // 32, -1)
     route, group = _own_routes(plan), fly.arange(plan.chunk) // plan.width
     token, slot = route // plan.topk, route % plan.topk
 
     # One histogram for the routes before this chunk, one for each of its groups, and one for the routes after it.
     table, own = fly.shared((plan.groups + 2, plan.experts), fly.i32), fly.shared(plan.chunk, fly.i32)
     table[...] = 0
-    expert, weight = (
-        routes.experts(route, plan),
-        fly.load(weights, (token, slot), mask=token < routes.live, check=False),
-    )
+    expert = routes.experts(route, plan)
+    weight = fly.load(weights, (token, slot), mask=token < routes.live, check=False)
     if counted is None:
         every = fly.arange(plan.span)
         row = fly.clamp(every // plan.width + 1 - block * plan.groups, 0, plan.groups + 1)
         fly.atomic_add(table, (row, routes.experts(every, plan)), 1)
         own[:] = expert
-        *reached, total = itertools.accumulate(table[row, :] for row in range(plan.groups + 2))
+        *reached, total = itertools.accumulate(table[row, experts] for row in range(plan.groups + 2))
     else:
         before, total = counted[block - 1, experts], counted[counted.shape[0] - 1, experts]
         fly.atomic_add(table, (group + 1, expert), 1)
         own[:] = expert
-        reached = list(itertools.accumulate((table[row + 1, :] for row in range(plan.groups)), initial=before))
+        reached = list(itertools.accumulate((table[row + 1, experts] for row in range(plan.groups)), initial=before))
     rank = _rank_in_group(own, plan)
 
     # The table is reused for where each group's routes to each expert start, and then where the expert's padding does.
     padded = (total + size - 1) // size * size
-    end = fly.cumsum(padded)
+    end = _running_sum(padded)
     for index, count in enumerate([*reached[: plan.groups], total]):
-        table[index, :] = end - padded + count
+        table[index, experts] = end - padded + count
     is_last = (block == 0) & (experts == plan.experts - 1)
     fly.store(num_valid_ids, 0 * experts, end, mask=is_last, check=False)
     fly.store(num_valid_ids, 1, routes.live, mask=block == 0, check=False)
@@ -202,11 +212,10 @@ def place_routes(
     sorted_expert_ids: fly.Tensor,
     num_valid_ids: fly.Tensor,
     zeroed: fly.Tensor | None,
-    sorting: int,
     plan: fly.Constexpr[Plan],
 ) -> None:
     fly.release_dependents()
-    spare = fly.block_id(0) - sorting
+    spare = fly.block_id(0) - fly.maximum(*plan.needs(ids.shape[0]))
     if zeroed is not None and spare >= 0:
         for row in range(spare, zeroed.shape[0], _ZEROING_BLOCKS):
             for first in range(0, zeroed.shape[1], 8192):
@@ -232,9 +241,9 @@ def launch_sort(
         counted = ids.new_empty(fly.cdiv(tokens * topk, plan.chunk), experts, dtype=torch.int32)
         count_chunks[len(counted)](ids, expert_map, live, counted, plan)
         sum_chunks[fly.cdiv(experts, _SCAN_EXPERTS)](counted)
-    sorting, zeroing = plan.blocks(tokens), 0 if zeroed is None else min(len(zeroed), _ZEROING_BLOCKS)
+    sorting, zeroing = max(plan.needs(tokens)), 0 if zeroed is None else min(len(zeroed), _ZEROING_BLOCKS)
     launch = place_routes.options(threads=plan.threads)[sorting + zeroing]
-    launch(ids, weights, expert_map, live, counted, *out, zeroed, sorting, plan)
+    launch(ids, weights, expert_map, live, counted, *out, zeroed, plan)
 
 
 def most_blocks(routes: int, experts: int, block_size: int) -> int:

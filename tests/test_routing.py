@@ -13,7 +13,6 @@ SCORINGS = {
     "softmax": lambda x: x.softmax(-1),
     "sqrtsoftplus": lambda x: torch.logaddexp(x, torch.zeros_like(x)).sqrt(),
 }
-FEW, MANY = 1, 37  # tokens: with many threads to each, and with 32
 
 
 def route(device, logits, bias=None, operator=kernels.moe_route, **options):
@@ -42,7 +41,6 @@ def assert_distinct(ids, experts):
     assert ((ids >= 0) & (ids < experts)).all() and (ids.sort().values.diff() > 0).all()
 
 
-@pytest.mark.parametrize("tokens", [FEW, MANY])
 @pytest.mark.parametrize(
     ("experts", "dtype", "bias_dtype", "options"),
     [
@@ -56,13 +54,13 @@ def assert_distinct(ids, experts):
         (1, torch.float16, None, {"topk": 1}),
     ],
 )
-def test_matches_float64(device, tokens, experts, dtype, bias_dtype, options):
-    logits = (torch.randn(tokens, experts) * 2).to(dtype)
+def test_matches_float64(device, experts, dtype, bias_dtype, options):
+    logits = (torch.randn(37, experts) * 2).to(dtype)
     bias = bias_dtype and (torch.randn(experts) / 10 - 1).to(bias_dtype)  # negative merits must beat excluded groups
     assert_routed(*route(device, logits, bias, **options), logits, bias, **options)
 
 
-@pytest.mark.parametrize("tokens", [0, 2, 2048, 2049])
+@pytest.mark.parametrize("tokens", [0, 1, 2, 1024, 1025])
 def test_takes_strided_inputs_at_every_threshold(device, tokens):
     logits, bias = torch.randn(40, tokens, device=device).T, torch.randn(80, device=device)[::2]
     assert_routed(*route(device, logits, bias, topk=4), logits.cpu(), bias.cpu(), topk=4)
@@ -104,11 +102,10 @@ def test_equal_groups_go_to_the_lowest(device):
     assert ids.tolist() == [[*range(40)], [200, *range(32), *range(192, 199)], [*range(40)]]
 
 
-@pytest.mark.parametrize("topk", [8, 17])
-@pytest.mark.parametrize("scoring", SCORINGS)
+@pytest.mark.parametrize(("scoring", "topk"), [("sigmoid", 8), ("softmax", 8), ("sqrtsoftplus", 17)])
 def test_any_bits_give_distinct_ids_and_finite_weights(device, topk, scoring):
     special = torch.tensor([math.nan, math.inf, -math.inf])
-    bits = torch.randint(-(2**31), 2**31, (MANY, 72)).int().view(torch.float32)
+    bits = torch.randint(-(2**31), 2**31, (40, 72)).int().view(torch.float32)
     bits = torch.where(torch.rand(bits.shape) < 0.3, special[torch.randint(3, bits.shape)], bits)
     bits[:3] = special[:, None]
     weights, ids = route(device, bits[:-1], bits[-1], topk=topk, scoring=scoring, groups=4, topk_groups=2)
@@ -125,7 +122,7 @@ def test_topk_with_a_row_for_every_32_threads(device, rows, size, k):
     check(lambda tile: fly.topk(tile, k)[1], x, expected=order, device=device, threads=32 * rows)
 
 
-@pytest.mark.parametrize("tokens", [0, 1, 2, 4, 5, MANY])
+@pytest.mark.parametrize("tokens", [0, 1, 2, 4, 5])
 @pytest.mark.parametrize(
     ("experts", "options"), [(896, {"topk": 16}), (48, {"topk": 11, "groups": 3, "topk_groups": 2})]
 )

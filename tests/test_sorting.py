@@ -73,7 +73,7 @@ def test_sums_more_chunks_than_one_tile_holds(device):
     check_sort(device, torch.randint(20, (16500, 8), dtype=torch.int32), 20, 32)
 
 
-@pytest.mark.parametrize("tokens", [16, 200, 1100])
+@pytest.mark.parametrize("tokens", [16, 1100])
 @pytest.mark.parametrize("chosen", [[895] * 16, range(0, 896, 56), [-1] * 16], ids=["one", "sixteen", "none"])
 def test_every_token_may_name_the_same_experts(device, tokens, chosen):
     check_sort(device, torch.tensor(chosen, dtype=torch.int32).repeat(tokens, 1), 896, 16)

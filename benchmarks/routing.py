@@ -1,0 +1,90 @@
+"""Routing and sorting from 1 token to 16,384, for Kimi-K3 and MiniMax-M2.5, beside the same steps in torch."""
+
+import torch
+from timing import microseconds
+
+from flydsl import kernels
+
+MODELS = {"Kimi-K3": (896, 16), "MiniMax-M2.5": (256, 8)}  # experts, and picks for each token
+TOKENS = 1, 4, 16, 64, 256, 512, 1024, 4096, 16384
+BLOCK = 32
+Tensors = tuple[torch.Tensor, ...]
+
+
+def torch_route(logits: torch.Tensor, bias: torch.Tensor, topk: int) -> Tensors:
+    scores = logits.sigmoid()
+    ids = (scores + bias).topk(topk).indices
+    picked = scores.gather(1, ids)
+    return picked / picked.sum(1, keepdim=True), ids.int()
+
+
+def torch_sort(weights: torch.Tensor, ids: torch.Tensor, experts: int) -> Tensors:
+    (tokens, topk), rows = ids.shape, ids.numel() + experts * BLOCK
+    owners, routes = ids.flatten().sort(stable=True)
+    counts = ids.new_zeros(experts).index_add_(0, owners, torch.ones_like(owners))
+    padding = -counts % BLOCK
+    ends = (counts + padding).cumsum(0)
+    places = torch.arange(len(routes), device=ids.device) + (padding.cumsum(0) - padding)[owners]
+    entries, entry_weights = ids.new_full((rows,), topk << 24 | tokens), weights.new_zeros(rows)
+    entries[places], entry_weights[places] = (routes % topk << 24 | routes // topk).int(), weights.flatten()[routes]
+    block_experts = torch.searchsorted(ends, torch.arange(0, rows, BLOCK, device=ids.device), right=True)
+    return entries, entry_weights, block_experts.int(), ends[-1:]
+
+
+def check_route(outputs: Tensors, logits: torch.Tensor, bias: torch.Tensor) -> None:
+    weights, ids, scores = outputs[0], outputs[1].long(), logits.double().sigmoid()
+    merit, picked = scores + bias, scores.gather(1, ids)
+    torch.testing.assert_close(merit.gather(1, ids), merit.topk(ids.shape[1]).values, rtol=1e-6, atol=0)
+    torch.testing.assert_close(weights.double(), picked / picked.sum(1, keepdim=True), rtol=1e-5, atol=0)
+
+
+def check_sort(outputs: Tensors, weights: torch.Tensor, ids: torch.Tensor, experts: int) -> None:
+    expected = torch_sort(weights, ids, experts)
+    rows = int(expected[3])
+    for actual, wanted, length in zip(outputs, expected, (rows, rows, rows // BLOCK, 1)):
+        assert actual[:length].tolist() == wanted[:length].tolist()
+
+
+def measure(tokens: int, experts: int, topk: int) -> dict[str, float]:
+    calls = 64 if tokens <= 1024 else 16
+    logits, bias = torch.randn(calls, tokens, experts, device="cuda"), (torch.randn(experts) / 100).bfloat16().cuda()
+    weights, ids = zip(*(torch_route(batch, bias, topk) for batch in logits))
+    times = {}
+
+    times["route"], outputs = microseconds(lambda i: kernels.moe_route(logits[i], bias, topk=topk), calls)
+    check_route(outputs, logits[-1], bias)
+
+    for name, routes in {"sort": ids, "sort, skewed": [batch[:1].repeat(tokens, 1) for batch in ids]}.items():
+
+        def sort(i: int, routes: Tensors = routes) -> Tensors:
+            return kernels.moe_sorting(routes[i], weights[i], experts, 0, torch.bfloat16, BLOCK, accumulate=False)
+
+        times[name], outputs = microseconds(sort, calls)
+        check_sort(outputs, weights[-1], routes[-1], experts)
+
+    def fused(i: int) -> Tensors:
+        return kernels.moe_route_sort(logits[i], bias, topk=topk, block_size=BLOCK)
+
+    def in_torch(i: int) -> Tensors:
+        routing = torch_route(logits[i], bias, topk)
+        return *routing, *torch_sort(*routing, experts)
+
+    for name, call, replays in (("route and sort", fused, 31), ("the same in torch", in_torch, 5)):
+        times[name], outputs = microseconds(call, calls, replays)
+        check_route(outputs, logits[-1], bias)
+        check_sort(outputs[2:], *outputs[:2], experts)
+    return times
+
+
+def main() -> None:
+    torch.manual_seed(0)
+    print(f"{torch.cuda.get_device_name()}; microseconds a call")
+    for model, (experts, topk) in MODELS.items():
+        columns = [measure(tokens, experts, topk) for tokens in TOKENS]
+        print(f"{model + ', tokens':22}", *(f"{tokens:8}" for tokens in TOKENS))
+        for name in columns[0]:
+            print(f"  {name:20}", *(f"{column[name]:8.2f}" for column in columns))
+
+
+if __name__ == "__main__":
+    main()
