@@ -63,6 +63,7 @@ from flydsl.runtime.kernel import Kernel, compile, kernel
 from flydsl.runtime.ops import op
 from flydsl.tensor import Tensor, shared
 from flydsl.tile import Tile
+from flydsl.tracing.control import staged_range as range
 from flydsl.tracing.control import static_range
 from flydsl.tracing.rewrite import func
 
@@ -74,7 +75,7 @@ __all__ = [  # noqa: RUF022  (grouped by subject)
     "CompileError", "KernelError", "ToolchainError",
     "DType", "bool", "i8", "i16", "i32", "i64", "u8", "u16", "u32", "u64",
     "f16", "bf16", "f32", "f8e4m3fn", "f8e4m3fnuz", "f8e5m2", "e8m0", "f4e2m1",
-    "block_id", "num_blocks", "static_range", "release_dependents",
+    "block_id", "num_blocks", "range", "static_range", "release_dependents",
     "arange", "zeros", "full", "broadcast_to", "concatenate", "stack", "take_along_axis", "with_layout",
     "shared", "load", "store",
     "atomic_add", "atomic_min", "atomic_max", "atomic_and", "atomic_or", "atomic_xor", "atomic_exchange", "atomic_cas",

@@ -24,7 +24,11 @@ REARRANGEMENTS = {"reshape", "permute", "slice"}
 # Each has the shape= of its operands broadcast together.
 ACCESSES = {"load", "store", "atomic"}
 
-EFFECTS = {"store", "atomic", "assume", "release_dependents"}
+# `lowering.staging` adds these: open_ring() ring=, next_slot() ring=, commit() ring=, and
+# copy(view, mask, *indices, wanted, iteration) tile=, which is a load into that iteration's slot.
+STAGING = {"open_ring", "next_slot", "commit", "copy"}
+
+EFFECTS = {"store", "atomic", "assume", "release_dependents"} | STAGING
 
 OTHERS = {
     "constant",  # value=
@@ -40,8 +44,9 @@ OTHERS = {
     "reduce",  # (x) axis= kind=: the axis stays, with size 1
     "scan",  # (x) axis= kind=: inclusive
     "dot",  # (a, b, start, *scales) compute= scaled=: a and b are [..., rows, K]; `scaled` lists those with a scale
+    "staged",  # (iteration) tile=: what was copied for this iteration
     "if",  # (condition): two blocks, which yield the results
-    "loop",  # (trips, go, *initial): block(iteration, go, *carried) runs while iteration < trips and go
+    "loop",  # (trips, go, *initial) stages=: block(iteration, go, *carried) runs while iteration < trips and go
 }
 
 

@@ -1,5 +1,7 @@
 """The operators. Each is a program in the language, and uses only its public names. See `docs/operators.md`."""
 
+from flydsl.kernels.activations import SiLU, SiTU, SwiGLU
+from flydsl.kernels.experts import PreparedExperts, prepare_experts
 from flydsl.kernels.kimi_k3_handoff import (
     KimiK3MXFP4ExpertMode,
     KimiK3MXFP4ExpertRequest,
@@ -16,6 +18,7 @@ from flydsl.kernels.kimi_k3_route import (
     kimi_k3_route_sort_dispatch,
     supports_kimi_k3_b1_route_sort,
 )
+from flydsl.kernels.moe import fused_moe
 from flydsl.kernels.mxfp4 import mxfp4_dequantize, mxfp4_quantize
 from flydsl.kernels.routing_ops import moe_route, moe_route_sort, moe_sorting
 from flydsl.kernels.shuffles import e8m0_shuffle, shuffle_scale_a16w4, shuffle_weight, shuffle_weight_a16w4
@@ -26,7 +29,12 @@ __all__ = [
     "KimiK3MXFP4ExpertResult",
     "KimiK3MXFP4W13Layout",
     "KimiK3RouteSortDispatch",
+    "PreparedExperts",
+    "SiLU",
+    "SiTU",
+    "SwiGLU",
     "e8m0_shuffle",
+    "fused_moe",
     "kimi_k3_b1_route_sort",
     "kimi_k3_mxfp4_expert_handoff",
     "kimi_k3_mxfp4_expert_mode",
@@ -37,6 +45,7 @@ __all__ = [
     "moe_sorting",
     "mxfp4_dequantize",
     "mxfp4_quantize",
+    "prepare_experts",
     "shuffle_scale_a16w4",
     "shuffle_weight",
     "shuffle_weight_a16w4",

@@ -1,7 +1,7 @@
 """MXFP4 experts for a token at a time: each route reads its own expert's weights, so nothing needs sorting.
 
-The grid of each stage is resident at once on a large GPU, and a block asks for all of its weights before it uses any.
-The ops' signatures check the shapes from which the grids are made, so indices that come from those go unchecked.
+For one token the grid of each stage is resident at once on a large GPU. A block asks for all of its weights before it
+uses any. The callers check the shapes from which the grids are made, so indices that come from those go unchecked.
 """
 
 from __future__ import annotations
@@ -9,23 +9,20 @@ from __future__ import annotations
 import torch
 
 import flydsl as fly
-from flydsl.kernels.activations import situ
+from flydsl.kernels.activations import Activation
+from flydsl.kernels.fp8 import quantize_mx
 from flydsl.kernels.mxfp4 import GROUP
-from flydsl.kernels.preshuffled import scale_view, weight_view
+from flydsl.kernels.preshuffled import Matrices, scale_view, weight_view
+from flydsl.kernels.stages import Stage, local_expert
 
 ROWS = 16  # of a weight matrix in one block: the height of a matrix instruction
 
 
 def _load_rows(
-    weights: fly.Tensor,
-    scales: fly.Tensor,
-    shape: tuple[int, int, int],
-    expert: fly.Tile,
-    rows: fly.Tile,
-    early: bool = False,
+    weights: fly.Tensor, scales: fly.Tensor, matrices: Matrices, expert: fly.Tile, rows: fly.Tile, early: bool = False
 ) -> tuple[fly.Tile, fly.Tile]:
     """Whole rows of preshuffled MXFP4 matrices, and their scales."""
-    experts, count, depth = shape
+    experts, count, depth = matrices.experts, matrices.parts * matrices.rows, matrices.depth
     scales = scale_view(scales.view(fly.e8m0), experts, count, depth // GROUP)
     weights = weight_view(weights.view(fly.f4e2m1), experts, count, depth)
     factors = fly.load(scales, (expert, rows, fly.arange(depth // GROUP)), early=early)
@@ -36,67 +33,94 @@ def _load_rows(
 def gate_up(
     x: fly.Tensor,
     ids: fly.Tensor,
+    expert_map: fly.Tensor | None,
     w1: fly.Tensor,
     w1_scale: fly.Tensor,
+    bias: fly.Tensor | None,
     hidden: fly.Tensor,
-    shape: fly.Constexpr[tuple[int, int, int, int]],
-    betas: fly.Constexpr[tuple[float, float]],
+    zeroed: fly.Tensor | None,
+    matrices: fly.Constexpr[Matrices],
+    activation: fly.Constexpr[Activation],
+    quantized: fly.Constexpr[fly.DType | None],
 ) -> None:
     """One block for each route and 16 of its activations."""
-    experts, _, width, inner = shape
+    inner, width = matrices.rows, matrices.depth
     rows = fly.block_id(0) % (inner // ROWS) * ROWS + fly.arange(ROWS)
     route, token = fly.block_id(1), fly.block_id(2)
-    expert = fly.clamp(fly.load(ids, (token, route), check=False), 0, experts - 1)  # `down` drops such routes
+    expert, counts = local_expert(fly.load(ids, (token, route), check=False), expert_map, matrices.experts)
     # Only now: `down` reads the routing early, and the load above has waited until the routing is complete.
     fly.release_dependents()
-    activations = fly.load(x, (token, fly.arange(width)), check=False)
-    both = (fly.arange(2)[:, None] * inner + rows)[:, :, None]
-    weights, scales = _load_rows(w1, w1_scale, (experts, 2 * inner, width), expert, both)
-    gate, up = fly.dot(weights, activations, a_scale=scales)
-    fly.store(hidden, (token, route, rows), situ(gate, up, *betas).to(hidden.dtype), check=False)
+    if zeroed is not None and route == 0 and fly.block_id(0) == 0:
+        zeroed[token, fly.arange(width)] = 0
+    if expert_map is not None and not counts:  # most routes then belong to other ranks
+        return
+    inputs, factors = fly.load(x, (token, fly.arange(width)), check=False), None
+    parts = fly.arange(2)[:, None]
+    weights, scales = _load_rows(w1, w1_scale, matrices, expert, matrices.stored_row(parts, rows)[:, :, None])
+    if quantized is not None:
+        inputs, factors = quantize_mx(inputs, quantized, "R")
+    both = fly.dot(weights, inputs, a_scale=scales, b_scale=factors)
+    gate, up = both if bias is None else both + bias[expert, parts * inner + rows]
+    fly.store(hidden, (token, route, rows), activation(gate, up).to(hidden.dtype), check=False)
 
 
 @fly.kernel(threads=512, blocks_per_sm=2, dependent_launch=True)
 def down(
     hidden: fly.Tensor,
     ids: fly.Tensor,
+    expert_map: fly.Tensor | None,
     route_weights: fly.Tensor,
     w2: fly.Tensor,
     w2_scale: fly.Tensor,
+    bias: fly.Tensor | None,
     out: fly.Tensor,
-    shape: fly.Constexpr[tuple[int, int, int, int]],
+    matrices: fly.Constexpr[Matrices],
+    quantized: fly.Constexpr[fly.DType | None],
+    topk: fly.Constexpr[int],
+    atomic: fly.Constexpr[bool],
 ) -> None:
-    """One block for 16 outputs of every route, so that the routes are summed in a fixed order, with no atomics."""
-    experts, topk, width, inner = shape
-    rows, token = fly.block_id(0) % (width // ROWS) * ROWS + fly.arange(ROWS), fly.block_id(1)
-    routes = fly.arange(topk)[:, None, None]
+    """One block for 16 outputs of every route, which it sums in a fixed order; or else for 256 outputs of one route."""
+    height = ROWS * ROWS if atomic else ROWS
+    rows = fly.block_id(0) % fly.cdiv(matrices.rows, height) * height + fly.arange(height)[:, None]
+    token, routes = fly.block_id(2), fly.arange(1 if atomic else topk)[:, None, None]
+    routes = routes + fly.block_id(1) if atomic else routes
     # Everything but `hidden` is on its way while `gate_up` still runs.
     chosen = fly.load(ids, (token, routes), early=True, check=False)
     weight = fly.load(route_weights, (token, routes), early=True, check=False)
-    expert = fly.clamp(chosen, 0, experts - 1)
-    weights, scales = _load_rows(w2, w2_scale, (experts, width, inner), expert, rows[:, None], early=True)
-    activations = fly.load(hidden, (token, routes, fly.arange(inner)[:, None]), check=False)
+    expert, counts = local_expert(chosen, expert_map, matrices.experts, early=True)
+    weights, scales = _load_rows(w2, w2_scale, matrices, expert, rows, early=True)
+    inputs, factors = fly.load(hidden, (token, routes, fly.arange(matrices.depth)[:, None]), check=False), None
     fly.release_dependents()
-    products = fly.dot(weights, activations, a_scale=scales)
-    out[token, rows[:, None]] = fly.sum(fly.where(chosen == expert, products * weight, 0), axis=0).to(out.dtype)
+    if quantized is not None:
+        inputs, factors = (part[..., None] for part in quantize_mx(inputs[..., 0], quantized, "F"))
+    products = fly.dot(weights, inputs, a_scale=scales, b_scale=factors)
+    products = products if bias is None else products + bias[expert, rows]
+    total = fly.sum(fly.where(counts, products * weight, 0), axis=0).to(out.dtype)
+    if atomic:
+        fly.atomic_add(out, (token, rows), total)
+    else:
+        out[token, rows] = total
 
 
 def run_direct_experts(
     x: torch.Tensor,
+    stages: tuple[Stage, Stage],
     ids: torch.Tensor,
     route_weights: torch.Tensor,
-    w1: torch.Tensor,
-    w2: torch.Tensor,
-    w1_scale: torch.Tensor,
-    w2_scale: torch.Tensor,
-    betas: tuple[float, float],
+    activation: Activation,
     out: torch.Tensor,
+    *,
+    expert_map: torch.Tensor | None = None,
+    atomic: bool = False,
+    quantized: fly.DType | None = None,
 ) -> None:
-    """Weights are in layout W and scales in layout S, with the gate's rows before the up projection's."""
-    (tokens, topk), (experts, width, inner_bytes) = ids.shape, w2.shape
-    inner = 2 * inner_bytes
-    if width % GROUP or inner % GROUP:
-        raise ValueError(f"the experts' widths must be multiples of {GROUP}, got {width} and {inner}")
-    shape, hidden = (experts, topk, width, inner), x.new_empty(tokens, topk, inner)
-    gate_up[inner // ROWS, topk, tokens](x, ids, w1, w1_scale, hidden, shape, betas)
-    down[width // ROWS, tokens](hidden, ids, route_weights, w2, w2_scale, out, shape)
+    """With a `quantized` type, both stages take their inputs as MXFP8 of that type."""
+    (first, second), (tokens, topk) = stages, ids.shape
+    inner, width = first.matrices.rows, first.matrices.depth
+    hidden = x.new_empty(tokens, topk, inner, dtype=torch.float32 if quantized else x.dtype)
+    zeroed = out if atomic else None
+    gate_up[inner // ROWS, topk, tokens](
+        x, ids, expert_map, *first[1:], hidden, zeroed, first.matrices, activation, quantized
+    )
+    grid = (fly.cdiv(width, ROWS * ROWS), topk, tokens) if atomic else (width // ROWS, 1, tokens)
+    down[grid](hidden, ids, expert_map, route_weights, *second[1:], out, second.matrices, quantized, topk, atomic)

@@ -9,18 +9,24 @@ from dataclasses import dataclass
 import torch
 
 import flydsl as fly
+from flydsl.kernels.activations import SiTU
 from flydsl.kernels.admission import TensorRule, refuse_tensors
 from flydsl.kernels.direct_experts import run_direct_experts
+from flydsl.kernels.experts import native_fp8
 from flydsl.kernels.kimi_k3_route import EXPERTS, ROUTING_OUTPUTS, TOPK, route_sort, routing_rules
 from flydsl.kernels.mxfp4 import GROUP
+from flydsl.kernels.preshuffled import Matrices
+from flydsl.kernels.stages import Stage, check_reduction, is_atomic
 
 WIDTH, INNER = 3584, 384  # the latent width, and one rank's share of the intermediate width
 BETAS = 4.0, 25.0
+_ACTIVATION = SiTU(*BETAS)
 
 # The ops take any widths, and bytes: much of torch, `opcheck` included, cannot handle FP4 tensors.
 _WEIGHT_INPUTS = f"""
     w1: u8[{EXPERTS}, 4 * J, D // 2], w2: u8[{EXPERTS}, D, J],
-    w1_scale: u8[{EXPERTS} * 4 * J, cdiv(D, 256) * 8], w2_scale: u8[{EXPERTS} * D, cdiv(J, 128) * 8]"""
+    w1_scale: u8[{EXPERTS} * 4 * J, cdiv(D, 256) * 8], w2_scale: u8[{EXPERTS} * D, cdiv(J, 128) * 8],
+    a8w4: bool = False, reduction: str = 'auto'"""
 
 
 class KimiK3MXFP4W13Layout(enum.StrEnum):
@@ -67,9 +73,37 @@ _A16W4 = KimiK3MXFP4ExpertMode(torch.bfloat16, "separated", KimiK3MXFP4W13Layout
 _A8W4 = KimiK3MXFP4ExpertMode(torch.float8_e4m3fn, "interleave", KimiK3MXFP4W13Layout.GATE_UP_INTERLEAVED_PRESHUFFLED)
 
 
+def _is_a8w4() -> bool:
+    return os.environ.get("AITER_SITUV2_A8W4") == "1"
+
+
 def kimi_k3_mxfp4_expert_mode() -> KimiK3MXFP4ExpertMode:
     """The mode that the environment selects now."""
-    return _A8W4 if os.environ.get("AITER_SITUV2_A8W4") == "1" else _A16W4
+    return _A8W4 if _is_a8w4() else _A16W4
+
+
+def _run_stages(
+    x: torch.Tensor,
+    topk_weights: torch.Tensor,
+    topk_ids: torch.Tensor,
+    weights: tuple[torch.Tensor, ...],
+    a8w4: bool,
+    reduction: str,
+    out: torch.Tensor,
+) -> None:
+    w1, w2, w1_scale, w2_scale = weights
+    width, inner = w2.shape[1], 2 * w2.shape[2]
+    if width % GROUP or inner % GROUP:
+        raise ValueError(f"the experts' widths must be multiples of {GROUP}, got {width} and {inner}")
+    stages = (
+        Stage(Matrices(fly.f4e2m1, EXPERTS, 2, inner, width, a8w4), w1, w1_scale, None),
+        Stage(Matrices(fly.f4e2m1, EXPERTS, 1, width, inner), w2, w2_scale, None),
+    )
+    quantized = None
+    if a8w4:
+        quantized = fly.f8e4m3fn if native_fp8(x.device) is torch.float8_e4m3fn else fly.f8e4m3fnuz
+    atomic = is_atomic(reduction, is_faster=False)
+    run_direct_experts(x, stages, topk_ids, topk_weights, _ACTIVATION, out, atomic=atomic, quantized=quantized)
 
 
 @fly.op(
@@ -85,6 +119,8 @@ def _handoff_op(
     w2: torch.Tensor,
     w1_scale: torch.Tensor,
     w2_scale: torch.Tensor,
+    a8w4: bool,
+    reduction: str,
     topk_weights: torch.Tensor,
     topk_ids: torch.Tensor,
     sorted_token_ids: torch.Tensor,
@@ -95,7 +131,7 @@ def _handoff_op(
 ) -> None:
     sorting = sorted_token_ids, sorted_weights, sorted_expert_ids, num_valid_ids
     route_sort[1](router_logits, correction_bias, topk_weights, topk_ids, *sorting, None)
-    run_direct_experts(hidden_states, topk_ids, topk_weights, w1, w2, w1_scale, w2_scale, BETAS, out)
+    _run_stages(hidden_states, topk_weights, topk_ids, (w1, w2, w1_scale, w2_scale), a8w4, reduction, out)
 
 
 @fly.op(
@@ -111,9 +147,11 @@ def _stages_op(
     w2: torch.Tensor,
     w1_scale: torch.Tensor,
     w2_scale: torch.Tensor,
+    a8w4: bool,
+    reduction: str,
     out: torch.Tensor,
 ) -> None:
-    run_direct_experts(hidden_states, topk_ids, topk_weights, w1, w2, w1_scale, w2_scale, BETAS, out)
+    _run_stages(hidden_states, topk_weights, topk_ids, (w1, w2, w1_scale, w2_scale), a8w4, reduction, out)
 
 
 def _refuse_experts(
@@ -125,8 +163,6 @@ def _refuse_experts(
     w1, w2, w1_scale, w2_scale = weights
     if os.environ.get("AITER_DISABLE") == "1":
         return "AITER_DISABLE is 1"
-    if kimi_k3_mxfp4_expert_mode() is not _A16W4:
-        return "AITER_SITUV2_A8W4 is 1, and only the A16W4 mode is implemented"
     rules: list[TensorRule] = [
         ("hidden_states", hidden_states, torch.bfloat16, (1, WIDTH)),
         *routing,
@@ -140,10 +176,14 @@ def _refuse_experts(
     for name, tensor in (("w1", w1), ("w2", w2)):
         if not getattr(tensor, "is_shuffled", stated is not None):
             return f"{name} must be preshuffled, and say so by a true `is_shuffled` attribute or by `w13_layout`"
-    for source, layout in (("w13_layout", stated), ("w1.kimi_k3_w13_layout", getattr(w1, "kimi_k3_w13_layout", None))):
+    wanted, mode = kimi_k3_mxfp4_expert_mode().w13_layout.value, "A8W4" if _is_a8w4() else "A16W4"
+    tag = getattr(w1, "kimi_k3_w13_layout", None)
+    if _is_a8w4() and stated is None and tag is None:
+        return f"the A8W4 mode needs w13_layout or w1.kimi_k3_w13_layout to say '{wanted}'"
+    for source, layout in (("w13_layout", stated), ("w1.kimi_k3_w13_layout", tag)):
         layout = getattr(layout, "value", layout)
-        if layout is not None and layout != _A16W4.w13_layout.value:
-            return f"{source} must be '{_A16W4.w13_layout.value}' in the A16W4 mode, got '{layout}'"
+        if layout is not None and layout != wanted:
+            return f"{source} must be '{wanted}' in the {mode} mode, got '{layout}'"
     return None
 
 
@@ -163,15 +203,22 @@ def supports_kimi_k3_mxfp4_expert_handoff(request: KimiK3MXFP4ExpertRequest) -> 
     return _refuse_request(request) is None
 
 
-def kimi_k3_mxfp4_expert_handoff(request: KimiK3MXFP4ExpertRequest) -> KimiK3MXFP4ExpertResult:
-    """Routes one token, and runs both expert stages on that routing. The result's bits are the same on every run."""
+def kimi_k3_mxfp4_expert_handoff(
+    request: KimiK3MXFP4ExpertRequest, *, reduction: str = "auto"
+) -> KimiK3MXFP4ExpertResult:
+    """Routes one token, and runs both expert stages on that routing.
+
+    The result's bits are the same on every run, unless `reduction` is "atomic".
+    """
+    check_reduction(reduction)
     if refusal := _refuse_request(request):
         raise NotImplementedError(f"kimi_k3_mxfp4_expert_handoff: {refusal}")
     inputs = request.hidden_states, request.router_logits, request.correction_bias
-    outputs = _handoff_op(*inputs, *[tensor.view(torch.uint8) for tensor in _weights(request)])
+    outputs = _handoff_op(*inputs, *[tensor.view(torch.uint8) for tensor in _weights(request)], _is_a8w4(), reduction)
     weights, ids, sorted_ids, sorted_weights, sorted_experts, num_valid, out = outputs
+    mode = kimi_k3_mxfp4_expert_mode()
     return KimiK3MXFP4ExpertResult(
-        ids, weights, sorted_ids, sorted_weights, sorted_experts, num_valid, out, torch.bfloat16, _A16W4.w13_layout
+        ids, weights, sorted_ids, sorted_weights, sorted_experts, num_valid, out, mode.activation_dtype, mode.w13_layout
     )
 
 
@@ -185,6 +232,7 @@ def kimi_k3_mxfp4_expert_stages(
     w2_scale: torch.Tensor,
     *,
     w13_layout: KimiK3MXFP4W13Layout | str | None = None,
+    reduction: str = "auto",
 ) -> torch.Tensor:
     """The handoff's `expert_output`, on routing that the caller prepared. An id outside [0, 896) adds nothing."""
     routing: list[TensorRule] = [
@@ -192,9 +240,10 @@ def kimi_k3_mxfp4_expert_stages(
         ("topk_ids", topk_ids, torch.int32, (1, TOPK)),
     ]
     weights = w1, w2, w1_scale, w2_scale
+    check_reduction(reduction)
     if refusal := _refuse_experts(hidden_states, routing, weights, w13_layout):
         raise NotImplementedError(f"kimi_k3_mxfp4_expert_stages: {refusal}")
     out: torch.Tensor = _stages_op(
-        hidden_states, topk_weights, topk_ids, *[tensor.view(torch.uint8) for tensor in weights]
+        hidden_states, topk_weights, topk_ids, *[tensor.view(torch.uint8) for tensor in weights], _is_a8w4(), reduction
     )
     return out

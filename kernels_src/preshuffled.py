@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 import flydsl as fly
+
+Corner = tuple[fly.Tile, fly.Tile]  # the first row of a tile, and where it starts along the depth
 
 
 def weight_view(weights: fly.Tensor, experts: int, rows: int, depth: int) -> fly.Tensor:
@@ -19,3 +23,53 @@ def scale_view(scales: fly.Tensor, experts: int, rows: int, groups: int) -> fly.
     return scales.as_strided(
         (experts, (rows // 32, 2, 16), (padded // 8, 2, 4)), (rows * padded, (32 * padded, 1, 4), (256, 2, 64))
     )
+
+
+class Matrices(NamedTuple):
+    """What a kernel is compiled for, of one stage's weights. Each expert has a gate and an up *part*, or one part."""
+
+    dtype: fly.DType
+    experts: int
+    parts: int
+    rows: int  # of each part
+    depth: int
+    interleaved: bool = False  # the parts alternate, 16 rows at a time
+
+    def stored_row(self, part: fly.Tile, row: fly.Tile) -> fly.Tile:
+        return row // 16 * 32 + part * 16 + row % 16 if self.interleaved else part * self.rows + row
+
+    def view(self, weights: fly.Tensor) -> fly.Tensor:
+        """[experts, parts, rows, depth]."""
+        run, band = 128 // self.dtype.bits, 16 * self.depth
+        part, next_band = (band, 2 * band) if self.interleaved else (self.rows * self.depth, band)
+        return weights.view(self.dtype).as_strided(
+            (self.experts, self.parts, (self.rows // 16, 16), (self.depth // run, run)),
+            (self.parts * self.rows * self.depth, part, (next_band, run), (16 * run, 1)),
+        )
+
+    def mx_scales(
+        self, scales: fly.Tensor, expert: fly.Tile, part: int, corner: Corner, shape: tuple[int, int], early: bool
+    ) -> fly.Tile:
+        """The e8m0 scales of a tile of weights, whose sides are multiples of 32 rows and of 128 along the depth.
+
+        A word of layout S holds two bands of 16 rows, at two places 128 apart. Loading words keeps the copies wide.
+        """
+        (row, start), (rows, depth) = corner, shape
+        groups, tiles = self.depth // 32, fly.cdiv(self.depth, 256)
+        words = scales.reshape(self.experts, self.parts * self.rows // 32, tiles, 4, 64).view(fly.u32)
+        bands, halves = 1 if self.interleaved else 2, 1 if depth % 256 else 2
+        assert halves == 2 or depth == 128, "the depth of a tile of MXFP4 is 128, or a multiple of 256"
+        first = row // 16 if self.interleaved else (part * self.rows + row) // 32
+        # The axes: pairs of bands, bands, rows; tiles of 256 along the depth, their halves, groups.
+        pair, band, lane, tile, half, group = _axes(rows // 16 // bands, bands, 16, fly.cdiv(depth, 256), halves, 4)
+        loaded = fly.load(words, (expert, first + pair, start // 256 + tile, group, lane), early=early)
+        half = half if halves == 2 else (start // 128 % 2).to(fly.i32)
+        shift = 16 * half + 8 * (band + part * self.interleaved)
+        codes = (loaded >> shift.to(fly.u32)).to(fly.u8).reshape(rows, depth // 32)
+        if self.depth % depth:  # the padding may hold NaN
+            codes = fly.where(start // 32 + fly.arange(depth // 32) < groups, codes, 0)
+        return codes.view(fly.e8m0)
+
+
+def _axes(*sizes: int) -> list[fly.Tile]:
+    return [fly.arange(size).reshape(size, *[1] * (len(sizes) - 1 - axis)) for axis, size in enumerate(sizes)]

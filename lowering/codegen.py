@@ -28,11 +28,11 @@ def to_llvm(program: ThreadProgram, target: Target) -> str:
         function = kernels.regions[0].blocks[0].operations[0].operation
         expand(function, target, backend.EXPANSIONS)
         function.attributes["convergent"] = ir.UnitAttr.get()
-        for name, value in backend.kernel_attributes(program, target).items():
+        for name, value in backend.kernel_attributes(program, target, function).items():
             function.attributes[name] = value
         with ir.InsertionPoint(function):
             external = ir.Attribute.parse("#llvm.linkage<external>")
-            llvm.GlobalOp(parse("!llvm.array<0 x i8>"), SHARED_SYMBOL, external, addr_space=3, alignment=16)
+            llvm.GlobalOp(parse("!llvm.array<0 x i8>"), SHARED_SYMBOL, external, addr_space=3, alignment=1024)
         module.operation.verify()
         PassManager.parse(
             "builtin.module(canonicalize, cse, loop-invariant-code-motion, convert-scf-to-cf, "
@@ -90,5 +90,5 @@ def _machine(target: Target) -> Any:
     for option in backend.LLVM_OPTIONS:
         llvmlite.set_option("flydsl", option)
     return llvmlite.Target.from_triple(backend.TRIPLE).create_target_machine(
-        cpu=target.name, features=backend.FEATURES, opt=3, reloc="pic", codemodel="small"
+        cpu=backend.processor(target), features=backend.FEATURES, opt=3, reloc="pic", codemodel="small"
     )

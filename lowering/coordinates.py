@@ -5,8 +5,17 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from flydsl.ir import Op, Value
-from flydsl.layouts import Shape
+from flydsl.layouts import Layout, Shape
+
+
+def numeric_coordinates(layout: Layout, threads: Any) -> list[Any]:
+    """For each axis, where the registers of an array of threads lie along it."""
+    return [
+        layout.coordinate(axis, threads, index) for axis, index in enumerate(np.indices(layout.registers, sparse=True))
+    ]
 
 
 def source_coordinates(op: Op, operand: Value, coordinates: Sequence[Any]) -> list[Any]:

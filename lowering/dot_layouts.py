@@ -12,7 +12,9 @@ Both leave partial sums, which `partial_sums` adds up.
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Protocol
 
 from flydsl import dtypes
 from flydsl.ir import Op
@@ -29,6 +31,15 @@ class Scale:
     group: int
     layout: Layout
     on_operand: bool  # applied as FP4 is decoded; otherwise to the f32 sum of each group
+
+
+class Plan(Protocol):
+    @property
+    def result(self) -> Layout: ...
+
+    @property
+    def inputs(self) -> Sequence[Layout | None]:
+        """For each of the op's operands; None for one that the matrix unit reads from shared memory."""
 
 
 @dataclass(frozen=True)
@@ -56,17 +67,28 @@ def _divide(factors: Factors, low: int) -> tuple[Factors, Factors]:
     return parts
 
 
+def scale_groups(op: Op) -> dict[int, int]:
+    """For each operand with a scale, how many elements share one."""
+    depth = op.operands[0].shape[-1]
+    return {side: depth // scale.shape[-1] for side, scale in zip(op.attrs["scaled"], op.operands[3:])}
+
+
+def scaled_while_decoded(op: Op) -> list[int]:
+    """The MXFP4 operands, which bf16 holds exactly even when they are scaled."""
+    return [
+        side
+        for side, scale in zip(op.attrs["scaled"], op.operands[3:])
+        if (op.operands[side].dtype, scale.dtype, op.attrs["compute"]) == (dtypes.f4e2m1, dtypes.e8m0, dtypes.bf16)
+    ]
+
+
 def _choose_run(op: Op, target: Target, groups: dict[int, int]) -> tuple[MatrixInstruction, int, list[int]]:
     """The instruction, the run, and the operands whose scales go on the operand."""
     a, b = op.operands[:2]
     candidates = [i for i in target.matrix_instructions if i.dtype is op.attrs["compute"]]
     lanes, least = extent(candidates[0].depth), min(i.run for i in candidates)
     run = 128 // min(a.dtype.bits, b.dtype.bits)
-    decoded = [
-        side
-        for side, scale in zip(groups, op.operands[3:])
-        if (op.operands[side].dtype, scale.dtype, op.attrs["compute"]) == (dtypes.f4e2m1, dtypes.e8m0, dtypes.bf16)
-    ]
+    decoded = scaled_while_decoded(op)
     while run > (FP4_WORD if decoded else least) and a.shape[-1] % (run * lanes):
         run //= 2
     run = min([run, *(group // lanes for side, group in groups.items() if side not in decoded)])
@@ -99,7 +121,7 @@ def _cover(factors: list[Factor], size: int) -> Factors:
 def plan_dot(op: Op, target: Target, threads: int) -> DotPlan:
     *batch, rows, columns = op.result.shape
     depth = op.operands[0].shape[-1]
-    groups = {side: depth // scale.shape[-1] for side, scale in zip(op.attrs["scaled"], op.operands[3:])}
+    groups = scale_groups(op)
     instruction, run, decoded = _choose_run(op, target, groups)
     step = [Factor(run), *instruction.depth]
     summed = [group for side, group in groups.items() if side not in decoded]

@@ -1,7 +1,8 @@
 """Gives every op the layout in which it runs.
 
 Tiles that are mere functions of coordinates and scalars, such as indices and masks, are *free*: they have no layout,
-and are evaluated wherever they are wanted. For the rest, a layout is seeded at the op with the strongest claim and
+and are evaluated wherever they are wanted. So are staged tiles, which any thread can read from shared memory.
+For the rest, a layout is seeded at the op with the strongest claim and
 flooded through its neighbours, until every op has one. Where neighbours end up disagreeing, the emitter converts.
 """
 
@@ -9,13 +10,14 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict, deque
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from flydsl.errors import CompileError
 from flydsl.ir import Op, Program, Value
 from flydsl.layouts import Factor, Layout, Shape, divide, fit
 from flydsl.lowering.access_layouts import best_vector, plain_layout, preferred_layout, tolerates
-from flydsl.lowering.dot_layouts import DotPlan
+from flydsl.lowering.dot_layouts import Plan
 from flydsl.lowering.probe import Probe, shape_of
 from flydsl.lowering.target import Target
 from flydsl.verifier import ACCESSES, ELEMENTWISE, REARRANGEMENTS
@@ -38,7 +40,7 @@ class _Node:
 
 
 class Layouts:
-    def __init__(self, program: Program, target: Target, threads: int, dots: dict[Op, DotPlan]) -> None:
+    def __init__(self, program: Program, target: Target, threads: int, dots: Mapping[Op, Plan]) -> None:
         self.target, self.threads, self.dots, self.probe = target, threads, dots, Probe()
         self.free: dict[Value, int] = {}  # with the depth of each expression
         self.carried: dict[Value, Layout] = defaultdict(lambda: SCALAR)
@@ -78,6 +80,9 @@ class Layouts:
         if op.name == "loop":
             slots = zip(op.results, op.blocks[0].arguments[1:], op.operands[1:], op.blocks[0].yields)
             return [_Node(op, out.shape, [first, last], [out, arg]) for out, arg, first, last in slots if out.shape]
+        if op.name == "staged":
+            self.free[op.result] = 1
+            return []
         tiles = [value for value in op.operands if value.shape]
         if op.name in ELEMENTWISE | REARRANGEMENTS | {"iota"} and op.result.shape:
             depth = 1 + max((self.free.get(value, _MAX_FREE_DEPTH) for value in tiles), default=0)
@@ -91,6 +96,8 @@ class Layouts:
         for node in nodes:
             if node.op.name == "dot":
                 node.layout = self.dots[node.op].result
+            elif node.op.name == "copy":
+                node.layout = node.op.attrs["tile"].copy_layout(self.threads)
             elif node.op.name == "with_layout":
                 node.layout = node.op.attrs["layout"]
                 if not node.op.attrs["layout"].suits(self.threads, self.target.wave):

@@ -8,8 +8,7 @@ A dot that splits or folds its depth (see `dot_layouts`) leaves several partial 
 from __future__ import annotations
 
 import math
-from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,9 +17,8 @@ import numpy as np
 from flydsl import dtypes
 from flydsl.ir import Block, Op, Program, Value
 from flydsl.layouts import Shape
-from flydsl.lowering.dot_layouts import DotPlan, plan_dot
-from flydsl.lowering.simplify import remove_dead
-from flydsl.lowering.target import Target
+from flydsl.lowering.dot_layouts import Plan
+from flydsl.lowering.simplify import count_uses, remove_dead
 
 
 @dataclass(frozen=True)
@@ -32,8 +30,8 @@ class _Total:
     last: Op
 
 
-def plan_dots(program: Program, target: Target, threads: int) -> dict[Op, DotPlan]:
-    rewriter = _Rewriter(program, target, threads)
+def plan_dots(program: Program, plan: Callable[[Op], Plan]) -> dict[Op, Plan]:
+    rewriter = _Rewriter(program, plan)
     rewriter.rewrite(program.body)
     remove_dead(program.body)
     return rewriter.plans
@@ -66,13 +64,11 @@ def _cancel(shape: Shape, views: Sequence[Op]) -> bool:
 
 
 class _Rewriter:
-    def __init__(self, program: Program, target: Target, threads: int) -> None:
-        self.target, self.threads = target, threads
-        self.plans: dict[Op, DotPlan] = {}
+    def __init__(self, program: Program, plan: Callable[[Op], Plan]) -> None:
+        self.plan = plan
+        self.plans: dict[Op, Plan] = {}
         self.totals: dict[Value, _Total] = {}
-        self.uses = Counter(
-            v for op in program.body.walk() for v in (*op.operands, *(y for b in op.blocks for y in b.yields))
-        )
+        self.uses = count_uses(program.body)
 
     def _origin(self, value: Value, block: Block) -> tuple[Value | None, list[Op]]:
         """What a value is a reshape or permute of, provided that nothing else uses any step."""
@@ -97,7 +93,7 @@ class _Rewriter:
                 block.ops.append(op)
 
     def _dot(self, block: Block, op: Op) -> None:
-        plan = self.plans[op] = plan_dot(op, self.target, self.threads)
+        plan = self.plans[op] = self.plan(op)
         result, start = op.result, op.operands[2]
         if len(plan.result.axes) == len(result.shape):
             block.ops.append(op)

@@ -2,16 +2,22 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
+
 from mlir import ir
 
 from flydsl.errors import CompileError
-from flydsl.ir import Program, Slot
+from flydsl.ir import Op, Program, Slot
+from flydsl.lowering.arranging import arrange
+from flydsl.lowering.dot_layouts import Plan, plan_dot
 from flydsl.lowering.emit.builder import Builder, new_context
 from flydsl.lowering.emit.context import Context
 from flydsl.lowering.emit.kernel import KernelEmitter
 from flydsl.lowering.layout_inference import Layouts
 from flydsl.lowering.partial_sums import plan_dots
 from flydsl.lowering.simplify import simplify
+from flydsl.lowering.rings import Ring
+from flydsl.lowering.staging import find_rings, schedule
 from flydsl.lowering.target import Target
 from flydsl.lowering.thread_program import ThreadProgram
 from flydsl.verifier import verify
@@ -23,15 +29,18 @@ def lower(program: Program, target: Target) -> ThreadProgram:
     _check_limits(program, target, threads)
 
     simplify(program)  # first, so that nothing dead claims a layout
-    dots = plan_dots(program, target, threads)  # the matrix units dictate layouts, and everything else follows
+    rings = find_rings(program, target)  # before the dots, as some matrix units can read what is staged
+    dots = plan_dots(program, _dot_planner(target, threads, rings))  # they dictate layouts, and the rest follows
+    schedule(program, rings)
     verify(program)
     layouts = Layouts(program, target, threads, dots)
+    tensor_maps = arrange(program, rings, layouts)  # now that it is known which lanes read a staged tile together
 
-    symbol, dependent = f"fly_{program.name}", options.dependent_launch and target.dependent_launch
+    symbol, dependent = f"fly_{program.name}", options.dependent_launch and "dependent_launch" in target.features
     with new_context() as mlir_context, ir.Location.file(*program.location[:3]):
         builder = Builder(mlir_context)
         builder.at(program.location)
-        types = [_parameter_type(slot) for slot in program.slots]
+        types = [*map(_parameter_type, program.slots), *["tensor_map"] * len(tensor_maps)]
         module, entry = _declare(builder, symbol, types)
         builder.begin(entry)
         context = Context(builder, target, threads, dependent)
@@ -41,7 +50,15 @@ def lower(program: Program, target: Target) -> ThreadProgram:
         builder.create("llvm.return")
         module.operation.verify()
         text = module.operation.get_asm(enable_debug_info=True, assume_verified=True)
-    return ThreadProgram(text, symbol, threads, shared_bytes, options.blocks_per_sm, dependent)
+    return ThreadProgram(text, symbol, threads, shared_bytes, options.blocks_per_sm, dependent, tensor_maps)
+
+
+def _dot_planner(target: Target, threads: int, rings: Sequence[Ring]) -> Callable[[Op], Plan]:
+    def plan(op: Op) -> Plan:
+        warpgroups = "wgmma" in target.features and target.module("warpgroup_plans").plan(op, threads, rings)
+        return warpgroups or plan_dot(op, target, threads)
+
+    return plan
 
 
 def _check_limits(program: Program, target: Target, threads: int) -> None:

@@ -14,6 +14,7 @@ from flydsl.lowering.simplify import buffer_of
 from flydsl.verifier import ELEMENTWISE, REARRANGEMENTS
 
 VECTOR_BITS = 128
+ATOMIC_BITS = 32  # 16-bit floats go in pairs
 _MAX_DEPTH = 40
 
 
@@ -74,13 +75,13 @@ class Probe:
         operands = [self.element(v, source_coordinates(op, v, position), depth + 1) for v in op.operands]
         return integers.fold(op.name, value.dtype, operands) if op.name in ELEMENTWISE - {"broadcast"} else operands[0]
 
-    def _indices(self, access: Op, coordinates: Sequence[Affine | int]) -> list[Affine]:
+    def indices(self, access: Op, coordinates: Sequence[Affine | int]) -> list[Affine]:
         return [self.element(index, source_coordinates(access, index, coordinates)) for index in indices_of(access)]
 
     def offset(self, access: Op, coordinates: Sequence[Affine | int]) -> Affine:
         """In elements."""
         start, _, _, strides = view_parts(view_of(access))
-        steps = zip(self._indices(access, coordinates), strides)
+        steps = zip(self.indices(access, coordinates), strides)
         return sum((index * self.element(stride, ()) for index, stride in steps), self.element(start, ()))
 
     def distance(self, access: Op, axis: int, position: int) -> int | None:
@@ -94,14 +95,14 @@ class Probe:
         shape, bits = shape_of(access), access.operands[0].dtype.bits
         if shape[axis] == 1 or self.distance(access, axis, 1) != 1:
             return 1
-        width = min(VECTOR_BITS, 8 * buffer_of(access).alignment) // bits
+        width = min(ATOMIC_BITS if access.name == "atomic" else VECTOR_BITS, 8 * buffer_of(access).alignment) // bits
         for size, index in zip(view_parts(view_of(access))[2], indices_of(access)):
             if access.attrs["check"] and index.shape and index.shape[axis] > 1:
                 along = [self.element(index, [step * (a == axis) for a in range(len(shape))]) for step in (0, 1)]
                 if along[0] != along[1]:  # a vector must not straddle the end of this axis
                     width = math.gcd(width, self.element(size, ()).divisor)
         while width > 1:
-            first = self._anywhere(shape)
+            first = self.anywhere(shape)
             first[axis] = self._unknown(0, (shape[axis] - 1) // width, varies=True) * width
             start = self.offset(access, first)
             first[axis] += width - 1
@@ -110,7 +111,7 @@ class Probe:
             width //= 2
         return max(width, 1)
 
-    def _anywhere(self, shape: Sequence[int]) -> list[Affine]:
+    def anywhere(self, shape: Sequence[int]) -> list[Affine]:
         return [self._unknown(0, size - 1, varies=True) for size in shape]
 
     def pattern(self, access: Op) -> tuple[Hashable, bool] | None:
@@ -120,13 +121,13 @@ class Probe:
         says that the key holds only within one iteration of a loop, because the start is not a whole number of tiles.
         """
         shape = shape_of(access)
-        coordinates = self._anywhere(shape)
+        coordinates = self.anywhere(shape)
         unused = {axis: position for axis, position in enumerate(coordinates) if position.terms}
         key: list[Hashable] = []
         fragile = False
-        for index in self._indices(access, coordinates):
-            axis = next((a for a, position in unused.items() if not self._depends(index - position)), None)
-            if axis is None and self._depends(index):
+        for index in self.indices(access, coordinates):
+            axis = next((a for a, position in unused.items() if not self.varies(index - position)), None)
+            if axis is None and self.varies(index):
                 return None
             start = Affine() if axis is None else index - unused.pop(axis)
             loose = axis is not None and start.divisor % shape[axis] != 0
@@ -134,8 +135,8 @@ class Probe:
             fragile |= loose and bool(start.terms)
         return None if unused else ((access.operands[0], shape, tuple(key)), fragile)
 
-    def _depends(self, index: Affine) -> bool:
+    def varies(self, index: Affine) -> bool:
         return any(
-            atom in self._varies or any(isinstance(part, Affine) and self._depends(part) for part in atom.arguments)
+            atom in self._varies or any(isinstance(part, Affine) and self.varies(part) for part in atom.arguments)
             for atom, _ in index.terms
         )

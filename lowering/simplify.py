@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections import Counter
+
 from flydsl.ir import Block, Buffer, Op, Program, Value
 from flydsl.verifier import ACCESSES, EFFECTS, ELEMENTWISE
 
@@ -19,6 +21,11 @@ def buffer_of(op: Op) -> Buffer:
     assert view is not None
     buffer: Buffer = view.attrs["buffer"]
     return buffer
+
+
+def count_uses(block: Block) -> Counter[Value]:
+    inner = (v for op in block.walk() for v in (*op.operands, *(y for b in op.blocks for y in b.yields)))
+    return Counter([*inner, *block.yields])
 
 
 def _is_scalar_arithmetic(op: Op) -> bool:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import importlib
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -49,8 +51,16 @@ class Target:
     max_grid: tuple[int, int, int]
     max_grid_threads: int  # along one axis
     matrix_instructions: tuple[MatrixInstruction, ...]
-    dependent_launch: bool = False
+    features: frozenset[str] = frozenset()  # each can be rolled back by its name
+    exclusive: frozenset[str] = frozenset()  # the features that later generations lack
     max_threads: int = 1024
+
+    def without(self, features: Iterable[str]) -> Target:
+        return dataclasses.replace(self, features=self.features.difference(features))
+
+    @property
+    def identity(self) -> str:
+        return " ".join([self.name, *sorted(self.features)])
 
     def module(self, name: str) -> Any:
         return importlib.import_module(f"{self.package}.{name}")

@@ -2,7 +2,30 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
+
+Quantity = tuple[int | None, int, int]  # a slot's value, or else 1, times a numerator and over a denominator
+
+
+class TensorMap(NamedTuple):
+    """How the copy engine sees a tensor. The first axis counts bytes, and has no stride."""
+
+    slot: int
+    offset: int
+    sizes: Sequence[Quantity]
+    strides: Sequence[Quantity]
+    box: Sequence[int]
+    swizzle: int  # the width of a swizzled row in bytes, or 16 for none
+
+    def geometry(self, slots: Sequence[int]) -> tuple[list[int], list[int]]:
+        """Sizes and strides. The hardware has no empty axis, so the kernel keeps off the one element it gets instead."""
+        sizes, strides = (
+            [(1 if slot is None else slots[slot]) * times // over for slot, times, over in quantities]
+            for quantities in (self.sizes, self.strides)
+        )
+        return [max(size, 1) for size in sizes], strides
 
 
 @dataclass(frozen=True)
@@ -13,3 +36,4 @@ class ThreadProgram:
     shared_bytes: int
     blocks_per_sm: int | None
     dependent_launch: bool
+    tensor_maps: tuple[TensorMap, ...] = ()  # the kernel's last parameters

@@ -12,7 +12,7 @@ from collections.abc import Callable
 from flydsl.errors import CompileError
 from flydsl.ir import Program
 from flydsl.lowering.target import Target
-from flydsl.lowering.thread_program import ThreadProgram
+from flydsl.lowering.thread_program import TensorMap, ThreadProgram
 from flydsl.runtime import cache, settings
 
 Assembler = Callable[[str, str, Target], bytes]  # takes LLVM IR and assembly
@@ -27,7 +27,7 @@ class CompiledKernel:
         self._program, self._target, self._reason = program, target, reason
         self.name, self.target = program.name, target.name
         self.ir = str(program)
-        self._key = cache.key(self.ir, target.name)
+        self._key = cache.key(self.ir, target.identity)
         self._dump("0-tile.ir", self.ir)
 
     @property
@@ -75,7 +75,9 @@ class CompiledKernel:
 
         parts = self._fetch("mlir", self._key, build)
         self._dump("1-thread.mlir", parts["mlir"])
-        return ThreadProgram(parts["mlir"].decode(), **json.loads(parts["launch"]))
+        fields = json.loads(parts["launch"])
+        maps = tuple(TensorMap(*each) for each in fields.pop("tensor_maps"))
+        return ThreadProgram(parts["mlir"].decode(), **fields, tensor_maps=maps)
 
     @functools.cached_property
     def _code(self) -> cache.Parts:

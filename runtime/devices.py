@@ -88,7 +88,7 @@ class Gpu:
         chosen = settings.chosen_target() or max(runnable, key=lambda target: target.generation)
         if chosen not in runnable:
             raise ValueError(f"FLYDSL_TARGET is {chosen.name}, which this {driver.architecture} GPU cannot run")
-        return chosen
+        return chosen if chosen.name == driver.architecture else chosen.without(chosen.exclusive)
 
     def load(self, compiled: CompiledKernel) -> Loaded:
         if compiled.shared_bytes > self.driver.shared_bytes:
@@ -109,9 +109,9 @@ class _OnGpu:
         self._function = driver.load(compiled._assembled(driver.assemble, driver.identity()), self._program)
 
     def bind(self, grid: Grid, slots: Sequence[Slot], arguments: Mapping[str, Any]) -> Launch:
-        initial = struct.pack("".join(map(_format, slots)), *(slot_value(slot, arguments) for slot in slots))
+        formats, values = "".join(map(_format, slots)), [slot_value(slot, arguments) for slot in slots]
         changing = struct.Struct("".join(_format(slot) for slot in slots if slot.part in ("pointer", "value")))
-        return self._driver.launcher(self._function, self._program, grid, ParameterBlock(initial, changing))
+        return self._driver.launcher(self._function, self._program, grid, ParameterBlock(formats, values, changing))
 
 
 @functools.cache

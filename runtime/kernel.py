@@ -110,14 +110,12 @@ class Kernel:
         return self._fast_paths[key]
 
     def _specialise(self, kinds: Mapping[str, Kind], target: Target) -> _Specialisation:
-        options = self._options
-        if settings.is_disabled("dependent_launch"):
-            options = dataclasses.replace(options, dependent_launch=False)
-        key = target.name, options, *kinds.values()
+        target = target.without(settings.disabled())
+        key = target.identity, *kinds.values()
         known = self._specialisations.get(key)
         if known and known.dependencies.unchanged():
             return known
-        program = trace(self._source, kinds, options)
+        program = trace(self._source, kinds, self._options)
         reason = f"{known.dependencies.changed()} changed" if known else self._novelty(kinds, target)
         compiled = CompiledKernel(program, target, reason)
         constants = [kind.value for kind in kinds.values() if isinstance(kind, Constant)]

@@ -33,8 +33,8 @@ def run_only() -> bool:
     return _flag("FLYDSL_RUN_ONLY")
 
 
-def is_disabled(fast_path: str) -> bool:
-    return fast_path in os.environ.get("FLYDSL_DISABLE", "").replace(",", " ").split()
+def disabled() -> list[str]:
+    return os.environ.get("FLYDSL_DISABLE", "").replace(",", " ").split()
 
 
 def log_detail(message: str) -> None:

@@ -54,3 +54,57 @@ def experts(x, route_weights, w1, w1_scale, w2, w2_scale):
         hidden = situ(*(dequantize(w1[index], w1_scale[index]) @ x.double()).chunk(2)).bfloat16().double()
         total = total + weight * (dequantize(w2[index], w2_scale[index]) @ hidden)
     return total
+
+
+def silu(gate, up, limit=torch.inf):
+    gate = gate.clamp(max=limit)
+    return gate * gate.sigmoid() * up.clamp(-limit, limit)
+
+
+def swiglu(gate, up, alpha=1.702, limit=7.0):
+    gate = gate.clamp(max=limit)
+    return gate * (alpha * gate).sigmoid() * (up.clamp(-limit, limit) + 1)
+
+
+def through_fp8_blocks(x, dtype):
+    """Each 128 along a row, quantised with an f32 scale and expanded again."""
+    blocks, largest = x.float().unflatten(-1, (-1, 128)), torch.finfo(dtype).max
+    scales = blocks.abs().amax(-1, keepdim=True) / largest
+    scales = torch.where(scales == 0, 1, scales)
+    return ((blocks / scales).clamp(-largest, largest).to(dtype).double() * scales).flatten(-2)
+
+
+def through_mxfp8(x, dtype, rule):
+    """Each 32 along a row, quantised with a power of two by aiter's rule R or F and expanded again."""
+    groups, largest = x.double().unflatten(-1, (-1, 32)), torch.finfo(dtype).max
+    top = groups.abs().amax(-1, keepdim=True).clamp(min=2.0**-100)
+    if rule == "R":
+        scales = (top / largest).log2().ceil().exp2()
+    else:
+        scales = ((top / 1.5).log2().floor() + 1 - (8 if largest == 448 else 7)).exp2()
+    return ((groups / scales).clamp(-largest, largest).float().to(dtype).double() * scales).flatten(-2)
+
+
+def expert_matrix(weights, scales):
+    """One expert's plain weights in any format."""
+    if scales is None:
+        return weights.double()
+    if weights.dtype in (torch.float8_e4m3fn, torch.float8_e4m3fnuz):
+        return weights.double() * scales.double().repeat_interleave(128, 0).repeat_interleave(128, 1)
+    return dequantize(weights, scales)
+
+
+def moe(x, weights, ids, activation, w1, w2, w1_scale=None, w2_scale=None, w1_bias=None, w2_bias=None, fp8=None):
+    """`fp8` is the type to which the inputs of both products are quantised."""
+
+    def product(inputs, matrices, scales, bias, expert):
+        inputs = through_fp8_blocks(inputs, fp8) if fp8 else inputs.double()
+        result = inputs @ expert_matrix(matrices[expert], None if scales is None else scales[expert]).T
+        return result if bias is None else result + bias[expert].double()
+
+    total = torch.zeros(x.shape, dtype=torch.float64, device=x.device)
+    for expert in (number for number in ids.unique().tolist() if 0 <= number < len(w1)):
+        tokens, slots = (ids == expert).nonzero(as_tuple=True)
+        hidden = activation(*product(x[tokens], w1, w1_scale, w1_bias, expert).chunk(2, -1)).to(x.dtype)
+        total.index_add_(0, tokens, product(hidden, w2, w2_scale, w2_bias, expert) * weights[tokens, slots, None])
+    return total

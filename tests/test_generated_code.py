@@ -7,25 +7,29 @@ import pytest
 import torch
 
 import flydsl as fly
+from flydsl.kernels import SiTU
 from flydsl.kernels.direct_experts import down, gate_up
 from flydsl.kernels.kimi_k3_route import route_sort
+from flydsl.kernels.preshuffled import Matrices
 from flydsl.lowering.nvidia.assembler import find_ptxas
-
-SHAPE = (896, 16, 3584, 384)
 
 
 def meta(dtype, *shape):
     return torch.empty(shape, dtype=dtype, device="meta")
 
 
+W1 = meta(torch.uint8, 896, 768, 1792), meta(torch.uint8, 896, 768, 112)
+W2 = meta(torch.uint8, 896, 3584, 192), meta(torch.uint8, 896, 3584, 16)
+
+
 def shipped(target):
-    f32, i32, bf16, u8 = torch.float32, torch.int32, torch.bfloat16, torch.uint8
+    f32, i32, bf16 = torch.float32, torch.int32, torch.bfloat16
     ids, weights, hidden, x = meta(i32, 1, 16), meta(f32, 1, 16), meta(bf16, 1, 16, 384), meta(bf16, 1, 3584)
     sorting = meta(i32, 512), meta(f32, 512), meta(i32, 16), meta(i32, 2)
     calls = [
         (route_sort, meta(f32, 1, 896), meta(bf16, 896), weights, ids, *sorting, x),
-        (gate_up, x, ids, meta(u8, 896, 768, 1792), meta(u8, 688128, 112), hidden, SHAPE, (4.0, 25.0)),
-        (down, hidden, ids, weights, meta(u8, 896, 3584, 192), meta(u8, 3211264, 16), x, SHAPE),
+        (gate_up, x, ids, None, *W1, None, hidden, None, Matrices(fly.f4e2m1, 896, 2, 384, 3584), SiTU(), None),
+        (down, hidden, ids, None, weights, *W2, None, x, Matrices(fly.f4e2m1, 896, 1, 3584, 384), None, 16, False),
     ]
     return [fly.compile(*call, target=target) for call in calls]
 
@@ -49,7 +53,7 @@ def test_nvidia_uses_matrix_units_and_wide_loads(target, tmp_path):
         assert len(re.findall(r"ld.global.c[sg].v4", compiled.asm)) == vectors
         assert compiled.asm.count("mma.sync.aligned.m16n8k16") == 4 * vectors
         (tmp_path / "kernel.ptx").write_text(compiled.asm)
-        command = [find_ptxas(), "-v", f"--gpu-name={target}", "kernel.ptx"]
+        command = [find_ptxas(), "-v", f"--gpu-name={re.search(r'target (.*)', compiled.asm)[1]}", "kernel.ptx"]
         report = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True).stderr
         assert int(re.search(r"(\d+) bytes spill stores", report)[1]) <= 64
         assert compiled.binary[18:20] == b"\xbe\0"  # EM_CUDA

@@ -6,8 +6,11 @@ import torch
 from harness import poisoned, relative_error
 from torch.profiler import ProfilerActivity, profile
 
+import flydsl as fly
 from flydsl import kernels
 from flydsl.kernels.direct_experts import run_direct_experts
+from flydsl.kernels.preshuffled import Matrices
+from flydsl.kernels.stages import Stage
 
 E, K, D, INNER = 896, 16, 3584, 384
 FP4, E8M0 = torch.float4_e2m1fn_x2, torch.float8_e8m0fnu
@@ -86,10 +89,44 @@ def test_matches_float64_and_its_own_stages_bit_for_bit(any_device):
     assert torch.equal(again, result.expert_output)
 
 
+def test_the_atomic_reduction(device):
+    model = Model(device)
+    request = model.request()
+    *_, expected = model.expected(request)
+    out = kernels.kimi_k3_mxfp4_expert_handoff(request, reduction="atomic").expert_output
+    assert relative_error(out[0], expected) < 8e-3  # each of the 16 additions rounds to bf16
+
+
+def test_the_a8w4_mode(any_device, monkeypatch):
+    monkeypatch.setenv("AITER_SITUV2_A8W4", "1")
+    model = Model(any_device)
+    request = dataclasses.replace(model.request(), w13_layout=INTERLEAVED)
+    weights, ids = reference.route(request.router_logits[0], request.correction_bias)
+    w1, w1_scale, w2, w2_scale = model.fill(ids)
+    interleaved = [t.unflatten(1, (2, -1, 16)).transpose(1, 2).flatten(1, 3) for t in (w1, w1_scale)]
+    model.storage[0][ids], _, model.storage[2][ids], _ = preshuffled([*interleaved, w2, w2_scale])
+
+    fp8 = torch.float8_e4m3fnuz if fly.target_of(any_device) == "gfx942" else torch.float8_e4m3fn
+    x = reference.through_mxfp8(request.hidden_states[0], fp8, "R")
+    hidden = reference.through_mxfp8(reference.situ(*(reference.dequantize(w1, w1_scale) @ x).chunk(2, -1)), fp8, "F")
+    expected = weights @ (reference.dequantize(w2, w2_scale) @ hidden[..., None])[..., 0]
+    result = kernels.kimi_k3_mxfp4_expert_handoff(request)
+    assert relative_error(result.expert_output[0], expected) < 4e-3
+    assert (result.activation_dtype, result.w13_layout) == (torch.float8_e4m3fn, INTERLEAVED)
+    with pytest.raises(NotImplementedError, match="the A8W4 mode needs w13_layout"):
+        marked = {name: tagged(getattr(request, name), is_shuffled=True) for name in ("w1", "w2")}
+        kernels.kimi_k3_mxfp4_expert_handoff(dataclasses.replace(request, **marked, w13_layout=None))
+
+
 def small_experts(x, ids, weights, plain, device):
     out = poisoned(x.shape, torch.bfloat16, device)
-    tensors = (tensor.to(device) for tensor in (x, ids, weights))
-    run_direct_experts(*tensors, *typed(*(part.to(device) for part in preshuffled(plain))), (4.0, 25.0), out)
+    w1, w2, w1_scale, w2_scale = typed(*(part.to(device) for part in preshuffled(plain)))
+    experts, width, inner = len(w2), x.shape[1], w1.shape[1] // 2
+    stages = (
+        Stage(Matrices(fly.f4e2m1, experts, 2, inner, width), w1, w1_scale, None),
+        Stage(Matrices(fly.f4e2m1, experts, 1, width, inner), w2, w2_scale, None),
+    )
+    run_direct_experts(x.to(device), stages, ids.to(device), weights.to(device), kernels.SiTU(), out)
     return out.cpu()
 
 

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import builtins
+import dataclasses
 import functools
 import operator
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NoReturn
 
 from flydsl import dtypes
 from flydsl.builtins.arithmetic import cdiv, maximum, minimum
@@ -35,6 +36,7 @@ from flydsl.tracing.variables import (
 Body = Callable[[], Any]
 
 _ENDLESS = 1 << 48  # trips of a `while` loop: more than any machine will run
+_MAX_STAGES = 16
 
 
 def static_range(*bounds: int) -> Iterable[int]:
@@ -178,6 +180,10 @@ class _Range:
     start: Any
     stop: Any
     step: Any = 1
+    stages: int = 1
+
+    def __iter__(self) -> NoReturn:
+        raise CompileError("fly.range can only be what a `for` statement in a kernel or a @fly.func loops over")
 
 
 def _range(*bounds: Any) -> _Range:
@@ -190,6 +196,13 @@ def _range(*bounds: Any) -> _Range:
     if len(wide) == 3 and not isinstance(wide[2], Tile) and wide[2] == 0:
         raise CompileError("the step of range must not be zero")
     return _Range(0, *wide) if len(wide) == 1 else _Range(*wide)
+
+
+def staged_range(*bounds: Any, stages: int = 1) -> Any:
+    """Like `range`, with the loop's tile loads fetched into shared memory up to `stages - 1` iterations ahead."""
+    if not 1 <= (stages := static_integer(stages, "stages")) <= _MAX_STAGES:
+        raise CompileError(f"stages must be from 1 to {_MAX_STAGES}, not {stages}")
+    return dataclasses.replace(_range(*bounds), stages=stages)
 
 
 def traceable(function: Any) -> Any:
@@ -216,6 +229,8 @@ def for_loop(items: Any, body: Callable[[Any], None], flags: Sequence[str]) -> N
                 break
             _while_clear(flags, body, functools.partial(body, item))
         return
+    if flags and items.stages > 1:
+        raise CompileError("a loop with stages has later iterations' loads under way, so it cannot `break` or `return`")
     start, stop, step = items.start, items.stop, items.step
     counts_up = not isinstance(step, Tile) and step > 0
     trips = (stop - start + (step - 1)) // step if counts_up else cdiv(stop - start, step)
@@ -227,7 +242,7 @@ def for_loop(items: Any, body: Callable[[Any], None], flags: Sequence[str]) -> N
         body(position)
         return _clear(flags, body)
 
-    _trace_loop(trips, True, Variables(body), flags, iterate)
+    _trace_loop(trips, True, Variables(body), flags, iterate, items.stages)
 
 
 def while_loop(test: Body, body: Body, flags: Sequence[str]) -> None:
@@ -246,7 +261,7 @@ def while_loop(test: Body, body: Body, flags: Sequence[str]) -> None:
 
 
 def _trace_loop(
-    trips: Any, go: Any, variables: Variables, flags: Sequence[str], iterate: Callable[[Tile], Any]
+    trips: Any, go: Any, variables: Variables, flags: Sequence[str], iterate: Callable[[Tile], Any], stages: int = 1
 ) -> None:
     """Traces the body until the variables' forms stop changing: `total = 0` learns its type from the first try."""
     trace, before = builder.current(), variables.save()
@@ -270,7 +285,7 @@ def _trace_loop(
     else:
         raise CompileError("the types of this loop's variables keep changing from one iteration to the next")
     operands = [convert(trips, dtypes.i64)._value, convert(go, dtypes.bool)._value, *_flatten_all(forms, before)]
-    op = trace.append("loop", operands, types[1:])
+    op = trace.append("loop", operands, types[1:], stages=stages)
     op.blocks = [block]
     variables.restore(_rebuild_all(forms, _final_values(op)[1:]))
 

@@ -24,7 +24,11 @@ def passes(target: Target) -> str:
     return f"convert-math-to-llvm, convert-gpu-to-rocdl{{chipset={target.name}}}"
 
 
-def kernel_attributes(program: ThreadProgram, target: Target) -> dict[str, Any]:
+def processor(target: Target) -> str:
+    return target.name
+
+
+def kernel_attributes(program: ThreadProgram, target: Target, function: Any) -> dict[str, Any]:
     attributes = {
         "rocdl.kernel": ir.UnitAttr.get(),
         "rocdl.flat_work_group_size": ir.StringAttr.get(f"{program.threads},{program.threads}"),

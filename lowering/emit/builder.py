@@ -120,6 +120,7 @@ class Builder:
         self._types = {name: ir.Type.parse(name, context) for name in ("i1", "i32", "i64", "f32")}
         self._types |= {
             "global": ir.Type.parse("!llvm.ptr<1>", context),
+            "tensor_map": ir.Type.parse("!llvm.ptr", context),
             "shared": ir.Type.parse("!llvm.ptr<3>", context),
         }
         self._constants: dict[tuple[int, str], Reg] = {}

@@ -82,7 +82,8 @@ def emit_loop(emitter: KernelEmitter, op: Op) -> None:
         _define(emitter, body.arguments[1:], carried)
         emitter.emit_block(body)
         builder.create("scf.yield", [iteration + 1, *_flatten(emitter, body.yields, op.results)])
-    _define(emitter, op.results, builder.wrap(loop.results, types)[1:])
+    results = builder.wrap(loop.results, types)[1:]
+    _define(emitter, op.results, emitter.rings.close(op.attrs["ring"], results) if "ring" in op.attrs else results)
 
 
 def assume(emitter: KernelEmitter, condition: Value, truth: bool) -> None:

@@ -13,13 +13,15 @@ from flydsl.ir import Block, Op, Value
 from flydsl.layouts import Layout
 from flydsl.lowering.affine import Affine
 from flydsl.lowering.coordinates import source_coordinates
+from flydsl.lowering.dot_layouts import DotPlan
 from flydsl.lowering.emit import control, elementwise, matrix, memory, moves, reductions
 from flydsl.lowering.emit.builder import Reg
 from flydsl.lowering.emit.context import Context, Elements, Fragment, array, each
+from flydsl.lowering.emit.rings import RingEmitter
 from flydsl.lowering.emit.scalars import Element, symbol
 from flydsl.lowering.layout_inference import SCALAR, Layouts
 from flydsl.lowering.probe import indices_of, shape_of, view_parts
-from flydsl.verifier import ACCESSES, ELEMENTWISE, REARRANGEMENTS
+from flydsl.verifier import ACCESSES, ELEMENTWISE, REARRANGEMENTS, STAGING
 
 
 class KernelEmitter:
@@ -28,6 +30,7 @@ class KernelEmitter:
         self.builder = context.builder
         self.defined: dict[Value, list[Fragment]] = {}
         self.views: dict[Value, memory.View] = {}
+        self.rings = RingEmitter(self)
 
     def define(self, value: Value, fragment: Fragment) -> None:
         self.defined.setdefault(value, []).append(fragment)
@@ -46,7 +49,7 @@ class KernelEmitter:
         key = "fragment", value, layout
         if key not in self.builder.known:
             if value in self.layouts.free:
-                elements = self._evaluate(value, self.context.coordinates(layout))
+                elements = self.evaluate(value, self.context.coordinates(layout))
                 made = Fragment(value.dtype, value.shape, layout, np.broadcast_to(elements, layout.registers))
             else:
                 made = moves.convert(self.context, self.defined[value][0], layout)
@@ -54,7 +57,7 @@ class KernelEmitter:
         found: Fragment = self.builder.known[key]
         return found
 
-    def _evaluate(self, value: Value, coordinates: Sequence[Any]) -> Elements:
+    def evaluate(self, value: Value, coordinates: Sequence[Any]) -> Elements:
         """A free tile's elements at symbolic coordinates."""
         if not value.shape:
             return self.defined[value][0].elements
@@ -62,8 +65,10 @@ class KernelEmitter:
         key, op = ("free", value, *((c.shape, *c.flat) for c in grid)), value.op
         assert op is not None
         if key not in self.builder.known:
-            operands = [self._evaluate(v, source_coordinates(op, v, grid)) for v in op.operands]
-            if op.name in ELEMENTWISE:
+            operands = [self.evaluate(v, source_coordinates(op, v, grid)) for v in op.operands]
+            if op.name == "staged":
+                self.builder.known[key] = self.rings.read(op, grid)
+            elif op.name in ELEMENTWISE:
                 self.builder.known[key] = elementwise.apply(self.context, op, operands)
             else:
                 self.builder.known[key] = grid[0] if op.name == "iota" else operands[0]
@@ -96,8 +101,10 @@ class KernelEmitter:
         elif op.name == "assume":
             control.assume(self, op.operands[0], True)
         elif op.name == "release_dependents":
-            if self.context.target.dependent_launch:
+            if "dependent_launch" in self.context.target.features:
                 self.builder.create("fly.release_dependents")
+        elif op.name in STAGING or op.name == "staged":
+            getattr(self.rings, op.name)(op)
         elif op.name == "view":
             self.views[op.result] = self._view(op)
         elif not op.operands and op.name != "iota":
@@ -143,17 +150,18 @@ class KernelEmitter:
             (value,) = op.operands
             if value in self.layouts.free:
                 position = source_coordinates(op, value, context.coordinates(layout))
-                return Fragment(
-                    dtype, shape, layout, np.broadcast_to(self._evaluate(value, position), layout.registers)
-                )
+                return Fragment(dtype, shape, layout, np.broadcast_to(self.evaluate(value, position), layout.registers))
             source = min(self.defined[value], key=lambda made: made.layout != wanted[0])
             return moves.move(context, source, shape, layout, lambda position: source_coordinates(op, value, position))
         inputs = [self.fragment(value, own) for value, own in zip(op.operands, wanted) if own is not None]
+        if op.name == "dot":
+            if isinstance(plan := self.layouts.dots[op], DotPlan):
+                return matrix.dot(context, plan, shape, inputs)
+            made: Fragment = context.target.module("warpgroups").dot(self, op, plan, inputs)
+            return made
         first = inputs[0]
         if op.name == "with_layout":
             return first
-        if op.name == "dot":
-            return matrix.dot(context, self.layouts.dots[op], shape, inputs)
         if op.name in ("reduce", "scan"):
             run, axis, kind = getattr(reductions, op.name), op.attrs["axis"], op.attrs["kind"]
             return reductions.with_known_range(run(context, first, axis, kind), first, axis, kind)
@@ -168,25 +176,29 @@ class KernelEmitter:
         elements = elementwise.apply(context, op, [fragment.elements for fragment in inputs])
         return Fragment(dtype, shape, layout, np.broadcast_to(elements, layout.registers))
 
+    def locate(self, op: Op, layout: Layout, made: Reg | None = None) -> memory.Places:
+        """Where an access goes. It is `made` always, or else under that condition."""
+        context = self.context
+        mask, *indices = (self.fragment(v, layout.project(v.shape)).elements for v in (op.operands[1], *indices_of(op)))
+        mask = each(Reg.__and__, context.inside(context.coordinates(layout), shape_of(op)), mask)
+        if op.name != "accessible":
+            memory.check_overflow(context, indices, mask if made is None else each(Reg.__and__, mask, made))
+        return self.views[op.operands[0]].locate(context, indices, mask, op.attrs["check"])
+
     def _access(self, op: Op, layout: Layout) -> Fragment | None:
-        context, view, shape = self.context, self.views[op.operands[0]], shape_of(op)
-        mask, *rest = (self.fragment(value, layout.project(value.shape)).elements for value in op.operands[1:])
-        rank = len(indices_of(op))
-        indices, values = rest[:rank], [np.broadcast_to(value, layout.registers) for value in rest[rank:]]
-        mask = each(Reg.__and__, context.inside(context.coordinates(layout), shape), mask)
-        places = view.locate(context, indices, mask, op.attrs["check"])
+        context, shape, given = self.context, shape_of(op), op.operands[2 + len(indices_of(op)) :]
+        places = self.locate(op, layout)
+        values = [np.broadcast_to(self.fragment(v, layout.project(v.shape)).elements, layout.registers) for v in given]
         if op.name == "accessible":
             return Fragment(dtypes.bool, shape, layout, np.broadcast_to(places.masks, layout.registers))
-        memory.check_overflow(context, indices, mask)
         if op.name == "atomic":
             return self._atomic(op, layout, places, values)
         site = self._note(op, layout, "read" if op.name == "load" else "write")
         if op.name == "store":
             memory.store(context, places, values[0], site, context.is_first_replica(layout))
             return None
-        # Before the wait, the first-level cache may still hold what the previous kernel has since overwritten.
-        cache = "l2" if op.attrs["early"] else op.attrs["cache"]
-        return Fragment(op.result.dtype, shape, layout, memory.load(context, places, layout.registers, site, cache))
+        loaded = memory.load(context, places, layout.registers, site, memory.cache_of(op))
+        return Fragment(op.result.dtype, shape, layout, loaded)
 
     def _note(self, op: Op, layout: Layout, kind: str) -> int:
         every_replica = op.name == "load" and layout.replicas(self.context.threads)

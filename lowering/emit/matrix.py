@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 from flydsl import dtypes
+from flydsl.dtypes import DType
 from flydsl.layouts import Factors, Layout, Shape, extent
 from flydsl.lowering.affine import Affine
 from flydsl.lowering.dot_layouts import FP4_WORD, DotPlan
 from flydsl.lowering.emit.builder import Reg
 from flydsl.lowering.emit.context import Context, Elements, Fragment
 from flydsl.lowering.emit.conversions import narrow, widen
+from flydsl.lowering.emit.scalars import Element
 
 
 def _registers(factors: Factors) -> int:
@@ -24,6 +28,23 @@ def dot(context: Context, plan: DotPlan, shape: Shape, inputs: Sequence[Fragment
     product = _Product(context, plan, [a, b], dict(zip(plan.scales, scales)))
     sums = start.elements if len(shape) > len(a.shape) else start.elements[None]
     return Fragment(dtypes.f32, shape, plan.result, product.accumulate(sums.copy()).reshape(plan.result.registers))
+
+
+def as_operand(context: Context, elements: Sequence[Any], dtype: DType, compute: DType) -> list[Reg]:
+    """Elements as the registers of an instruction that takes the type `compute`."""
+    if dtype is not compute:
+        elements = [widen(context, element, dtype) for element in elements]
+        elements = elements if compute is dtypes.f32 else narrow(context, elements, compute)
+    return list(elements) if compute is dtypes.f32 else context.scalars.pack(elements, compute)
+
+
+def as_scale(context: Context, element: Element, dtype: DType) -> Reg:
+    return element if isinstance(element, Reg) else widen(context, element, dtype)
+
+
+def add_scaled(total: Reg, value: Reg, factors: Sequence[Reg]) -> Reg:
+    """The scales are multiplied first, as many results share a pair of them."""
+    return value.call("llvm.intr.fma", functools.reduce(Reg.__mul__, factors), total)
 
 
 class _Product:
@@ -70,10 +91,7 @@ class _Product:
             if any(self.decodes):
                 order = context.primitives.fp4_order
                 elements = [elements[first + index] for first in range(0, length, FP4_WORD) for index in order]
-            if dtype is not compute:
-                elements = [widen(context, element, dtype) for element in elements]
-                elements = elements if compute is dtypes.f32 else narrow(context, elements, compute)
-            regs = elements if compute is dtypes.f32 else context.scalars.pack(elements, compute)
+            regs = as_operand(context, elements, dtype, compute)
         self.known[key] = regs
         return regs
 
@@ -129,7 +147,5 @@ class _Product:
         for side, scale in plan.scales.items():
             if not scale.on_operand:
                 element = self._scale(side, (*batch, (row, column)[side]), step * plan.run)
-                factors.append(
-                    element if isinstance(element, Reg) else widen(context, element, self.scale_dtypes[side])
-                )
-        return (value * factors[0] if len(factors) == 2 else value).call("llvm.intr.fma", factors[-1], total)
+                factors.append(as_scale(context, element, self.scale_dtypes[side]))
+        return add_scaled(total, value, factors)

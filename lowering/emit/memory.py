@@ -11,11 +11,11 @@ import numpy as np
 
 from flydsl.dtypes import DType
 from flydsl.errors import CompileError
-from flydsl.ir import Buffer
+from flydsl.ir import Buffer, Op
 from flydsl.lowering.affine import Affine, Atom
 from flydsl.lowering.emit.builder import Reg
 from flydsl.lowering.emit.context import Context, Elements, array, each
-from flydsl.lowering.probe import VECTOR_BITS
+from flydsl.lowering.probe import ATOMIC_BITS, VECTOR_BITS
 
 
 @dataclass(frozen=True)
@@ -87,6 +87,11 @@ class Places:
         return operands, {"constant": constant, "signed": int(rest.low < 0)}
 
 
+def cache_of(op: Op) -> str:
+    """Before the wait, the first-level cache may still hold what the previous kernel has since overwritten."""
+    return "l2" if op.attrs["early"] else str(op.attrs["cache"])
+
+
 def load(context: Context, places: Places, shape: Sequence[int], site: int, cache: str = "default") -> Elements:
     dtype, scalars = places.memory.dtype, context.scalars
     loaded = array([scalars.constant(0, dtype)] * int(np.prod(shape)), shape)
@@ -141,7 +146,7 @@ def atomic(context: Context, places: Places, values: Sequence[Elements], site: i
         details = {"dtype": dtype.name, "bytes": len(registers) * dtype.bits // 8, "site": site, **address, **attrs}
         return builder.effect("fly.atomic", [*operands, *data], [kind], **details)
 
-    for offset, mask, members in places.vectors(found.shape, 32):  # 16-bit floats go in pairs
+    for offset, mask, members in places.vectors(found.shape, ATOMIC_BITS):
         if all(len(registers) == 1 for registers in members):
             updates = [(offset, [registers[0] for registers in members])]
         else:

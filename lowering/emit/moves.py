@@ -15,14 +15,14 @@ import numpy as np
 from flydsl import dtypes
 from flydsl.layouts import Layout, Shape
 from flydsl.lowering.affine import Affine
+from flydsl.lowering.banks import cycles
+from flydsl.lowering.coordinates import numeric_coordinates
 from flydsl.lowering.emit import memory
 from flydsl.lowering.emit.builder import Reg
 from flydsl.lowering.emit.context import Context, Elements, Fragment, array, each
 from flydsl.lowering.emit.scalars import Element, as_field, field, symbol
 
 Mapping = Callable[[Sequence[Any]], Sequence[Any]]  # from coordinates of the result to those of the source
-
-_BANKS = 32
 
 
 def convert(context: Context, source: Fragment, layout: Layout) -> Fragment:
@@ -34,7 +34,7 @@ def move(
 ) -> Fragment:
     """If the source is not `replicated`, only its first replica holds its values."""
     threads = np.arange(context.threads).reshape(-1, *[1] * len(shape))
-    positions = _numeric_coordinates(layout, threads)
+    positions = numeric_coordinates(layout, threads)
     wanted = mapping(positions)
     everything = (context.threads, *layout.registers)
     matters = np.ones(everything, bool)
@@ -58,12 +58,6 @@ def move(
             local = bool(np.all((holder == own) | ~matters))
             return Fragment(source.dtype, shape, layout, _within_wave(context, source, layout, mapping, choices, local))
     return Fragment(source.dtype, shape, layout, _through_shared(context, source, shape, layout, mapping))
-
-
-def _numeric_coordinates(layout: Layout, threads: Any) -> list[Any]:
-    return [
-        layout.coordinate(axis, threads, index) for axis, index in enumerate(np.indices(layout.registers, sparse=True))
-    ]
 
 
 def _linear(position: Sequence[Any], shape: Sequence[int]) -> Any:
@@ -107,12 +101,12 @@ def _through_shared(context: Context, source: Fragment, shape: Shape, layout: La
     dtype = dtypes.u8 if source.dtype.bits < 8 else source.dtype  # threads cannot share a byte
     lanes = np.arange(context.wave).reshape(-1, *[1] * len(shape))
     sides = [
-        _numeric_coordinates(source.layout, lanes.reshape(-1, *[1] * len(source.shape))),
-        mapping(_numeric_coordinates(layout, lanes)),
+        numeric_coordinates(source.layout, lanes.reshape(-1, *[1] * len(source.shape))),
+        mapping(numeric_coordinates(layout, lanes)),
     ]
     strides, size = min(
         _arrangements(source.shape, dtype.bits // 8),
-        key=lambda option: sum(_cycles(_dot(side, option[0]), dtype.bits // 8, context.wave) for side in sides),
+        key=lambda option: sum(cycles(_dot(side, option[0]), dtype.bits, context.wave) for side in sides),
     )
     buffer = context.ordering.scratch(size * dtype.bits // 8)
     scratch = memory.Memory(buffer, context.ordering.allocate(buffer), dtype)
@@ -147,20 +141,3 @@ def _arrangements(shape: Shape, item_bytes: int) -> list[tuple[list[int], int]]:
             if padding == 0 or 4 * padding <= shape[inner]:
                 options.append((strides, size))
     return options
-
-
-def _cycles(offsets: Any, item_bytes: int, wave: int) -> float:
-    """Roughly how long one wave keeps shared memory busy: its instructions, times the conflicts in the first."""
-    table = np.asarray(offsets) * item_bytes
-    table = np.sort(table.reshape(wave if table.ndim else 1, -1), axis=1)
-    width = 16 // item_bytes
-    while width > 1 and (
-        table.shape[1] % width
-        or np.any(table[:, ::width] % (width * item_bytes))
-        or np.any(table[:, width - 1 :: width] - table[:, ::width] != (width - 1) * item_bytes)
-    ):
-        width //= 2
-    words = max(width * item_bytes // 4, 1)
-    phases = np.array_split(table[:, 0] // 4 // words, max(len(table) * words // _BANKS, 1))
-    conflicts = sum(np.bincount(np.unique(phase) % (_BANKS // words)).max() for phase in phases)
-    return float(table.shape[1] / width * (conflicts + 1))

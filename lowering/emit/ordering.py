@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import sys
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -43,6 +44,7 @@ class _Allocation:
     op: Any
     location: Location
     size: int
+    alignment: int
     depth: int  # of the loops around its declaration
     start: int
     end: int = 0
@@ -62,24 +64,40 @@ class Ordering:
         self._allocations: dict[Buffer, _Allocation] = {}
         self._clock = itertools.count(1)
 
-    def allocate(self, buffer: Buffer) -> Reg:
-        """Declares a shared buffer here."""
+    @property
+    def in_loop(self) -> bool:
+        return bool(self._loops)
+
+    def allocate(self, buffer: Buffer, for_good: bool = False) -> Reg:
+        """Declares a shared buffer here. One that is `for_good` shares its place with no other."""
         size = -(-(buffer.max_bytes or 0) // 16) * 16
         op = self._builder.create("fly.shared", [], ["shared"], bytes=size)
-        now = next(self._clock)
-        self._allocations[buffer] = _Allocation(op, self._builder.source, size, len(self._loops), now, now)
+        life = (0, sys.maxsize) if for_good else (next(self._clock),) * 2
+        self._allocations[buffer] = _Allocation(
+            op, self._builder.source, size, buffer.alignment, len(self._loops), *life
+        )
         return Reg(self._builder, op.result, "shared")
 
-    def scratch(self, size: int) -> Buffer:
+    def scratch(self, size: int, alignment: int = 16) -> Buffer:
         number = -next(self._clock)
-        return Buffer("shared memory", "shared", number, number, 16, size)
+        return Buffer("shared memory", "shared", number, number, alignment, size)
 
     def access(
-        self, buffer: Buffer, kind: str, pattern: Hashable = None, fragile: bool = False, early: bool = False
+        self,
+        buffer: Buffer,
+        kind: str,
+        pattern: Hashable = None,
+        fragile: bool = False,
+        early: bool = False,
+        ordered: bool = False,
     ) -> int:
-        """Notes an access that is about to be emitted, and returns a number for it."""
+        """Notes an access that is about to be emitted, and returns a number for it.
+
+        One that is `ordered` has been made already, behind barriers of its own, and matters only to what follows.
+        """
         wait = self._wait() if buffer.space == "global" else None
-        self._events.append(_Access(buffer, kind, pattern, fragile, early, self._builder.create("gpu.barrier"), wait))
+        barrier = None if ordered else self._builder.create("gpu.barrier")
+        self._events.append(_Access(buffer, kind, pattern, fragile, early, barrier, wait))
         now = next(self._clock)
         if allocation := self._allocations.get(buffer):
             allocation.end = now
@@ -111,7 +129,7 @@ class Ordering:
         size = self._place_buffers(shared_limit, target_name)
         self._place_barriers(self._root, frozenset())
         for access in _accesses(self._root):
-            if not access.needs_barrier:
+            if access.barrier is not None and not access.needs_barrier:
                 access.barrier.erase()
         # The next kernel's wait covers the previous kernel only if this one cannot finish without waiting.
         if self._dependent and not _place_waits(self._root, False):
@@ -124,11 +142,11 @@ class Ordering:
         for new in self._allocations.values():
             for other in sorted(placed, key=lambda allocation: allocation.offset):
                 if (not reuse or other.end >= new.start) and new.offset + new.size > other.offset:
-                    new.offset = max(new.offset, other.offset + other.size)
+                    new.offset = max(new.offset, -(-(other.offset + other.size) // new.alignment) * new.alignment)
             if new.offset + new.size > limit:
                 raise CompileError(
                     f"this takes the block's shared memory to {new.offset + new.size:,} bytes, and {target_name} has "
-                    f"{limit:,} (shared tiles, top-k and changes of layout all use it): use smaller tiles",
+                    f"{limit:,} (shared tiles, stages, top-k and changes of layout all use it): use smaller tiles",
                     new.location,
                 )
             new.op.attributes["offset"] = self._builder.attribute(new.offset)
@@ -138,7 +156,8 @@ class Ordering:
     def _place_barriers(self, events: list[_Access | _Control], pending: _Pending) -> _Pending:
         for event in events:
             if isinstance(event, _Access):
-                event.needs_barrier |= any(self._conflicts(earlier, event, stale) for earlier, stale in pending)
+                if event.barrier is not None:
+                    event.needs_barrier |= any(self._conflicts(earlier, event, stale) for earlier, stale in pending)
                 pending = (frozenset() if event.needs_barrier else pending) | {(event, False)}
             elif event.is_loop:
                 # A second pass sees what the first left pending. More barriers can only leave less.

@@ -13,7 +13,7 @@ def _mma(dtype: DType) -> MatrixInstruction:
     return MatrixInstruction(f"nv.mma.m16n8k16.{dtype}", dtype, 4, (member,), rows, (group,), rows, (Factor(2), member))
 
 
-def _target(generation: int, shared_kib: int) -> Target:
+def _target(generation: int, shared_kib: int, *features: str) -> Target:
     return Target(
         name=f"sm_{generation}",
         package=__name__,
@@ -25,8 +25,14 @@ def _target(generation: int, shared_kib: int) -> Target:
         max_grid=((1 << 31) - 1, 65535, 65535),
         max_grid_threads=1 << 63,
         matrix_instructions=(_mma(bf16), _mma(f16), scalar_fma(32)),
-        dependent_launch=generation >= 90,
+        features=frozenset(features),
+        exclusive=frozenset({"wgmma"}),
     )
 
 
-TARGETS = (_target(80, 163), _target(90, 227))
+def processor(target: Target) -> str:
+    """The name that LLVM and ptxas want. Code for an "a" processor runs on that one generation alone."""
+    return f"{target.name}a" if target.features & target.exclusive else target.name
+
+
+TARGETS = (_target(80, 163, "async_copy"), _target(90, 227, "async_copy", "dependent_launch", "tma", "wgmma"))

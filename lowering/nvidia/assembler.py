@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 from flydsl.errors import ToolchainError
+from flydsl.lowering.nvidia import processor
 from flydsl.lowering.target import Target
 from flydsl.lowering.tools import identify, run_on_file
 
@@ -19,7 +20,7 @@ def find_ptxas() -> str:
 
 
 def assemble(llvm_ir: str, assembly: str, target: Target) -> bytes:
-    return run_on_file([find_ptxas(), f"--gpu-name={target.name}"], assembly.encode())
+    return run_on_file([find_ptxas(), f"--gpu-name={processor(target)}"], assembly.encode())
 
 
 def identity() -> str:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import Any
 
 from mlir import ir
@@ -10,6 +9,9 @@ from mlir.dialects import llvm
 
 from flydsl.lowering import expansion
 from flydsl.lowering.expansion import Expansion, Primitive, constant, integer, intrinsic, parse, vector
+from flydsl.lowering.nvidia import asynchronous
+from flydsl.lowering.nvidia import processor as processor
+from flydsl.lowering.nvidia.inline import assembly, members
 from flydsl.lowering.target import Target
 from flydsl.lowering.thread_program import ThreadProgram
 
@@ -18,6 +20,7 @@ FEATURES = "+ptx81"
 LLVM_OPTIONS = ("-nvptx-short-ptr",)
 
 _EVERY_LANE = 0xFFFFFFFF
+_TENSOR_MAP = "{llvm.byval = !llvm.array<128 x i8>, llvm.align = 64 : i64, nvvm.grid_constant}"
 _SCOPES = {"block": "cta", "device": "gpu", "system": "sys"}
 
 
@@ -25,25 +28,14 @@ def passes(target: Target) -> str:
     return "convert-math-to-llvm, convert-gpu-to-nvvm, convert-nvvm-to-llvm"
 
 
-def kernel_attributes(program: ThreadProgram, target: Target) -> dict[str, Any]:
+def kernel_attributes(program: ThreadProgram, target: Target, function: Any) -> dict[str, Any]:
     attributes = {"nvvm.kernel": ir.UnitAttr.get(), "nvvm.reqntid": ir.DenseI32ArrayAttr.get([program.threads, 1, 1])}
     if program.blocks_per_sm:
         attributes["nvvm.minctasm"] = ir.IntegerAttr.get(integer(32), program.blocks_per_sm)
+    if count := len(program.tensor_maps):
+        plain = ["{}"] * (len(function.regions[0].blocks[0].arguments) - count)
+        attributes["arg_attrs"] = ir.Attribute.parse(f"[{', '.join(plain + [_TENSOR_MAP] * count)}]")
     return attributes
-
-
-def _assembly(
-    text: str, constraints: str, operands: Sequence[Any], types: Sequence[Any], memory: bool = False
-) -> list[Any]:
-    """Never for instructions that lanes execute together: only intrinsics tell LLVM not to split those."""
-    result = llvm.StructType.get_literal(list(types)) if len(types) > 1 else types[0] if types else None
-    constraints = ",".join(filter(None, [constraints, "~{memory}" * memory]))
-    op = llvm.InlineAsmOp(result, list(operands), text, constraints, has_side_effects=memory)
-    return _members(op.result, types) if len(types) > 1 else list(op.results)
-
-
-def _members(struct: Any, types: Sequence[Any]) -> list[Any]:
-    return [llvm.extractvalue(kind, struct, [index]) for index, kind in enumerate(types)]
 
 
 def _load(op: Primitive) -> list[Any]:
@@ -60,7 +52,7 @@ def _load(op: Primitive) -> list[Any]:
         text = f"@${count + 1} {text}"
         constraints += ["b", *map(str, range(count))]
         operands += [op.operands[2], *[constant(0)] * count]
-    return _assembly(text, ",".join(constraints), operands, op.types, memory=True)
+    return assembly(text, ",".join(constraints), operands, op.types, memory=True)
 
 
 def _atomic(op: Primitive) -> Any:
@@ -81,7 +73,7 @@ def _atomic(op: Primitive) -> Any:
     text = f"atom.relaxed.{_SCOPES[op.attrs['scope']]}.{space}.{update} $0, [$1]{arguments};"
     letters = ["hrl"[bits // 32] for bits in (8 * size, pointer, *[8 * size] * len(data))]
     operands = [llvm.ptrtoint(integer(pointer), op.address()), *data]
-    (old,) = _assembly(text, "=" + ",".join(letters), operands, [data[0].type], memory=True)
+    (old,) = assembly(text, "=" + ",".join(letters), operands, [data[0].type], memory=True)
     return llvm.zext(integer(32), old) if size == 2 else old
 
 
@@ -89,7 +81,7 @@ def _mma(op: Primitive) -> list[Any]:
     is_f16 = op.name.endswith(".f16")
     pairs = [vector([word], "vector<2xf16>" if is_f16 else None) for word in op.operands[:6]]
     name = f"llvm.nvvm.mma.m16n8k16.row.col.{'f32.f32' if is_f16 else 'bf16'}"
-    return _members(intrinsic(name, [*pairs, *op.operands[6:]], llvm.StructType.get_literal(op.types)), op.types)
+    return members(intrinsic(name, [*pairs, *op.operands[6:]], llvm.StructType.get_literal(op.types)), op.types)
 
 
 def _multiply_pairs(op: Primitive) -> Any:
@@ -101,18 +93,19 @@ def _register(name: str) -> Expansion:
 
 
 def _approximation(name: str) -> Expansion:
-    return lambda op: _assembly(f"{name}.approx.ftz.f32 $0, $1;", "=f,f", op.operands, op.types)
+    return lambda op: assembly(f"{name}.approx.ftz.f32 $0, $1;", "=f,f", op.operands, op.types)
 
 
 EXPANSIONS: dict[str, Expansion] = {
+    **asynchronous.EXPANSIONS,
     "fly.thread_id": _register("tid"),
     "fly.block_id": _register("ctaid"),
     "fly.num_blocks": _register("nctaid"),
     "fly.load": _load,
     "fly.atomic": _atomic,
-    "fly.fence": lambda op: _assembly(f"fence.acq_rel.{_SCOPES[op.attrs['scope']]};", "", [], [], memory=True),
-    "fly.wait_for_producer": lambda op: _assembly("griddepcontrol.wait;", "", [], [], memory=True),
-    "fly.release_dependents": lambda op: _assembly("griddepcontrol.launch_dependents;", "", [], [], memory=True),
+    "fly.fence": lambda op: assembly(f"fence.acq_rel.{_SCOPES[op.attrs['scope']]};", "", [], [], memory=True),
+    "fly.wait_for_producer": lambda op: assembly("griddepcontrol.wait;", "", [], [], memory=True),
+    "fly.release_dependents": lambda op: assembly("griddepcontrol.launch_dependents;", "", [], [], memory=True),
     "fly.exp2": _approximation("ex2"),
     "fly.log2": _approximation("lg2"),
     "fly.rcp": _approximation("rcp"),
@@ -129,12 +122,10 @@ EXPANSIONS: dict[str, Expansion] = {
     "nv.redux": lambda op: intrinsic(
         f"llvm.nvvm.redux.sync.{op.attrs['kind']}", [*op.operands, constant(_EVERY_LANE)], integer(32)
     ),
-    "nv.lop3": lambda op: _assembly(
-        f"lop3.b32 $0, $1, $2, $3, {op.attrs['table']};", "=r,r,r,r", op.operands, op.types
-    ),
+    "nv.lop3": lambda op: assembly(f"lop3.b32 $0, $1, $2, $3, {op.attrs['table']};", "=r,r,r,r", op.operands, op.types),
     "nv.cvt.satfinite": lambda op: llvm.zext(
         integer(32),
-        *_assembly(f"cvt.rn.satfinite.{op.attrs['format']}x2.f32 $0, $1, $2;", "=h,f,f", op.operands, [integer(16)]),
+        *assembly(f"cvt.rn.satfinite.{op.attrs['format']}x2.f32 $0, $1, $2;", "=h,f,f", op.operands, [integer(16)]),
     ),
     "nv.mul.bf16x2": _multiply_pairs,
     "nv.mma.m16n8k16.bf16": _mma,

@@ -8,6 +8,7 @@ from flydsl.lowering.emit.builder import Builder, Reg
 from flydsl.lowering.target import Target
 
 _BOTH_EXPONENTS = 0x00800080  # one step of the exponent, in each half of a bf16 pair
+_PAIR_BITS = 0x81C081C0  # where a bf16 pair has the bits of two FP4 values
 _CHOOSE = 0xCA  # lop3's table for `b if a else c`
 
 
@@ -42,10 +43,18 @@ class Primitives:
         magnitudes = word.like(0x01DC01DC)
         shifted = (word << 2, word << 8), (word >> 6, word)
         halves = [magnitudes.call("nv.lop3", a, b, table=_CHOOSE) for a, b in shifted]
-        tiny = [half << shift & 0x81C081C0 for half in halves for shift in (4, 0)]
-        pairs = [pair.call("nv.mul.bf16x2", (127 + 126) * _BOTH_EXPONENTS) for pair in tiny]
-        if scale is None:
-            return pairs
-        # A top mantissa bit turns the exponent 0 into 2^-127, and 255 into NaN.
-        factor = scale * _BOTH_EXPONENTS | (scale - 1).compare("uge", 254).select(scale.like(0x00400040), 0)
-        return [pair.call("nv.mul.bf16x2", factor) for pair in pairs]
+        return [_scaled(half << shift & _PAIR_BITS, scale) for half in halves for shift in (4, 0)]
+
+
+def decode_fp4_pair(byte: Reg, scale: Reg | None) -> Reg:
+    """The same for the two values of one byte. One multiply parts them, and another copies their signs upwards."""
+    return _scaled(((byte & 0xFF) * (1 << 6 | 1 << 18) & 0x03C003C0) * (1 << 6 | 1) & _PAIR_BITS, scale)
+
+
+def _scaled(tiny: Reg, scale: Reg | None) -> Reg:
+    pair = tiny.call("nv.mul.bf16x2", (127 + 126) * _BOTH_EXPONENTS)
+    if scale is None:
+        return pair
+    # A top mantissa bit turns the exponent 0 into 2^-127, and 255 into NaN.
+    factor = scale * _BOTH_EXPONENTS | (scale - 1).compare("uge", 254).select(scale.like(0x00400040), 0)
+    return pair.call("nv.mul.bf16x2", factor)

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
-from collections.abc import Callable, Iterator
-from ctypes import byref, c_char_p, c_int, c_size_t, c_uint, c_void_p
+from collections.abc import Callable, Iterator, Sequence
+from ctypes import byref, c_char_p, c_int, c_size_t, c_uint, c_uint64, c_void_p
 from typing import Any
 
 from flydsl.errors import ToolchainError
 from flydsl.lowering.target import Target
-from flydsl.lowering.thread_program import ThreadProgram
+from flydsl.lowering.thread_program import TensorMap, ThreadProgram
 from flydsl.runtime.drivers import interface
 from flydsl.runtime.drivers.interface import ParameterBlock
 
@@ -22,7 +22,10 @@ _ERROR_LOG, _ERROR_LOG_SIZE = 5, 6  # CUjit_option
 _PTX = 1  # CUjitInputType
 _PROGRAMMATIC_STREAM_SERIALIZATION = 6  # CUlaunchAttributeID
 _END_OF_EXTRA = 0
-_WRONG_CONTEXT = (201, 400)  # CUDA_ERROR_INVALID_CONTEXT and _INVALID_HANDLE
+_NOT_CURRENT = 201  # CUDA_ERROR_INVALID_CONTEXT
+_WRONG_CONTEXT = (_NOT_CURRENT, 400)  # and CUDA_ERROR_INVALID_HANDLE
+_MAP_BYTES = 128  # of a CUtensorMap
+_BYTES, _NO_INTERLEAVE, _PROMOTE_TO_128_BYTES, _ZERO_FILL = 0, 0, 2, 0  # its data type and modes
 
 
 class _Attribute(ctypes.Structure):
@@ -116,22 +119,57 @@ class CudaDriver:
         overlap = ctypes.pointer(_Attribute(_PROGRAMMATIC_STREAM_SERIALIZATION, 0, (1,)))
         idle: list[tuple[Any, ...]] = []  # a launch has its structures to itself, as other threads may be launching
 
+        def new_frame() -> tuple[Any, ...]:
+            block = (program.threads, 1, 1)
+            config = _Config(grid, block, program.shared_bytes, None, overlap, program.dependent_launch)
+            data, extra = parameters.allocate(_END_OF_EXTRA)
+            if not program.tensor_maps:
+                return config, byref(config), data, None, None, extra
+            maps = _TensorMaps(self, program.tensor_maps, parameters, data)
+            return config, byref(config), data, maps, maps.listing, None
+
         def launch(*values: Any) -> None:
             try:
-                config, reference, data, extra = frame = idle.pop()
+                config, reference, data, maps, listing, extra = frame = idle.pop()
             except IndexError:
-                config = _Config(
-                    grid, (program.threads, 1, 1), program.shared_bytes, None, overlap, program.dependent_launch
-                )
-                config, reference, data, extra = frame = (config, byref(config), *parameters.allocate(_END_OF_EXTRA))
+                config, reference, data, maps, listing, extra = frame = new_frame()
             pack(data, 0, *values)
+            if maps:
+                maps.point_at(values)
             config.stream = current_stream(index)
-            status = launch_kernel(reference, function, None, extra) if current_device() == index else _WRONG_CONTEXT[0]
+            status = launch_kernel(reference, function, listing, extra) if current_device() == index else _NOT_CURRENT
             if status in _WRONG_CONTEXT:  # another GPU is current, or this thread has yet to use one
                 with self._current():
-                    status = launch_kernel(reference, function, None, extra)
+                    status = launch_kernel(reference, function, listing, extra)
             idle.append(frame)
             if status:
                 self._check(f"launching {program.symbol}", status)
 
         return launch
+
+
+class _TensorMaps:
+    """One launch's tensor maps. Only the driver knows where it aligns them, so it gets a list of the parameters."""
+
+    def __init__(self, driver: CudaDriver, maps: Sequence[TensorMap], parameters: ParameterBlock, data: Any) -> None:
+        self._driver, self._maps, self._geometry = driver, maps, [each.geometry(parameters.values) for each in maps]
+        self._storage = ctypes.create_string_buffer(_MAP_BYTES * (len(maps) + 1))
+        first = -(-ctypes.addressof(self._storage) // _MAP_BYTES) * _MAP_BYTES
+        self._places = [first + _MAP_BYTES * index for index in range(len(maps))]
+        self._addresses: list[int | None] = [None] * len(maps)
+        listed = [*(ctypes.addressof(data) + offset for offset in parameters.offsets), *self._places]
+        self.listing = (c_void_p * len(listed))(*listed)
+
+    def point_at(self, values: Sequence[Any]) -> None:
+        for index, each in enumerate(self._maps):
+            if values[each.slot] != self._addresses[index]:
+                self._encode(index, (values[each.slot] or 16) + each.offset)  # an empty tensor has no address
+                self._addresses[index] = values[each.slot]
+
+    def _encode(self, index: int, address: int) -> None:
+        (sizes, strides), box = self._geometry[index], self._maps[index].box
+        wide, narrow = c_uint64 * len(box), c_uint * len(box)
+        axes = len(box), c_void_p(address), wide(*sizes), wide(*strides), narrow(*box), narrow(*[1] * len(box))
+        modes = _NO_INTERLEAVE, (self._maps[index].swizzle // 16).bit_length() - 1, _PROMOTE_TO_128_BYTES, _ZERO_FILL
+        with self._driver._current():
+            self._driver._call("cuTensorMapEncodeTiled", c_void_p(self._places[index]), _BYTES, *axes, *modes)

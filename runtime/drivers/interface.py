@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -18,12 +18,18 @@ _BUFFER_POINTER, _BUFFER_SIZE = 1, 2  # the same keys in CUDA and HIP
 
 @dataclass(frozen=True)
 class ParameterBlock:
-    initial: bytes
+    formats: str  # one of `struct`'s letters for each parameter
+    values: Sequence[Any]  # of the first launch
     changing: struct.Struct  # its start, which each launch rewrites
+
+    @property
+    def offsets(self) -> list[int]:
+        return [struct.calcsize(f"{self.formats[:index]}0{kind}") for index, kind in enumerate(self.formats)]
 
     def allocate(self, end_marker: int) -> tuple[Any, Any]:
         """A copy of the block, and the `extra` list that hands it to a launch."""
-        data, size = ctypes.create_string_buffer(self.initial, len(self.initial)), ctypes.c_size_t(len(self.initial))
+        initial = struct.pack(self.formats, *self.values)
+        data, size = ctypes.create_string_buffer(initial, len(initial)), ctypes.c_size_t(len(initial))
         entries = _BUFFER_POINTER, ctypes.addressof(data), _BUFFER_SIZE, ctypes.addressof(size), end_marker
         extra: Any = (ctypes.c_void_p * len(entries))(*entries)
         extra.referents = data, size

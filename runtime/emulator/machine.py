@@ -13,13 +13,15 @@ from flydsl.errors import KernelError
 from flydsl.lowering.target import Target
 from flydsl.lowering.thread_program import ThreadProgram
 from flydsl.runtime.emulator import amd, arithmetic, memory, nvidia, waves
+from flydsl.runtime.emulator.asynchronous import AsynchronousUnits, MappedTensor
 from flydsl.runtime.emulator.memory import Pointer
-from flydsl.runtime.emulator.program import Instruction, Lanes, Region, read
+from flydsl.runtime.emulator.program import Instruction, Lanes, Region, chosen, read, scattered
 from flydsl.runtime.emulator.races import RaceDetector
 
 _MODELS = arithmetic.MODELS | nvidia.MODELS | amd.MODELS
 _WAVE_MODELS = {"fly.ballot": waves.ballot} | nvidia.WAVE_MODELS | amd.WAVE_MODELS
-_ACCESSES = ("fly.load", "fly.store", "fly.atomic")
+_ACCESSES = ("fly.load", "fly.store", "fly.atomic", "nv.copy")
+_READS = ("fly.load", "nv.copy")  # of the memory that their first operand names
 _IDLE = ("fly.fence", "fly.wait_for_producer", "fly.release_dependents")  # kernels run one at a time, in step
 _THREADS_AT_ONCE = 1 << 15
 _SHARED_BYTES_AT_ONCE = 1 << 22
@@ -37,6 +39,7 @@ class Emulator:
         self.program, self.wave = program, target.wave
         self.body = read(program.mlir)
         self.accesses = [op for op in self.body.walk() if op.name in _ACCESSES]
+        self.is_asynchronous = any(op.name in AsynchronousUnits.STARTERS for op in self.body.walk())
 
     def launch(self, grid: Sequence[int], arguments: Sequence[HostTensor | Lanes]) -> None:
         tensors = {n: a for n, a in zip(self.body.arguments, arguments) if isinstance(a, HostTensor)}
@@ -46,34 +49,41 @@ class Emulator:
             size = max(tensor.size for tensor in aliases.values()) + 16
             races = self.detector(size, [op for op in self.accesses if op.operands[0] in aliases])
             values.update({number: Pointer.to_host(*tensor, races) for number, tensor in aliases.items()})
+        slots = [0 if isinstance(argument, HostTensor) else argument.item() for argument in arguments]
+        for number, layout in zip(self.body.arguments[len(arguments) :], self.program.tensor_maps):
+            values[number] = MappedTensor(values[self.body.arguments[layout.slot]], layout, *layout.geometry(slots))
         at_once = min(
             _THREADS_AT_ONCE // self.program.threads, _SHARED_BYTES_AT_ONCE // (self.program.shared_bytes + 1)
         )
         with np.errstate(all="ignore"):
             for first in range(0, math.prod(grid), at_once):
                 blocks = np.arange(first, min(first + at_once, math.prod(grid)))
-                _Blocks(self, grid, blocks, dict(values)).run(self.body, [values[n] for n in self.body.arguments])
+                Blocks(self, grid, blocks, dict(values)).run(self.body, [values[n] for n in self.body.arguments])
 
     @staticmethod
     def detector(size: int, accesses: Sequence[Instruction]) -> RaceDetector | None:
-        if len({op.attrs["site"] for op in accesses}) < 2 or all(op.name == "fly.load" for op in accesses):
+        if len({op.attrs["site"] for op in accesses}) < 2 or all(op.name in _READS for op in accesses):
             return None
         return RaceDetector(size, min(op.attrs["bytes"] for op in accesses))
 
 
-class _Blocks:
+class Blocks:
     def __init__(self, emulator: Emulator, grid: Sequence[int], blocks: Lanes, values: dict[int, Any]) -> None:
         self.wave, self.grid, self.values = emulator.wave, grid, values
         self.shape = len(blocks), emulator.program.threads
         self.block_ids = [axis.astype(np.uint32)[:, None] for axis in np.unravel_index(blocks, grid, order="F")]
         self.active: Lanes = np.ones((1, 1), bool)
         self.phases = (blocks.astype(np.int64) + 1 << 24)[:, None]
-        self.shared_bytes = emulator.program.shared_bytes
+        self.shared_bytes = -(-emulator.program.shared_bytes // 16) * 16
         self.shared = np.zeros(len(blocks) * self.shared_bytes, np.uint8)
         self.written = np.zeros(len(self.shared), bool)
-        self.shared_races = emulator.detector(
-            len(self.shared), [a for a in emulator.accesses if a.operands[0] not in values]
-        )
+        shared_accesses = [op for op in emulator.accesses if op.operands[0] not in values]
+        self.shared_races = emulator.detector(len(self.shared), shared_accesses)
+        self.units = None
+        if emulator.is_asynchronous:
+            cell = min([4, *(op.attrs["bytes"] for op in shared_accesses if op.name != "fly.load")])
+            self.shared_races = RaceDetector(len(self.shared), cell)
+            self.units = AsynchronousUnits(self, self.shared_races)
         self.handlers: dict[str, Callable[..., Any]] = {
             **_MODELS,
             **dict.fromkeys(_WAVE_MODELS, self._across_wave),
@@ -89,6 +99,7 @@ class _Blocks:
             "fly.load": self._load,
             "fly.store": self._store,
             "fly.atomic": self._atomic,
+            **(self.units.handlers if self.units else {}),
         }
 
     def run(self, region: Region, arguments: Sequence[Any] = ()) -> list[Any]:
@@ -101,7 +112,7 @@ class _Blocks:
                 del values[number]
         return [values[number] for number in region.yields]
 
-    def _fail(self, op: Instruction, where: Lanes, message: str) -> NoReturn:
+    def fail(self, op: Instruction, where: Lanes, message: str) -> NoReturn:
         block, thread = np.argwhere(np.broadcast_to(where, self.shape))[0]
         position = ", ".join(str(ids[block, 0]) for ids in self.block_ids)
         raise KernelError(f"{message} (block ({position}), thread {thread})", op.location)
@@ -132,7 +143,7 @@ class _Blocks:
     def _barrier(self, op: Instruction) -> list[Any]:
         arrived = self.active.any(1, keepdims=True)
         if np.any(arrived & ~self.active):
-            self._fail(op, arrived & ~self.active, "only some threads of a block reach this barrier")
+            self.fail(op, arrived & ~self.active, "only some threads of a block reach this barrier")
         self.phases = self.phases + arrived
         return []
 
@@ -140,7 +151,7 @@ class _Blocks:
         if self.active.shape[1] > 1:
             lanes = self.active.reshape(-1, self.wave)
             if np.any(lanes.any(1) != lanes.all(1)):
-                self._fail(op, ~self.active, f"only some lanes of a wave reach {op.name}")
+                self.fail(op, ~self.active, f"only some lanes of a wave reach {op.name}")
         shape = max(len(operand) for operand in operands), self.shape[1]
         spread = [np.broadcast_to(operand, shape).reshape(-1, self.wave) for operand in operands]
         made = _WAVE_MODELS[op.name](op, *spread)
@@ -152,7 +163,7 @@ class _Blocks:
             message = (
                 f"this index overflowed {op.attrs['dtype']} while it was computed: widen it first with .to(fly.i64)"
             )
-            self._fail(op, overflowed & self.active, message)
+            self.fail(op, overflowed & self.active, message)
         return []
 
     def _shared(self, op: Instruction) -> Pointer:
@@ -161,16 +172,16 @@ class _Blocks:
         self.written.reshape(self.shape[0], -1)[blocks, start : start + size] = False
         return Pointer("shared memory", self.shared, start, size, self.shared_races, self.shared_bytes, self.written)
 
-    def _positions(self, op: Instruction, pointer: Pointer, offset: Lanes, enabled: Lanes) -> tuple[Lanes, Lanes]:
+    def positions(self, op: Instruction, pointer: Pointer, offset: Lanes, enabled: Lanes) -> tuple[Lanes, Lanes]:
         """Checks an access. Returns the threads that make it, and where in the pointer's data each goes."""
-        size, is_load = op.attrs["bytes"], op.name == "fly.load"
+        size, is_load = op.attrs["bytes"], op.name in _READS
         verb = "reads" if is_load else "writes"
         offset = (arithmetic.signed(offset) if op.attrs["signed"] else offset).astype(np.int64) + op.attrs["constant"]
         bad = enabled & ((offset < 0) | (offset > pointer.size - size) | ((offset + pointer.start) & size - 1 != 0))
         if np.any(bad):
             first = np.broadcast_to(offset, bad.shape)[bad][0]
             problem = "misaligned" if 0 <= first <= pointer.size - size else f"outside its {pointer.size} bytes"
-            self._fail(op, bad, f"this {verb} {size} bytes at byte {first} of {pointer.name}, which is {problem}")
+            self.fail(op, bad, f"this {verb} {size} bytes at byte {first} of {pointer.name}, which is {problem}")
         positions = offset + pointer.start
         if pointer.block_stride:
             positions = positions + np.arange(self.shape[0])[:, None] * pointer.block_stride
@@ -178,12 +189,14 @@ class _Blocks:
         enabled = np.broadcast_to(
             enabled, np.broadcast_shapes(enabled.shape, positions.shape) if uniform else self.shape
         )
-        positions = _chosen(positions, enabled)
+        positions = chosen(positions, enabled)
+        if self.units and pointer.block_stride:
+            self.units.check_access(op, positions, size, is_load, enabled)
         if pointer.races:
             writer = None if is_load else op.attrs["site"] if op.name == "fly.store" else _ANY_ATOMIC
-            threads, phases = _chosen(np.arange(self.shape[1])[None], enabled), _chosen(self.phases, enabled)
+            threads, phases = chosen(np.arange(self.shape[1])[None], enabled), chosen(self.phases, enabled)
             if other := pointer.races.check(positions, size, threads, phases, writer):
-                self._fail(
+                self.fail(
                     op,
                     enabled,
                     f"a race: this {verb} {pointer.name} that another thread {other} since the last barrier",
@@ -191,34 +204,20 @@ class _Blocks:
         if pointer.written is not None:
             flags = pointer.written.reshape(-1, size)
             if op.name != "fly.store" and not np.all(known := flags[positions // size].all(1)):
-                self._fail(op, _scattered(~known, enabled), "this reads shared memory that nothing has written")
+                self.fail(op, scattered(~known, enabled), "this reads shared memory that nothing has written")
             flags[positions // size] = True
         return enabled, positions
 
     def _load(self, op: Instruction, pointer: Pointer, offset: Lanes, mask: Lanes) -> list[Lanes]:
-        enabled, positions = self._positions(op, pointer, offset, self.active & mask)
-        return [_scattered(word, enabled) for word in pointer.read(positions, op.attrs["bytes"]).T]
+        enabled, positions = self.positions(op, pointer, offset, self.active & mask)
+        return [scattered(word, enabled) for word in pointer.read(positions, op.attrs["bytes"]).T]
 
     def _store(self, op: Instruction, pointer: Pointer, offset: Lanes, *words: Lanes) -> list[Any]:
-        enabled, positions = self._positions(op, pointer, offset, self.active)
-        pointer.write(positions, op.attrs["bytes"], np.stack([_chosen(word, enabled) for word in words], 1))
+        enabled, positions = self.positions(op, pointer, offset, self.active)
+        pointer.write(positions, op.attrs["bytes"], np.stack([chosen(word, enabled) for word in words], 1))
         return []
 
     def _atomic(self, op: Instruction, pointer: Pointer, offset: Lanes, *operands: Lanes) -> Lanes:
-        enabled, positions = self._positions(op, pointer, offset, self.active)
-        values = list(map(functools.partial(_chosen, enabled=enabled), operands))
-        return _scattered(memory.update(op, pointer, positions, values), enabled)
-
-
-def _chosen(values: Lanes, enabled: Lanes) -> Lanes:
-    found: Lanes = np.broadcast_to(values, enabled.shape)[enabled]
-    return found
-
-
-def _scattered(values: Lanes, enabled: Lanes) -> Lanes:
-    """The reverse of `_chosen`, with zeros for the other threads."""
-    if len(values) == enabled.size:
-        return np.ascontiguousarray(values).reshape(enabled.shape)
-    spread = np.zeros(enabled.shape, values.dtype)
-    spread[enabled] = values
-    return spread
+        enabled, positions = self.positions(op, pointer, offset, self.active)
+        values = list(map(functools.partial(chosen, enabled=enabled), operands))
+        return scattered(memory.update(op, pointer, positions, values), enabled)

@@ -88,3 +88,17 @@ def _constant(attribute: Any, kind: Any) -> Lanes:
     if kind is np.float32 and str(attribute).startswith("0x"):  # a NaN's payload survives only in the text
         return np.full((1, 1), int(str(attribute).split()[0], 16), np.uint32).view(np.float32)
     return np.full((1, 1), attribute.value).astype(kind)
+
+
+def chosen(values: Lanes, enabled: Lanes) -> Lanes:
+    found: Lanes = np.broadcast_to(values, enabled.shape)[enabled]
+    return found
+
+
+def scattered(values: Lanes, enabled: Lanes) -> Lanes:
+    """The reverse of `chosen`, with zeros for the other threads."""
+    if len(values) == enabled.size:
+        return np.ascontiguousarray(values).reshape(enabled.shape)
+    spread = np.zeros(enabled.shape, values.dtype)
+    spread[enabled] = values
+    return spread

@@ -1,0 +1,151 @@
+"""`fused_moe`: a layer's routed experts, at any token count."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+
+import flydsl as fly
+from flydsl.kernels import activations, tilings
+from flydsl.kernels.activations import Activation
+from flydsl.kernels.direct_experts import run_direct_experts
+from flydsl.kernels.experts import INTERLEAVED, PreparedExperts
+from flydsl.kernels.grouped_experts import run_grouped_experts, run_sum_routes
+from flydsl.kernels.preshuffled import Matrices
+from flydsl.kernels.sorting import MAX_BLOCK_SIZE, MAX_EXPERTS, MAX_TOPK, SLOT_SHIFT, SortedRoutes, sort_routes
+from flydsl.kernels.stages import Stage, check_reduction, is_atomic
+
+_TYPES = {
+    torch.uint8: fly.f4e2m1,
+    torch.bfloat16: fly.bf16,
+    torch.float8_e4m3fn: fly.f8e4m3fn,
+    torch.float8_e4m3fnuz: fly.f8e4m3fnuz,
+}
+
+
+@fly.op(
+    "flydsl::fused_moe",
+    """(x: bf16|f16[M, D], topk_weights: f32|bf16|f16[M, K], topk_ids: i32|i64[M, K],
+        w1: any[E, N, J], w2: w1.dtype[E, D, H], w1_scale: any[E, A, B]?, w2_scale: any[E, C, F]?,
+        w1_bias: any[E, N]?, w2_bias: any[E, D]?, interleaved: bool, expert_map: i32|i64[G]?,
+        sorted_token_ids: i32[L]?, sorted_weights: f32[L]?, sorted_expert_ids: i32[T]?, num_valid_ids: i32[2]?,
+        block_size: int, activation: str, first: float, second: float, limit: float?, reduction: str,
+        mut out: x.dtype[M, D]) -> ()""",
+)
+def _fused_moe_op(
+    x: torch.Tensor,
+    topk_weights: torch.Tensor,
+    topk_ids: torch.Tensor,
+    w1: torch.Tensor,
+    w2: torch.Tensor,
+    w1_scale: torch.Tensor | None,
+    w2_scale: torch.Tensor | None,
+    w1_bias: torch.Tensor | None,
+    w2_bias: torch.Tensor | None,
+    interleaved: bool,
+    expert_map: torch.Tensor | None,
+    sorted_token_ids: torch.Tensor,
+    sorted_weights: torch.Tensor,
+    sorted_expert_ids: torch.Tensor,
+    num_valid_ids: torch.Tensor,
+    block_size: int,
+    activation: str,
+    first: float,
+    second: float,
+    limit: float | None,
+    reduction: str,
+    out: torch.Tensor,
+) -> None:
+    (tokens, width), topk, experts, inner = x.shape, topk_ids.shape[1], len(w1), w1.shape[1] // 2
+    if not 0 < topk <= MAX_TOPK or tokens >= 1 << SLOT_SHIFT or experts > MAX_EXPERTS:
+        raise ValueError(
+            f"fused_moe takes 1 to {MAX_TOPK} routes for each of fewer than {1 << SLOT_SHIFT} tokens, and up to "
+            f"{MAX_EXPERTS} experts, got topk_ids of shape {tuple(topk_ids.shape)} and {experts} experts"
+        )
+    if not tokens:
+        return
+    stages = (
+        Stage(Matrices(_TYPES[w1.dtype], experts, 2, inner, width, interleaved), w1, w1_scale, w1_bias),
+        Stage(Matrices(_TYPES[w1.dtype], experts, 1, width, inner), w2, w2_scale, w2_bias),
+    )
+    function = activations.rebuild(activation, first, second, limit)
+    choice = tilings.choose(tokens, topk, stages[0].matrices, block_size or None)
+    # Adding to `out` means zeroing it first, while x is still needed.
+    overlaps = out.untyped_storage().data_ptr() == x.untyped_storage().data_ptr()
+    atomic = is_atomic(reduction, choice.atomic) and not overlaps
+    if not choice.block_size:
+        run_direct_experts(x, stages, topk_ids, topk_weights, function, out, expert_map=expert_map, atomic=atomic)
+        return
+    each_route = out if atomic else x.new_empty(tokens, topk, width)
+    if block_size:
+        routes = SortedRoutes(sorted_token_ids, sorted_weights, sorted_expert_ids, num_valid_ids)
+        each_route.zero_()  # only the sorted rows know which routes count
+    else:
+        zeroed = out if atomic else None
+        routes = sort_routes(topk_ids, topk_weights, experts, choice.block_size, expert_map=expert_map, zeroed=zeroed)
+    run_grouped_experts(x, stages, routes, choice.block_size, topk, function, choice[1:3], each_route)
+    if not atomic:
+        run_sum_routes(each_route, None if block_size else topk_ids, expert_map, experts, out)
+
+
+def _check_sorting(sorting: Sequence[torch.Tensor], block_size: int | None, has_map: bool) -> None:
+    if not isinstance(sorting, tuple | list) or len(sorting) not in (4, 5):
+        raise TypeError("sorting must be what moe_sorting returns, or its first four tensors")
+    if not isinstance(block_size, int) or not 0 < block_size <= MAX_BLOCK_SIZE:
+        raise ValueError(
+            f"sorting needs the block_size, up to {MAX_BLOCK_SIZE}, that it was made with, got {block_size}"
+        )
+    if has_map:
+        raise ValueError("sorting already names local experts, so it takes no expert_map: give moe_sorting a mask")
+    rows, blocks = sorting[0], sorting[2]
+    if not isinstance(rows, torch.Tensor) or not isinstance(blocks, torch.Tensor):
+        raise TypeError("sorting must hold tensors")
+    if blocks.numel() != fly.cdiv(rows.numel(), block_size):
+        raise ValueError(
+            f"sorting has {rows.numel()} rows in {blocks.numel()} blocks, so its block_size is not {block_size}"
+        )
+
+
+def fused_moe(
+    x: torch.Tensor,
+    experts: PreparedExperts,
+    topk_weights: torch.Tensor,
+    topk_ids: torch.Tensor,
+    *,
+    activation: Activation | str,
+    expert_map: torch.Tensor | None = None,
+    out: torch.Tensor | None = None,
+    reduction: str = "auto",
+    sorting: Sequence[torch.Tensor] | None = None,
+    block_size: int | None = None,
+) -> torch.Tensor:
+    """For each token of x [M, D], the weighted sum of its experts' outputs. An id outside [0, E) adds nothing.
+
+    `expert_map` takes global ids to local ones, or to -1. `out` may be x. `reduction` is "ordered", which gives the
+    same bits on every run, "atomic", or "auto" for the faster. `sorting` is routing that `moe_sorting` has already
+    sorted into blocks of `block_size`.
+    """
+    if not isinstance(experts, PreparedExperts):
+        raise TypeError(f"experts must come from prepare_experts or PreparedExperts, got {type(experts).__name__}")
+    if not isinstance(x, torch.Tensor):
+        raise TypeError(f"x must be a torch.Tensor, got {type(x).__name__}")
+    if x.ndim != 2 or x.shape[1] != experts.model_dim:
+        raise ValueError(f"x must have shape [tokens, {experts.model_dim}] for these experts, got {tuple(x.shape)}")
+    if experts.format == "bf16" and x.dtype != torch.bfloat16:
+        raise TypeError(f"x must be torch.bfloat16 for bf16 experts, got {x.dtype}")
+    check_reduction(reduction)
+    if sorting is not None:
+        _check_sorting(sorting, block_size, expert_map is not None)
+    elif block_size is not None:
+        raise ValueError("block_size describes `sorting`, which was not given")
+    weights = [experts.w1, experts.w2, experts.w1_scale, experts.w2_scale]
+    if experts.format == "mxfp4":  # much of torch cannot handle FP4 tensors
+        weights = [tensor.view(torch.uint8) for tensor in weights if tensor is not None]
+    result = torch.empty(x.shape, dtype=x.dtype, device=x.device) if out is None else out
+    routes = (None, None, None, None, 0) if sorting is None else (*sorting[:4], block_size)
+    rest = experts.w1_bias, experts.w2_bias, experts.layout == INTERLEAVED, expert_map
+    _fused_moe_op(
+        x, topk_weights, topk_ids, *weights, *rest, *routes, *activations.flatten(activation), reduction, result
+    )
+    return result

@@ -1,0 +1,195 @@
+"""Emits the ops of `lowering.staging`. A tile reaches its slot by the copy engine, by asynchronous copies from every
+thread, or else through registers: loaded as an iteration begins, and stored as it ends.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from flydsl.ir import Buffer, Op
+from flydsl.layouts import Layout
+from flydsl.lowering.affine import Affine
+from flydsl.lowering.emit import memory
+from flydsl.lowering.emit.builder import Reg
+from flydsl.lowering.emit.context import Elements, array, each
+from flydsl.lowering.rings import SLOT_ALIGNMENT, Ring, StagedTile
+from flydsl.lowering.simplify import buffer_of
+
+if TYPE_CHECKING:
+    from flydsl.lowering.emit.kernel import KernelEmitter
+
+_BARRIER_BYTES = 8
+
+
+@dataclass
+class _Open:
+    buffer: Buffer
+    pointer: Reg
+    writing: int  # the numbers that `Ordering` gave its accesses
+    barriers: Reg | None = None  # one for each slot, on which the copy engine reports
+    is_async: bool = False
+    stores: list[Callable[[], None]] = field(default_factory=list)  # that wait for the next commit
+
+
+class RingEmitter:
+    def __init__(self, emitter: KernelEmitter) -> None:
+        self.emitter, self.context, self.builder = emitter, emitter.context, emitter.context.builder
+        self._open: dict[Ring, _Open] = {}
+
+    def _in_first_thread(self, action: Callable[[], None], wanted: Reg | None = None) -> None:
+        first = self.context.scalars.equal(self.context.thread, Affine())
+        self.builder.branch(first if wanted is None else first & wanted, [], action)
+
+    def _barriers(self, ring: Ring, name: str, **attrs: int) -> None:
+        barriers = self._open[ring].barriers
+        assert barriers is not None
+        for slot in range(ring.slots):
+            self.builder.create(name, [barriers, self.builder.constant(slot * _BARRIER_BYTES)], **attrs)
+
+    def open_ring(self, op: Op) -> None:
+        ring, ordering, size = op.attrs["ring"], self.context.ordering, 0
+        for tile in ring.tiles:
+            tile.start, size = size, size + ring.slots * tile.slot_bytes
+        buffer = ordering.scratch(size, SLOT_ALIGNMENT)
+        state = self._open[ring] = _Open(buffer, ordering.allocate(buffer), ordering.access(buffer, "write"))
+        if count := sum(tile.tensor_copy is not None for tile in ring.tiles):
+            state.barriers = ordering.allocate(ordering.scratch(ring.slots * _BARRIER_BYTES), for_good=True)
+
+            def initialise() -> None:
+                self._barriers(ring, "nv.mbarrier.init", count=count)
+                self.builder.create("nv.fence.proxy")
+
+            self._in_first_thread(initialise)
+
+    def next_slot(self, op: Op) -> None:
+        """After this, the iteration's own slot is full, and the one to be refilled has no readers left."""
+        ring, builder = op.attrs["ring"], self.builder
+        if ring.lagging:
+            builder.create("nv.wgmma.wait", pending=1)
+        if self._open[ring].is_async:
+            builder.create("nv.copy.wait", pending=ring.ahead - 1)
+        if any(tile.fixed and not tile.tensor_copy for tile in ring.tiles):
+            builder.create("nv.fence.proxy")
+        builder.create("gpu.barrier")
+
+    def commit(self, op: Op) -> None:
+        ring = op.attrs["ring"]
+        state = self._open[ring]
+        if ring.lagging and op in ring.loop.blocks[0].ops:
+            self.builder.create("nv.wgmma.commit")
+        while state.stores:
+            state.stores.pop()()
+        if state.is_async:
+            self.builder.create("nv.copy.commit")
+
+    def close(self, ring: Ring, carried: list[Reg]) -> list[Reg]:
+        state = self._open[ring]
+        if ring.lagging:
+            self.builder.create("nv.wgmma.wait", pending=0)
+            carried = self.builder.effect("nv.pin", carried, [reg.type for reg in carried])
+        if state.barriers and self.context.ordering.in_loop:  # they will be initialised again
+            self.builder.create("gpu.barrier")
+            self._in_first_thread(lambda: self._barriers(ring, "nv.mbarrier.invalidate"))
+        self.context.ordering.access(state.buffer, "read", ordered=True)
+        return carried
+
+    def _slot(self, tile: StagedTile, turn: Affine) -> Affine:
+        """Where it starts in the ring, in bytes."""
+        return turn % tile.ring.slots * tile.slot_bytes + tile.start
+
+    def _barrier(self, ring: Ring, turn: Affine) -> list[Reg]:
+        barriers = self._open[ring].barriers
+        assert barriers is not None
+        return [barriers, self.context.scalars.integer(turn % ring.slots * _BARRIER_BYTES)]
+
+    def staged(self, op: Op) -> None:
+        tile = op.attrs["tile"]
+        turn, key = self.emitter.scalar(op.operands[0]), ("arrived", tile.ring)
+        if tile.tensor_copy and key not in self.builder.known:
+            parity = self.context.scalars.integer(turn // tile.ring.slots % 2)
+            self.builder.known[key] = self.builder.create("nv.mbarrier.wait", [*self._barrier(tile.ring, turn), parity])
+
+    def current(self, tile: StagedTile) -> tuple[Reg, Affine]:
+        """The ring, and the byte at which this iteration's tile starts."""
+        turn = self.emitter.scalar(tile.ring.loop.blocks[0].arguments[0])
+        return self._open[tile.ring].pointer, self._slot(tile, turn)
+
+    def _places(self, tile: StagedTile, slot: Affine, coordinates: Sequence[Elements]) -> memory.Places:
+        state, dtype = self._open[tile.ring], tile.load.result.dtype
+        start = array([slot * 8 // dtype.bits], ())
+        offsets = each(Affine.__add__, start, tile.arrangement.offset(coordinates))
+        where = memory.Memory(state.buffer, state.pointer, dtype)
+        return memory.Places(where, offsets, self.context.inside(coordinates, tile.shape))
+
+    def read(self, op: Op, coordinates: Sequence[Elements]) -> Elements:
+        tile = op.attrs["tile"]
+        places = self._places(tile, self.current(tile)[1], coordinates)
+        return memory.load(self.context, places, np.broadcast_shapes(places.offsets.shape, places.masks.shape), 0)
+
+    def copy(self, op: Op) -> None:
+        tile, context = op.attrs["tile"], self.context
+        wanted, turn = map(self.emitter.scalar, op.operands[-2:])
+        if wanted.constant == 0:
+            return
+        site = context.ordering.access(buffer_of(op), "read", early=op.attrs["early"])
+        if tile.tensor_copy:
+            where = self._open[tile.ring].pointer, self._slot(tile, turn), self._barrier(tile.ring, turn)
+            issue = context.target.module("tensor_copies").issue
+            self._in_first_thread(lambda: issue(self.emitter, op, *where), wanted)
+            return
+        (layout,) = self.emitter.layouts.spaces[op]
+        source = self.emitter.locate(op, layout, wanted)
+        target = self._places(tile, self._slot(tile, turn), context.coordinates(layout))
+        state, copier = self._open[tile.ring], wanted & context.is_first_replica(layout)
+        if "async_copy" in context.target.features and (pieces := _pieces(source, target, layout, op.attrs["early"])):
+            state.is_async = True
+            self.builder.branch(copier, [], lambda: self._copy_async(source, target, pieces, state.writing))
+        else:
+            source = memory.Places(source.memory, source.offsets, each(Reg.__and__, source.masks, copier))
+            values = memory.load(context, source, layout.registers, site, memory.cache_of(op))
+            state.stores.append(functools.partial(memory.store, context, target, values, state.writing, copier))
+
+    def _copy_async(self, source: memory.Places, target: memory.Places, pieces: Sequence[_Piece], site: int) -> None:
+        def copy(piece: _Piece) -> None:
+            (to, to_attrs), (start, attrs) = (
+                target.address(self.context, piece.to),
+                source.address(self.context, piece.at),
+            )
+            attrs |= {"bytes": piece.bytes, "site": site, "to": to_attrs["constant"]}
+            self.builder.create("nv.copy", [*start, piece.mask, *to], **attrs)
+
+        for piece in pieces:
+            self.builder.branch(piece.exists, [], functools.partial(copy, piece))
+
+
+@dataclass(frozen=True)
+class _Piece:
+    at: Affine
+    to: Affine
+    bytes: int
+    mask: Reg  # where this is false, the piece is filled with zeros
+    exists: Reg  # false in a layout's overhang
+
+
+def _pieces(source: memory.Places, target: memory.Places, layout: Layout, early: bool) -> list[_Piece] | None:
+    """The vectors that are whole on both sides, if they are all wide enough to be copied asynchronously."""
+    shape, bits = layout.registers, source.memory.dtype.bits
+    offsets, exists = (np.broadcast_to(part, shape).flat for part in (target.offsets, target.masks))
+    least = 128 if early else 32  # narrower copies pass through the first-level cache
+    for widest in (128, 64, 32):
+        pieces, covered = [], 0
+        for at, mask, members in source.vectors(shape, widest):
+            first, registers = members[0][0], [register for each in members for register in each]
+            expected = [(offsets[first] + index, exists[first]) for index in range(len(members))]
+            aligned = offsets[first].divisor % len(members) == 0 and len(members) * bits >= least
+            if aligned and [(offsets[register], exists[register]) for register in registers] == expected:
+                pieces.append(_Piece(at, offsets[first], len(members) * bits // 8, mask, exists[first]))
+                covered += len(members)
+        if covered == sum(flag.constant != 0 for flag in exists[:]):
+            return pieces
+    return None

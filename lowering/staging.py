@@ -1,0 +1,187 @@
+"""Pipelines the loops that ask for stages.
+
+A tile load is staged if its addresses can be worked out ahead of time: from the iteration, from values made before
+the loop, and from other such loads. With `ahead` iterations under way, the loop becomes
+
+    open_ring; copy the first `ahead` iterations, with a commit after each
+    for each iteration i:
+        next_slot; copy iteration i + ahead; the body, which reads `staged` tiles; commit
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+
+from flydsl import dtypes
+from flydsl.dtypes import DType
+from flydsl.ir import Block, Op, Program, Value
+from flydsl.lowering.probe import Probe
+from flydsl.lowering.rings import Ring, StagedTile
+from flydsl.lowering.simplify import buffer_of, remove_dead
+from flydsl.lowering.target import Target
+from flydsl.verifier import EFFECTS, ELEMENTWISE, REARRANGEMENTS
+
+_PURE = ELEMENTWISE | REARRANGEMENTS | {"constant", "iota", "block_id", "num_blocks", "pack", "unpack", "view"}
+_SPARE_BYTES = 2048  # of each block's shared memory: for the hardware's own use, barriers and alignment
+
+
+def written_buffers(block: Block) -> set[int]:
+    return {buffer_of(op).aliases for op in block.walk() if op.name in ("store", "atomic") and _is_global(op)}
+
+
+def _is_global(op: Op) -> bool:
+    return buffer_of(op).space == "global"
+
+
+def _is_pure(op: Op) -> bool:
+    return op.name in _PURE and (op.name != "view" or _is_global(op))
+
+
+def _blocks(program: Program) -> list[Block]:
+    return [program.body, *(block for op in program.body.walk() for block in op.blocks)]
+
+
+def find_rings(program: Program, target: Target) -> list[Ring]:
+    """Decides which loads are staged, and in how many slots."""
+    declared = {buffer_of(op) for op in program.body.walk() if op.name == "view" and not _is_global(op)}
+    room = target.shared_bytes // (program.options.blocks_per_sm or 1) - _SPARE_BYTES
+    room -= sum(buffer.max_bytes or 0 for buffer in declared)
+    rings: list[Ring] = []
+    for block in _blocks(program):
+        for loop in [op for op in block.ops if op.name == "loop" and op.attrs["stages"] > 1]:
+            _hoist_invariants(loop, block)
+            ring, probe = Ring(loop), Probe()
+            tiles = (StagedTile(load, ring, probe) for load in _stageable(loop.blocks[0], probe))
+            ring.tiles = sorted(tiles, key=lambda tile: -tile.alignment)
+            # Through registers, a copy is over within its iteration, so more slots would gain nothing.
+            wanted = loop.attrs["stages"] if "async_copy" in target.features else 2
+            left = room - sum(_bytes(outer) for outer in rings if loop in outer.loop.blocks[0].walk())
+            ring.slots = min(wanted, left // sum(tile.slot_bytes for tile in ring.tiles)) if ring.tiles else 0
+            rings += [ring] * (ring.slots > 1)
+    return rings
+
+
+def _bytes(ring: Ring) -> int:
+    return ring.slots * sum(tile.slot_bytes for tile in ring.tiles)
+
+
+def _hoist_invariants(loop: Op, outer: Block) -> None:
+    (body,) = loop.blocks
+    ops, body.ops = body.ops, []
+    for op in ops:
+        if _is_pure(op) and all(value.block is not body for value in op.operands):
+            op.result.block = outer
+            outer.ops.insert(outer.ops.index(loop), op)
+        else:
+            body.ops.append(op)
+
+
+def _replayable(body: Block) -> list[Op]:
+    """The ops that could run for another iteration."""
+    written, known, found = written_buffers(body), {body.arguments[0]}, []
+    for op in body.ops:
+        is_steady = op.name == "load" and _is_global(op) and buffer_of(op).aliases not in written
+        available = all(value in known or value.block is not body for value in op.operands)
+        if available and (_is_pure(op) or is_steady or op.name in ("assume", "accessible", "reduce")):
+            known.update(op.results)
+            found.append(op)
+    return found
+
+
+def _needed(values: Iterable[Value], body: Block, stop: Sequence[Op] = ()) -> set[Op]:
+    """The body's ops that these values come from."""
+    found: set[Op] = set()
+    pending = list(values)
+    while pending:
+        value = pending.pop()
+        if value.block is body and value.op and value.op not in found:
+            found.add(value.op)
+            pending += [] if value.op in stop else value.op.operands
+    return found
+
+
+def _stageable(body: Block, probe: Probe) -> list[Op]:
+    def has_whole_bytes(load: Op) -> bool:
+        return load.result.dtype.bits >= 8 or any(
+            size % 2 == 0 and probe.distance(load, axis, 1) == 1 for axis, size in enumerate(load.result.shape)
+        )
+
+    loads = [op for op in _replayable(body) if op.name == "load" and op.result.shape and has_whole_bytes(op)]
+    roots = [op for op in body.ops if op.name in EFFECTS or op.blocks]
+    inner = [value for op in roots for block in op.blocks for value in _uses(block)]
+    read = _needed([*body.yields, *inner, *(value for op in roots for value in op.operands)], body, loads)
+    return [load for load in loads if load in read]  # the others only give addresses
+
+
+def _uses(block: Block) -> list[Value]:
+    return [*block.yields, *(v for op in block.ops for v in (*op.operands, *(u for b in op.blocks for u in _uses(b))))]
+
+
+def schedule(program: Program, rings: Sequence[Ring]) -> None:
+    for ring in rings:
+        _schedule(ring, next(block for block in _blocks(program) if ring.loop in block.ops))
+    if rings:
+        remove_dead(program.body)
+
+
+class _Writer:
+    """Makes ops for a block, in a list of their own."""
+
+    def __init__(self, ring: Ring, block: Block) -> None:
+        self.ring, self.block = ring, block
+        self.ops: list[Op] = []
+
+    def value(self, name: str, operands: Sequence[Value], dtype: DType = dtypes.i64, **attrs: int) -> Value:
+        shape = operands[0].shape if operands else ()
+        self.ops.append(Op.make(self.block, self.ring.loop.location, name, operands, dtype, shape, **attrs))
+        return self.ops[-1].result
+
+    def number(self, value: int) -> Value:
+        return self.value("constant", [], value=value)
+
+    def step(self, name: str) -> None:
+        self.ops.append(Op(name, [], {"ring": self.ring}, self.ring.loop.location))
+
+    def fetch(self, tiles: Sequence[StagedTile], turn: Value, in_loop: bool) -> None:
+        """Copies the tiles of iteration `turn`, if there is one."""
+        (body,), trips = self.ring.loop.blocks, self.ring.loop.operands[0]
+        wanted = self.value("lt", [turn, trips], dtypes.bool)
+        # In the loop, the addresses are always those of a real iteration, so all that is known of one holds.
+        real = self.value("min", [turn, self.value("sub", [trips, self.number(1)])]) if in_loop else turn
+        replayable, new = _replayable(body), {body.arguments[0]: real}
+        facts = [op for op in replayable if op.name == "assume" and in_loop]
+        needed = _needed((value for op in (*facts, *(tile.load for tile in tiles)) for value in op.operands), body)
+        for op in (op for op in replayable if op in needed or op in facts):
+            clone = Op(op.name, [new.get(value, value) for value in op.operands], dict(op.attrs), op.location)
+            if op.name == "load":
+                clone.operands[1] = self.value("and", [clone.operands[1], wanted], dtypes.bool)
+            clone.results = [Value(value.dtype, value.shape, self.block, clone) for value in op.results]
+            new.update(zip(op.results, clone.results))
+            self.ops.append(clone)
+        for tile in tiles:
+            operands = [*(new.get(value, value) for value in tile.load.operands), wanted, turn]
+            self.ops.append(Op("copy", operands, {**tile.load.attrs, "tile": tile}, tile.load.location))
+
+
+def _schedule(ring: Ring, outer: Block) -> None:
+    (body,) = ring.loop.blocks
+    before, inside = _Writer(ring, outer), _Writer(ring, body)
+    before.step("open_ring")
+    for early in (True, False):  # what need not wait for the previous kernel goes first
+        for turn in range(ring.ahead):
+            if tiles := [tile for tile in ring.tiles if tile.load.attrs["early"] == early]:
+                before.fetch(tiles, before.number(turn), in_loop=False)
+            if not early:
+                before.step("commit")
+    inside.step("next_slot")
+    inside.fetch(ring.tiles, inside.value("add", [body.arguments[0], inside.number(ring.ahead)]), in_loop=True)
+
+    staged = {tile.load: tile for tile in ring.tiles}
+    for op in body.ops:
+        if op in staged:
+            op.result.op = op = Op("staged", body.arguments[:1], {"tile": staged[op]}, op.location, op.results)
+        inside.ops.append(op)
+    inside.step("commit")
+    body.ops, ring.loop.attrs["ring"] = inside.ops, ring
+    position = outer.ops.index(ring.loop)
+    outer.ops[position:position] = before.ops

@@ -1,0 +1,222 @@
+"""Loops with `stages`: every way that a tile reaches shared memory, and the matrix instructions that read it there."""
+
+import dataclasses
+import re
+
+import numpy as np
+import pytest
+import torch
+from harness import poisoned, relative_error, to_device
+from reference import dequantize
+
+import flydsl as fly
+from flydsl.lowering import arranging, pipeline
+from flydsl.lowering.target import target_named
+from flydsl.runtime.arguments import slot_value, span_bytes
+from flydsl.runtime.emulator.machine import Emulator, HostTensor
+
+FP8, BF16 = torch.float8_e4m3fn, torch.bfloat16
+
+
+@fly.kernel
+def matmul(a, b, out, tile: fly.Constexpr, stages: fly.Constexpr[int]):
+    m, n, k = tile
+    rows, columns = fly.block_id(0) * m + fly.arange(m)[:, None], fly.block_id(1) * n + fly.arange(n)
+    total = fly.full((m, n), 1.0)
+    for start in fly.range(0, a.shape[1], k, stages=stages):
+        depth = start + fly.arange(k)
+        total = fly.dot(a[rows, depth], b[depth[:, None], columns], total)
+    out[rows, columns] = total
+
+
+def matrix(rows, columns, dtype, device, transposed=False):
+    made = to_device(torch.randn((columns, rows) if transposed else (rows, columns)).to(dtype), device)
+    return made.T if transposed else made
+
+
+def check_product(a, b, tile, stages, threads=128):
+    out = poisoned((len(a), b.shape[1]), torch.float32, a.device)
+    grid = fly.cdiv(len(a), tile[0]), fly.cdiv(b.shape[1], tile[1])
+    matmul.options(threads=threads)[grid](a, b, out, tile, stages)
+    # Hopper sums FP8 products with about 14 bits.
+    assert relative_error(out, a.double() @ b.double() + 1) < (5e-4 if a.itemsize == b.itemsize == 1 else 2e-6)
+
+
+@pytest.mark.parametrize("orders", [(False, False), (False, True), (True, False)], ids=["rr", "rc", "cr"])
+@pytest.mark.parametrize(
+    ("tile", "stages", "threads"),
+    [((64, 64, 64), 3, 128), ((128, 32, 32), 2, 128), ((64, 48, 16), 4, 256), ((16, 128, 128), 5, 256)],
+    ids=str,
+)
+def test_products_in_every_order_of_memory(any_device, orders, tile, stages, threads):
+    a, b = matrix(136, 328, BF16, any_device, orders[0]), matrix(328, 72, BF16, any_device, orders[1])
+    check_product(a, b, tile, stages, threads)
+
+
+@pytest.mark.parametrize(
+    ("left", "right"),
+    [
+        (torch.float16, torch.float16),
+        (FP8, FP8),
+        (torch.float8_e5m2, FP8),
+        (torch.float8_e4m3fnuz, torch.float8_e4m3fnuz),
+        (FP8, BF16),
+        (BF16, FP8),
+        (torch.float32, torch.float32),
+    ],
+)
+def test_products_of_every_type(any_device, left, right):
+    depth = 16 if left is torch.float32 else 256
+    check_product(matrix(70, 528, left, any_device), matrix(528, 64, right, any_device, True), (64, 64, depth), 2)
+
+
+@pytest.mark.parametrize("depth", [0, 16, 64, 130, 131, 132])
+def test_short_loops_and_rows_that_are_not_aligned(device, depth):
+    check_product(matrix(70, depth, BF16, device), matrix(depth, 40, BF16, device, True), (64, 40, 32), 4)
+
+
+def test_a_broadcast_operand_and_a_tile_of_odd_sides(device):
+    check_product(matrix(1, 128, BF16, device).expand(64, 128), matrix(128, 64, BF16, device), (64, 64, 32), 3)
+    check_product(matrix(70, 128, BF16, device), matrix(128, 64, BF16, device), (35, 24, 40), 3, 96)
+
+
+@pytest.mark.parametrize("disabled", ["tma", "wgmma", "tma,async_copy"])
+def test_each_unit_can_be_rolled_back(device, disabled, monkeypatch):
+    monkeypatch.setenv("FLYDSL_DISABLE", disabled)
+    a, b = matrix(128, 256, BF16, device), matrix(256, 64, BF16, device)
+    check_product(a, b, (64, 64, 64), 3)
+    asm = fly.compile(matmul, a, b, a.float(), (64, 64, 64), 3).asm
+    names = {"tma": "cp.async.bulk", "wgmma": "wgmma.", "async_copy": "cp.async"}
+    assert not any(names[name] in asm for name in disabled.split(","))
+
+
+@pytest.mark.parametrize("columns", [8, 64])
+def test_mxfp4_weights(any_device, columns):
+    @fly.kernel
+    def scaled(w, scales, x, out, n: fly.Constexpr[int]):
+        total = fly.zeros((64, n))
+        for start in fly.range(0, 512, 128, stages=3):
+            depth, groups = start + fly.arange(128), start // 32 + fly.arange(4)
+            total = fly.dot(w[:64, depth], x[:n, depth].T, total, a_scale=scales[:64, groups])
+        out[:64, :n] = total
+
+    w, scales = torch.randint(0, 256, (64, 256)).byte(), torch.randint(110, 140, (64, 16)).byte()
+    x, out = matrix(columns, 512, BF16, any_device), poisoned((64, columns), torch.float32, any_device)
+    typed = w.to(any_device).view(torch.float4_e2m1fn_x2), scales.to(any_device).view(torch.float8_e8m0fnu)
+    scaled[1](*typed, x, out, columns)
+    assert relative_error(out, dequantize(w, scales) @ x.cpu().double().T) < 2e-6
+
+
+def test_pages_masks_and_loops_of_different_lengths_one_inside_another(any_device):
+    @fly.kernel
+    def paged(cache, pages, lengths, out):
+        length = lengths[fly.block_id(0)]
+        for turn in range(2):
+            total = fly.zeros((16, 64))
+            for page in fly.range(length, stages=3):
+                rows = pages[fly.block_id(0), page] * 16 + fly.arange(16)[:, None]
+                if page % 3 == 1:
+                    continue
+                total += cache[rows, fly.arange(64)] * (turn + 1)
+            for page in fly.range(length, stages=3):
+                rows = pages[fly.block_id(0), page] * 16 + fly.arange(16)[:, None]
+                total += cache[rows, fly.arange(64)] + fly.load(cache, (rows, 0), mask=rows % 2 == 0, other=5)
+            out[fly.block_id(0), turn, :16, :64] = total
+
+    cache, pages, lengths = torch.randn(9, 16, 64), torch.randint(0, 9, (4, 7)), torch.tensor([7, 0, 1, 4])
+    out = poisoned((4, 2, 16, 64), torch.float32, any_device)
+    paged[4](cache.flatten(0, 1).to(any_device), pages.to(any_device), lengths.to(any_device), out)
+    for block, turn in np.ndindex(4, 2):
+        own = cache[pages[block, : lengths[block]]].double()
+        first = own[torch.arange(len(own)) % 3 != 1].sum(0) * (turn + 1)
+        second = (own + torch.where(torch.arange(16)[:, None] % 2 == 0, own[..., :1], 5)).sum(0)
+        torch.testing.assert_close(out[block, turn].cpu().double(), first + second, rtol=1e-5, atol=1e-5)
+
+
+def test_what_the_loop_writes_is_not_fetched_ahead(device):
+    @fly.kernel
+    def running_sum(x, steps):
+        for row in fly.range(1, 9, stages=4):
+            x[row, :512] = x[row - 1, :512] + steps[row, :512]
+
+    x, steps = torch.zeros(9, 512, device=device), torch.randint(0, 9, (9, 512), device=device).float()
+    running_sum[1](x, steps)
+    assert torch.equal(x[1:], steps[1:].cumsum(0))
+
+
+def test_stages_shrink_to_fit_shared_memory():
+    a = torch.empty(512, 512, dtype=BF16, device="meta")
+    for target, slots in (("sm_90", 7), ("sm_80", 5), ("gfx950", 2)):
+        compiled = fly.compile(matmul, a, a, a.float(), (128, 128, 64), 16, target=target)
+        assert compiled.shared_bytes // (32 << 10) == slots
+
+
+def test_hopper_uses_tma_and_wgmma_and_ampere_cp_async():
+    a = torch.empty(512, 512, dtype=BF16, device="meta")
+    hopper, ampere = (fly.compile(matmul, a, a, a.float(), (64, 64, 64), 4, target=t).asm for t in ("sm_90", "sm_80"))
+    assert "cp.async.bulk.tensor" in hopper and hopper.count("wgmma.mma_async") == 4 and "ld.shared" not in hopper
+    assert re.search(r"wgmma.wait_group.sync.aligned\s+1;", hopper)
+    assert "cp.async.cg.shared.global" in ampere and "mma.sync" in ampere and "ld.global" not in ampere
+
+
+@pytest.mark.parametrize("target", ["sm_80", "sm_90", "gfx950"])
+@pytest.mark.parametrize("dtype", [BF16, FP8])
+def test_staged_tiles_are_read_without_bank_conflicts(target, dtype, monkeypatch):
+    def arrange(program, rings, layouts):
+        maps = arranging.arrange(program, rings, layouts)
+        for tile, readers in arranging._readers(layouts).items():
+            for coordinates in readers:
+                addresses = tile.arrangement.offset(np.broadcast_arrays(*coordinates)) * tile.arrangement.bits // 8
+                seen.append(len(set(addresses.reshape(len(addresses), -1)[:8, 0] // 16 % 8)))
+        return maps
+
+    seen, a = [], torch.empty(512, 512, dtype=dtype, device="meta")
+    monkeypatch.setattr(pipeline, "arrange", arrange)
+    fly.compile(matmul, a, a.T, a.float(), (32, 32, 128), 2, target=target)
+    assert seen == [8, 8]  # the eight lanes that read 16 bytes each at once are in eight different groups of banks
+
+
+@pytest.mark.parametrize(
+    ("disabled", "removed", "message"),
+    [
+        ("", "nv.mbarrier.wait", "reads shared memory whose copy has not been waited for"),
+        ("tma", "nv.copy.wait", "reads shared memory whose copy has not been waited for"),
+        ("tma wgmma", "nv.copy.wait", "reads shared memory whose copy has not been waited for"),
+        ("tma wgmma", "gpu.barrier", "a race: this reads shared memory that another thread wrote"),
+        ("tma", "nv.fence.proxy", "was not fenced"),
+        ("", "nv.wgmma.wait", "overwrites shared memory that a matrix instruction may be reading"),
+        ("", "gpu.barrier", "a race"),
+        ("", "nv.tensor_copy", "would hang"),
+    ],
+)
+def test_the_emulator_catches_a_missing_step(disabled, removed, message, monkeypatch):
+    """The compiler never makes these mistakes, so they are made for it."""
+    monkeypatch.setenv("FLYDSL_DISABLE", disabled)
+    tensors = {"a": matrix(64, 512, BF16, "cpu"), "b": matrix(512, 64, BF16, "cpu"), "out": torch.empty(64, 64)}
+    compiled = fly.compile(matmul, *tensors.values(), (64, 64, 64), 3, target="sm_90")
+    edited = dataclasses.replace(compiled._thread_program, mlir=re.sub(f".*{removed}.*\n", "", compiled.mlir))
+    arguments = [HostTensor(name, tensor.data_ptr(), span_bytes(tensor)) for name, tensor in tensors.items()]
+    arguments += [np.full((1, 1), slot_value(slot, tensors), np.uint32) for slot in compiled._program.slots[3:]]
+    with pytest.raises(fly.KernelError, match=message):
+        Emulator(edited, target_named("sm_90")).launch((1, 1, 1), arguments)
+
+
+def test_mistakes_with_stages():
+    @fly.kernel
+    def leaves(x):
+        for i in fly.range(9, stages=2):
+            if x[i] > 0:
+                break
+
+    @fly.kernel
+    def none(x):
+        for i in fly.range(9, stages=0):
+            x[i] = 0
+
+    @fly.kernel
+    def listed(x):
+        x[0] = sum(x[i] for i in fly.range(9))
+
+    for kernel, message in ((leaves, "cannot `break`"), (none, "stages must be from 1"), (listed, "`for` statement")):
+        with pytest.raises(fly.CompileError, match=message):
+            fly.compile(kernel, torch.zeros(9))
