@@ -13,6 +13,9 @@ test: $(VENV)/.installed
 
 bench: $(VENV)/.installed
 	$(BIN)/python benchmarks/kimi_k3_batch1.py
+	$(BIN)/python benchmarks/routing.py
+	$(BIN)/python benchmarks/experts.py
+	$(BIN)/python benchmarks/dense.py
 	$(BIN)/python benchmarks/host.py
 
 # mypy and import-linter do not follow the mapping of folders to packages, so they get a tree of links that does.

@@ -25,7 +25,7 @@ REARRANGEMENTS = {"reshape", "permute", "slice"}
 ACCESSES = {"load", "store", "atomic"}
 
 # `lowering.staging` adds these: open_ring() ring=, next_slot() ring=, commit() ring=, and
-# copy(view, mask, *indices, wanted, iteration) tile=, which is a load into that iteration's slot.
+# copy(view, mask, *indices, wanted, slot) tile=, which is a load into that slot of the ring.
 STAGING = {"open_ring", "next_slot", "commit", "copy"}
 
 EFFECTS = {"store", "atomic", "assume", "release_dependents"} | STAGING
@@ -44,7 +44,7 @@ OTHERS = {
     "reduce",  # (x) axis= kind=: the axis stays, with size 1
     "scan",  # (x) axis= kind=: inclusive
     "dot",  # (a, b, start, *scales) compute= scaled=: a and b are [..., rows, K]; `scaled` lists those with a scale
-    "staged",  # (iteration) tile=: what was copied for this iteration
+    "staged",  # (slot, parity) tile=: what was copied for this iteration
     "if",  # (condition): two blocks, which yield the results
     "loop",  # (trips, go, *initial) stages=: block(iteration, go, *carried) runs while iteration < trips and go
 }

@@ -171,7 +171,7 @@ def prepare_experts(
         elif scale is not None:
             scales[index] = (scale.detach().float() * (2 if to_fnuz else 1)).contiguous()
     if w1_bias is not None and alternating:
-        w1_bias = w1_bias.unflatten(1, (-1, 2)).transpose(1, 2).flatten(1)
+        w1_bias = w1_bias.reshape(len(w1), -1, 2).mT.flatten(1)
     biases = {name: b if b is None else b.detach().contiguous() for name, b in zip(_NAMES[4:], (w1_bias, w2_bias))}
     # Last, when nothing is left that could fail.
     w1, w2 = repack_weights([w1, w2], alternating, to_fnuz, inplace)

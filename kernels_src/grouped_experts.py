@@ -189,22 +189,21 @@ def run_grouped_experts(
 ) -> None:
     """`out` is as `down` takes it."""
     (first, second), (entries, route_weights, experts, count), tokens = stages, routes, len(x)
-    rows = max(size for size in range(1, 129) if block_size % size == 0)
-    tiles = min(len(experts), tokens * topk) * block_size // rows
-    hidden_shape, dtype, x_scales, hidden_scales = (tiles * rows, first.matrices.rows), x.dtype, None, None
+    sorted_rows, dtype, x_scales, hidden_scales = min(len(experts), tokens * topk) * block_size, x.dtype, None, None
     if first.matrices.dtype.bits == 8:
         given, blocks = x, x.shape[1] // fp8.BLOCK
         x = torch.empty(x.shape, dtype=first.weights.dtype, device=x.device)
         x_scales = x.new_empty(tokens, blocks, dtype=torch.float32)
-        hidden_scales = x.new_empty(tiles * rows, first.matrices.rows // fp8.BLOCK, dtype=torch.float32)
+        hidden_scales = x.new_empty(sorted_rows, first.matrices.rows // fp8.BLOCK, dtype=torch.float32)
         fp8.quantize_rows[fp8.rows_grid(*x.shape)](given, x, x_scales, blocks)
-    hidden = x.new_empty(hidden_shape)
+    hidden = x.new_empty(sorted_rows, first.matrices.rows)
 
     def launch(
         kernel: fly.Kernel, stage: Stage, tiling: Tiling
     ) -> tuple[Callable[..., None], tuple[Matrices, _Blocks]]:
         tuned = kernel.options(threads=tiling.threads, blocks_per_sm=tiling.blocks_per_sm)
-        grid = tiles * fly.cdiv(stage.matrices.rows, tiling.columns)
+        rows = max(size for size in range(1, tiling.rows + 1) if block_size % size == 0)
+        grid = sorted_rows // rows * fly.cdiv(stage.matrices.rows, tiling.columns)
         return tuned[grid], (stage.matrices, _Blocks(tiling, rows, block_size, topk))
 
     run, constants = launch(gate_up, first, tilings[0])

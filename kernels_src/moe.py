@@ -70,7 +70,7 @@ def _fused_moe_op(
         Stage(Matrices(_TYPES[w1.dtype], experts, 1, width, inner), w2, w2_scale, w2_bias),
     )
     function = activations.rebuild(activation, first, second, limit)
-    choice = tilings.choose(tokens, topk, stages[0].matrices, block_size or None)
+    choice = tilings.choose(tokens, topk, stages[0].matrices, fly.target_of(x.device), block_size or None)
     # Adding to `out` means zeroing it first, while x is still needed.
     overlaps = out.untyped_storage().data_ptr() == x.untyped_storage().data_ptr()
     atomic = is_atomic(reduction, choice.atomic) and not overlaps

@@ -145,7 +145,7 @@ def repack_weights(
     buffer = torch.empty(step * largest, dtype=torch.uint8, device=outs[0].device)
     for index, (weights, out) in enumerate(zip(tensors, outs)):
         plain = weights.detach().view(torch.uint8) if weights.element_size() == 1 else weights.detach()
-        for source, target in zip(plain.split(step), out.view(torch.uint8).split(step)):
+        for source, target in zip(torch.split(plain, step), torch.split(out.view(torch.uint8), step)):
             held = buffer[: target.numel()].view(target.shape)
             held.view(plain.dtype).copy_(source)
             order = _order(alternating and index == 0)

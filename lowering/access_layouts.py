@@ -11,6 +11,7 @@ from flydsl.lowering.probe import Probe, shape_of
 from flydsl.lowering.simplify import buffer_of
 
 _SECTOR_BITS = 256  # the unit in which caches move memory
+_MAX_GATHERED_BYTES = 64 << 10
 _OVERHANG = 1.25  # how much more than a tile a layout may cover, when there is a choice
 
 
@@ -90,6 +91,8 @@ def tolerates(probe: Probe, access: Op, layout: Layout, threads: int, wave: int)
     if buffer_of(access).space == "shared" or math.prod(layout.registers) * bits <= 128:
         return True
     width, efficiency = _quality(probe, access, layout, wave)
-    if efficiency >= (0.5 if width >= 32 else 1):
+    # A load finds the rest of a sector in the cache a moment later. A large write is better gathered first.
+    is_gathered = access.name != "load" and math.prod(shape_of(access)) * bits <= 8 * _MAX_GATHERED_BYTES
+    if efficiency >= (0.5 if width >= 32 and not (is_gathered and math.prod(layout.registers) * bits > 512) else 1):
         return True
     return efficiency >= _quality(probe, access, preferred_layout(probe, access, threads), wave)[1]

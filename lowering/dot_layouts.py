@@ -30,7 +30,7 @@ _SPLIT_PENALTY = 1.3  # splitting the depth costs a sum across waves
 class Scale:
     group: int
     layout: Layout
-    on_operand: bool  # applied as FP4 is decoded; otherwise to the f32 sum of each group
+    on_operand: bool  # applied as the operand is decoded, or by the instruction; otherwise to the f32 sum of each group
 
 
 class Plan(Protocol):
@@ -74,21 +74,35 @@ def scale_groups(op: Op) -> dict[int, int]:
 
 
 def scaled_while_decoded(op: Op) -> list[int]:
-    """The MXFP4 operands, which bf16 holds exactly even when they are scaled."""
-    return [
-        side
-        for side, scale in zip(op.attrs["scaled"], op.operands[3:])
-        if (op.operands[side].dtype, scale.dtype, op.attrs["compute"]) == (dtypes.f4e2m1, dtypes.e8m0, dtypes.bf16)
-    ]
+    """The MXFP4 operands, and MXFP8 ones beside them, which bf16 holds exactly even when they are scaled."""
+    if op.attrs["compute"] is not dtypes.bf16 or all(x.dtype is not dtypes.f4e2m1 for x in op.operands[:2]):
+        return []
+    scales = zip(op.attrs["scaled"], op.operands[3:])
+    return [side for side, scale in scales if op.operands[side].dtype.bits <= 8 and scale.dtype is dtypes.e8m0]
+
+
+def _narrow_instruction(op: Op, target: Target, groups: dict[int, int]) -> tuple[MatrixInstruction, list[int]] | None:
+    """One that takes both operands as they are, and the operands whose scales it applies."""
+    for each in target.matrix_instructions:
+        step, scales = each.run * extent(each.depth), zip(groups, op.operands[3:])
+        applied = [side for side, s in scales if each.scaled and s.dtype is dtypes.e8m0 and groups[side] >= each.run]
+        stretches = [op.operands[0].shape[-1], *(group for side, group in groups.items() if side not in applied)]
+        if {x.dtype for x in op.operands[:2]} <= set(each.narrow) and min(stretches) >= step:
+            return each, applied
+    return None
 
 
 def _choose_run(op: Op, target: Target, groups: dict[int, int]) -> tuple[MatrixInstruction, int, list[int]]:
     """The instruction, the run, and the operands whose scales go on the operand."""
     a, b = op.operands[:2]
-    candidates = [i for i in target.matrix_instructions if i.dtype is op.attrs["compute"]]
+    candidates = [i for i in target.matrix_instructions if i.dtype is op.attrs["compute"] and not i.narrow]
+    decoded = scaled_while_decoded(op)
+    if narrow := _narrow_instruction(op, target, groups):
+        candidates, decoded = [narrow[0]], narrow[1]
+        if narrow[0].scaled:
+            return narrow[0], narrow[0].run, decoded
     lanes, least = extent(candidates[0].depth), min(i.run for i in candidates)
     run = 128 // min(a.dtype.bits, b.dtype.bits)
-    decoded = scaled_while_decoded(op)
     while run > (FP4_WORD if decoded else least) and a.shape[-1] % (run * lanes):
         run //= 2
     run = min([run, *(group // lanes for side, group in groups.items() if side not in decoded)])
@@ -118,11 +132,13 @@ def _cover(factors: list[Factor], size: int) -> Factors:
     return canonical([*factors, Factor(-(-size // extent(factors)))])
 
 
-def plan_dot(op: Op, target: Target, threads: int) -> DotPlan:
+def plan_dot(op: Op, target: Target, threads: int, given_step: Factors = ()) -> DotPlan:
+    """`given_step` dictates how both operands lie along the depth of one instruction."""
     *batch, rows, columns = op.result.shape
     depth = op.operands[0].shape[-1]
     groups = scale_groups(op)
     instruction, run, decoded = _choose_run(op, target, groups)
+    run = instruction.run if given_step else run
     step = [Factor(run), *instruction.depth]
     summed = [group for side, group in groups.items() if side not in decoded]
     span = [*step, Factor(max([extent(step), *groups.values()]) // extent(step))]  # what a wave takes at a stretch
@@ -143,7 +159,7 @@ def plan_dot(op: Op, target: Target, threads: int) -> DotPlan:
     b_columns, c_columns = (_cover([*used, *column_waves], columns) for used in (b_used, c_used))
     stretch = extent([*span, *split])
     steps = -(-depth // stretch)
-    can_fold = not summed and extent(span) == extent(step)
+    can_fold = not (summed or given_step) and extent(span) == extent(step)
     halves = 2 if can_fold and 2 * steps <= extent(b_idle) and run >= 2 * max(instruction.run, FP4_WORD) else 1
     folds = halves * _power_of_two(steps) if can_fold else 1
     b_halves, b_steps = _divide(_divide(b_idle, folds)[0], halves)
@@ -156,6 +172,10 @@ def plan_dot(op: Op, target: Target, threads: int) -> DotPlan:
 
     def layout(side: int, across: Factors, along: Factors) -> Layout:
         return Layout((*Layout(tuple(leading)).project(op.operands[side].shape).axes, across, along))
+
+    def held(side: int) -> Factors:
+        own = given_step or (instruction.byte_depth if op.operands[side].dtype.bits == 8 else ())
+        return canonical([*own, *_divide(depths[side], extent(step))[1]]) if own else depths[side]
 
     scales = {
         side: Scale(
@@ -171,7 +191,7 @@ def plan_dot(op: Op, target: Target, threads: int) -> DotPlan:
     }
     return DotPlan(
         instruction,
-        (layout(0, a_rows, depths[0]), layout(1, b_columns, depths[1])),
+        (layout(0, a_rows, held(0)), layout(1, b_columns, held(1))),
         scales,
         Layout((*partials, *leading, c_rows, c_columns)),
         run // halves,

@@ -93,25 +93,41 @@ def load(op: Primitive) -> list[Any]:
     return [word if size >= 4 else llvm.zext(integer(32), word) for word in elements(data)]
 
 
-def _store(op: Primitive) -> None:
-    size, data = op.attrs["bytes"], vector(op.operands[2:])
-    llvm.store(data if size >= 4 else llvm.trunc(integer(8 * size), data, 0), op.address(), alignment=size)
+def _where_enabled(op: Primitive, expansion: Expansion) -> list[Any]:
+    """Expands a store or an atomic under its mask. Where that is false, the result is zero."""
+    if is_true(op.operands[2]):
+        return [expansion(op)][: len(op.types)]
+    branch = ir.Operation.create("scf.if", op.types, op.operands[2:3], regions=2)
+    for region, arm in zip(branch.regions, (expansion, lambda op: op.types and llvm.mlir_zero(op.types[0]))):
+        with ir.InsertionPoint(ir.Block.create_at_start(region)):
+            ir.Operation.create("scf.yield", operands=[arm(op)][: len(op.types)])
+    return list(branch.results)
 
 
-def atomic(op: Primitive, scope: str | None) -> Any:
+def store(op: Primitive) -> list[Any]:
+    size, data = op.attrs["bytes"], vector(op.operands[3:])
+    data = data if size >= 4 else llvm.trunc(integer(8 * size), data, 0)
+    return _where_enabled(op, lambda op: llvm.store(data, op.address(), alignment=size))
+
+
+def atomic(op: Primitive, scope: str | None) -> list[Any]:
     """LLVM picks the instruction, or else a compare-and-swap loop."""
+    return _where_enabled(op, lambda op: _atomic(op, scope))
+
+
+def _atomic(op: Primitive, scope: str | None) -> Any:
     kind, dtype, size = op.attrs["kind"], op.attrs["dtype"], op.attrs["bytes"]
     options = {"syncscope": scope, "alignment": size}
     relaxed = llvm.AtomicOrdering.monotonic
     if kind == "cas":
         return llvm.extractvalue(
-            op.types[0], llvm.cmpxchg(op.address(), *op.operands[2:], relaxed, relaxed, **options), [0]
+            op.operands[3].type, llvm.cmpxchg(op.address(), *op.operands[3:], relaxed, relaxed, **options), [0]
         )
     if dtype[0] in "iu":
         name = {"exchange": "xchg", "and": "_and", "or": "_or", "xor": "_xor", "add": "add"}.get(kind)
         update = getattr(llvm.AtomicBinOp, name or (kind if dtype[0] == "i" else f"u{kind}"))
-        return llvm.atomicrmw(update, op.address(), op.operands[2], relaxed, **options)
-    bits = op.operands[2] if size == 4 else llvm.trunc(integer(16), op.operands[2], 0)
+        return llvm.atomicrmw(update, op.address(), op.operands[3], relaxed, **options)
+    bits = op.operands[3] if size == 4 else llvm.trunc(integer(16), op.operands[3], 0)
     value = llvm.bitcast(parse(dtype if dtype == "f32" or size == 2 else f"vector<2x{dtype}>"), bits)
     old = llvm.atomicrmw(getattr(llvm.AtomicBinOp, _FLOAT_UPDATES[kind]), op.address(), value, relaxed, **options)
     old = llvm.bitcast(bits.type, old)
@@ -130,7 +146,7 @@ PORTABLE: dict[str, Expansion] = {
     # The GPU conversions refuse these, expecting calls to a vendor's maths library.
     **{f"llvm.intr.{name}": _renamed(name) for name in ("fma", "fabs", "sqrt", "floor", "ceil", "trunc", "roundeven")},
     "fly.load": load,
-    "fly.store": _store,
+    "fly.store": store,
     "fly.shared": lambda op: offset_by(llvm.mlir_addressof(op.types[0], SHARED_SYMBOL), constant(op.attrs["offset"])),
     "fly.check_overflow": lambda op: None,
     "fly.narrow_pair": _narrow_pair,

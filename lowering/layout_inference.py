@@ -41,7 +41,8 @@ class _Node:
 
 class Layouts:
     def __init__(self, program: Program, target: Target, threads: int, dots: Mapping[Op, Plan]) -> None:
-        self.target, self.threads, self.dots, self.probe = target, threads, dots, Probe()
+        self.target, self.threads, self.dots = target, threads, dots
+        self.probe = Probe("vector_atomics" in target.features)
         self.free: dict[Value, int] = {}  # with the depth of each expression
         self.carried: dict[Value, Layout] = defaultdict(lambda: SCALAR)
         self.spaces: dict[Op, list[Layout]] = defaultdict(lambda: [SCALAR])  # an op runs once in each

@@ -15,8 +15,8 @@ from flydsl.lowering.emit.context import Context
 from flydsl.lowering.emit.kernel import KernelEmitter
 from flydsl.lowering.layout_inference import Layouts
 from flydsl.lowering.partial_sums import plan_dots
-from flydsl.lowering.simplify import simplify
 from flydsl.lowering.rings import Ring
+from flydsl.lowering.simplify import simplify
 from flydsl.lowering.staging import find_rings, schedule
 from flydsl.lowering.target import Target
 from flydsl.lowering.thread_program import ThreadProgram
@@ -30,7 +30,9 @@ def lower(program: Program, target: Target) -> ThreadProgram:
 
     simplify(program)  # first, so that nothing dead claims a layout
     rings = find_rings(program, target)  # before the dots, as some matrix units can read what is staged
-    dots = plan_dots(program, _dot_planner(target, threads, rings))  # they dictate layouts, and the rest follows
+    dots = plan_dots(
+        program, _dot_planner(target, threads, options.blocks_per_sm or 1, rings)
+    )  # they dictate layouts, and the rest follows
     schedule(program, rings)
     verify(program)
     layouts = Layouts(program, target, threads, dots)
@@ -53,10 +55,14 @@ def lower(program: Program, target: Target) -> ThreadProgram:
     return ThreadProgram(text, symbol, threads, shared_bytes, options.blocks_per_sm, dependent, tensor_maps)
 
 
-def _dot_planner(target: Target, threads: int, rings: Sequence[Ring]) -> Callable[[Op], Plan]:
+def _dot_planner(target: Target, threads: int, blocks: int, rings: Sequence[Ring]) -> Callable[[Op], Plan]:
     def plan(op: Op) -> Plan:
-        warpgroups = "wgmma" in target.features and target.module("warpgroup_plans").plan(op, threads, rings)
-        return warpgroups or plan_dot(op, target, threads)
+        own = (
+            rings
+            and target.reads_staged_operands
+            and target.module("staged_dots").plan(op, target, threads, blocks, rings)
+        )
+        return own or plan_dot(op, target, threads)
 
     return plan
 

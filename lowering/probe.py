@@ -14,7 +14,7 @@ from flydsl.lowering.simplify import buffer_of
 from flydsl.verifier import ELEMENTWISE, REARRANGEMENTS
 
 VECTOR_BITS = 128
-ATOMIC_BITS = 32  # 16-bit floats go in pairs
+_ATOMIC_BITS = 32  # 16-bit floats go in pairs
 _MAX_DEPTH = 40
 
 
@@ -39,7 +39,8 @@ def shape_of(op: Op) -> tuple[int, ...]:
 
 
 class Probe:
-    def __init__(self) -> None:
+    def __init__(self, vector_atomics: bool = False) -> None:
+        self._vector_atomics = vector_atomics
         self._known: dict[Hashable, Affine] = {}
         self._varies: set[Any] = set()  # atoms that differ between the elements of a tile
 
@@ -90,12 +91,20 @@ class Probe:
         gap = self.offset(access, [*origin[:axis], position, *origin[axis + 1 :]]) - self.offset(access, origin)
         return None if gap.terms else gap.constant
 
+    def widest(self, access: Op) -> int:
+        """The most bits that one instruction of this kind moves."""
+        if access.name != "atomic":
+            return VECTOR_BITS
+        is_plain_sum = access.attrs["kind"] == "add" and not access.attrs["used"] and access.result.dtype.is_float
+        is_wide = self._vector_atomics and is_plain_sum and buffer_of(access).space == "global"
+        return VECTOR_BITS if is_wide else _ATOMIC_BITS
+
     def vector(self, access: Op, axis: int) -> int:
         """How many neighbours along an axis one aligned instruction can move."""
         shape, bits = shape_of(access), access.operands[0].dtype.bits
         if shape[axis] == 1 or self.distance(access, axis, 1) != 1:
             return 1
-        width = min(ATOMIC_BITS if access.name == "atomic" else VECTOR_BITS, 8 * buffer_of(access).alignment) // bits
+        width = min(self.widest(access), 8 * buffer_of(access).alignment) // bits
         for size, index in zip(view_parts(view_of(access))[2], indices_of(access)):
             if access.attrs["check"] and index.shape and index.shape[axis] > 1:
                 along = [self.element(index, [step * (a == axis) for a in range(len(shape))]) for step in (0, 1)]

@@ -63,7 +63,8 @@ class StagedTile:
     ring: Ring
     probe: Probe
     arrangement: Arrangement = field(init=False)
-    fixed: bool = False  # a matrix unit reads it, so the arrangement is settled
+    fixed: bool = False  # a dot has settled the arrangement
+    read_by_unit: bool = False  # a matrix unit reads it, not the threads
     tensor_copy: Any = None  # the target's plan, if its copy engine fetches the tile
     start: int = 0  # of its first slot in the ring, in bytes
 
@@ -133,7 +134,8 @@ class Ring:
     loop: Op
     slots: int = 0
     tiles: list[StagedTile] = field(default_factory=list)
-    lagging: list[Op] = field(default_factory=list)  # dots that may still read their slot in the next iteration
+    accumulating: list[Op] = field(default_factory=list)  # dots whose result only their next iteration reads
+    lagging: list[Op] = field(default_factory=list)  # those of them that may still be running by then
 
     @property
     def ahead(self) -> int:

@@ -17,7 +17,7 @@ from flydsl.dtypes import DType
 from flydsl.ir import Block, Op, Program, Value
 from flydsl.lowering.probe import Probe
 from flydsl.lowering.rings import Ring, StagedTile
-from flydsl.lowering.simplify import buffer_of, remove_dead
+from flydsl.lowering.simplify import buffer_of, count_uses, remove_dead
 from flydsl.lowering.target import Target
 from flydsl.verifier import EFFECTS, ELEMENTWISE, REARRANGEMENTS
 
@@ -50,7 +50,7 @@ def find_rings(program: Program, target: Target) -> list[Ring]:
     for block in _blocks(program):
         for loop in [op for op in block.ops if op.name == "loop" and op.attrs["stages"] > 1]:
             _hoist_invariants(loop, block)
-            ring, probe = Ring(loop), Probe()
+            ring, probe = Ring(loop, accumulating=_accumulating(loop.blocks[0])), Probe()
             tiles = (StagedTile(load, ring, probe) for load in _stageable(loop.blocks[0], probe))
             ring.tiles = sorted(tiles, key=lambda tile: -tile.alignment)
             # Through registers, a copy is over within its iteration, so more slots would gain nothing.
@@ -59,6 +59,12 @@ def find_rings(program: Program, target: Target) -> list[Ring]:
             ring.slots = min(wanted, left // sum(tile.slot_bytes for tile in ring.tiles)) if ring.tiles else 0
             rings += [ring] * (ring.slots > 1)
     return rings
+
+
+def _accumulating(body: Block) -> list[Op]:
+    uses, carried = count_uses(body), zip(body.arguments[1:], body.yields)
+    dots = [(start, end.op) for start, end in carried if end.op and end.op.name == "dot" and uses[end] == 1]
+    return [op for start, op in dots if op.operands[2] is start and uses[start] == 1]
 
 
 def _bytes(ring: Ring) -> int:
@@ -136,13 +142,13 @@ class _Writer:
         self.ops.append(Op.make(self.block, self.ring.loop.location, name, operands, dtype, shape, **attrs))
         return self.ops[-1].result
 
-    def number(self, value: int) -> Value:
-        return self.value("constant", [], value=value)
+    def number(self, value: int, dtype: DType = dtypes.i64) -> Value:
+        return self.value("constant", [], dtype, value=value)
 
     def step(self, name: str) -> None:
         self.ops.append(Op(name, [], {"ring": self.ring}, self.ring.loop.location))
 
-    def fetch(self, tiles: Sequence[StagedTile], turn: Value, in_loop: bool) -> None:
+    def fetch(self, tiles: Sequence[StagedTile], turn: Value, slot: Value, in_loop: bool) -> None:
         """Copies the tiles of iteration `turn`, if there is one."""
         (body,), trips = self.ring.loop.blocks, self.ring.loop.operands[0]
         wanted = self.value("lt", [turn, trips], dtypes.bool)
@@ -159,8 +165,26 @@ class _Writer:
             new.update(zip(op.results, clone.results))
             self.ops.append(clone)
         for tile in tiles:
-            operands = [*(new.get(value, value) for value in tile.load.operands), wanted, turn]
-            self.ops.append(Op("copy", operands, {**tile.load.attrs, "tile": tile}, tile.load.location))
+            operands = [*(new.get(value, value) for value in tile.load.operands), wanted, slot]
+            # A loop waits for the previous kernel before it starts, unless all its loads are early.
+            early = all(each.load.attrs["early"] for each in tiles)
+            self.ops.append(Op("copy", operands, {**tile.load.attrs, "tile": tile, "early": early}, tile.load.location))
+
+
+def _count_slots(before: _Writer, inside: _Writer, first: int) -> list[Value]:
+    """Has the loop carry a slot's number, and the parity of its turns round the ring: that spares it a division."""
+    loop, word = inside.ring.loop, dtypes.u32
+    slot, parity = carried = [Value(word, (), inside.block) for _ in range(2)]
+    wraps = inside.value("eq", [slot, inside.number(inside.ring.slots - 1, word)], dtypes.bool)
+    following = inside.value("add", [slot, inside.number(1, word)], word)
+    inside.block.arguments += carried
+    inside.block.yields += [
+        inside.value("select", [wraps, inside.number(0, word), following], word),
+        inside.value("xor", [parity, inside.value("cast", [wraps], word)], word),
+    ]
+    loop.operands += [before.number(first, word), before.number(0, word)]
+    loop.results += [Value(word, (), before.block, loop) for _ in carried]
+    return carried
 
 
 def _schedule(ring: Ring, outer: Block) -> None:
@@ -170,16 +194,18 @@ def _schedule(ring: Ring, outer: Block) -> None:
     for early in (True, False):  # what need not wait for the previous kernel goes first
         for turn in range(ring.ahead):
             if tiles := [tile for tile in ring.tiles if tile.load.attrs["early"] == early]:
-                before.fetch(tiles, before.number(turn), in_loop=False)
+                before.fetch(tiles, before.number(turn), before.number(turn, dtypes.u32), in_loop=False)
             if not early:
                 before.step("commit")
     inside.step("next_slot")
-    inside.fetch(ring.tiles, inside.value("add", [body.arguments[0], inside.number(ring.ahead)]), in_loop=True)
+    (slot, parity), (refilled, _) = (_count_slots(before, inside, first) for first in (0, ring.ahead))
+    later = inside.value("add", [body.arguments[0], inside.number(ring.ahead)])
+    inside.fetch(ring.tiles, later, refilled, in_loop=True)
 
     staged = {tile.load: tile for tile in ring.tiles}
     for op in body.ops:
         if op in staged:
-            op.result.op = op = Op("staged", body.arguments[:1], {"tile": staged[op]}, op.location, op.results)
+            op.result.op = op = Op("staged", [slot, parity], {"tile": staged[op]}, op.location, op.results)
         inside.ops.append(op)
     inside.step("commit")
     body.ops, ring.loop.attrs["ring"] = inside.ops, ring

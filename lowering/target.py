@@ -27,6 +27,9 @@ class MatrixInstruction:
     b_columns: Factors
     c_rows: Factors
     c_columns: Factors
+    narrow: tuple[DType, ...] = ()  # the types that it multiplies as they are, in any pairing
+    scaled: bool = False  # it applies an e8m0 scale to each lane's run
+    byte_depth: Factors = ()  # how 8-bit operands lie along the depth, if not as one run in each lane
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -53,6 +56,7 @@ class Target:
     matrix_instructions: tuple[MatrixInstruction, ...]
     features: frozenset[str] = frozenset()  # each can be rolled back by its name
     exclusive: frozenset[str] = frozenset()  # the features that later generations lack
+    reads_staged_operands: bool = False  # its package has a module `staged_dots`
     max_threads: int = 1024
 
     def without(self, features: Iterable[str]) -> Target:
@@ -60,7 +64,7 @@ class Target:
 
     @property
     def identity(self) -> str:
-        return " ".join([self.name, *sorted(self.features)])
+        return " ".join([self.name, str(self.shared_bytes), *sorted(self.features)])
 
     def module(self, name: str) -> Any:
         return importlib.import_module(f"{self.package}.{name}")

@@ -20,7 +20,7 @@ class TensorMap(NamedTuple):
     swizzle: int  # the width of a swizzled row in bytes, or 16 for none
 
     def geometry(self, slots: Sequence[int]) -> tuple[list[int], list[int]]:
-        """Sizes and strides. The hardware has no empty axis, so the kernel keeps off the one element it gets instead."""
+        """Sizes and strides. The hardware has no empty axis, so that gets one element, which is not read."""
         sizes, strides = (
             [(1 if slot is None else slots[slot]) * times // over for slot, times, over in quantities]
             for quantities in (self.sizes, self.strides)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import os
 import struct
@@ -88,7 +89,10 @@ class Gpu:
         chosen = settings.chosen_target() or max(runnable, key=lambda target: target.generation)
         if chosen not in runnable:
             raise ValueError(f"FLYDSL_TARGET is {chosen.name}, which this {driver.architecture} GPU cannot run")
-        return chosen if chosen.name == driver.architecture else chosen.without(chosen.exclusive)
+        if chosen.name == driver.architecture:
+            return chosen
+        room = min(chosen.shared_bytes, driver.shared_bytes)  # so that stages shrink to what this GPU has
+        return dataclasses.replace(chosen.without(chosen.exclusive), shared_bytes=room)
 
     def load(self, compiled: CompiledKernel) -> Loaded:
         if compiled.shared_bytes > self.driver.shared_bytes:

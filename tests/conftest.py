@@ -80,7 +80,7 @@ def device(request, monkeypatch):
     return _open(request.param, monkeypatch)
 
 
-@pytest.fixture(params=["sm_80", *EMULATED, _on_gpu("gpu"), _on_gpu("gpu:sm_80")])
+@pytest.fixture(params=["sm_80", "gfx942", *EMULATED, _on_gpu("gpu"), _on_gpu("gpu:sm_80")])
 def any_device(request, monkeypatch):
     """For what differs between one vendor's targets."""
     return _open(request.param, monkeypatch)

@@ -69,7 +69,7 @@ def swiglu(gate, up, alpha=1.702, limit=7.0):
 def through_fp8_blocks(x, dtype):
     """Each 128 along a row, quantised with an f32 scale and expanded again."""
     blocks, largest = x.float().unflatten(-1, (-1, 128)), torch.finfo(dtype).max
-    scales = blocks.abs().amax(-1, keepdim=True) / largest
+    scales = (blocks.abs().amax(-1, keepdim=True).double() / largest).float()
     scales = torch.where(scales == 0, 1, scales)
     return ((blocks / scales).clamp(-largest, largest).to(dtype).double() * scales).flatten(-2)
 

@@ -89,6 +89,22 @@ def test_mxfp4_on_the_right_on_both_sides_and_unscaled(any_device):
     assert_product(lambda a, x: a @ x.T, [a, x], fp4_values(a) @ x.double().T, any_device)
 
 
+@pytest.mark.parametrize(
+    ("left", "right"), [(FP4, FP8), (FP8, FP4), (FP8, torch.float8_e5m2), (torch.float8_e4m3fnuz,) * 2], ids=str
+)
+@pytest.mark.parametrize(("k", "n", "group"), [(256, 24, 32), (1024, 1, 32), (192, 5, 64), (512, 16, 256)])
+def test_narrow_types_with_power_of_two_scales(any_device, left, right, k, n, group):
+    def operand(dtype, rows):
+        values = mxfp4(rows, k)[0] if dtype is FP4 else torch.randn(rows, k).to(dtype)
+        scales = torch.randint(120, 131, (rows, k // group), dtype=torch.uint8).view(E8M0)
+        exact = fp4_values(values) if dtype is FP4 else values.double()
+        return values, scales, exact * e8m0_values(scales).repeat_interleave(group, 1)
+
+    (a, s, wide_a), (b, t, wide_b) = operand(left, 32), operand(right, n)
+    product = wide_a @ wide_b.T
+    assert_product(lambda a, b, s, t: fly.dot(a, b.T, a_scale=s, b_scale=t.T), [a, b, s, t], product, any_device)
+
+
 def test_every_scale_byte_means_what_it_should(any_device):
     """Row i has scale i, and one non-zero value, so each result is one exact product."""
     codes = torch.zeros(256, 64, dtype=torch.uint8)
@@ -103,11 +119,11 @@ def test_every_scale_byte_means_what_it_should(any_device):
 
 
 @pytest.mark.parametrize(("a_group", "b_group"), [(128, 128), (32, 128), (384, 16), (96, 96)])
-def test_fp8_with_float_block_scales(device, a_group, b_group):
+def test_fp8_with_float_block_scales(any_device, a_group, b_group):
     a, b = torch.randn(32, 384).to(FP8), torch.randn(384, 10).to(FP8)
     s, t = torch.rand(32, 384 // a_group) + 0.5, torch.rand(384 // b_group, 1) + 0.5
     expected = (a.double() * s.repeat_interleave(a_group, 1)) @ (b.double() * t.repeat_interleave(b_group, 0))
-    assert_product(lambda a, b, s, t: fly.dot(a, b, a_scale=s, b_scale=t), [a, b, s, t], expected, device)
+    assert_product(lambda a, b, s, t: fly.dot(a, b, a_scale=s, b_scale=t), [a, b, s, t], expected, any_device)
 
 
 @fly.kernel

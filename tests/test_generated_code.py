@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import flydsl as fly
-from flydsl.kernels import SiTU
+from flydsl.kernels import PreparedExperts, SiTU, fused_moe
 from flydsl.kernels.direct_experts import down, gate_up
 from flydsl.kernels.kimi_k3_route import route_sort
 from flydsl.kernels.preshuffled import Matrices
@@ -57,6 +57,43 @@ def test_nvidia_uses_matrix_units_and_wide_loads(target, tmp_path):
         report = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True).stderr
         assert int(re.search(r"(\d+) bytes spill stores", report)[1]) <= 64
         assert compiled.binary[18:20] == b"\xbe\0"  # EM_CUDA
+
+
+@pytest.mark.parametrize(
+    ("target", "dtype", "instruction"),
+    [
+        ("gfx942", torch.float8_e4m3fnuz, "v_mfma_f32_16x16x32_fp8_fp8"),
+        ("gfx942", torch.uint8, "v_mfma_f32_16x16x16_bf16"),
+        ("gfx950", torch.float8_e4m3fn, "16x16x128_f8f6f4"),
+        ("gfx950", torch.uint8, "v_cvt_scalef32_pk_bf16_fp4"),
+        ("sm_80", torch.bfloat16, "ldmatrix"),
+        ("sm_90", torch.float8_e4m3fn, "k32.f32.e4m3.e4m3"),
+    ],
+)
+@pytest.mark.parametrize("tokens", [16, 4096])
+def test_grouped_experts_use_the_matrix_units_and_no_scratch(target, dtype, instruction, tokens, monkeypatch):
+    def compile_only(kernel, grid):
+        return lambda *arguments: compiled.append(fly.compile(kernel, *arguments, target=target))
+
+    compiled, scales, per_byte = [], [], 2 if dtype is torch.uint8 else 1
+    for rows, depth in ((1536, 3072), (3072, 768)) if dtype is not torch.bfloat16 else ():
+        shape = (64, rows, depth // 32) if per_byte == 2 else (64, rows // 128, depth // 128)
+        scales.append(torch.empty(shape, dtype=dtype if per_byte == 2 else torch.float32))
+    w1, w2 = torch.empty(64, 1536, 3072 // per_byte, dtype=dtype), torch.empty(64, 3072, 768 // per_byte, dtype=dtype)
+    experts = PreparedExperts(w1, w2, *scales, layout="gate_up_separated_preshuffled")
+    monkeypatch.setenv("FLYDSL_TARGET", target)
+    monkeypatch.setattr(fly.Kernel, "__getitem__", compile_only)
+    routes = torch.empty(tokens, 8), torch.empty(tokens, 8, dtype=torch.int32)
+    fused_moe(torch.empty(tokens, 3072, dtype=torch.bfloat16), experts, *routes, activation="silu")
+    stages = [each.asm for each in compiled if each.name in ("gate_up", "down")]
+    assert len(stages) == 2 and all(instruction in asm and "scratch_" not in asm for asm in stages)
+
+
+def test_mxfp8_by_mxfp4_takes_gfx950s_scaled_instruction():
+    inputs = meta(torch.bfloat16, 1, 3584), meta(torch.int32, 1, 16), None, *W1, None, meta(torch.float32, 1, 16, 384)
+    constants = Matrices(fly.f4e2m1, 896, 2, 384, 3584, True), SiTU(), fly.f8e4m3fn
+    asm = fly.compile(gate_up, *inputs, None, *constants, target="gfx950").asm
+    assert "v_mfma_scale_f32_16x16x128_f8f6f4" in asm and "scratch_" not in asm
 
 
 def events(compiled):

@@ -3,11 +3,11 @@ import functools
 import pytest
 import reference
 import torch
-from harness import poisoned, relative_error, to_device
+from harness import poisoned, relative_error, run, to_device
 
 import flydsl as fly
 from flydsl import kernels
-from flydsl.kernels import PreparedExperts, SiLU, SiTU, SwiGLU, fused_moe, prepare_experts
+from flydsl.kernels import PreparedExperts, SiLU, SiTU, SwiGLU, fp8, fused_moe, prepare_experts
 
 FP8, E8M0 = torch.float8_e4m3fn, torch.float8_e8m0fnu
 SEPARATED, INTERLEAVED = "gate_up_separated_preshuffled", "gate_up_interleaved_preshuffled"
@@ -38,13 +38,13 @@ def prepared(weights, device, **options):
 
 
 def check(experts, weights, x, route_weights, ids, activation="silu", formula=reference.silu, local=None, **options):
-    device, fp8 = experts.w1.device, experts.w1.dtype if experts.format == "fp8" else None
-    expected = reference.moe(x, route_weights, ids if local is None else local, formula, **weights, fp8=fp8)
+    device, narrow = experts.w1.device, experts.w1.dtype if experts.format == "fp8" else None
+    expected = reference.moe(x, route_weights, ids if local is None else local, formula, **weights, fp8=narrow)
     out = poisoned(x.shape, x.dtype, device)
     given = x.to(device), experts, route_weights.to(device), ids.to(device)
     assert fused_moe(*given, activation=activation, out=out, **options) is out
     # An activation that lies on the edge between two FP8 values may round either way.
-    assert relative_error(out, expected) < (8e-3 if fp8 else 4e-3)
+    assert relative_error(out, expected) < (8e-3 if narrow else 4e-3)
     return out
 
 
@@ -180,6 +180,34 @@ def test_the_golden_layer(device, golden):
     experts = prepare_experts(data["w1"], data["w2"], *scales)
     out = fused_moe(data["x_bf16"], experts, data["topk_weights"], data["topk_ids"], activation="situ")
     assert relative_error(out, data["out_bf16"].double()) < 5e-3
+
+
+def test_the_golden_activations(device, golden):
+    data = golden("activations")
+    beta, linear_beta, limit = data["alt_params"].tolist()
+    cases = {"situv2_k3": SiTU(), "situv2_alt": SiTU(beta, linear_beta), "swiglu": SwiGLU()}
+    for name, function in (cases | {"silu": SiLU(), "silu_clamped": SiLU(limit)}).items():
+        inputs = data["gate_bf16"].float(), data["up_bf16"].float()
+        torch.testing.assert_close(
+            run(function, *inputs, like=inputs[0], device=device), data[name], rtol=1e-5, atol=1e-6
+        )
+
+
+@pytest.mark.parametrize("name", ["blk128_e4m3fn", "blk128_e4m3fnuz", "mxfp8"])
+def test_the_golden_quantisations(any_device, golden, name):
+    def quantized(x):
+        if name == "mxfp8":
+            return fp8.quantize_mx(x, fly.f8e4m3fn, "R")
+        return fp8.quantize_blocks(x.reshape(-1, 128), getattr(fly, name.replace("blk128_", "f8")))
+
+    data = golden("quant")
+    for index, expected in enumerate((data[name.replace("mxfp8", "mxfp8_e4m3fn")], data[f"{name}_scale"])):
+        kind = fly.f32 if expected.is_floating_point() else fly.u8
+
+        def part(x, index=index, kind=kind, shape=tuple(expected.shape)):
+            return quantized(x)[index].view(kind).reshape(shape)
+
+        assert torch.equal(run(part, data["x_bf16"], like=expected, device=any_device), expected)
 
 
 @pytest.mark.parametrize("form", ["mxfp4", "fp8"])

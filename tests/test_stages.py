@@ -10,10 +10,9 @@ from harness import poisoned, relative_error, to_device
 from reference import dequantize
 
 import flydsl as fly
-from flydsl.lowering import arranging, pipeline
 from flydsl.lowering.target import target_named
 from flydsl.runtime.arguments import slot_value, span_bytes
-from flydsl.runtime.emulator.machine import Emulator, HostTensor
+from flydsl.runtime.emulator.machine import Blocks, Emulator, HostTensor
 
 FP8, BF16 = torch.float8_e4m3fn, torch.bfloat16
 
@@ -156,24 +155,27 @@ def test_hopper_uses_tma_and_wgmma_and_ampere_cp_async():
     hopper, ampere = (fly.compile(matmul, a, a, a.float(), (64, 64, 64), 4, target=t).asm for t in ("sm_90", "sm_80"))
     assert "cp.async.bulk.tensor" in hopper and hopper.count("wgmma.mma_async") == 4 and "ld.shared" not in hopper
     assert re.search(r"wgmma.wait_group.sync.aligned\s+1;", hopper)
-    assert "cp.async.cg.shared.global" in ampere and "mma.sync" in ampere and "ld.global" not in ampere
+    assert "cp.async.cg.shared.global" in ampere and "ldmatrix" in ampere and "ld.global" not in ampere
 
 
-@pytest.mark.parametrize("target", ["sm_80", "sm_90", "gfx950"])
-@pytest.mark.parametrize("dtype", [BF16, FP8])
-def test_staged_tiles_are_read_without_bank_conflicts(target, dtype, monkeypatch):
-    def arrange(program, rings, layouts):
-        maps = arranging.arrange(program, rings, layouts)
-        for tile, readers in arranging._readers(layouts).items():
-            for coordinates in readers:
-                addresses = tile.arrangement.offset(np.broadcast_arrays(*coordinates)) * tile.arrangement.bits // 8
-                seen.append(len(set(addresses.reshape(len(addresses), -1)[:8, 0] // 16 % 8)))
-        return maps
+@pytest.mark.parametrize("target", ["sm_80", "sm_90", "gfx942", "gfx950"])
+@pytest.mark.parametrize(("dtype", "transposed"), [(BF16, True), (FP8, True), (BF16, False)])
+def test_staged_tiles_are_read_without_bank_conflicts(target, dtype, transposed, monkeypatch):
+    """Banks serve 128 bytes at once: the reads of that many lanes must fall in different banks, or on one word."""
 
-    seen, a = [], torch.empty(512, 512, dtype=dtype, device="meta")
-    monkeypatch.setattr(pipeline, "arrange", arrange)
-    fly.compile(matmul, a, a.T, a.float(), (32, 32, 128), 2, target=target)
-    assert seen == [8, 8]  # the eight lanes that read 16 bytes each at once are in eight different groups of banks
+    def recorded(self, op, pointer, *rest):
+        enabled, positions = original(self, op, pointer, *rest)
+        if pointer.block_stride and op.name in ("fly.load", "nv.ldmatrix") and op.attrs["site"] == 0:
+            size = max(op.attrs["bytes"], 4)
+            for lanes in positions.reshape(-1, 128 // size) // size:
+                ways.append(np.bincount(np.unique(lanes) % (128 // size)).max())
+        return enabled, positions
+
+    ways, original = [], Blocks.positions
+    monkeypatch.setattr(Blocks, "positions", recorded)
+    monkeypatch.setenv("FLYDSL_TARGET", target)
+    check_product(matrix(32, 128, dtype, "cpu"), matrix(128, 32, dtype, "cpu", transposed), (32, 32, 128), 2)
+    assert set(ways) == {1}
 
 
 @pytest.mark.parametrize(

@@ -31,7 +31,7 @@ def dot(a: Tile, b: Tile, acc: Tile | None = None, *, a_scale: Tile | None = Non
     shape = (*batch, a_rows.shape[-2], b_rows.shape[-2])
     visible = (*batch, *a.shape[-2:-1], *b.shape[1:][-1:])
     start = zeros(shape) if acc is None else broadcast_to(convert_losslessly(acc, f32, "acc"), visible).reshape(shape)
-    if _better_swapped(*shape[-2:], a.dtype, b.dtype):
+    if _better_swapped(shape[-2], shape[-1], a.dtype, b.dtype):
         transposed = _multiply([b_rows, a_rows], [b_scale, a_scale], _transpose(start), compute)
         return _transpose(transposed).reshape(visible)
     return _multiply([a_rows, b_rows], [a_scale, b_scale], start, compute).reshape(visible)
@@ -41,7 +41,7 @@ def _better_swapped(rows: int, columns: int, a: DType, b: DType) -> bool:
     """Matrix instructions are tall on their first operand, and take that one from registers, where it is decoded."""
     if a.bits != b.bits and min(rows, columns) >= _TALL:
         return b.bits < a.bits
-    return rows <= _NARROW < columns or rows < _TALL <= columns
+    return rows <= _NARROW < columns or (rows % _TALL != 0 and columns % _TALL == 0)
 
 
 def _transpose(x: Tile) -> Tile:

@@ -192,7 +192,7 @@ def _range(*bounds: Any) -> _Range:
     for bound in bounds:
         if not natural_dtype(bound).is_integer or (isinstance(bound, Tile) and bound.shape):
             raise CompileError(f"the bounds of range must be integer scalars, not {bound!r}")
-    wide = [bound.to(dtypes.i64) if isinstance(bound, Tile) else int(bound) for bound in bounds]
+    wide: list[Any] = [bound.to(dtypes.i64) if isinstance(bound, Tile) else int(bound) for bound in bounds]
     if len(wide) == 3 and not isinstance(wide[2], Tile) and wide[2] == 0:
         raise CompileError("the step of range must not be zero")
     return _Range(0, *wide) if len(wide) == 1 else _Range(*wide)

@@ -18,6 +18,7 @@ FEATURES = ""
 LLVM_OPTIONS = ()
 
 _SCOPES = {"block": "workgroup", "device": "agent", "system": None}
+_FORMATS = {"f8e4m3fn": 0, "f8e5m2": 1, "f4e2m1": 4}
 
 
 def passes(target: Target) -> str:
@@ -70,10 +71,19 @@ def _mfma(op: Primitive) -> list[Any]:
         ("16x16x4", "f32"): ("f32", None),
         ("16x16x16", "f16"): ("f16", "vector<4xf16>"),
         ("16x16x16", "bf16"): ("bf16.1k", "vector<4xi16>"),
+        ("16x16x32", "f8e4m3fnuz"): (".fp8.fp8", "i64"),
     }.get((shape, dtype), (f".{dtype}", f"vector<8x{dtype}>"))
     count = (len(op.operands) - 4) // 2
     a, b, c = vector(op.operands[:count], operand), vector(op.operands[count:-4], operand), vector(op.operands[-4:])
     return elements(intrinsic(f"llvm.amdgcn.mfma.f32.{shape}{suffix}", [a, b, c, *[constant(0)] * 3], c.type))
+
+
+def _scaled_mfma(op: Primitive) -> list[Any]:
+    *words, a_scale, b_scale = op.operands[:-4]
+    count, first_byte = 4 if op.attrs["a"] == "f4e2m1" else 8, constant(0)
+    a, b, c = vector(words[:count]), vector(words[count:]), vector(op.operands[-4:])
+    settings = [*(constant(_FORMATS[op.attrs[side]]) for side in "ab"), first_byte, a_scale, first_byte, b_scale]
+    return elements(intrinsic("llvm.amdgcn.mfma.scale.f32.16x16x128.f8f6f4", [a, b, c, *settings], c.type))
 
 
 def _direct(name: str) -> Expansion:
@@ -99,5 +109,6 @@ EXPANSIONS: dict[str, Expansion] = {
     "amd.ds_bpermute": _direct("ds.bpermute"),
     "amd.dpp": _dpp,
     "amd.cvt.scalef32.pk.bf16.fp4": _decode_fp4,
-    **{instruction.name: _mfma for target in TARGETS for instruction in target.matrix_instructions},
+    "amd.perm": _direct("perm"),
+    **{i.name: _scaled_mfma if i.scaled else _mfma for target in TARGETS for i in target.matrix_instructions},
 }

@@ -74,16 +74,25 @@ def emit_loop(emitter: KernelEmitter, op: Op) -> None:
     initial = [builder.constant(0, f"i{bits}"), *_flatten(emitter, op.operands[1:], op.results)]
     types = [reg.type for reg in initial]
     control = context.ordering.control(is_loop=True)
-    loop = builder.create("scf.while", initial, types, regions=2)
-    with builder.region(loop, 0, types) as (iteration, go, *rest):
-        builder.create("scf.condition", [iteration.compare("slt", limit) & go, iteration, go, *rest])
-    with builder.region(loop, 1, types) as (iteration, *carried), context.ordering.arm(control):
-        emitter.define_scalar(body.arguments[0], symbol(iteration, 0, max(trips.high - 1, 0)))
-        _define(emitter, body.arguments[1:], carried)
-        emitter.emit_block(body)
-        builder.create("scf.yield", [iteration + 1, *_flatten(emitter, body.yields, op.results)])
-    results = builder.wrap(loop.results, types)[1:]
-    _define(emitter, op.results, emitter.rings.close(op.attrs["ring"], results) if "ring" in op.attrs else results)
+    ring = op.attrs.get("ring")
+
+    def run() -> list[Reg]:
+        loop = builder.create("scf.while", initial, types, regions=2)
+        with builder.region(loop, 0, types) as (iteration, go, *rest):
+            builder.create("scf.condition", [iteration.compare("slt", limit) & go, iteration, go, *rest])
+        with builder.region(loop, 1, types) as (iteration, *carried), context.ordering.arm(control):
+            emitter.define_scalar(body.arguments[0], symbol(iteration, 0, max(trips.high - 1, 0)))
+            _define(emitter, body.arguments[1:], carried)
+            emitter.emit_block(body)
+            builder.create("scf.yield", [iteration + 1, *_flatten(emitter, body.yields, op.results)])
+        results = builder.wrap(loop.results, types)[1:]
+        return emitter.rings.finish_lagging(results) if ring and ring.lagging else results
+
+    # ptxas runs matrix instructions one at a time if a path that sets their sums by other means leads to their wait.
+    entered = limit.compare("sgt", 0) if ring and ring.lagging else builder.truth(True)
+    _define(emitter, op.results, builder.branch(entered, types[1:], run, lambda: initial[1:]))
+    if ring:
+        emitter.rings.close(ring)
 
 
 def assume(emitter: KernelEmitter, condition: Value, truth: bool) -> None:

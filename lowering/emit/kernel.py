@@ -157,7 +157,7 @@ class KernelEmitter:
         if op.name == "dot":
             if isinstance(plan := self.layouts.dots[op], DotPlan):
                 return matrix.dot(context, plan, shape, inputs)
-            made: Fragment = context.target.module("warpgroups").dot(self, op, plan, inputs)
+            made: Fragment = context.target.module("staged_dots").emit(self, op, plan, inputs)
             return made
         first = inputs[0]
         if op.name == "with_layout":
@@ -218,7 +218,8 @@ class KernelEmitter:
         once = memory.Places(
             places.memory, places.offsets, each(Reg.__and__, places.masks, context.is_first_replica(layout))
         )
-        found = memory.atomic(context, once, values, site, kind=attrs["kind"], scope=attrs["scope"])
+        details = {name: attrs[name] for name in ("kind", "scope")}
+        found = memory.atomic(context, once, values, self.layouts.probe.widest(op), attrs["used"], site=site, **details)
         if attrs["order"] in ("acquire", "acq_rel"):
             self.builder.create("fly.fence", scope=attrs["scope"])
             self.builder.create("gpu.barrier")

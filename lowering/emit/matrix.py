@@ -33,7 +33,7 @@ def dot(context: Context, plan: DotPlan, shape: Shape, inputs: Sequence[Fragment
 def as_operand(context: Context, elements: Sequence[Any], dtype: DType, compute: DType) -> list[Reg]:
     """Elements as the registers of an instruction that takes the type `compute`."""
     if dtype is not compute:
-        elements = [widen(context, element, dtype) for element in elements]
+        elements = [element if dtype is dtypes.f32 else widen(context, element, dtype) for element in elements]
         elements = elements if compute is dtypes.f32 else narrow(context, elements, compute)
     return list(elements) if compute is dtypes.f32 else context.scalars.pack(elements, compute)
 
@@ -81,13 +81,22 @@ class _Product:
             return self.known[key]
         context, dtype, compute = self.context, self.dtypes[side], self.instruction.dtype
         elements = list(self.operands[side][row][step * length : (step + 1) * length])
-        if self.decodes[side]:
-            regs, scaled = [], side in self.scales and self.plan.scales[side].on_operand
+        scaled = side in self.scales and self.plan.scales[side].on_operand
+        if self.instruction.narrow:
+            regs = context.scalars.pack(elements, dtype)
+        elif self.decodes[side]:
+            regs = []
             for index, word in enumerate(context.scalars.pack(elements, dtype)):
                 scale = self._scale(side, row, step * length + index * FP4_WORD) if scaled else None
                 code = None if scale is None else context.scalars.register(scale, dtypes.e8m0)
                 regs += context.primitives.decode_fp4(word, code)
         else:
+            if scaled:
+                factors = (self._scale(side, row, step * length + index) for index in range(length))
+                elements = [
+                    widen(context, e, dtype) * widen(context, f, dtypes.e8m0) for e, f in zip(elements, factors)
+                ]
+                dtype = dtypes.f32
             if any(self.decodes):
                 order = context.primitives.fp4_order
                 elements = [elements[first + index] for first in range(0, length, FP4_WORD) for index in order]
@@ -127,11 +136,21 @@ class _Product:
         height = min(_registers(instruction.a_rows), self.operands[0].shape[-2])
         a = [self._run(0, (*batch, i * height + row % height), step) for row in range(_registers(instruction.a_rows))]
         b = self._run(1, (*batch, j), step // extent(self.plan.fold))
+        if instruction.scaled:
+            factors = self._code(0, (*batch, i), step), self._code(1, (*batch, j), step // extent(self.plan.fold))
+            types = {name: dtype.name for name, dtype in zip("ab", self.dtypes)}
+            return self.context.builder.effect(instruction.name, [*a[0], *b, *factors, *sums], ["f32"] * 4, **types)
         width = instruction.run * instruction.dtype.bits // 32
         for first in range(0, len(b), width):
             operands = [*(row[first + word] for word in range(width) for row in a), *b[first : first + width], *sums]
             sums = self.context.builder.effect(instruction.name, operands, ["f32"] * len(sums))
         return sums
+
+    def _code(self, side: int, row: tuple[int, ...], step: int) -> Reg:
+        """The e8m0 scale that the instruction applies to a run."""
+        if side not in self.scales or not self.plan.scales[side].on_operand:
+            return self.context.builder.constant(dtypes.encode(1.0, dtypes.e8m0))
+        return self.context.scalars.register(self._scale(side, row, step * self.plan.run), dtypes.e8m0)
 
     def _close(self, total: Reg, value: Reg, place: tuple[int, ...], step: int) -> Reg:
         """Adds a finished chain to the total."""

@@ -15,7 +15,9 @@ from flydsl.ir import Buffer, Op
 from flydsl.lowering.affine import Affine, Atom
 from flydsl.lowering.emit.builder import Reg
 from flydsl.lowering.emit.context import Context, Elements, array, each
-from flydsl.lowering.probe import ATOMIC_BITS, VECTOR_BITS
+from flydsl.lowering.probe import VECTOR_BITS
+
+_MAX_BRANCHES = 2  # a store with more masks than this is predicated, or each branch would work out its own address
 
 
 @dataclass(frozen=True)
@@ -120,44 +122,44 @@ def store(context: Context, places: Places, values: Elements, site: int, writer:
             )
         by_mask.setdefault(vector.mask, []).append(vector)
 
-    def write(vectors: list[_Vector]) -> None:
+    def write(vectors: list[_Vector], mask: Reg) -> None:
         for offset, _, members in vectors:
             words = context.scalars.pack([values.flat[registers[-1]] for registers in members], dtype)
             operands, attrs = places.address(context, offset)
-            builder.create("fly.store", [*operands, *words], bytes=len(members) * dtype.bits // 8, site=site, **attrs)
+            size = len(members) * dtype.bits // 8
+            builder.create("fly.store", [*operands, mask, *words], bytes=size, site=site, **attrs)
 
     def write_all() -> None:
         for mask, vectors in by_mask.items():
-            builder.branch(mask, [], functools.partial(write, vectors))
+            if len(by_mask) > _MAX_BRANCHES:
+                write(vectors, mask)
+            else:
+                builder.branch(mask, [], functools.partial(write, vectors, builder.truth(True)))
 
     builder.branch(writer, [], write_all)
 
 
-def atomic(context: Context, places: Places, values: Sequence[Elements], site: int, **attrs: str) -> Elements:
-    """Returns what each update found, or zero where it was masked."""
+def atomic(
+    context: Context, places: Places, values: Sequence[Elements], widest: int, used: bool, **attrs: str | int
+) -> Elements:
+    """If the result is `used`, returns what each update found, or zero where it was masked."""
     dtype, builder, scalars = places.memory.dtype, context.builder, context.scalars
     found = array([scalars.constant(0, dtype)] * values[0].size, values[0].shape)
     kind = "i64" if dtype.bits == 64 else "i32"
-
-    def update(offset: Affine, registers: Sequence[int]) -> list[Reg]:
-        tiles = [[tile.flat[register] for register in registers] for tile in values]
-        data = [scalars.register(t[0], dtype) if kind == "i64" else scalars.pack(t, dtype)[0] for t in tiles]
-        operands, address = places.address(context, offset)
-        details = {"dtype": dtype.name, "bytes": len(registers) * dtype.bits // 8, "site": site, **address, **attrs}
-        return builder.effect("fly.atomic", [*operands, *data], [kind], **details)
-
-    for offset, mask, members in places.vectors(found.shape, ATOMIC_BITS):
+    for offset, mask, members in places.vectors(found.shape, widest):
         if all(len(registers) == 1 for registers in members):
             updates = [(offset, [registers[0] for registers in members])]
         else:
             updates = [(offset + index, [register]) for index, each in enumerate(members) for register in each]
         for start, registers in updates:
-            (old,) = builder.branch(
-                mask, [kind], functools.partial(update, start, registers), lambda: [builder.constant(0, kind)]
-            )
-            elements = [scalars.element(old, dtype)] if kind == "i64" else scalars.unpack([old], dtype, len(registers))
-            for register, element in zip(registers, elements):
-                found.flat[register] = element
+            items = [tile.flat[register] for tile in values for register in registers]
+            data = [scalars.register(item, dtype) for item in items] if kind == "i64" else scalars.pack(items, dtype)
+            operands, address = places.address(context, start)
+            details = {"dtype": dtype.name, "bytes": len(registers) * dtype.bits // 8, **address, **attrs}
+            for old in builder.effect("fly.atomic", [*operands, mask, *data], [kind] * used, **details):
+                parts = [scalars.element(old, dtype)] if kind == "i64" else scalars.unpack([old], dtype, len(registers))
+                for register, element in zip(registers, parts):
+                    found.flat[register] = element
     return found
 
 

@@ -7,7 +7,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -32,7 +32,7 @@ class _Open:
     pointer: Reg
     writing: int  # the numbers that `Ordering` gave its accesses
     barriers: Reg | None = None  # one for each slot, on which the copy engine reports
-    is_async: bool = False
+    slot: Affine = field(default_factory=Affine)  # that this iteration reads
     stores: list[Callable[[], None]] = field(default_factory=list)  # that wait for the next commit
 
 
@@ -45,7 +45,10 @@ class RingEmitter:
         first = self.context.scalars.equal(self.context.thread, Affine())
         self.builder.branch(first if wanted is None else first & wanted, [], action)
 
-    def _barriers(self, ring: Ring, name: str, **attrs: int) -> None:
+    def _is_async(self, ring: Ring) -> bool:
+        return "async_copy" in self.context.target.features and not all(tile.tensor_copy for tile in ring.tiles)
+
+    def _barriers(self, ring: Ring, name: str, **attrs: Any) -> None:
         barriers = self._open[ring].barriers
         assert barriers is not None
         for slot in range(ring.slots):
@@ -69,11 +72,9 @@ class RingEmitter:
     def next_slot(self, op: Op) -> None:
         """After this, the iteration's own slot is full, and the one to be refilled has no readers left."""
         ring, builder = op.attrs["ring"], self.builder
-        if ring.lagging:
-            builder.create("nv.wgmma.wait", pending=1)
-        if self._open[ring].is_async:
+        if self._is_async(ring):
             builder.create("nv.copy.wait", pending=ring.ahead - 1)
-        if any(tile.fixed and not tile.tensor_copy for tile in ring.tiles):
+        if any(tile.read_by_unit and not tile.tensor_copy for tile in ring.tiles):
             builder.create("nv.fence.proxy")
         builder.create("gpu.barrier")
 
@@ -82,42 +83,39 @@ class RingEmitter:
         state = self._open[ring]
         if ring.lagging and op in ring.loop.blocks[0].ops:
             self.builder.create("nv.wgmma.commit")
+            self.builder.create("nv.wgmma.wait", pending=1)
         while state.stores:
             state.stores.pop()()
-        if state.is_async:
+        if self._is_async(ring):
             self.builder.create("nv.copy.commit")
 
-    def close(self, ring: Ring, carried: list[Reg]) -> list[Reg]:
+    def finish_lagging(self, carried: list[Reg]) -> list[Reg]:
+        self.builder.create("nv.wgmma.wait", pending=0)
+        return self.builder.effect("nv.pin", carried, [reg.type for reg in carried])
+
+    def close(self, ring: Ring) -> None:
         state = self._open[ring]
-        if ring.lagging:
-            self.builder.create("nv.wgmma.wait", pending=0)
-            carried = self.builder.effect("nv.pin", carried, [reg.type for reg in carried])
         if state.barriers and self.context.ordering.in_loop:  # they will be initialised again
             self.builder.create("gpu.barrier")
             self._in_first_thread(lambda: self._barriers(ring, "nv.mbarrier.invalidate"))
         self.context.ordering.access(state.buffer, "read", ordered=True)
-        return carried
 
-    def _slot(self, tile: StagedTile, turn: Affine) -> Affine:
-        """Where it starts in the ring, in bytes."""
-        return turn % tile.ring.slots * tile.slot_bytes + tile.start
-
-    def _barrier(self, ring: Ring, turn: Affine) -> list[Reg]:
+    def _barrier(self, ring: Ring, slot: Affine) -> list[Reg]:
         barriers = self._open[ring].barriers
         assert barriers is not None
-        return [barriers, self.context.scalars.integer(turn % ring.slots * _BARRIER_BYTES)]
+        return [barriers, self.context.scalars.integer(slot * _BARRIER_BYTES)]
 
     def staged(self, op: Op) -> None:
-        tile = op.attrs["tile"]
-        turn, key = self.emitter.scalar(op.operands[0]), ("arrived", tile.ring)
+        tile, (slot, parity) = op.attrs["tile"], map(self.emitter.scalar, op.operands)
+        self._open[tile.ring].slot, key = slot, ("arrived", tile.ring)
         if tile.tensor_copy and key not in self.builder.known:
-            parity = self.context.scalars.integer(turn // tile.ring.slots % 2)
-            self.builder.known[key] = self.builder.create("nv.mbarrier.wait", [*self._barrier(tile.ring, turn), parity])
+            operands = [*self._barrier(tile.ring, slot), self.context.scalars.integer(parity)]
+            self.builder.known[key] = self.builder.create("nv.mbarrier.wait", operands)
 
-    def current(self, tile: StagedTile) -> tuple[Reg, Affine]:
-        """The ring, and the byte at which this iteration's tile starts."""
-        turn = self.emitter.scalar(tile.ring.loop.blocks[0].arguments[0])
-        return self._open[tile.ring].pointer, self._slot(tile, turn)
+    def place(self, tile: StagedTile, slot: Affine | None = None) -> tuple[Reg, Affine]:
+        """The ring, and the byte at which the tile starts in a slot: by default, this iteration's."""
+        state = self._open[tile.ring]
+        return state.pointer, (slot or state.slot) * tile.slot_bytes + tile.start
 
     def _places(self, tile: StagedTile, slot: Affine, coordinates: Sequence[Elements]) -> memory.Places:
         state, dtype = self._open[tile.ring], tile.load.result.dtype
@@ -128,26 +126,25 @@ class RingEmitter:
 
     def read(self, op: Op, coordinates: Sequence[Elements]) -> Elements:
         tile = op.attrs["tile"]
-        places = self._places(tile, self.current(tile)[1], coordinates)
+        places = self._places(tile, self.place(tile)[1], coordinates)
         return memory.load(self.context, places, np.broadcast_shapes(places.offsets.shape, places.masks.shape), 0)
 
     def copy(self, op: Op) -> None:
         tile, context = op.attrs["tile"], self.context
-        wanted, turn = map(self.emitter.scalar, op.operands[-2:])
+        wanted, slot = map(self.emitter.scalar, op.operands[-2:])
         if wanted.constant == 0:
             return
         site = context.ordering.access(buffer_of(op), "read", early=op.attrs["early"])
         if tile.tensor_copy:
-            where = self._open[tile.ring].pointer, self._slot(tile, turn), self._barrier(tile.ring, turn)
+            where = *self.place(tile, slot), self._barrier(tile.ring, slot)
             issue = context.target.module("tensor_copies").issue
             self._in_first_thread(lambda: issue(self.emitter, op, *where), wanted)
             return
         (layout,) = self.emitter.layouts.spaces[op]
         source = self.emitter.locate(op, layout, wanted)
-        target = self._places(tile, self._slot(tile, turn), context.coordinates(layout))
+        target = self._places(tile, self.place(tile, slot)[1], context.coordinates(layout))
         state, copier = self._open[tile.ring], wanted & context.is_first_replica(layout)
-        if "async_copy" in context.target.features and (pieces := _pieces(source, target, layout, op.attrs["early"])):
-            state.is_async = True
+        if self._is_async(tile.ring) and (pieces := _pieces(source, target, layout, op.attrs["early"])):
             self.builder.branch(copier, [], lambda: self._copy_async(source, target, pieces, state.writing))
         else:
             source = memory.Places(source.memory, source.offsets, each(Reg.__and__, source.masks, copier))

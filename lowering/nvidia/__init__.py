@@ -27,6 +27,7 @@ def _target(generation: int, shared_kib: int, *features: str) -> Target:
         matrix_instructions=(_mma(bf16), _mma(f16), scalar_fma(32)),
         features=frozenset(features),
         exclusive=frozenset({"wgmma"}),
+        reads_staged_operands=True,
     )
 
 
@@ -35,4 +36,7 @@ def processor(target: Target) -> str:
     return f"{target.name}a" if target.features & target.exclusive else target.name
 
 
-TARGETS = (_target(80, 163, "async_copy"), _target(90, 227, "async_copy", "dependent_launch", "tma", "wgmma"))
+TARGETS = (
+    _target(80, 163, "async_copy"),
+    _target(90, 227, "async_copy", "dependent_launch", "tma", "vector_atomics", "wgmma"),
+)

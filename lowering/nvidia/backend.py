@@ -65,16 +65,41 @@ def _atomic(op: Primitive) -> Any:
     elif dtype[0] in "iu":
         suffix = f"{'s' if dtype[0] == 'i' and kind != 'add' else 'u'}{8 * size}"
     else:
-        suffix = dtype if dtype == "f32" else f"noftz.{dtype}{'x2' if size == 4 else ''}"
-    data = [llvm.trunc(integer(16), value, 0) if size == 2 else value for value in op.operands[2:]]
-    space, pointer = ("shared", 32) if op.is_shared else ("global", 64)
-    arguments = "".join(f", ${index + 2}" for index in range(len(data)))
-    update = f"{kind.replace('exchange', 'exch')}.{suffix}"
-    text = f"atom.relaxed.{_SCOPES[op.attrs['scope']]}.{space}.{update} $0, [$1]{arguments};"
-    letters = ["hrl"[bits // 32] for bits in (8 * size, pointer, *[8 * size] * len(data))]
-    operands = [llvm.ptrtoint(integer(pointer), op.address()), *data]
-    (old,) = assembly(text, "=" + ",".join(letters), operands, [data[0].type], memory=True)
-    return llvm.zext(integer(32), old) if size == 2 else old
+        suffix = dtype if dtype == "f32" else f"noftz.{dtype}{'x2' if size > 2 else ''}"
+    data = [llvm.trunc(integer(16), value, 0) if size == 2 else value for value in op.operands[3:]]
+    (space, pointer, where), mask = _space(op), op.operands[2]
+    letter, update = "h" if size == 2 else "l" if dtype[1:] == "64" else "r", kind.replace("exchange", "exch")
+    returns = bool(op.types) or kind in ("exchange", "cas")  # these have no form without a result
+    listed = ", ".join(f"${returns + 1 + index}" for index in range(len(data)))
+    if size > 4 and letter == "r":
+        suffix, listed = f"{'noftz.' * (dtype != 'f32')}v{len(data)}.{suffix.removeprefix('noftz.')}", f"{{{listed}}}"
+    name = f"relaxed.{_SCOPES[op.attrs['scope']]}.{space}.{update}.{suffix}"
+    text = f"atom.{name} $0, [$1], {listed};" if returns else f"red.{name} [$0], {listed};"
+    constraints, operands = [*[f"={letter}"] * returns, pointer, *letter * len(data)], [where, *data]
+    if not expansion.is_true(mask):
+        text = f"@${len(constraints)} {text}"
+        constraints += ["b", *"0" * returns]
+        operands += [mask, *[llvm.mlir_zero(data[0].type)] * returns]
+    olds = assembly(text, ",".join(constraints), operands, [data[0].type] * returns, memory=True)
+    return [llvm.zext(integer(32), old) if size == 2 else old for old in olds]
+
+
+def _space(op: Primitive) -> tuple[str, str, Any]:
+    """An access's state space, the constraint for its address, and that address."""
+    space, letter, bits = ("shared", "r", 32) if op.is_shared else ("global", "l", 64)
+    return space, letter, llvm.ptrtoint(integer(bits), op.address())
+
+
+def _store(op: Primitive) -> list[Any]:
+    """LLVM has no predicated store."""
+    if expansion.is_true(op.operands[2]):
+        return expansion.store(op)
+    (mask, *words), skip, op.attrs["constant"] = op.operands[2:], op.attrs["constant"], 0
+    space, pointer, where = _space(op)
+    listed = ", ".join(f"${index + 2}" for index in range(len(words)))
+    shape, data = (f"v{len(words)}.b32", f"{{{listed}}}") if words[1:] else (f"b{8 * op.attrs['bytes']}", listed)
+    text, constraints = f"@$0 st.{space}.{shape} [$1+{skip}], {data};", ["b", pointer, *"r" * len(words)]
+    return assembly(text, ",".join(constraints), [mask, where, *words], [], memory=True)
 
 
 def _mma(op: Primitive) -> list[Any]:
@@ -82,6 +107,11 @@ def _mma(op: Primitive) -> list[Any]:
     pairs = [vector([word], "vector<2xf16>" if is_f16 else None) for word in op.operands[:6]]
     name = f"llvm.nvvm.mma.m16n8k16.row.col.{'f32.f32' if is_f16 else 'bf16'}"
     return members(intrinsic(name, [*pairs, *op.operands[6:]], llvm.StructType.get_literal(op.types)), op.types)
+
+
+def _load_matrices(op: Primitive) -> list[Any]:
+    name = f"llvm.nvvm.ldmatrix.sync.aligned.m8n8.x{len(op.types)}{'.trans' * op.attrs['transposed']}.b16"
+    return members(intrinsic(name, [op.address()], llvm.StructType.get_literal(op.types)), op.types)
 
 
 def _multiply_pairs(op: Primitive) -> Any:
@@ -102,6 +132,7 @@ EXPANSIONS: dict[str, Expansion] = {
     "fly.block_id": _register("ctaid"),
     "fly.num_blocks": _register("nctaid"),
     "fly.load": _load,
+    "fly.store": _store,
     "fly.atomic": _atomic,
     "fly.fence": lambda op: assembly(f"fence.acq_rel.{_SCOPES[op.attrs['scope']]};", "", [], [], memory=True),
     "fly.wait_for_producer": lambda op: assembly("griddepcontrol.wait;", "", [], [], memory=True),
@@ -127,6 +158,7 @@ EXPANSIONS: dict[str, Expansion] = {
         integer(32),
         *assembly(f"cvt.rn.satfinite.{op.attrs['format']}x2.f32 $0, $1, $2;", "=h,f,f", op.operands, [integer(16)]),
     ),
+    "nv.ldmatrix": _load_matrices,
     "nv.mul.bf16x2": _multiply_pairs,
     "nv.mma.m16n8k16.bf16": _mma,
     "nv.mma.m16n8k16.f16": _mma,

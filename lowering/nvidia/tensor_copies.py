@@ -50,8 +50,10 @@ class TensorCopy:
 def _quantity(value: Value) -> Quantity | None:
     """A size or a stride as the host can work it out."""
     op = value.op
-    if op is None or op.name in ("constant", "parameter"):
-        return op and ((None, op.attrs["value"], 1) if op.name == "constant" else (op.attrs["slot"], 1, 1))
+    if op is None:
+        return None
+    if op.name in ("constant", "parameter"):
+        return (None, op.attrs["value"], 1) if op.name == "constant" else (op.attrs["slot"], 1, 1)
     a, b = map(_quantity, op.operands) if op.name in ("mul", "floordiv") else (None, None)
     if not a or not b or b[0] is not None:
         return None

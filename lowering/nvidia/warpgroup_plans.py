@@ -12,30 +12,18 @@ from dataclasses import dataclass
 
 from flydsl import dtypes
 from flydsl.dtypes import DType
-from flydsl.ir import Op, Value
+from flydsl.ir import Op
 from flydsl.layouts import Factor, Layout
 from flydsl.lowering.dot_layouts import Scale, scale_groups, scaled_while_decoded
-from flydsl.lowering.rings import Arrangement, Ring, StagedTile
-from flydsl.lowering.simplify import count_uses
+from flydsl.lowering.nvidia.shared_operands import SharedOperand, shared_operand
+from flydsl.lowering.rings import Ring
 
 THREADS, ROWS, DEPTH_BITS = 128, 64, 256
 FP8 = (dtypes.f8e4m3fn, dtypes.f8e5m2)
 _MAX_COLUMNS = 256
+_REGISTER_FILE, _OTHER_REGISTERS = 1 << 16, 24
 _FP8_CHAIN = 128  # FP8 products are summed with fewer bits than f32 has, so longer sums are made outside the unit
 _LEAST_FP4_COLUMNS = 64  # below this, `mma.sync` wins: its operands can be decoded in the order that they are stored
-
-
-@dataclass(frozen=True)
-class SharedOperand:
-    tile: StagedTile
-    row_axis: int
-    depth_axis: int
-    arrangement: Arrangement
-    width: int  # of its panels, in bytes
-
-    @property
-    def is_transposed(self) -> bool:
-        return self.arrangement.modes[0].axis == self.row_axis
 
 
 @dataclass(frozen=True)
@@ -54,26 +42,7 @@ class WarpgroupPlan:
         return [a, None, self.result, *(scale.layout for scale in self.scales.values())]
 
 
-def _shared_operand(value: Value, rings: Sequence[Ring], rows: int) -> SharedOperand | None:
-    """`rows` is how many one instruction takes."""
-    axes, op = [0, 1], value.op
-    while op and op.name in ("permute", "reshape"):
-        old, new = op.operands[0].shape, op.result.shape
-        if op.name == "permute":
-            axes = [op.attrs["order"][axis] for axis in axes]
-        elif [size for size in old if size > 1] == [size for size in new if size > 1]:
-            axes = sorted((axis for axis, size in enumerate(old) if size > 1), reverse=axes[0] > axes[1])
-        else:
-            return None
-        op = op.operands[0].op
-    tile = next((tile for ring in rings for tile in ring.tiles if tile.load is op), None)
-    if not tile or not (panels := tile.in_panels()):
-        return None
-    found = SharedOperand(tile, axes[0], axes[1], panels[0].with_rows(panels[1]), panels[1])
-    return None if found.is_transposed and (value.dtype.bits != 16 or 2 * rows % found.width) else found
-
-
-def plan(op: Op, threads: int, rings: Sequence[Ring]) -> WarpgroupPlan | None:
+def plan(op: Op, threads: int, blocks_per_sm: int, rings: Sequence[Ring]) -> WarpgroupPlan | None:
     a, b = op.operands[:2]
     types = (a.dtype, b.dtype) if a.dtype in FP8 and b.dtype in FP8 else (op.attrs["compute"],) * 2
     if len(op.result.shape) != 2 or threads % THREADS or b.dtype is not types[1] or b.dtype is dtypes.f32:
@@ -86,15 +55,20 @@ def plan(op: Op, threads: int, rings: Sequence[Ring]) -> WarpgroupPlan | None:
     if rows % ROWS or columns % (8 * across) or any(size % step for size in (depth, *summed)):
         return None
     own = columns // across
-    each = max(n for n in range(8, _MAX_COLUMNS + 1, 8) if own % n == 0)
-    shared_a = _shared_operand(a, rings, ROWS) if a.dtype is types[0] else None
-    shared_b = _shared_operand(b, rings, each)
+    # A chain's own sums need registers beside the total's, and narrower instructions need fewer.
+    room = min(_REGISTER_FILE // (threads * blocks_per_sm), 255) - rows * columns // threads - _OTHER_REGISTERS
+    widest = min(max(2 * room, 64), _MAX_COLUMNS) if summed else _MAX_COLUMNS
+    each = max(n for n in range(8, widest + 1, 8) if own % n == 0)
+    shared_a = shared_operand(a, rings, ROWS) if a.dtype is types[0] else None
+    shared_b = shared_operand(b, rings, each)
     if not shared_b or (a.dtype is dtypes.f4e2m1 and each < _LEAST_FP4_COLUMNS):
         return None
     for operand in filter(None, (shared_a, shared_b)):
-        operand.tile.arrangement, operand.tile.fixed = operand.arrangement, True
-    if shared_a and not summed:
-        _let_lag(op, shared_a.tile.ring, shared_b.tile.ring)
+        operand.claim()
+        operand.tile.read_by_unit = True
+    ring = shared_b.tile.ring
+    if shared_a and shared_a.tile.ring is ring and not summed and op in ring.accumulating and ring.slots > 2:
+        ring.lagging.append(op)
 
     quad = Factor(4, 1)
     sides = (
@@ -110,12 +84,3 @@ def plan(op: Op, threads: int, rings: Sequence[Ring]) -> WarpgroupPlan | None:
         each,
         min(summed) if summed else None,
     )
-
-
-def _let_lag(op: Op, ring: Ring, other: Ring) -> None:
-    """A dot need not be waited for if only the next iteration's same dot reads its result."""
-    (body,) = ring.loop.blocks
-    uses, start = count_uses(body), op.operands[2]
-    is_carried = (start, op.result) in zip(body.arguments[1:], body.yields) and uses[start] == uses[op.result] == 1
-    if is_carried and ring is other and ring.slots > 2:
-        ring.lagging.append(op)

@@ -15,7 +15,8 @@ from flydsl.lowering.emit.context import Elements, Fragment
 from flydsl.lowering.emit.matrix import add_scaled, as_operand, as_scale
 from flydsl.lowering.emit.scalars import symbol
 from flydsl.lowering.nvidia.primitives import decode_fp4_pair
-from flydsl.lowering.nvidia.warpgroup_plans import DEPTH_BITS, THREADS, SharedOperand, WarpgroupPlan
+from flydsl.lowering.nvidia.shared_operands import SharedOperand
+from flydsl.lowering.nvidia.warpgroup_plans import DEPTH_BITS, THREADS, WarpgroupPlan
 
 if TYPE_CHECKING:
     from flydsl.lowering.emit.kernel import KernelEmitter
@@ -62,13 +63,16 @@ class _Product:
             return sums
         for first, corner in itertools.product(range(0, depth, plan.chain), corners):
             (regs,) = self._run({corner: []}, range(first, min(first + plan.chain, depth), self.step), False).values()
+            totals = []
             for place, reg in zip(places[corner], regs):
                 factors = [
                     as_scale(self.context, self._scale(side, place[side], first), self.scales[side].dtype)
                     for side, scale in plan.scales.items()
                     if not scale.on_operand
                 ]
-                sums[place] = add_scaled(sums[place], reg, factors) if factors else sums[place] + reg
+                totals.append(add_scaled(sums[place], reg, factors) if factors else sums[place] + reg)
+            for place, total in zip(places[corner], self._pin(totals)):  # so that the next chain can reuse `regs`
+                sums[place] = total
         return sums
 
     def _scale(self, side: int, row: int, depth: int) -> Reg | Affine:
@@ -123,10 +127,12 @@ class _Product:
         corner: list[Affine | int] = [0] * len(tile.shape)
         corner[operand.row_axis] = self.plan.result.coordinate(side, self.first_thread, register)
         corner[operand.depth_axis] = depth
-        ring, slot = self.emitter.rings.current(tile)
+        ring, slot = self.emitter.rings.place(tile)
         start = slot + operand.arrangement.unswizzled(corner) * (operand.arrangement.bits // 8)
         panel = width * tile.shape[operand.depth_axis if operand.is_transposed else operand.row_axis]
         leading, stride = (8 * width, panel) if operand.is_transposed and width == 16 else (panel, 8 * width)
         base = builder.pure("nv.shared_address", [ring], "i32") >> 4 & 0x3FFF
-        low = base + self.context.scalars.integer(start.variable // 16) + (start.constant // 16 + (leading // 16 << 16))
+        low: Reg = (
+            base + self.context.scalars.integer(start.variable // 16) + (start.constant // 16 + (leading // 16 << 16))
+        )
         return low.resize(64) | (stride // 16 << 32 | _SWIZZLE_MODES[width] << 62)

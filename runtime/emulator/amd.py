@@ -6,12 +6,14 @@ cover what is new in gfx950, which follows second-hand accounts of the CDNA4 ISA
 
 from __future__ import annotations
 
+from typing import Any
+
 import ml_dtypes
 import numpy as np
 
 from flydsl.runtime.emulator.arithmetic import Model, pack_halves
 from flydsl.runtime.emulator.program import Instruction, Lanes
-from flydsl.runtime.emulator.waves import MatrixModel, from_lanes
+from flydsl.runtime.emulator.waves import MatrixModel, from_lanes, unpack
 
 _FP4 = np.arange(16, dtype=np.uint8).view(ml_dtypes.float4_e2m1fn).astype(np.float32)
 _E8M0 = np.arange(256, dtype=np.uint8).view(ml_dtypes.float8_e8m0fnu).astype(np.float32)
@@ -54,12 +56,37 @@ def _mfma(dtype: str, depth: int) -> MatrixModel:
     )
 
 
-MODELS: dict[str, Model] = {"amd.cvt.scalef32.pk.bf16.fp4": _decode_fp4}
+def _scaled_mfma(op: Instruction, *registers: Lanes) -> list[Lanes]:
+    """v_mfma_scale_f32_16x16x128_f8f6f4. Lane 16q + r holds a part of row r, and the scale of its qth 32 values.
+
+    That part is those same 32 values of FP4. Of FP8, it is the qth 16 of each half of the depth. The scales and FP4
+    are as Modular's documentation of its MXFP4 kernels has them, and FP4 and FP8 as in Composable Kernel's tables.
+    """
+    words, scales, sums = list(registers[:-6]), registers[-6:-4], registers[-4:]
+    matrices = []
+    for dtype, scale in zip((op.attrs["a"], op.attrs["b"]), scales):
+        halves = 1 if dtype == "f4e2m1" else 2
+        values = np.stack([x for _ in range(4 * halves) for x in unpack(words.pop(0), dtype)], -1).astype(np.float64)
+        rows = values.reshape(-1, 4, 16, halves, 32 // halves).transpose(0, 2, 3, 1, 4).reshape(-1, 16, 4, 32)
+        factors = _E8M0[scale & 0xFF].reshape(-1, 4, 16, 1).swapaxes(1, 2)
+        matrices.append((rows * factors).reshape(-1, 16, 128))
+    product = (matrices[0] @ matrices[1].swapaxes(1, 2)).reshape(-1, 4, 4, 16)
+    return [(product[:, :, index].reshape(-1, 64) + start).astype(np.float32) for index, start in enumerate(sums)]
+
+
+def _permute(op: Instruction, upper: Lanes, lower: Lanes, selector: Lanes) -> Any:
+    """v_perm_b32, for selectors below 8."""
+    both = upper.astype(np.uint64) << 32 | lower
+    return sum((both >> 8 * (selector >> shift & 7) & 0xFF).astype(np.uint32) << shift for shift in range(0, 32, 8))
+
+
+MODELS: dict[str, Model] = {"amd.cvt.scalef32.pk.bf16.fp4": _decode_fp4, "amd.perm": _permute}
 WAVE_MODELS: dict[str, Model] = {
     "amd.ds_bpermute": lambda op, address, word: from_lanes(word, address >> 2 & 63),
     "amd.dpp": _dpp,
+    "amd.mfma.scale.16x16x128": _scaled_mfma,
     **{
         f"amd.mfma.16x16x{depth}.{dtype}": _mfma(dtype, depth)
-        for dtype, depth in (("f32", 4), ("f16", 16), ("bf16", 16), ("f16", 32), ("bf16", 32))
+        for dtype, depth in (("f32", 4), ("f16", 16), ("bf16", 16), ("f16", 32), ("bf16", 32), ("f8e4m3fnuz", 32))
     },
 }

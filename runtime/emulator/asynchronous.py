@@ -45,7 +45,7 @@ class _Work:
     tickets: Lanes  # the group that it was committed in, or the barrier that it reports to
 
     @property
-    def words(self) -> Lanes:
+    def words(self) -> Any:
         return self.positions[:, None] // _WORD + np.arange(self.size // _WORD)
 
     def part(self, which: Lanes) -> _Work:
@@ -147,8 +147,8 @@ class AsynchronousUnits:
         return []
 
     def _fence(self, op: Instruction) -> list[Any]:
-        blocks = self._active.all(1)
-        self.unfenced.reshape(len(blocks), -1)[blocks] = self.arriving.reshape(len(blocks), -1)[blocks]
+        blocks, count = self._active.all(1), self.blocks.shape[0]
+        self.unfenced.reshape(count, -1)[blocks] = self.arriving.reshape(count, -1)[blocks]
         return []
 
     def _barriers_at(self, pointer: Pointer, offset: Lanes) -> list[tuple[int, int]]:
@@ -216,7 +216,7 @@ class AsynchronousUnits:
         groups = np.flatnonzero(active[:, 0])
         blocks, threads = np.divmod(groups * wgmma.THREADS, machine.shape[1])
 
-        def read(offsets: Lanes) -> Lanes:
+        def read(offsets: Lanes) -> Any:
             """The 16-byte chunks at these offsets, which are [warpgroups, ...]."""
             count = offsets[0].size
             whose = np.repeat(blocks, count), np.repeat(threads, count)

@@ -20,8 +20,8 @@ from flydsl.runtime.emulator.races import RaceDetector
 
 _MODELS = arithmetic.MODELS | nvidia.MODELS | amd.MODELS
 _WAVE_MODELS = {"fly.ballot": waves.ballot} | nvidia.WAVE_MODELS | amd.WAVE_MODELS
-_ACCESSES = ("fly.load", "fly.store", "fly.atomic", "nv.copy")
-_READS = ("fly.load", "nv.copy")  # of the memory that their first operand names
+_ACCESSES = ("fly.load", "fly.store", "fly.atomic", "nv.copy", "nv.ldmatrix")
+_READS = ("fly.load", "nv.copy", "nv.ldmatrix")  # of the memory that their first operand names
 _IDLE = ("fly.fence", "fly.wait_for_producer", "fly.release_dependents")  # kernels run one at a time, in step
 _THREADS_AT_ONCE = 1 << 15
 _SHARED_BYTES_AT_ONCE = 1 << 22
@@ -81,7 +81,7 @@ class Blocks:
         self.shared_races = emulator.detector(len(self.shared), shared_accesses)
         self.units = None
         if emulator.is_asynchronous:
-            cell = min([4, *(op.attrs["bytes"] for op in shared_accesses if op.name != "fly.load")])
+            cell = min([4, *(op.attrs["bytes"] for op in shared_accesses if op.name not in _READS)])
             self.shared_races = RaceDetector(len(self.shared), cell)
             self.units = AsynchronousUnits(self, self.shared_races)
         self.handlers: dict[str, Callable[..., Any]] = {
@@ -97,6 +97,7 @@ class Blocks:
             "fly.check_overflow": self._check_overflow,
             "fly.shared": self._shared,
             "fly.load": self._load,
+            "nv.ldmatrix": self._load_matrices,
             "fly.store": self._store,
             "fly.atomic": self._atomic,
             **(self.units.handlers if self.units else {}),
@@ -212,12 +213,21 @@ class Blocks:
         enabled, positions = self.positions(op, pointer, offset, self.active & mask)
         return [scattered(word, enabled) for word in pointer.read(positions, op.attrs["bytes"]).T]
 
-    def _store(self, op: Instruction, pointer: Pointer, offset: Lanes, *words: Lanes) -> list[Any]:
-        enabled, positions = self.positions(op, pointer, offset, self.active)
+    def _load_matrices(self, op: Instruction, pointer: Pointer, offset: Lanes) -> list[Lanes]:
+        return self._across_wave(op, *self._load(op, pointer, offset, np.ones((1, 1), bool)))
+
+    def _store(self, op: Instruction, pointer: Pointer, offset: Lanes, mask: Lanes, *words: Lanes) -> list[Any]:
+        enabled, positions = self.positions(op, pointer, offset, self.active & mask)
         pointer.write(positions, op.attrs["bytes"], np.stack([chosen(word, enabled) for word in words], 1))
         return []
 
-    def _atomic(self, op: Instruction, pointer: Pointer, offset: Lanes, *operands: Lanes) -> Lanes:
-        enabled, positions = self.positions(op, pointer, offset, self.active)
+    def _atomic(self, op: Instruction, pointer: Pointer, offset: Lanes, mask: Lanes, *operands: Lanes) -> list[Lanes]:
+        enabled, positions = self.positions(op, pointer, offset, self.active & mask)
         values = list(map(functools.partial(chosen, enabled=enabled), operands))
-        return scattered(memory.update(op, pointer, positions, values), enabled)
+        if op.attrs["bytes"] > values[0].itemsize:  # a vector, each word of which is updated on its own
+            positions, values = (
+                np.concatenate([positions + 4 * n for n in range(len(values))]),
+                [np.concatenate(values)],
+            )
+        found = memory.update(op, pointer, positions, values)
+        return [scattered(found, enabled) for _ in op.results]

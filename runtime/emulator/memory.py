@@ -45,12 +45,12 @@ class Pointer:
 
 def update(op: Instruction, pointer: Pointer, positions: Lanes, operands: Sequence[Lanes]) -> Lanes:
     """Applies atomic updates one after another, in a scrambled order as hardware may, and returns what each found."""
-    cells = pointer.data.view(f"u{op.attrs['bytes']}")
+    cells = pointer.data.view(f"u{min(op.attrs['bytes'], operands[0].itemsize)}")
     order = np.random.default_rng(len(positions)).permutation(len(positions))
     order = order[np.argsort(positions[order], kind="stable")]
     places, values = positions[order] // cells.itemsize, [x[order].astype(cells.dtype) for x in operands]
     _, firsts, counts = np.unique(places, return_index=True, return_counts=True)
-    found, combine = np.empty(len(places), op.types[0]), _combiner(op.attrs["kind"], op.attrs["dtype"])
+    found, combine = np.empty(len(places), operands[0].dtype), _combiner(op.attrs["kind"], op.attrs["dtype"])
     for turn in range(counts.max(initial=0)):
         firsts, counts = firsts[counts > turn], counts[counts > turn]
         now = firsts + turn

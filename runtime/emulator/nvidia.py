@@ -44,6 +44,13 @@ def _multiply_pairs(op: Instruction, a: Lanes, b: Lanes) -> Lanes:
     return pack_halves(a_low * b_low, a_high * b_high, "bf16")
 
 
+def _load_matrices(op: Instruction, *words: Lanes) -> list[Lanes]:
+    """Lane 8m + r has read row r of matrix m. Lane 4g + q gets elements 2q and 2q + 1 of row g, or of column g."""
+    rows = np.stack(words, -1).view(np.uint16).reshape(-1, 4, 8, 8)
+    matrices = np.ascontiguousarray(rows.swapaxes(2, 3) if op.attrs["transposed"] else rows)
+    return list(matrices.view(np.uint32).reshape(-1, 4, 32).swapaxes(0, 1)[: len(op.results)])
+
+
 def _mma(dtype: str) -> MatrixModel:
     """From "Matrix Fragments for mma.m16n8k16 with floating point type". A lane's group is lane >> 2."""
     return MatrixModel(
@@ -62,5 +69,6 @@ MODELS: dict[str, Model] = {"nv.lop3": _lop3, "nv.cvt.satfinite": _to_fp8_pair, 
 WAVE_MODELS: dict[str, Model] = {
     "nv.shfl": _shuffle,
     "nv.redux": _redux,
+    "nv.ldmatrix": _load_matrices,
     **{f"nv.mma.m16n8k16.{dtype}": _mma(dtype) for dtype in ("f16", "bf16")},
 }

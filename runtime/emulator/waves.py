@@ -7,12 +7,28 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 
 from flydsl.runtime.emulator.arithmetic import unpack_halves
 from flydsl.runtime.emulator.program import Instruction, Lanes
 
 LaneMap = Callable[[Any, Any], tuple[Any, Any]]  # from a lane and the number of its element to a row and a column
+_NARROW = {
+    "f8e4m3fn": ml_dtypes.float8_e4m3fn,
+    "f8e4m3fnuz": ml_dtypes.float8_e4m3fnuz,
+    "f8e5m2": ml_dtypes.float8_e5m2,
+    "f4e2m1": ml_dtypes.float4_e2m1fn,
+}
+
+
+def unpack(word: Lanes, dtype: str) -> list[Lanes]:
+    """The floats in a register, from its lowest bits up."""
+    if dtype not in _NARROW:
+        return [word] if dtype == "f32" else unpack_halves(word, dtype)
+    bits = 4 if dtype == "f4e2m1" else 8
+    values = np.arange(1 << bits, dtype=np.uint8).view(_NARROW[dtype]).astype(np.float32)
+    return [values[word >> shift & (1 << bits) - 1] for shift in range(0, 32, bits)]
 
 
 def ballot(op: Instruction, flags: Lanes) -> Lanes:
@@ -51,7 +67,7 @@ class MatrixModel:
     def __call__(self, op: Instruction, *registers: Lanes) -> list[Lanes]:
         a_places, b_places, c_places = self._places
         inputs, sums = registers[: -len(c_places)], registers[-len(c_places) :]
-        values = inputs if self.dtype == "f32" else [x for word in inputs for x in unpack_halves(word, self.dtype)]
+        values = [x for word in inputs for x in unpack(word, self.dtype)]
         a = _assemble(values[: len(a_places)], a_places).reshape(-1, self.m, self.k)
         b = _assemble(values[len(a_places) :], b_places).reshape(-1, self.k, self.n)
         product = (a @ b).reshape(len(a), -1)

@@ -17,12 +17,12 @@ _TYPES: dict[str, Any] = {**HALVES, "f8e4m3fn": ml_dtypes.float8_e4m3fn, "f8e5m2
 Reader = Callable[[Lanes], Lanes]  # from offsets in shared memory to the 16 bytes at each
 
 
-def swizzled(offsets: Lanes, width: int) -> Lanes:
+def swizzled(offsets: Lanes, width: int) -> Any:
     """Which 128 bytes an offset is in chooses how the 16-byte chunks of its row are exchanged."""
     return offsets ^ (offsets >> 7) % (width // 16) << 4
 
 
-def _from_shared(descriptors: Lanes, rows: int, dtype: str, transposed: bool, read: Reader) -> Lanes:
+def _from_shared(descriptors: Lanes, rows: int, dtype: str, transposed: bool, read: Reader) -> Any:
     """[warpgroups, rows, depth]."""
     assert np.all(descriptors == descriptors[:, :1]), "a warpgroup's threads must agree on a descriptor"
     bits = descriptors[:, :1, None]
@@ -39,7 +39,7 @@ def _from_shared(descriptors: Lanes, rows: int, dtype: str, transposed: bool, re
     return (values.swapaxes(1, 2) if transposed else values).astype(np.float64)
 
 
-def _from_registers(words: Sequence[Lanes], dtype: str) -> Lanes:
+def _from_registers(words: Sequence[Lanes], dtype: str) -> Any:
     """Word 2h + r of lane 4g + q in wave w holds row 16w + 8r + g, and quarter q of half h of its depth."""
     values = np.stack(words, -1).view(_TYPES[dtype]).reshape(len(words[0]), 4, 8, 4, 2, 2, -1)
     return values.transpose(0, 1, 5, 2, 4, 3, 6).reshape(len(values), ROWS, -1).astype(np.float64)

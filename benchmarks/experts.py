@@ -1,0 +1,76 @@
+"""`fused_moe` from top-k ids, for Kimi-K3 and MiniMax-M2.5. Arguments, if any, are the token counts."""
+
+import sys
+from pathlib import Path
+
+import torch
+import triton_experts
+from timing import microseconds, read_floor, relative_error
+
+from flydsl import kernels
+
+sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+import reference
+
+# Experts, routes for each token, the two widths, and the activation.
+MODELS = {"Kimi-K3 MXFP4": (896, 16, 3584, 384, "situ"), "MiniMax-M2.5 FP8": (256, 8, 3072, 768, "silu")}
+TOKENS = 1, 4, 16, 64, 256, 512, 1024, 4096, 16384
+FP8 = torch.float8_e4m3fn
+
+
+def random_weights(name):
+    """w1, w2 and their scales, as a checkpoint has them."""
+    experts, _, width, inner, _ = MODELS[name]
+    matrices, scales = [], []
+    for rows, depth in ((2 * inner, width), (width, inner)):
+        if "FP8" in name:
+            matrices.append(torch.stack([(torch.randn(rows, depth) * 60).to(FP8) for _ in range(experts)]))
+            scales.append((torch.rand(experts, rows // 128, depth // 128) + 0.5) / 60 / depth**0.5)
+        else:
+            matrices.append(torch.randint(0, 256, (experts, rows, depth // 2), dtype=torch.uint8))
+            scales.append(torch.randint(118, 123, (experts, rows, depth // 32), dtype=torch.uint8))
+    return [*matrices, *scales]
+
+
+def random_inputs(name, tokens):
+    experts, topk, width, _, _ = MODELS[name]
+    ids = torch.rand(tokens, experts).topk(topk).indices.int()
+    return torch.randn(tokens, width).bfloat16(), torch.rand(tokens, topk), ids
+
+
+def measure(name, weights, experts, tokens):
+    calls, activation = 32 if tokens <= 64 else 4, MODELS[name][-1]
+    inputs = [random_inputs(name, tokens) for _ in range(calls)]
+    checked = [part[-4:] for part in inputs[-1]]
+    expected = reference.moe(*checked, getattr(reference, activation), *weights, fp8=FP8 if "FP8" in name else None)
+
+    def timed(function, tolerance):
+        time, out = microseconds(lambda i: function(*inputs[i]), calls, replays=9)
+        error = relative_error(out[-4:], expected)
+        assert error < tolerance, f"an error of {error}"
+        return time, error
+
+    def ours(reduction):
+        return timed(
+            lambda x, *routes: kernels.fused_moe(x, experts, *routes, activation=activation, reduction=reduction), 0.03
+        )
+
+    touched = sum(len(ids.unique()) for *_, ids in inputs) / calls * sum(tensor[0].nbytes for tensor in weights)
+    (time, error), floor = ours("auto"), read_floor(int(touched), 4 if tokens > 4 else 32)
+    line = f"{tokens:6} {touched / 1e6:6.0f} {time:8.1f} {time / floor:6.2f} {error:8.1e}"
+    line += "".join(f" {ours(reduction)[0]:8.1f}" for reduction in ("ordered", "atomic"))
+    if tokens >= 4096:
+        choice = triton_experts.tuned(inputs[0], weights)
+        line += f" {timed(lambda *given: triton_experts.experts(*given, weights, *choice), 0.05)[0]:8.1f}  {choice}"
+    print(line)
+
+
+if __name__ == "__main__":
+    torch.set_default_device("cuda")
+    print(torch.cuda.get_device_name())
+    for name in MODELS:
+        weights = random_weights(name)
+        experts = kernels.prepare_experts(*weights)
+        print(f"{name}\ntokens     MB       µs /floor    error  ordered   atomic   Triton")
+        for tokens in map(int, sys.argv[1:] or TOKENS):
+            measure(name, weights, experts, tokens)
