@@ -17,7 +17,7 @@ from flydsl.errors import CompileError
 from flydsl.ir import Options
 from flydsl.lowering.target import Target, target_named
 from flydsl.runtime import arguments as checks
-from flydsl.runtime import settings
+from flydsl.runtime import rehearsal, settings
 from flydsl.runtime.compiled import CompiledKernel
 from flydsl.runtime.dependencies import Dependencies
 from flydsl.runtime.devices import Loaded, open_device
@@ -68,6 +68,8 @@ class Kernel:
         return self._variants[options]
 
     def __getitem__(self, grid: Any) -> Launch:
+        if notes := rehearsal.current.get():
+            return lambda *args, **kwargs: notes.launches.append((self, args, kwargs))
         return types.MethodType(self._launch, () if grid is None else grid)
 
     def __call__(self, *args: Any, **kwargs: Any) -> None:

@@ -37,6 +37,18 @@ def disabled() -> list[str]:
     return os.environ.get("FLYDSL_DISABLE", "").replace(",", " ").split()
 
 
+def tables() -> list[Path]:
+    """The user's tuning tables, or folders of them. The first takes new measurements."""
+    default = os.path.join(os.environ.get("XDG_DATA_HOME") or "~/.local/share", "flydsl", "tuned.csv")
+    listed = [part for part in os.environ.get("FLYDSL_TABLES", "").split(os.pathsep) if part] or [default]
+    return [Path(os.path.expanduser(part)) for part in listed]
+
+
+def dispatch_state() -> tuple[str | None, ...]:
+    """Changes whenever the environment might give a call other variants."""
+    return tuple(map(os.environ.get, ("FLYDSL_DISABLE", "FLYDSL_TABLES", "FLYDSL_TARGET")))
+
+
 def log_detail(message: str) -> None:
     _logger.debug(message)
 

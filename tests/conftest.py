@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 
+from flydsl.runtime import rehearsal
 from flydsl.runtime.kernel import Kernel
 
 EMULATED = ["sm_90", "gfx950"]
@@ -25,6 +26,7 @@ def session_cache(tmp_path_factory):
         for name in [name for name in os.environ if name.startswith(("FLYDSL_", "AITER_")) and "GOLDEN" not in name]:
             patch.delenv(name)
         patch.setenv("FLYDSL_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("FLYDSL_TABLES", str(tmp_path_factory.mktemp("tables")))
         yield
 
 
@@ -62,7 +64,10 @@ def _open(name, monkeypatch):
     return torch.device("cpu")
 
 
-def _always_slowly(kernel, grid):
+def _always_slowly(kernel, grid, usual=Kernel.__getitem__):
+    if rehearsal.current.get():
+        return usual(kernel, grid)
+
     def launch(*args, **kwargs):
         bound = kernel._signature.bind(*args, **kwargs)
         bound.apply_defaults()

@@ -1,0 +1,27 @@
+"""Runs host code with its launches left out, to learn what it would launch and which variants it would get."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass
+class Notes:
+    launches: list[tuple[Any, tuple[Any, ...], dict[str, Any]]] = field(default_factory=list)  # kernels and arguments
+    decisions: list[Any] = field(default_factory=list)
+
+
+current: ContextVar[Notes | None] = ContextVar("rehearsal", default=None)
+
+
+@contextlib.contextmanager
+def rehearse() -> Iterator[Notes]:
+    token = current.set(notes := Notes())
+    try:
+        yield notes
+    finally:
+        current.reset(token)

@@ -1,0 +1,1 @@
+"""Dispatch between variants, the tables that record the fastest, and the tuner that measures them."""

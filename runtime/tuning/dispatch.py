@@ -1,0 +1,257 @@
+"""`@fly.autotune`: the one mechanism by which a call gets its variants."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import math
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_leaves
+
+from flydsl.runtime import rehearsal, settings
+from flydsl.runtime.devices import open_device
+from flydsl.runtime.tuning import catalogue
+from flydsl.runtime.tuning.tables import Row
+from flydsl.runtime.tuning.variants import Admission, Call, Key, Names, Shape, Variant, check_name, shape_of, spell
+
+OPERATORS: dict[str, Tuned] = {}
+
+Heuristic = Callable[[str, Call], str | None]  # the name of the variant to try first for a stage
+
+
+@dataclass(frozen=True)
+class Decision:
+    """Which variants a call gets, and why. Printing it gives the whole account."""
+
+    operator: str
+    key: Key
+    variants: Names
+    source: str
+    passed_over: dict[str, dict[str, str]]  # for each stage, the reason for each other variant
+    rows_passed_over: list[str]
+
+    def __str__(self) -> str:
+        lines = [f"{self.operator} on {self.key.target}, for tokens={self.key.tokens} {spell(self.key.shape)}"]
+        lines += [f"  gets {spell(self.variants)}", f"  from {self.source}"]
+        lines += [f"  not from {row}" for row in self.rows_passed_over]
+        for stage, reasons in self.passed_over.items():
+            for reason in dict.fromkeys(reasons.values()):
+                lines.append(f"  not {stage}={', '.join(n for n in reasons if reasons[n] == reason)}: {reason}")
+        return "\n".join(lines)
+
+
+@dataclass(eq=False)
+class Tuned:
+    """What `fly.autotune` returns. Call it like the function, less the stages, or name a stage's variant to force it."""
+
+    name: str
+    function: Callable[..., None]
+    stages: dict[str, dict[str, Variant]]
+    key: Callable[..., Mapping[str, Any]]
+    heuristic: Heuristic
+    reference: Callable[..., None] | None
+    outputs: Sequence[str]
+    tolerance: float
+    example: Callable[..., Sequence[Sequence[Any]]] | None
+    models: Mapping[str, Sequence[tuple[Mapping[str, Any], Sequence[int]]]]
+    table: str | os.PathLike[str] | None
+    tune_on_first_call: bool
+
+    def __post_init__(self) -> None:
+        functools.update_wrapper(self, self.function, updated=())
+        self._chosen: dict[Any, dict[str, Any]] = {}
+
+    def __repr__(self) -> str:
+        return f"<tuned {self.name}>"
+
+    def __call__(self, *args: Any, **kwargs: Any) -> None:
+        pinned = tuple((stage, kwargs.pop(stage)) for stage in self.stages if stage in kwargs)
+        fields, device = self.key(*args, **kwargs), _device_of(self.name, args, kwargs)
+        memo = *fields.items(), device, pinned, settings.dispatch_state(), catalogue.generation
+        if (values := self._chosen.get(memo)) is None or rehearsal.current.get():
+            values, is_settled = self._choose(fields, device, pinned, args, kwargs)
+            if len(self._chosen) > 4096:
+                self._chosen.clear()
+            if is_settled:
+                self._chosen[memo] = values
+        self.function(*args, **kwargs, **values)
+
+    def _choose(
+        self, fields: Mapping[str, Any], where: torch.device, pinned: Any, args: Any, kwargs: Any
+    ) -> tuple[dict[str, Any], bool]:
+        """The stages' values, and whether a later call might not tune instead."""
+        device, shape = device_name(where), shape_of({n: v for n, v in fields.items() if n != "tokens"})
+        key = Key(open_device(where).target().name, shape, int(fields.get("tokens", 1)))
+        pinned, notes = tuple(pair for pair in pinned if pair[1] is not None), rehearsal.current.get()
+        wants_tuning = self.tune_on_first_call and self.reference is not None and can_time(where) and not pinned
+        wants_tuning = wants_tuning and not (settings.run_only() or settings.disabled() or self.has_row(device, key))
+        if wants_tuning and not notes and not is_capturing(where):
+            from flydsl.runtime.tuning.tuner import tune_for_call  # which most processes never need
+
+            tune_for_call(self, key, where, args, kwargs)
+            wants_tuning = False
+        decision = self.decide(device, key, pinned)
+        if notes:
+            notes.decisions.append(decision)
+        return self.values(decision.variants), not wants_tuning
+
+    def values(self, names: Names) -> dict[str, Any]:
+        return {stage: self.stages[stage][name].value for stage, name in names.items()}
+
+    def rows(self) -> list[Row]:
+        return catalogue.rows(self.name, self.table)
+
+    def has_row(self, device: str, key: Key) -> bool:
+        admission = Admission(self.stages, key)
+        exact = (row for row in self.rows() if row.key == key and row.device.lower() == device.lower())
+        return any(not admission.first_refusal(row.variants) for row in exact)
+
+    def fallback(self, admission: Admission) -> Names:
+        """What a call gets when no table serves it."""
+        for names in admission.completions({}, self.heuristic):
+            return names
+        earlier: Names = {}
+        for stage, variants in self.stages.items():
+            reasons = {name: admission.refusal(stage, name, earlier) for name in variants}
+            if all(reasons.values()):
+                break
+            earlier[stage] = next(name for name, reason in reasons.items() if not reason)
+        listed = "; ".join(f"{name}: {reason}" for name, reason in reasons.items())
+        raise ValueError(f"{self.name}: no variant of {stage} serves this call ({listed})")
+
+    def decide(self, device: str, key: Key, pinned: tuple[tuple[str, str], ...] = ()) -> Decision:
+        for stage, name in pinned:
+            if name not in self.stages[stage]:
+                raise ValueError(f"{self.name}: {stage} must be one of {', '.join(self.stages[stage])}, got {name!r}")
+        admission, skipped = Admission(self.stages, key, settings.disabled(), pinned), []
+        for row in _nearest_first([] if "tuning_tables" in admission.disabled else self.rows(), device, key):
+            names = {**row.variants, **dict(pinned)}
+            if not (reason := admission.first_refusal(names)):
+                names, source = {stage: names[stage] for stage in self.stages}, _describe(row, device, key)
+                break
+            skipped.append(f"{row.place}, as {reason}")
+        else:
+            names, source = self.fallback(admission), "the heuristic"
+        passed_over: dict[str, dict[str, str]] = {}
+        for index, (stage, variants) in enumerate(self.stages.items()):
+            earlier, others = dict(list(names.items())[:index]), (name for name in variants if name != names[stage])
+            passed_over[stage] = {n: admission.refusal(stage, n, earlier) or "admitted, but not chosen" for n in others}
+        return Decision(self.name, key, names, source, passed_over, skipped[:5])
+
+
+def _shape_distance(a: Shape, b: Shape) -> float:
+    """Sizes are compared by their ratio. Everything else must be the same."""
+    if [name for name, _ in a] != [name for name, _ in b]:
+        return math.inf
+    return sum(0 if x == y else _ratio(x, y) for (_, x), (_, y) in zip(a, b))
+
+
+def _ratio(a: int | str, b: int | str) -> float:
+    return abs(math.log(a / b)) if isinstance(a, int) and isinstance(b, int) and a * b > 0 else math.inf
+
+
+def _nearest_first(rows: Sequence[Row], device: str, key: Key) -> Iterator[Row]:
+    """Of rows that are equally near, the one for more tokens comes first, and then the one from the earlier table."""
+
+    def distance(row: Row) -> tuple[float, bool, float, int]:
+        tokens = _ratio(max(row.key.tokens, 1), max(key.tokens, 1))
+        return _shape_distance(row.key.shape, key.shape), row.device.lower() != device.lower(), tokens, -row.key.tokens
+
+    ranked = sorted(((distance(row), index) for index, row in enumerate(rows) if row.key.target == key.target))
+    return (rows[index] for (shape, *_), index in ranked if shape < math.inf)
+
+
+def _describe(row: Row, device: str, key: Key) -> str:
+    if row.key == key:
+        kind = "the exact row"
+    elif row.key.shape == key.shape:
+        kind = f"the nearest token count, {row.key.tokens}"
+    else:
+        kind = f"the nearest shape, tokens={row.key.tokens} {spell(row.key.shape)}"
+    return f"{kind}{'' if row.device.lower() == device.lower() else f', measured on {row.device}'}: {row.place}"
+
+
+def _device_of(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> torch.device:
+    for leaf in args if args and isinstance(args[0], torch.Tensor) else tree_leaves((args, kwargs)):
+        if isinstance(leaf, torch.Tensor):
+            return leaf.device
+    raise ValueError(f"{name} needs at least one tensor argument, to say which device it runs on")
+
+
+def device_name(device: torch.device) -> str:
+    return torch.cuda.get_device_name(device) if device.type == "cuda" else "emulator"
+
+
+def can_time(device: torch.device) -> bool:
+    return device.type == "cuda"
+
+
+def is_capturing(device: torch.device) -> bool:
+    with torch.cuda.device(device):
+        return torch.cuda.is_current_stream_capturing()
+
+
+def autotune(
+    name: str,
+    *,
+    stages: Mapping[str, Sequence[Any]],
+    key: Callable[..., Mapping[str, Any]],
+    reference: Callable[..., None] | None = None,
+    outputs: Sequence[str] = (),
+    tolerance: float = 2e-2,
+    heuristic: Heuristic | None = None,
+    example: Callable[..., Sequence[Sequence[Any]]] | None = None,
+    models: Mapping[str, Sequence[tuple[Mapping[str, Any], Sequence[int]]]] | None = None,
+    table: str | os.PathLike[str] | None = None,
+    tune_on_first_call: bool = True,
+) -> Callable[[Callable[..., None]], Tuned]:
+    """Gives a function that launches kernels one variant for each stage, as keywords, from a table or by measuring.
+
+    `docs/tuning.md` describes the arguments.
+    """
+    check_name("an operator's name", name.replace("::", ".") if isinstance(name, str) else name)
+    if not stages:
+        raise ValueError("stages must name at least one stage")
+    variants = {stage: _by_name(stage, listed) for stage, listed in stages.items()}
+
+    def decorate(function: Callable[..., None]) -> Tuned:
+        if not inspect.isroutine(function):
+            raise TypeError(f"fly.autotune takes a function that launches kernels, got {function!r}")
+        parameters = inspect.signature(function).parameters
+        if missing := [each for each in (*stages, *outputs) if each not in parameters]:
+            raise TypeError(f"the function for {name} has no parameter {missing[0]!r}")
+        if reference is not None and not outputs:
+            raise TypeError("with a reference, `outputs` must name the arguments that are written")
+        options = reference, outputs, tolerance, example, models or {}, table, tune_on_first_call
+        OPERATORS[name] = Tuned(name, function, variants, key, heuristic or (lambda stage, call: None), *options)
+        return OPERATORS[name]
+
+    return decorate
+
+
+def _by_name(stage: str, listed: Sequence[Any]) -> dict[str, Variant]:
+    """A plain value is a variant that is named after itself."""
+    check_name("a stage's name", stage)
+    variants = [each if isinstance(each, Variant) else Variant(_name_for(each), each) for each in listed]
+    named = {variant.name: variant for variant in variants}
+    if not variants or len(named) < len(variants):
+        raise ValueError(f"the stage {stage} needs one or more variants, each with a name of its own")
+    return named
+
+
+def _name_for(value: Any) -> str:
+    if isinstance(value, Mapping):
+        return "-".join(f"{name}{_name_for(item)}" for name, item in value.items()).lower()
+    return "x".join(map(_name_for, value)) if isinstance(value, tuple | list) else str(value).lower()
+
+
+def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> list[Decision]:
+    """Calls a function with its launches left out, and returns the decision of each tuned operator that it reaches."""
+    with rehearsal.rehearse() as notes:
+        function(*args, **kwargs)
+    return notes.decisions
