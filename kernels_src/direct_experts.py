@@ -13,9 +13,12 @@ from flydsl.kernels.activations import Activation
 from flydsl.kernels.fp8 import quantize_mx
 from flydsl.kernels.mxfp4 import GROUP
 from flydsl.kernels.preshuffled import Matrices, scale_view, weight_view
+from flydsl.kernels.sorting import SLOT_SHIFT, sort_routes
 from flydsl.kernels.stages import Stage, local_expert
+from flydsl.kernels.tilings import Direct
 
 ROWS = 16  # of a weight matrix in one block: the height of a matrix instruction
+_USUAL_BLOCKS = Direct(8, 3), Direct(1)
 
 
 def _load_rows(
@@ -34,6 +37,8 @@ def gate_up(
     x: fly.Tensor,
     ids: fly.Tensor,
     expert_map: fly.Tensor | None,
+    order: fly.Tensor | None,
+    count: fly.Tensor | None,
     w1: fly.Tensor,
     w1_scale: fly.Tensor,
     bias: fly.Tensor | None,
@@ -43,15 +48,20 @@ def gate_up(
     activation: fly.Constexpr[Activation],
     quantized: fly.Constexpr[fly.DType | None],
 ) -> None:
-    """One block for each route and 16 of its activations."""
+    """One block for each route and 16 of its activations. `order` lists the `count` routes that exist, by expert."""
     inner, width = matrices.rows, matrices.depth
     rows = fly.block_id(0) % (inner // ROWS) * ROWS + fly.arange(ROWS)
     route, token = fly.block_id(1), fly.block_id(2)
+    is_first = route == 0 and fly.block_id(0) == 0
+    if order is not None and count is not None:
+        place = token * fly.num_blocks(1) + route
+        entry = fly.load(order, place, mask=place < count[0])  # a block with no route repeats the first token's first
+        route, token = (entry >> SLOT_SHIFT).to(fly.i64), (entry % (1 << SLOT_SHIFT)).to(fly.i64)
     expert, counts = local_expert(fly.load(ids, (token, route), check=False), expert_map, matrices.experts)
     # Only now: `down` reads the routing early, and the load above has waited until the routing is complete.
     fly.release_dependents()
-    if zeroed is not None and route == 0 and fly.block_id(0) == 0:
-        zeroed[token, fly.arange(width)] = 0
+    if zeroed is not None and is_first:
+        zeroed[fly.block_id(2), fly.arange(width)] = 0
     if expert_map is not None and not counts:  # most routes then belong to other ranks
         return
     inputs, factors = fly.load(x, (token, fly.arange(width)), check=False), None
@@ -79,7 +89,7 @@ def down(
     topk: fly.Constexpr[int],
     atomic: fly.Constexpr[bool],
 ) -> None:
-    """One block for 16 outputs of every route, which it sums in a fixed order; or else for 256 outputs of one route."""
+    """One block for 16 outputs of every route, which it sums in their order; or else for 256 outputs of one route."""
     height = ROWS * ROWS if atomic else ROWS
     rows = fly.block_id(0) % fly.cdiv(matrices.rows, height) * height + fly.arange(height)[:, None]
     token, routes = fly.block_id(2), fly.arange(1 if atomic else topk)[:, None, None]
@@ -95,11 +105,15 @@ def down(
         inputs, factors = (part[..., None] for part in quantize_mx(inputs[..., 0], quantized, "F"))
     products = fly.dot(weights, inputs, a_scale=scales, b_scale=factors)
     products = products if bias is None else products + bias[expert, rows]
-    total = fly.sum(fly.where(counts, products * weight, 0), axis=0).to(out.dtype)
     if atomic:
-        fly.atomic_add(out, (token, rows), total)
-    else:
-        out[token, rows] = total
+        fly.atomic_add(out, (token, rows), (products * weight).to(out.dtype)[0], mask=counts[0])
+        return
+    # A dropped route may have read anything, and its weight may be anything.
+    results, shares, total = fly.shared((topk, ROWS, 1)), fly.shared((topk, 1, 1)), fly.zeros((ROWS, 1))
+    shares[...], results[...] = fly.where(counts, weight, 0), fly.where(counts, products, 0)
+    for route in fly.static_range(topk):
+        total = fly.fma(shares[route, 0, 0], results[route, :, :], total)
+    out[token, rows] = total.to(out.dtype)
 
 
 def run_direct_experts(
@@ -113,14 +127,26 @@ def run_direct_experts(
     expert_map: torch.Tensor | None = None,
     atomic: bool = False,
     quantized: fly.DType | None = None,
+    is_sorted: bool = False,
+    blocks: tuple[Direct, Direct] = _USUAL_BLOCKS,
 ) -> None:
-    """With a `quantized` type, both stages take their inputs as MXFP8 of that type."""
-    (first, second), (tokens, topk) = stages, ids.shape
+    """With a `quantized` type, both stages take their inputs as MXFP8 of that type.
+
+    If `is_sorted`, the first stage takes the routes by expert, so that those which share one find it in the cache.
+    """
+    (first, second), (tokens, topk), order, count = stages, ids.shape, None, None
     inner, width = first.matrices.rows, first.matrices.depth
+    if is_sorted:
+        order, _, _, count = sort_routes(ids, route_weights, first.matrices.experts, 1, expert_map=expert_map)
     hidden = x.new_empty(tokens, topk, inner, dtype=torch.float32 if quantized else x.dtype)
     zeroed = out if atomic else None
-    gate_up[inner // ROWS, topk, tokens](
-        x, ids, expert_map, *first[1:], hidden, zeroed, first.matrices, activation, quantized
-    )
+    launch = gate_up.options(threads=32 * blocks[0].warps, blocks_per_sm=blocks[0].blocks_per_sm)[
+        inner // ROWS, topk, tokens
+    ]
+    launch(x, ids, expert_map, order, count, *first[1:], hidden, zeroed, first.matrices, activation, quantized)
     grid = (fly.cdiv(width, ROWS * ROWS), topk, tokens) if atomic else (width // ROWS, 1, tokens)
-    down[grid](hidden, ids, expert_map, route_weights, *second[1:], out, second.matrices, quantized, topk, atomic)
+    threads = 512 if atomic else 32 * topk * blocks[1].warps
+    launch = down.options(
+        threads=threads, blocks_per_sm=max(1024 // threads, 1) if inner <= 384 * blocks[1].warps else None
+    )[grid]
+    launch(hidden, ids, expert_map, route_weights, *second[1:], out, second.matrices, quantized, topk, atomic)

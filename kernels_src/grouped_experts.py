@@ -7,16 +7,16 @@ activations between the stages stay in sorted order. With FP8 weights, they and 
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
 
 import flydsl as fly
-from flydsl.kernels import fp8
+from flydsl.kernels import fp8, tilings
 from flydsl.kernels.activations import Activation
 from flydsl.kernels.preshuffled import Matrices
 from flydsl.kernels.sorting import SLOT_SHIFT, SortedRoutes
-from flydsl.kernels.stages import Stage, local_expert
+from flydsl.kernels.stages import FORMATS, Stage, local_expert
 from flydsl.kernels.tilings import Tiling
 
 _SUM_COLUMNS = 512
@@ -29,6 +29,7 @@ class _Blocks(NamedTuple):
     rows: int  # in a tile
     block_size: int  # of the sort, which `rows` divides
     topk: int
+    cache: Literal["default", "stream"]  # for the weights
 
 
 class _Tile(NamedTuple):
@@ -63,16 +64,16 @@ def _multiply(
     stage: tuple[fly.Tensor, fly.Tensor | None, fly.Tensor | None],
     matrices: Matrices,
     tile: _Tile,
-    tiling: Tiling,
+    blocks: _Blocks,
     early: bool,
 ) -> list[fly.Tile]:
     """Rows of x, with their scales, times each part of the expert's matrix, plus its bias."""
-    (values, x_scales), (weights, scales, bias), first = x, stage, tile.first_column
+    (values, x_scales), (weights, scales, bias), first, tiling = x, stage, tile.first_column, blocks.tiling
     view, columns, shape = matrices.view(weights), first + fly.arange(tiling.columns), (tiling.columns, tiling.depth)
 
     def product(start: fly.Tile, inputs: fly.Tile, factors: fly.Tile | None, part: int, total: fly.Tile) -> fly.Tile:
         where = tile.expert, part, columns[:, None], start + fly.arange(tiling.depth)
-        loaded, scale = fly.load(view, where, early=early, cache=tiling.cache), None
+        loaded, scale = fly.load(view, where, early=early, cache=blocks.cache), None
         if scales is not None and matrices.dtype is fly.f4e2m1:
             scale = matrices.mx_scales(scales, tile.expert, part, (first, start), shape, early).T
         elif scales is not None:
@@ -121,7 +122,7 @@ def gate_up(
     tile = _find_tile(entries, experts, count, matrices, blocks, early)
     fly.release_dependents()  # only now: `down` reads the routing early
     if tile.is_real:
-        gate, up = _multiply((x, x_scales), tile.tokens, (weights, scales, bias), matrices, tile, blocks.tiling, early)
+        gate, up = _multiply((x, x_scales), tile.tokens, (weights, scales, bias), matrices, tile, blocks, early)
         result, columns = activation(gate, up).to(rounded_to), tile.first_column + fly.arange(blocks.tiling.columns)
         if hidden_scales is not None:
             result, hidden_scales[tile.rows, tile.first_column // fp8.BLOCK] = fp8.quantize_blocks(result, hidden.dtype)
@@ -149,7 +150,7 @@ def down(
     weight = fly.load(route_weights, tile.rows, early=True)
     if tile.is_real:
         stage = weights, scales, bias
-        (total,) = _multiply((hidden, hidden_scales), tile.rows, stage, matrices, tile, blocks.tiling, early=True)
+        (total,) = _multiply((hidden, hidden_scales), tile.rows, stage, matrices, tile, blocks, early=True)
         result, columns = (total * weight).to(out.dtype), tile.first_column + fly.arange(blocks.tiling.columns)
         if out.ndim == 2:
             fly.atomic_add(out, (tile.tokens, columns), result)
@@ -184,7 +185,7 @@ def run_grouped_experts(
     block_size: int,
     topk: int,
     activation: Activation,
-    tilings: tuple[Tiling, Tiling],
+    tiled: tuple[Tiling, Tiling],
     out: torch.Tensor,
 ) -> None:
     """`out` is as `down` takes it."""
@@ -197,19 +198,34 @@ def run_grouped_experts(
         hidden_scales = x.new_empty(sorted_rows, first.matrices.rows // fp8.BLOCK, dtype=torch.float32)
         fp8.quantize_rows[fp8.rows_grid(*x.shape)](given, x, x_scales, blocks)
     hidden = x.new_empty(sorted_rows, first.matrices.rows)
+    target = fly.target_of(x.device)
+    rows = tilings.tile_rows(block_size, FORMATS[first.matrices.dtype.bits], target)
+    is_read_once = tokens * topk <= rows * first.matrices.experts
 
     def launch(
         kernel: fly.Kernel, stage: Stage, tiling: Tiling
     ) -> tuple[Callable[..., None], tuple[Matrices, _Blocks]]:
-        tuned = kernel.options(threads=tiling.threads, blocks_per_sm=tiling.blocks_per_sm)
-        rows = max(size for size in range(1, tiling.rows + 1) if block_size % size == 0)
+        tuned = kernel.options(threads=tilings.threads(tiling, target), blocks_per_sm=tiling.blocks_per_sm)
         grid = sorted_rows // rows * fly.cdiv(stage.matrices.rows, tiling.columns)
-        return tuned[grid], (stage.matrices, _Blocks(tiling, rows, block_size, topk))
+        return tuned[grid], (
+            stage.matrices,
+            _Blocks(tiling, rows, block_size, topk, "stream" if is_read_once else "default"),
+        )
 
-    run, constants = launch(gate_up, first, tilings[0])
+    run, constants = launch(gate_up, first, tiled[0])
     run(x, x_scales, *first[1:], entries, experts, count, hidden, hidden_scales, *constants, activation, dtype)
-    run, constants = launch(down, second, tilings[1])
+    run, constants = launch(down, second, tiled[1])
     run(hidden, hidden_scales, *second[1:], entries, route_weights, experts, count, out, *constants)
+
+
+@fly.kernel(threads=256)
+def _zero_rows(out: fly.Tensor) -> None:
+    for start in range(0, out.shape[1], 2048):
+        out[fly.block_id(0), start + fly.arange(2048)] = 0
+
+
+def fill_zeros(matrix: torch.Tensor) -> None:
+    _zero_rows[len(matrix)](matrix)
 
 
 def run_sum_routes(

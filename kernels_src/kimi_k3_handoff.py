@@ -14,9 +14,9 @@ from flydsl.kernels.admission import TensorRule, refuse_tensors
 from flydsl.kernels.direct_experts import run_direct_experts
 from flydsl.kernels.experts import native_fp8
 from flydsl.kernels.kimi_k3_route import EXPERTS, ROUTING_OUTPUTS, TOPK, route_sort, routing_rules
+from flydsl.kernels.moe import run_experts
 from flydsl.kernels.mxfp4 import GROUP
-from flydsl.kernels.preshuffled import Matrices
-from flydsl.kernels.stages import Stage, check_reduction, is_atomic
+from flydsl.kernels.stages import check_reduction, settled, stages_of
 
 WIDTH, INNER = 3584, 384  # the latent width, and one rank's share of the intermediate width
 BETAS = 4.0, 25.0
@@ -95,15 +95,14 @@ def _run_stages(
     width, inner = w2.shape[1], 2 * w2.shape[2]
     if width % GROUP or inner % GROUP:
         raise ValueError(f"the experts' widths must be multiples of {GROUP}, got {width} and {inner}")
-    stages = (
-        Stage(Matrices(fly.f4e2m1, EXPERTS, 2, inner, width, a8w4), w1, w1_scale, None),
-        Stage(Matrices(fly.f4e2m1, EXPERTS, 1, width, inner), w2, w2_scale, None),
+    stages, order = stages_of(w1, w2, w1_scale, w2_scale, interleaved=a8w4), settled(reduction) or "ordered"
+    if not a8w4:
+        run_experts(x, stages, topk_weights, topk_ids, None, None, _ACTIVATION, out, reduction=order)
+        return
+    quantized = fly.f8e4m3fn if native_fp8(x.device) is torch.float8_e4m3fn else fly.f8e4m3fnuz
+    run_direct_experts(
+        x, stages, topk_ids, topk_weights, _ACTIVATION, out, atomic=order == "atomic", quantized=quantized
     )
-    quantized = None
-    if a8w4:
-        quantized = fly.f8e4m3fn if native_fp8(x.device) is torch.float8_e4m3fn else fly.f8e4m3fnuz
-    atomic = is_atomic(reduction, is_faster=False)
-    run_direct_experts(x, stages, topk_ids, topk_weights, _ACTIVATION, out, atomic=atomic, quantized=quantized)
 
 
 @fly.op(

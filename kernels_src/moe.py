@@ -3,25 +3,75 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
 
 import torch
 
 import flydsl as fly
-from flydsl.kernels import activations, tilings
+from flydsl.kernels import activations, moe_tuning, tilings
 from flydsl.kernels.activations import Activation
 from flydsl.kernels.direct_experts import run_direct_experts
 from flydsl.kernels.experts import INTERLEAVED, PreparedExperts
-from flydsl.kernels.grouped_experts import run_grouped_experts, run_sum_routes
-from flydsl.kernels.preshuffled import Matrices
+from flydsl.kernels.grouped_experts import fill_zeros, run_grouped_experts, run_sum_routes
 from flydsl.kernels.sorting import MAX_BLOCK_SIZE, MAX_EXPERTS, MAX_TOPK, SLOT_SHIFT, SortedRoutes, sort_routes
-from flydsl.kernels.stages import Stage, check_reduction, is_atomic
+from flydsl.kernels.stages import FORMATS, Stage, check_reduction, settled, stages_of
 
-_TYPES = {
-    torch.uint8: fly.f4e2m1,
-    torch.bfloat16: fly.bf16,
-    torch.float8_e4m3fn: fly.f8e4m3fn,
-    torch.float8_e4m3fnuz: fly.f8e4m3fnuz,
-}
+Sorting = tuple[SortedRoutes, int]  # with the size of its blocks
+
+
+def _key(x: torch.Tensor, stages: tuple[Stage, Stage], *rest: Any) -> dict[str, Any]:
+    first, (_, ids, _, sorting, *_) = stages[0].matrices, rest
+    shape = {"experts": first.experts, "topk": ids.shape[1], "width": first.depth, "inner": first.rows}
+    given = {"block": sorting[1]} if sorting else {}
+    return {"tokens": len(x), **shape, "weights": FORMATS[first.dtype.bits], "dtype": x.dtype, **given}
+
+
+@fly.autotune(
+    "flydsl::fused_moe",
+    stages=tilings.STAGES,
+    key=_key,
+    heuristic=tilings.heuristic,
+    reference=moe_tuning.reference,
+    outputs=("out",),
+    tolerance=0.04,  # an activation on the edge between two FP8 values may round either way
+    example=moe_tuning.example,
+    models=moe_tuning.MODELS,
+    table=Path(__file__).parent / "tables" / "fused_moe.csv",
+    tune_on_first_call=False,
+)
+def run_experts(
+    x: torch.Tensor,
+    stages: tuple[Stage, Stage],
+    topk_weights: torch.Tensor,
+    topk_ids: torch.Tensor,
+    expert_map: torch.Tensor | None,
+    sorting: Sorting | None,
+    activation: Activation,
+    out: torch.Tensor,
+    *,
+    sort: int,
+    gate_up: Any,
+    down: Any,
+    reduction: bool,
+) -> None:
+    """`reduction` says whether the routes are added to `out` atomically."""
+    (tokens, topk), experts = topk_ids.shape, stages[0].matrices.experts
+    if isinstance(gate_up, tilings.Direct):
+        options = {"expert_map": expert_map, "atomic": reduction, "is_sorted": sort > 0, "blocks": (gate_up, down)}
+        run_direct_experts(x, stages, topk_ids, topk_weights, activation, out, **options)  # type: ignore[arg-type]
+        return
+    each_route = out if reduction else x.new_empty(tokens, topk, x.shape[1])
+    if sorting:
+        fill_zeros(each_route.flatten(0, -2))  # only the sorted rows know which routes count
+    zeroed = out if reduction else None
+    routes, size = sorting or (
+        sort_routes(topk_ids, topk_weights, experts, sort, expert_map=expert_map, zeroed=zeroed),
+        sort,
+    )
+    run_grouped_experts(x, stages, routes, size, topk, activation, (gate_up, down), each_route)
+    if not reduction:
+        run_sum_routes(each_route, None if sorting else topk_ids, expert_map, experts, out)
 
 
 @fly.op(
@@ -57,7 +107,7 @@ def _fused_moe_op(
     reduction: str,
     out: torch.Tensor,
 ) -> None:
-    (tokens, width), topk, experts, inner = x.shape, topk_ids.shape[1], len(w1), w1.shape[1] // 2
+    (tokens, topk), experts = topk_ids.shape, len(w1)
     if not 0 < topk <= MAX_TOPK or tokens >= 1 << SLOT_SHIFT or experts > MAX_EXPERTS:
         raise ValueError(
             f"fused_moe takes 1 to {MAX_TOPK} routes for each of fewer than {1 << SLOT_SHIFT} tokens, and up to "
@@ -65,28 +115,13 @@ def _fused_moe_op(
         )
     if not tokens:
         return
-    stages = (
-        Stage(Matrices(_TYPES[w1.dtype], experts, 2, inner, width, interleaved), w1, w1_scale, w1_bias),
-        Stage(Matrices(_TYPES[w1.dtype], experts, 1, width, inner), w2, w2_scale, w2_bias),
-    )
-    function = activations.rebuild(activation, first, second, limit)
-    choice = tilings.choose(tokens, topk, stages[0].matrices, fly.target_of(x.device), block_size or None)
-    # Adding to `out` means zeroing it first, while x is still needed.
+    stages = stages_of(w1, w2, w1_scale, w2_scale, w1_bias, w2_bias, interleaved)
+    routes = SortedRoutes(sorted_token_ids, sorted_weights, sorted_expert_ids, num_valid_ids)
+    routing = topk_weights, topk_ids, expert_map, (routes, block_size) if block_size else None
+    # Adding to `out` means zeroing it first, while the inputs are still needed.
     overlaps = out.untyped_storage().data_ptr() == x.untyped_storage().data_ptr()
-    atomic = is_atomic(reduction, choice.atomic) and not overlaps
-    if not choice.block_size:
-        run_direct_experts(x, stages, topk_ids, topk_weights, function, out, expert_map=expert_map, atomic=atomic)
-        return
-    each_route = out if atomic else x.new_empty(tokens, topk, width)
-    if block_size:
-        routes = SortedRoutes(sorted_token_ids, sorted_weights, sorted_expert_ids, num_valid_ids)
-        each_route.zero_()  # only the sorted rows know which routes count
-    else:
-        zeroed = out if atomic else None
-        routes = sort_routes(topk_ids, topk_weights, experts, choice.block_size, expert_map=expert_map, zeroed=zeroed)
-    run_grouped_experts(x, stages, routes, choice.block_size, topk, function, choice[1:3], each_route)
-    if not atomic:
-        run_sum_routes(each_route, None if block_size else topk_ids, expert_map, experts, out)
+    function = activations.rebuild(activation, first, second, limit)
+    run_experts(x, stages, *routing, function, out, reduction="ordered" if overlaps else settled(reduction))
 
 
 def _check_sorting(sorting: Sequence[torch.Tensor], block_size: int | None, has_map: bool) -> None:

@@ -149,6 +149,20 @@ def launch_route(
     kernel[fly.cdiv(tokens, rows)](logits, bias, weights, ids, scale, router, rows)
 
 
+def _refuse_fused(call: fly.Call) -> str | None:
+    return None if 0 < call.tokens <= FUSED_TOKENS else f"every block would route more than {FUSED_TOKENS} tokens"
+
+
+@fly.autotune(
+    "flydsl::moe_route_sort",
+    stages={
+        "fused": [
+            fly.Variant("yes", True, refuse=_refuse_fused, fast_path="fused_route_sort"),
+            fly.Variant("no", False),
+        ]
+    },
+    key=lambda logits, *rest: {"tokens": len(logits)},
+)
 def launch_route_and_sort(
     logits: torch.Tensor,
     bias: torch.Tensor | None,
@@ -156,10 +170,12 @@ def launch_route_and_sort(
     scale: float,
     router: Router,
     block_size: int,
+    *,
+    fused: bool,
 ) -> None:
     """`out` is the weights, the ids and the four sorted tensors."""
     tokens, (weights, ids, *sorted_routes) = len(logits), out
-    if 0 < tokens <= FUSED_TOKENS:
+    if fused:
         threads, rows = (256, 1) if tokens == 1 else (32 * FUSED_TOKENS, FUSED_TOKENS)
         plan = Plan(router.experts, router.topk, block_size, threads, rows * router.topk, 1, 32)
         route_and_place.options(threads=threads)[max(plan.needs(tokens))](logits, bias, *out, scale, router, plan)

@@ -9,6 +9,9 @@ import torch
 import flydsl as fly
 from flydsl.kernels.preshuffled import Matrices
 
+FORMATS = {4: "mxfp4", 8: "fp8", 16: "bf16"}  # by the bits of a weight
+_TYPES = {torch.bfloat16: fly.bf16, torch.float8_e4m3fn: fly.f8e4m3fn, torch.float8_e4m3fnuz: fly.f8e4m3fnuz}
+
 
 class Stage(NamedTuple):
     """One of an expert's two products."""
@@ -17,6 +20,23 @@ class Stage(NamedTuple):
     weights: torch.Tensor
     scales: torch.Tensor | None
     bias: torch.Tensor | None
+
+
+def stages_of(
+    w1: torch.Tensor,
+    w2: torch.Tensor,
+    w1_scale: torch.Tensor | None,
+    w2_scale: torch.Tensor | None,
+    w1_bias: torch.Tensor | None = None,
+    w2_bias: torch.Tensor | None = None,
+    interleaved: bool = False,
+) -> tuple[Stage, Stage]:
+    """Of preshuffled weights. Bytes are MXFP4."""
+    dtype, experts, width, inner = _TYPES.get(w1.dtype, fly.f4e2m1), len(w1), w2.shape[1], w1.shape[1] // 2
+    return (
+        Stage(Matrices(dtype, experts, 2, inner, width, interleaved), w1, w1_scale, w1_bias),
+        Stage(Matrices(dtype, experts, 1, width, inner), w2, w2_scale, w2_bias),
+    )
 
 
 def local_expert(
@@ -34,7 +54,6 @@ def check_reduction(reduction: str) -> None:
         raise ValueError(f"reduction must be 'auto', 'ordered' or 'atomic', got {reduction!r}")
 
 
-def is_atomic(reduction: str, is_faster: bool) -> bool:
-    """Whether a token's routes are added to its output as they come, rather than in a fixed order."""
-    wanted = reduction == "atomic" or (reduction == "auto" and is_faster)
-    return wanted and not torch.are_deterministic_algorithms_enabled()
+def settled(reduction: str) -> str | None:
+    """The reduction that a call must have, if it is not free to take the faster."""
+    return "ordered" if torch.are_deterministic_algorithms_enabled() else None if reduction == "auto" else reduction

@@ -1,13 +1,15 @@
-"""How `fused_moe` runs a call: which kernels, with which tiles. The choices are those that were fastest on an H100."""
+"""The variants of `fused_moe`, the rules that admit them, and the choice for calls that no table serves."""
 
 from __future__ import annotations
 
-import functools
 import math
-from typing import Literal, NamedTuple
+from functools import cache, partial
+from typing import NamedTuple
 
 import flydsl as fly
-from flydsl.kernels.preshuffled import Matrices
+
+UNSORTED, GIVEN = 0, -1  # in place of a block size: no sort is needed, or the caller has sorted
+_ROUTE_BY_ROUTE = UNSORTED, 1  # as the direct kernels take them
 
 
 class Tiling(NamedTuple):
@@ -16,63 +18,181 @@ class Tiling(NamedTuple):
     columns: int
     depth: int
     stages: int
-    threads: int
+    waves: int
     blocks_per_sm: int | None = None
-    rows: int = 128  # at most: a tile's rows divide the sort's blocks
-    cache: Literal["default", "stream"] = "stream"
+
+    @property
+    def name(self) -> str:
+        return f"n{self.columns}k{self.depth}s{self.stages}w{self.waves}" + f"b{self.blocks_per_sm}" * bool(self[-1])
 
 
-class Choice(NamedTuple):
-    block_size: int  # of the sort; 0 for the direct kernels, which need none
-    gate_up: Tiling
-    down: Tiling
-    atomic: bool  # whether that is the faster way to sum a token's routes
+class Direct(NamedTuple):
+    """Of one stage of the direct kernels."""
+
+    warps: int  # of 32 threads: in a block of the first stage, or for each route in the second
+    blocks_per_sm: int | None = None
+
+    @property
+    def name(self) -> str:
+        return f"direct{self.warps}" + f"b{self.blocks_per_sm}" * bool(self.blocks_per_sm)
 
 
-# Block sizes of the sort, and for each the tilings of both stages. Between two of them, the larger one's serve.
-_MXFP4 = {
-    8: (Tiling(64, 256, 3, 128), Tiling(256, 128, 3, 128)),
-    16: (Tiling(64, 256, 2, 128), Tiling(256, 128, 3, 128)),
-    32: (Tiling(128, 128, 2, 128), Tiling(256, 128, 2, 128)),
-    64: (Tiling(128, 128, 3, 256), Tiling(128, 128, 2, 128)),
-    96: (Tiling(128, 128, 4, 256), Tiling(128, 128, 2, 128)),
-    128: (Tiling(128, 128, 4, 256, cache="default"), Tiling(128, 128, 2, 128, cache="default")),
-    160: (Tiling(128, 128, 3, 256, rows=160, cache="default"), Tiling(128, 128, 2, 256, 2, 160, "default")),
+_DIRECT = [Direct(8, 3), Direct(8, 2), Direct(16, 2), Direct(16, 1)], [Direct(1), Direct(2), Direct(4)]
+_NARROW = Tiling(32, 128, 2, 4), Tiling(32, 64, 2, 4)  # where no matrix unit takes the tokens' type, for MXFP4 and bf16
+
+# For each block size of the sort, the tilings of both stages. Between two sizes, the larger one's serve.
+_USUAL = {
+    "mxfp4": {
+        8: (Tiling(64, 256, 3, 4), Tiling(256, 128, 3, 4)),
+        16: (Tiling(64, 256, 2, 4), Tiling(256, 128, 3, 4)),
+        32: (Tiling(128, 128, 2, 4), Tiling(256, 128, 2, 4)),
+        64: (Tiling(128, 128, 3, 8), Tiling(128, 128, 2, 4)),
+        96: (Tiling(128, 128, 4, 8), Tiling(128, 128, 2, 4)),
+        128: (Tiling(128, 128, 4, 8), Tiling(128, 128, 2, 4)),
+        160: (Tiling(128, 128, 3, 8), Tiling(128, 128, 2, 8, 2)),
+    },
+    "fp8": {
+        8: (Tiling(128, 128, 3, 8), Tiling(128, 128, 4, 4)),
+        16: (Tiling(128, 128, 3, 8), Tiling(128, 128, 4, 4)),
+        32: (Tiling(128, 128, 2, 8), Tiling(128, 128, 4, 4)),
+        48: (Tiling(128, 128, 3, 8), Tiling(128, 128, 3, 4)),
+        64: (Tiling(128, 128, 2, 8, 2), Tiling(128, 128, 3, 4)),
+    },
+    "bf16": {
+        **dict.fromkeys((8, 16, 32, 64), (Tiling(64, 64, 4, 4), Tiling(128, 64, 4, 4))),
+        128: (Tiling(128, 64, 4, 8), Tiling(128, 64, 3, 8)),
+    },
 }
-# The first stage is 128 wide, so that it can quantise its own result.
-_FP8 = {
-    8: (Tiling(128, 128, 3, 256), Tiling(64, 256, 3, 128)),
-    16: (Tiling(128, 128, 3, 256), Tiling(128, 128, 4, 128)),
-    32: (Tiling(128, 128, 2, 256), Tiling(128, 128, 4, 128)),
-    48: (Tiling(128, 128, 3, 256), Tiling(128, 128, 3, 128)),
-    64: (Tiling(128, 128, 2, 256, 2, 64, "default"), Tiling(128, 128, 3, 128, rows=64, cache="default")),
-}
-_BF16 = {
-    **{size: (Tiling(64, 64, 4, 128), Tiling(128, 64, 4, 128)) for size in (8, 16, 32, 64)},
-    128: (Tiling(128, 64, 4, 256, cache="default"), Tiling(128, 64, 3, 256, cache="default")),
-}
+_OTHERS = (
+    [*_NARROW, Tiling(32, 512, 3, 4), Tiling(32, 256, 4, 4), Tiling(128, 128, 6, 8), Tiling(64, 128, 3, 4)],
+    [*_NARROW, Tiling(64, 256, 3, 4), Tiling(64, 128, 4, 4), Tiling(256, 128, 3, 8), Tiling(256, 64, 3, 8)],
+)
+_BLOCK_SIZES = 1, 8, 16, 24, 32, 48, 64, 96, 128, 160
 _TILE_COST = 48  # what a tile costs besides its rows, in rows
+_MAX_SUMS = 160  # in one thread's registers
 
 
-@functools.lru_cache(maxsize=4096)
-def choose(tokens: int, topk: int, first: Matrices, target: str, block_size: int | None = None) -> Choice:
-    """`block_size` is that of routing which is already sorted."""
-    table = {4: _MXFP4, 8: _FP8, 16: _BF16}[first.dtype.bits]
-    if target != "sm_90":  # whose matrix units alone read large tiles straight from shared memory
-        table = {n: (_portable(a, target), _portable(b, target)) for n, (a, b) in table.items() if n <= 64}
-    mean = tokens * topk / first.experts
-    most = mean + 1.5 * mean**0.5  # routes that few experts exceed
-    size = block_size or min(table, key=lambda size: math.ceil(most / size) * (size + _TILE_COST))
-    gate_up, down = table[min((each for each in table if each >= size), default=max(table))]
-    if first.rows % down.depth:
-        down = down._replace(depth=min(down.depth, 128))
-    fits_registers = first.depth <= 4096 and topk * first.rows <= 8192
-    if first.dtype is fly.f4e2m1 and not block_size and mean < 0.1 and fits_registers:  # few routes share an expert
-        return Choice(0, gate_up, down, atomic=False)
-    return Choice(size, gate_up, down, atomic=first.dtype is fly.f4e2m1 or tokens > 64)
+def routes_per_expert(tokens: int, topk: int, experts: int) -> float:
+    """A count that few experts exceed, if the routing is even."""
+    mean = tokens * topk / experts
+    return mean + 1.5 * math.sqrt(mean)
 
 
-def _portable(tiling: Tiling, target: str) -> Tiling:
-    """The same number of waves, and no limit on registers."""
-    threads = min(2 * tiling.threads, 512) if target.startswith("gfx") else tiling.threads
-    return tiling._replace(threads=threads, blocks_per_sm=None, rows=64)
+def _tallest(weights: str, target: str) -> int:
+    """Only sm_90's matrix units read large tiles straight from shared memory."""
+    return max(_USUAL[weights]) if target == "sm_90" else 16 if target == "sm_70" else 64
+
+
+@cache
+def tile_rows(block_size: int, weights: str, target: str) -> int:
+    return max(size for size in range(1, _tallest(weights, target) + 1) if block_size % size == 0)
+
+
+def threads(tiling: Tiling, target: str) -> int:
+    return tiling.waves * (64 if target.startswith("gfx") else 32)
+
+
+def _cost(size: int, call: fly.Call) -> int:
+    return math.ceil(routes_per_expert(call.tokens, call.topk, call.experts) / size) * (size + _TILE_COST)
+
+
+def _usual_size(call: fly.Call) -> int:
+    sizes = (size for size in _USUAL[call.weights] if size <= _tallest(call.weights, call.target))
+    return min(sizes, key=lambda size: _cost(size, call))
+
+
+def _is_scalar(call: fly.Call) -> bool:
+    return bool(call.target == "sm_70" and call.dtype == "bfloat16" and call.weights != "fp8")
+
+
+def _refuse_sort(size: int, call: fly.Call) -> str | None:
+    if (size == GIVEN) != hasattr(call, "block"):
+        return f"the routes are {'not ' * (size == GIVEN)}already sorted"
+    if size == GIVEN:
+        return None
+    if size in _ROUTE_BY_ROUTE:
+        if call.weights != "mxfp4":
+            return "it takes only MXFP4"
+        if call.width > 8192 or call.topk * call.inner > 8192 or call.topk > 32:
+            return "a block's weights would not fit its registers"
+        if _is_scalar(call):
+            return f"the matrix units of {call.target} do not take {call.dtype}"
+        return "too many routes would read an expert again" if 2 * call.tokens * call.topk > call.experts else None
+    if size > _tallest(call.weights, call.target):
+        return f"tiles of {call.weights} on {call.target} have at most {_tallest(call.weights, call.target)} rows"
+    usual = _usual_size(call)
+    suits = usual <= 2 * size and _cost(size, call) <= 1.2 * _cost(usual, call)
+    is_close = size < usual <= 2 * size and call.tokens * call.topk <= 1.25 * size * call.experts
+    return (
+        None if suits or is_close else f"its blocks are too {'small' if size < usual else 'large'} for this many tokens"
+    )
+
+
+def _rows(call: fly.Call) -> int:
+    return tile_rows(call.block if call.sort == GIVEN else call.sort, call.weights, call.target)
+
+
+def _refuse_direct(direct: Direct, stage: int, call: fly.Call) -> str | None:
+    if call.sort not in _ROUTE_BY_ROUTE:
+        return "the direct kernels go with sort=none or 1"
+    if stage == 1:
+        is_useful = direct.warps == 1 or (direct.warps * call.topk <= 32 and call.inner >= 128 * direct.warps)
+        return None if is_useful else "its blocks would have too many threads"
+    # A thread has 2048 / warps / blocks_per_sm registers, and needs width / warps / 8 of them for weights.
+    room = 2048 / (direct.blocks_per_sm or 1) - call.width / 8
+    return None if room >= 24 * direct.warps else "a block's weights would not fit its registers"
+
+
+def _refuse_tiling(tiling: Tiling, stage: int, call: fly.Call) -> str | None:
+    if call.sort in _ROUTE_BY_ROUTE:
+        return "it needs the routes sorted into blocks"
+    if _is_scalar(call) != (tiling in _NARROW):
+        return f"the matrix units of {call.target} {'do not ' * _is_scalar(call)}take these types"
+    if (tiling.depth == 64) != (call.weights == "bf16"):
+        return f"its depth does not suit {call.weights}"
+    if tiling.depth > 128 and (call.width, call.inner)[stage] % tiling.depth:
+        return "its depth does not divide the weights'"
+    if call.weights == "fp8" and stage == 0 and tiling.columns != 128:
+        return "to quantise its own result, the first stage of FP8 is 128 wide"
+    if tiling.blocks_per_sm and (call.target != "sm_90" or _rows(call) < 64):
+        return "its limit on registers is for tall tiles on sm_90"
+    if (2 - stage) * _rows(call) * tiling.columns > _MAX_SUMS * threads(tiling, call.target):
+        return "its sums would not fit the registers"
+    return "it is too narrow for so many rows" if tiling.columns < min(2 * _rows(call), 64) else None
+
+
+def _variants(stage: int) -> list[fly.Variant]:
+    usual = [pair[stage] for table in _USUAL.values() for pair in table.values()]
+    tilings = dict.fromkeys([*usual, *(each._replace(blocks_per_sm=None) for each in usual), *_OTHERS[stage]])
+    return [
+        *(
+            fly.Variant(d.name, d, refuse=partial(_refuse_direct, d, stage), fast_path="direct_experts")
+            for d in _DIRECT[stage]
+        ),
+        *(fly.Variant(t.name, t, refuse=partial(_refuse_tiling, t, stage)) for t in tilings),
+    ]
+
+
+STAGES = {
+    "sort": [
+        fly.Variant("none", UNSORTED, refuse=partial(_refuse_sort, UNSORTED), fast_path="direct_order"),
+        *(fly.Variant(str(size), size, refuse=partial(_refuse_sort, size)) for size in _BLOCK_SIZES),
+        fly.Variant("given", GIVEN, refuse=partial(_refuse_sort, GIVEN)),
+    ],
+    "gate_up": _variants(0),
+    "down": _variants(1),
+    "reduction": [fly.Variant("ordered", False), fly.Variant("atomic", True, fast_path="atomic_reduction")],
+}
+
+
+def heuristic(stage: str, call: fly.Call) -> str | None:
+    if stage == "sort":
+        is_sparse = call.tokens * call.topk < 0.1 * call.experts  # few routes share an expert
+        return "none" if is_sparse and not _refuse_sort(UNSORTED, call) else str(_usual_size(call))
+    if call.sort in _ROUTE_BY_ROUTE:
+        return None
+    if stage == "reduction":
+        return "atomic" if call.weights == "mxfp4" or call.tokens > 64 else "ordered"
+    table = _USUAL[call.weights]
+    tiling = table[min(size for size in table if size >= _rows(call))][stage == "down"]
+    return (tiling if call.target == "sm_90" else tiling._replace(blocks_per_sm=None)).name

@@ -17,6 +17,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from flydsl import dtypes
+from flydsl.dtypes import DType
 from flydsl.ir import Op
 from flydsl.layouts import Factor, Factors, Layout, canonical, divide, extent
 from flydsl.lowering.access_layouts import prime_factors
@@ -71,6 +72,19 @@ def scale_groups(op: Op) -> dict[int, int]:
     """For each operand with a scale, how many elements share one."""
     depth = op.operands[0].shape[-1]
     return {side: depth // scale.shape[-1] for side, scale in zip(op.attrs["scaled"], op.operands[3:])}
+
+
+def compute_type(op: Op, target: Target) -> DType:
+    """The narrowest type of the target's matrix units in which the products are exact.
+
+    f16 lacks the range for scaled MXFP4. So an f16 operand beside it is multiplied as two bf16 that add up to it.
+    """
+    available, types = {i.dtype for i in target.matrix_instructions}, {x.dtype for x in op.operands[:2]}
+    scales = {(op.operands[side].dtype, scale.dtype) for side, scale in zip(op.attrs["scaled"], op.operands[3:])}
+    if types == {dtypes.f4e2m1, dtypes.f16} and scales == {(dtypes.f4e2m1, dtypes.e8m0)} and dtypes.bf16 in available:
+        return dtypes.bf16
+    options = (t for t in (op.attrs["compute"], dtypes.f16, dtypes.f32) if t in available)
+    return next(t for t in options if all(dtypes.holds_exactly(t, each) for each in types))
 
 
 def scaled_while_decoded(op: Op) -> list[int]:
@@ -159,8 +173,12 @@ def plan_dot(op: Op, target: Target, threads: int, given_step: Factors = ()) -> 
     b_columns, c_columns = (_cover([*used, *column_waves], columns) for used in (b_used, c_used))
     stretch = extent([*span, *split])
     steps = -(-depth // stretch)
-    can_fold = not (summed or given_step) and extent(span) == extent(step)
-    halves = 2 if can_fold and 2 * steps <= extent(b_idle) and run >= 2 * max(instruction.run, FP4_WORD) else 1
+    can_fold = not (given_step or (summed and 1 in groups)) and extent(span) == extent(step)
+    halves = (
+        2
+        if can_fold and not summed and 2 * steps <= extent(b_idle) and run >= 2 * max(instruction.run, FP4_WORD)
+        else 1
+    )
     folds = halves * _power_of_two(steps) if can_fold else 1
     b_halves, b_steps = _divide(_divide(b_idle, folds)[0], halves)
     depths = (

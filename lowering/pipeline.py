@@ -9,7 +9,7 @@ from mlir import ir
 from flydsl.errors import CompileError
 from flydsl.ir import Op, Program, Slot
 from flydsl.lowering.arranging import arrange
-from flydsl.lowering.dot_layouts import Plan, plan_dot
+from flydsl.lowering.dot_layouts import Plan, compute_type, plan_dot
 from flydsl.lowering.emit.builder import Builder, new_context
 from flydsl.lowering.emit.context import Context
 from flydsl.lowering.emit.kernel import KernelEmitter
@@ -57,6 +57,7 @@ def lower(program: Program, target: Target) -> ThreadProgram:
 
 def _dot_planner(target: Target, threads: int, blocks: int, rings: Sequence[Ring]) -> Callable[[Op], Plan]:
     def plan(op: Op) -> Plan:
+        op.attrs["compute"] = compute_type(op, target)
         own = (
             rings
             and target.reads_staged_operands

@@ -53,11 +53,14 @@ class Kernel:
         self._specialisations: dict[Hashable, _Specialisation] = {}
         self._fast_paths: dict[Hashable, FastPath] = {}
         self._variants: dict[Options, Kernel] = {options: self}
+        self._asked: dict[Hashable, Kernel] = {}  # the same, by the arguments of `options`, which is called often
         self._launch: Launch = binder(self._name, self._signature, self._launch_slowly)
         self._lock = threading.RLock()
 
     def options(self, **changes: Any) -> Kernel:
         """The same kernel with other values for `fly.kernel`'s options."""
+        if found := self._asked.get(key := (*changes.items(), *map(type, changes.values()))):
+            return found
         if unknown := changes.keys() - {option.name for option in dataclasses.fields(Options)}:
             raise TypeError(
                 f"a kernel has no option {unknown.pop()!r}: it has threads, blocks_per_sm and dependent_launch"
@@ -65,7 +68,7 @@ class Kernel:
         options = dataclasses.replace(self._options, **changes)
         if options not in self._variants:
             self._variants[options] = Kernel(self._source, options)
-        return self._variants[options]
+        return self._asked.setdefault(key, self._variants[options])
 
     def __getitem__(self, grid: Any) -> Launch:
         if notes := rehearsal.current.get():
@@ -132,6 +135,12 @@ class Kernel:
             found.loaded = known.loaded
         return found
 
+    def _specialise_for(self, args: Any, kwargs: Mapping[str, Any], target: Target) -> _Specialisation:
+        bound = self._signature.bind(*args, **kwargs)
+        bound.apply_defaults()
+        with self._lock:
+            return self._specialise(checks.classify(self._roles, bound.arguments), target)
+
     def _novelty(self, kinds: Mapping[str, Kind], target: Target) -> str:
         earlier = [known.kinds for known in self._specialisations.values() if known.compiled.target == target.name]
         changes = [[name for name, kind in kinds.items() if kind != other[name]] for other in earlier]
@@ -184,14 +193,10 @@ def compile(kernel: Kernel, /, *args: Any, **kwargs: Any) -> CompiledKernel:
     if not isinstance(kernel, Kernel):
         raise TypeError(f"fly.compile takes a @fly.kernel function, got {kernel!r}")
     name = kwargs.pop("target", None)
-    bound = kernel._signature.bind(*args, **kwargs)
-    bound.apply_defaults()
-    kinds = checks.classify(kernel._roles, bound.arguments)
-    gpus = [value.device for value in bound.arguments.values() if isinstance(value, torch.Tensor) and value.is_cuda]
+    gpus = [value.device for value in (*args, *kwargs.values()) if isinstance(value, torch.Tensor) and value.is_cuda]
     target = open_device(next(iter(gpus), torch.device("cpu"))).target() if name is None else target_named(name)
     try:
-        with kernel._lock:
-            compiled = kernel._specialise(kinds, target).compiled
+        compiled = kernel._specialise_for(args, kwargs, target).compiled
         compiled.mlir  # noqa: B018  (the remaining mistakes show while lowering)
     except CompileError as error:
         raise error.with_traceback(None) from None

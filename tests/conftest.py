@@ -10,7 +10,9 @@ import torch
 from flydsl.runtime import rehearsal
 from flydsl.runtime.kernel import Kernel
 
-EMULATED = ["sm_90", "gfx950"]
+# FLYDSL_TEST_TARGETS="sm_70 gfx942" runs everything on other targets, and on a GPU as code for those that it can run.
+EMULATED = os.environ.get("FLYDSL_TEST_TARGETS", "sm_90 gfx950").split()
+ON_GPU = [f"gpu:{name}" for name in EMULATED] if "FLYDSL_TEST_TARGETS" in os.environ else ["gpu"]
 
 
 def pytest_collection_modifyitems(items):
@@ -80,12 +82,14 @@ def _on_gpu(name):
     return pytest.param(name, marks=pytest.mark.gpu)
 
 
-@pytest.fixture(params=[*EMULATED, _on_gpu("gpu")])
+@pytest.fixture(params=[*EMULATED, *map(_on_gpu, ON_GPU)])
 def device(request, monkeypatch):
     return _open(request.param, monkeypatch)
 
 
-@pytest.fixture(params=["sm_80", "gfx942", *EMULATED, _on_gpu("gpu"), _on_gpu("gpu:sm_80")])
+@pytest.fixture(
+    params=["sm_70", "sm_80", "sm_90", "gfx942", "gfx950", *map(_on_gpu, ("gpu", "gpu:sm_70", "gpu:sm_80"))]
+)
 def any_device(request, monkeypatch):
     """For what differs between one vendor's targets."""
     return _open(request.param, monkeypatch)

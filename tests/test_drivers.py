@@ -125,8 +125,9 @@ def test_hip_launches_on_the_tensors_gpu_and_its_stream(mock_hip, current):
 
 
 def test_each_gpu_gets_the_newest_target_that_it_runs(mock_cuda, monkeypatch):
-    assert [Gpu(cuda.CudaDriver(index)).target().name for index in (1, 2, 3)] == ["sm_90", "sm_80", "sm_90"]
-    with pytest.raises(fly.ToolchainError, match="this GPU is a sm_75"):
+    assert [Gpu(cuda.CudaDriver(index)).target().name for index in (1, 2, 3, 4)] == ["sm_90", "sm_80", "sm_90", "sm_70"]
+    assert ["wgmma" in Gpu(cuda.CudaDriver(index)).target().features for index in (1, 3)] == [True, False]
+    with pytest.raises(fly.ToolchainError, match="this GPU is a sm_61"):
         Gpu(cuda.CudaDriver(0)).target()
     monkeypatch.setenv("FLYDSL_TARGET", "sm_80")
     assert Gpu(cuda.CudaDriver(1)).target().name == "sm_80"

@@ -28,7 +28,21 @@ def shipped(target):
     sorting = meta(i32, 512), meta(f32, 512), meta(i32, 16), meta(i32, 2)
     calls = [
         (route_sort, meta(f32, 1, 896), meta(bf16, 896), weights, ids, *sorting, x),
-        (gate_up, x, ids, None, *W1, None, hidden, None, Matrices(fly.f4e2m1, 896, 2, 384, 3584), SiTU(), None),
+        (
+            gate_up,
+            x,
+            ids,
+            None,
+            None,
+            None,
+            *W1,
+            None,
+            hidden,
+            None,
+            Matrices(fly.f4e2m1, 896, 2, 384, 3584),
+            SiTU(),
+            None,
+        ),
         (down, hidden, ids, None, weights, *W2, None, x, Matrices(fly.f4e2m1, 896, 1, 3584, 384), None, 16, False),
     ]
     return [fly.compile(*call, target=target) for call in calls]
@@ -90,7 +104,16 @@ def test_grouped_experts_use_the_matrix_units_and_no_scratch(target, dtype, inst
 
 
 def test_mxfp8_by_mxfp4_takes_gfx950s_scaled_instruction():
-    inputs = meta(torch.bfloat16, 1, 3584), meta(torch.int32, 1, 16), None, *W1, None, meta(torch.float32, 1, 16, 384)
+    inputs = (
+        meta(torch.bfloat16, 1, 3584),
+        meta(torch.int32, 1, 16),
+        None,
+        None,
+        None,
+        *W1,
+        None,
+        meta(torch.float32, 1, 16, 384),
+    )
     constants = Matrices(fly.f4e2m1, 896, 2, 384, 3584, True), SiTU(), fly.f8e4m3fn
     asm = fly.compile(gate_up, *inputs, None, *constants, target="gfx950").asm
     assert "v_mfma_scale_f32_16x16x128_f8f6f4" in asm and "scratch_" not in asm

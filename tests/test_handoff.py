@@ -9,8 +9,7 @@ from torch.profiler import ProfilerActivity, profile
 import flydsl as fly
 from flydsl import kernels
 from flydsl.kernels.direct_experts import run_direct_experts
-from flydsl.kernels.preshuffled import Matrices
-from flydsl.kernels.stages import Stage
+from flydsl.kernels.stages import stages_of
 
 E, K, D, INNER = 896, 16, 3584, 384
 FP4, E8M0 = torch.float4_e2m1fn_x2, torch.float8_e8m0fnu
@@ -120,12 +119,7 @@ def test_the_a8w4_mode(any_device, monkeypatch):
 
 def small_experts(x, ids, weights, plain, device):
     out = poisoned(x.shape, torch.bfloat16, device)
-    w1, w2, w1_scale, w2_scale = typed(*(part.to(device) for part in preshuffled(plain)))
-    experts, width, inner = len(w2), x.shape[1], w1.shape[1] // 2
-    stages = (
-        Stage(Matrices(fly.f4e2m1, experts, 2, inner, width), w1, w1_scale, None),
-        Stage(Matrices(fly.f4e2m1, experts, 1, width, inner), w2, w2_scale, None),
-    )
+    stages = stages_of(*typed(*(part.to(device) for part in preshuffled(plain))))
     run_direct_experts(x.to(device), stages, ids.to(device), weights.to(device), kernels.SiTU(), out)
     return out.cpu()
 

@@ -129,6 +129,41 @@ def test_out_may_be_x_and_the_fixed_order_gives_the_same_bits(device, tokens):
     assert torch.equal(fused_moe(x, experts, *routes, activation="silu", out=x, reduction="atomic"), expected)
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_direct_order_gives_the_sorted_paths_bits(device, dtype, monkeypatch):
+    weights, x = checkpoint("mxfp4", 256, 128, 64), torch.randn(2, 128).to(dtype) * 20
+    (route_weights, ids), experts = routing(2, 256, 6), prepared(weights, device)
+    ids[1, 3], ids[0, 0] = ids[0, 2], -1
+    arguments = experts, weights, x, route_weights, ids, SiLU(10), functools.partial(reference.silu, limit=10)
+    direct = check(*arguments, reduction="ordered")
+    monkeypatch.setenv("FLYDSL_DISABLE", "direct_order")
+    assert torch.equal(check(*arguments, reduction="ordered"), direct)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_direct_order_keeps_those_bits_under_graph_replay(dtype, monkeypatch):
+    with torch.device("cuda"):
+        experts, x, routes = (
+            prepare_experts(**checkpoint("mxfp4", 256, 4096, 512)),
+            torch.randn(1, 4096).to(dtype),
+            routing(1, 256, 6),
+        )
+        outs, sorts, graph = [], [], torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            for disabled in ("", "direct_order"):
+                monkeypatch.setenv("FLYDSL_DISABLE", disabled)
+                outs.append(fused_moe(x, experts, *routes, activation=SiLU(10)))
+                sorts.append(fly.explain(fused_moe, x, experts, *routes, activation=SiLU(10))[0].variants["sort"])
+        assert sorts == ["none", "1"]
+        for _ in range(65):
+            before = outs[0].clone()
+            for held, new in zip((x, *routes), (torch.randn(1, 4096), *routing(1, 256, 6))):
+                held.copy_(new)
+            graph.replay()
+            assert torch.equal(*outs) and not torch.equal(outs[0], before)
+
+
 def test_no_tokens(device):
     x, routes = torch.empty(0, 256, device=device).bfloat16(), [part.to(device) for part in routing(0)]
     assert fused_moe(x, prepared(checkpoint("bf16"), device), *routes, activation="silu").shape == (0, 256)

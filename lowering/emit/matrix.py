@@ -38,6 +38,13 @@ def as_operand(context: Context, elements: Sequence[Any], dtype: DType, compute:
     return list(elements) if compute is dtypes.f32 else context.scalars.pack(elements, compute)
 
 
+def _in_two_parts(context: Context, elements: Sequence[Any]) -> list[Reg]:
+    """The top eight bits of each f16's significand, and then the rest of each."""
+    values = [widen(context, element, dtypes.f16) for element in elements]
+    highs = [(value.bitcast("i32") & 0xFFFF0000).bitcast("f32") for value in values]
+    return [*highs, *(value.compare("eq", high).select(0, value - high) for value, high in zip(values, highs))]
+
+
 def as_scale(context: Context, element: Element, dtype: DType) -> Reg:
     return element if isinstance(element, Reg) else widen(context, element, dtype)
 
@@ -100,6 +107,8 @@ class _Product:
             if any(self.decodes):
                 order = context.primitives.fp4_order
                 elements = [elements[first + index] for first in range(0, length, FP4_WORD) for index in order]
+            if (dtype, compute) == (dtypes.f16, dtypes.bf16):
+                elements, dtype = _in_two_parts(context, elements), dtypes.f32
             regs = as_operand(context, elements, dtype, compute)
         self.known[key] = regs
         return regs
@@ -141,7 +150,9 @@ class _Product:
             types = {name: dtype.name for name, dtype in zip("ab", self.dtypes)}
             return self.context.builder.effect(instruction.name, [*a[0], *b, *factors, *sums], ["f32"] * 4, **types)
         width = instruction.run * instruction.dtype.bits // 32
-        for first in range(0, len(b), width):
+        length = max(len(a[0]), len(b))  # an operand in two parts meets the other twice
+        a, b = [row * (length // len(row)) for row in a], b * (length // len(b))
+        for first in range(0, length, width):
             operands = [*(row[first + word] for word in range(width) for row in a), *b[first : first + width], *sums]
             sums = self.context.builder.effect(instruction.name, operands, ["f32"] * len(sums))
         return sums
@@ -156,15 +167,16 @@ class _Product:
         """Adds a finished chain to the total."""
         context, plan = self.context, self.plan
         fold_register, *batch, row, column = place
-        if plan.fold:
-            held = Layout((plan.fold,)).coordinate(0, context.thread, fold_register)
-            useful = context.scalars.equal(held, Affine(step % extent(plan.fold)))
-            return (
-                total if useful.constant == 0 else useful.select(value if total.constant == 0 else total + value, total)
+        factors = [
+            as_scale(
+                context, self._scale(side, (*batch, (row, column)[side]), step * plan.run), self.scale_dtypes[side]
             )
-        factors = []
-        for side, scale in plan.scales.items():
-            if not scale.on_operand:
-                element = self._scale(side, (*batch, (row, column)[side]), step * plan.run)
-                factors.append(as_scale(context, element, self.scale_dtypes[side]))
-        return add_scaled(total, value, factors)
+            for side, scale in plan.scales.items()
+            if not scale.on_operand
+        ]
+        held = Layout((plan.fold,)).coordinate(0, context.thread, fold_register)
+        useful = context.scalars.equal(held, Affine(step % extent(plan.fold)))
+        if useful.constant == 0:
+            return total
+        added = add_scaled(total, value, factors) if factors else value if total.constant == 0 else total + value
+        return useful.select(added, total)

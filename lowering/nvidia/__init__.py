@@ -13,6 +13,15 @@ def _mma(dtype: DType) -> MatrixInstruction:
     return MatrixInstruction(f"nv.mma.m16n8k16.{dtype}", dtype, 4, (member,), rows, (group,), rows, (Factor(2), member))
 
 
+def _quad_pair_mma() -> MatrixInstruction:
+    """Lanes 4p to 4p + 3 and the four 16 above them make one 8 by 8 product. The four such are laid two by two."""
+    member, half, down, across = Factor(4, 1), Factor(2, 16), Factor(2, 4), Factor(2, 8)
+    rows, columns = (Factor(2, 1), Factor(2), half, down), (Factor(2), Factor(2, 2), Factor(2), across)
+    return MatrixInstruction(
+        "nv.mma.m8n8k4.f16", f16, 4, (), (member, half, down), (member, half, across), rows, columns
+    )
+
+
 def _target(generation: int, shared_kib: int, *features: str) -> Target:
     return Target(
         name=f"sm_{generation}",
@@ -24,10 +33,10 @@ def _target(generation: int, shared_kib: int, *features: str) -> Target:
         shared_bytes=shared_kib << 10,
         max_grid=((1 << 31) - 1, 65535, 65535),
         max_grid_threads=1 << 63,
-        matrix_instructions=(_mma(bf16), _mma(f16), scalar_fma(32)),
+        matrix_instructions=(*((_mma(bf16), _mma(f16)) if generation >= 80 else (_quad_pair_mma(),)), scalar_fma(32)),
         features=frozenset(features),
         exclusive=frozenset({"wgmma"}),
-        reads_staged_operands=True,
+        reads_staged_operands=generation >= 80,
     )
 
 
@@ -37,6 +46,7 @@ def processor(target: Target) -> str:
 
 
 TARGETS = (
+    _target(70, 96),
     _target(80, 163, "async_copy"),
     _target(90, 227, "async_copy", "dependent_launch", "tma", "vector_atomics", "wgmma"),
 )

@@ -109,6 +109,14 @@ def _mma(op: Primitive) -> list[Any]:
     return members(intrinsic(name, [*pairs, *op.operands[6:]], llvm.StructType.get_literal(op.types)), op.types)
 
 
+def _quad_pair_mma(op: Primitive) -> list[Any]:
+    """The primitive lists its sums row by row. The instruction takes both rows' first two before their last two."""
+    pairs, order = [vector([word], "vector<2xf16>") for word in op.operands[:4]], (0, 1, 4, 5, 2, 3, 6, 7)
+    operands, result = [*pairs, *(op.operands[4 + index] for index in order)], llvm.StructType.get_literal(op.types)
+    sums = members(intrinsic("llvm.nvvm.mma.m8n8k4.row.col.f32.f32", operands, result), op.types)
+    return [sums[index] for index in order]
+
+
 def _load_matrices(op: Primitive) -> list[Any]:
     name = f"llvm.nvvm.ldmatrix.sync.aligned.m8n8.x{len(op.types)}{'.trans' * op.attrs['transposed']}.b16"
     return members(intrinsic(name, [op.address()], llvm.StructType.get_literal(op.types)), op.types)
@@ -160,6 +168,7 @@ EXPANSIONS: dict[str, Expansion] = {
     ),
     "nv.ldmatrix": _load_matrices,
     "nv.mul.bf16x2": _multiply_pairs,
+    "nv.mma.m8n8k4.f16": _quad_pair_mma,
     "nv.mma.m16n8k16.bf16": _mma,
     "nv.mma.m16n8k16.f16": _mma,
 }

@@ -25,7 +25,9 @@ class Primitives:
         return word.call("nv.shfl", distance, mode="bfly")
 
     def reduce_wave(self, kind: str, word: Reg, signed: bool) -> Reg | None:
-        return None if kind == "mul" else word.call("nv.redux", kind=kind if signed or kind == "add" else f"u{kind}")
+        if kind == "mul" or self._target.generation < 80:
+            return None
+        return word.call("nv.redux", kind=kind if signed or kind == "add" else f"u{kind}")
 
     def narrow_to_fp8(self, low: Reg, high: Reg, dtype: DType) -> Reg | None:
         name = {dtypes.f8e4m3fn: "e4m3", dtypes.f8e5m2: "e5m2"}.get(dtype)

@@ -51,6 +51,24 @@ def _load_matrices(op: Instruction, *words: Lanes) -> list[Lanes]:
     return list(matrices.view(np.uint32).reshape(-1, 4, 32).swapaxes(0, 1)[: len(op.results)])
 
 
+_QUAD_PAIR = MatrixModel(
+    "f16",
+    wave=8,
+    m=8,
+    n=8,
+    k=4,
+    a=lambda lane, i: (lane, i),
+    b=lambda lane, i: (i, lane),
+    c=lambda lane, i: ((lane & 5) + 2 * (i >> 2), (lane & 2) + (i & 1) + 2 * (i & 2)),
+)
+
+
+def _quad_pair_mma(op: Instruction, *registers: Lanes) -> list[Lanes]:
+    """From "Matrix Fragments for mma.m8n8k4 with .f16 floating point type": four products, each by eight lanes."""
+    results = _QUAD_PAIR(op, *(x.reshape(-1, 2, 4, 4).swapaxes(1, 2).reshape(-1, 8) for x in registers))
+    return [x.reshape(-1, 4, 2, 4).swapaxes(1, 2).reshape(-1, 32) for x in results]
+
+
 def _mma(dtype: str) -> MatrixModel:
     """From "Matrix Fragments for mma.m16n8k16 with floating point type". A lane's group is lane >> 2."""
     return MatrixModel(
@@ -69,6 +87,7 @@ MODELS: dict[str, Model] = {"nv.lop3": _lop3, "nv.cvt.satfinite": _to_fp8_pair, 
 WAVE_MODELS: dict[str, Model] = {
     "nv.shfl": _shuffle,
     "nv.redux": _redux,
+    "nv.mma.m8n8k4.f16": _quad_pair_mma,
     "nv.ldmatrix": _load_matrices,
     **{f"nv.mma.m16n8k16.{dtype}": _mma(dtype) for dtype in ("f16", "bf16")},
 }

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import inspect
+import itertools
 import math
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -47,7 +49,7 @@ class Decision:
 
 @dataclass(eq=False)
 class Tuned:
-    """What `fly.autotune` returns. Call it like the function, less the stages, or name a stage's variant to force it."""
+    """What `fly.autotune` returns. Call it like the function, less the stages, unless to force a variant."""
 
     name: str
     function: Callable[..., None]
@@ -113,8 +115,13 @@ class Tuned:
 
     def fallback(self, admission: Admission) -> Names:
         """What a call gets when no table serves it."""
-        for names in admission.completions({}, self.heuristic):
-            return names
+        usual = dataclasses.replace(admission, disabled=()).completions({}, self.heuristic)
+        for names in [
+            *map(admission.rolled_back, itertools.islice(usual, 1)),
+            *itertools.islice(admission.completions({}, self.heuristic), 1),
+        ]:
+            if not admission.first_refusal(names):
+                return names
         earlier: Names = {}
         for stage, variants in self.stages.items():
             reasons = {name: admission.refusal(stage, name, earlier) for name in variants}
@@ -130,7 +137,7 @@ class Tuned:
                 raise ValueError(f"{self.name}: {stage} must be one of {', '.join(self.stages[stage])}, got {name!r}")
         admission, skipped = Admission(self.stages, key, settings.disabled(), pinned), []
         for row in _nearest_first([] if "tuning_tables" in admission.disabled else self.rows(), device, key):
-            names = {**row.variants, **dict(pinned)}
+            names = admission.rolled_back({**row.variants, **dict(pinned)})
             if not (reason := admission.first_refusal(names)):
                 names, source = {stage: names[stage] for stage in self.stages}, _describe(row, device, key)
                 break

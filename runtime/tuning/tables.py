@@ -97,8 +97,8 @@ def _names(cells: list[str]) -> list[str]:
     return [re.sub(r"[\s-]+", "_", cell.strip().lower()) for cell in cells]
 
 
-def read_sheet(path: Path, required: Collection[str]) -> Sheet:
-    """Raises ValueError if the file as a whole cannot be read."""
+def read_sheet(path: Path, *kinds: Collection[str]) -> Sheet:
+    """Each kind is the columns that a file of that kind needs. Raises ValueError if the whole cannot be read."""
     try:
         with open(path, "rb") as file:
             data = b"" if (size := os.fstat(file.fileno()).st_size) > MAX_BYTES else file.read(MAX_BYTES + 1)
@@ -113,7 +113,8 @@ def read_sheet(path: Path, required: Collection[str]) -> Sheet:
         raise ValueError(f"{path}:{line}:1: is not UTF-8 text: save it as 'CSV UTF-8'") from None
     top = text[: 1 << 16].splitlines()[:_TITLE_LINES]
     options = [(set(_names(line.replace('"', "").split(mark))), mark) for line in top for mark in ",;\t"]
-    names, delimiter = max(options, key=lambda option: len(option[0] & set(required)), default=(set(), ","))
+    choices = [(*option, kind) for option in options or [(set(), ",")] for kind in kinds]
+    names, delimiter, required = max(choices, key=lambda choice: len(choice[0] & set(choice[2])) / len(choice[2]))
     reader, records, line = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, strict=True), {}, 1
     try:
         for cells in reader:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import re
 import types
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -20,7 +21,7 @@ def check_name(what: str, name: object) -> None:
 
 
 class Call(types.SimpleNamespace):
-    """What a rule may look at: `target`, `tokens`, the key's other fields, and the value chosen for each earlier stage."""
+    """What a rule may look at: `target`, `tokens`, the key's other fields, and each earlier stage's value."""
 
     def __getattr__(self, name: str) -> Any:
         raise AttributeError(f"the shape has no field {name!r}")
@@ -96,7 +97,7 @@ class Admission:
             return "there is no such variant"
         if (asked := dict(self.pinned).get(stage)) not in (None, name):
             return f"the call needs {stage}={asked}"
-        if not asked and variant.fast_path in self.disabled:
+        if self._is_disabled(stage, variant):
             return f"FLYDSL_DISABLE names {variant.fast_path}"
         return variant.refuse(self.call(earlier)) if variant.refuse else None
 
@@ -110,6 +111,19 @@ class Admission:
                 return f"{stage}={names[stage]}: {reason}"
             earlier[stage] = names[stage]
         return None
+
+    def rolled_back(self, names: Names) -> Names:
+        """With each disabled variant replaced by the first that suits the other stages' choices, if one does."""
+        anything = dataclasses.replace(self, disabled=())
+        for stage, variants in self.stages.items():
+            usable = [name for name, variant in variants.items() if not self._is_disabled(stage, variant)]
+            if names.get(stage) in variants and names[stage] not in usable:
+                options = ({**names, stage: name} for name in usable)
+                names = next((each for each in options if not anything.first_refusal(each)), names)
+        return names
+
+    def _is_disabled(self, stage: str, variant: Variant) -> bool:
+        return variant.fast_path in self.disabled and stage not in dict(self.pinned)
 
     def completions(self, earlier: Names, prefer: Callable[[str, Call], str | None]) -> Iterator[Names]:
         """Every admitted way to choose the remaining stages, those that are preferred first."""

@@ -1,4 +1,4 @@
-/* Four GPUs of different generations, so that choosing between them can be tested on a machine with none. */
+/* Five GPUs of different generations, so that choosing between them can be tested on a machine with none. */
 #include <cuda.h>
 
 #include "record.h"
@@ -16,7 +16,7 @@ CUresult cuDevicePrimaryCtxRetain(CUcontext *context, CUdevice device) {
 }
 
 CUresult cuDeviceGetAttribute(int *value, CUdevice_attribute attribute, CUdevice device) {
-  static const int capabilities[][2] = {{7, 5}, {9, 0}, {8, 9}, {12, 0}};
+  static const int capabilities[][2] = {{6, 1}, {9, 0}, {8, 9}, {12, 0}, {7, 5}};
   if (attribute == CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN) return *value = 99 << 10, CUDA_SUCCESS;
   *value = capabilities[device][attribute == CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR];
   return CUDA_SUCCESS;

@@ -1,0 +1,123 @@
+"""`flydsl tune`."""
+
+from __future__ import annotations
+
+import argparse
+import functools
+import os
+import sys
+from pathlib import Path
+
+import torch
+
+from flydsl.cli.shapes import Job, file_jobs, model_jobs, parse_shape
+from flydsl.errors import ToolchainError
+from flydsl.runtime import settings
+from flydsl.runtime.devices import target_of
+from flydsl.runtime.tuning import catalogue, tables, tuner
+from flydsl.runtime.tuning.checks import operator_named
+from flydsl.runtime.tuning.dispatch import device_name
+from flydsl.runtime.tuning.journal import Journal, Outcome
+from flydsl.runtime.tuning.trial import cold_copies
+from flydsl.runtime.tuning.variants import Key, spell
+
+_RESTARTS = "FLYDSL_TUNE_RESTARTS"  # counts the new processes that faults on the GPU have needed
+_MAX_RESTARTS = 32
+
+
+def _jobs(options: argparse.Namespace) -> list[Job]:
+    operator = options.operator and operator_named(options.operator)
+    if options.shape is not None:
+        if not operator or not options.tokens:
+            raise ValueError("--shape needs an operator and --tokens")
+        jobs = [Job(operator, parse_shape(operator, options.shape), 1, "")]
+    elif options.model is not None:
+        jobs = model_jobs(options.model)
+    else:
+        jobs, skipped = file_jobs(options.shapes)
+        for reason, count in skipped.items():
+            print(f"skipping {count} row{'s' * (count > 1)}: {reason}", file=sys.stderr)
+    distinct: dict[object, Job] = {}
+    for job in jobs:
+        for tokens in (options.tokens or [job.tokens]) if operator in (None, job.operator) else []:
+            tag = job.tag if options.tag is None else options.tag
+            distinct.setdefault((job.operator, job.shape, tokens), job._replace(tokens=tokens, tag=tag))
+    if not distinct:
+        raise ValueError("there is nothing to tune")
+    for job in distinct.values():
+        if not job.operator.example or not job.operator.reference:
+            raise ValueError(f"{job.operator.name} cannot be tuned from here: it needs an `example` and a `reference`")
+    return list(distinct.values())
+
+
+def _title(job: Job) -> str:
+    return f"{job.operator.name} tokens={job.tokens} {spell(job.shape)}"
+
+
+def _show(prefix: str, done: int, total: int, candidate: str, outcome: Outcome) -> None:
+    clear = "\r\x1b[K" * sys.stderr.isatty()
+    if outcome.failure:
+        print(f"{clear}{prefix} passing over {candidate}: {outcome.failure}", file=sys.stderr)
+    elif clear:
+        print(
+            f"{clear}{prefix} candidate {done} of {total}",
+            end=clear if done == total else "",
+            file=sys.stderr,
+            flush=True,
+        )
+
+
+def gpu() -> torch.device:
+    if not torch.cuda.is_available():
+        raise ToolchainError("tuning measures times, and so needs a GPU; --list shows what would be tuned")
+    return torch.device("cuda", torch.cuda.current_device())
+
+
+def run_tune(options: argparse.Namespace) -> int:
+    jobs = _jobs(options)
+    if options.list:
+        print(*(" | ".join(filter(None, [_title(job), job.tag])) for job in jobs), sep="\n")
+        return 0
+    device, output, failures = gpu(), options.output or catalogue.destination(), 0
+    output.parent.mkdir(parents=True, exist_ok=True)
+    if not os.access(output.parent, os.W_OK):
+        raise ValueError(f"cannot write to {output.parent}")
+    known = {row.identity for row in tables.read_table(output)} if output.exists() and output.stat().st_size else set()
+    # With --again the table cannot say how far an interrupted run got.
+    finished = Journal(str(output.resolve()), *map(_title, jobs))
+    for number, job in enumerate(jobs, 1):
+        prefix, key = f"[{number}/{len(jobs)}]", Key(target_of(device), job.shape, job.tokens)
+        is_known = (job.operator.name, device_name(device).lower(), key) in known
+        if is_known and (not options.again or _title(job) in finished.outcomes):
+            print(f"{prefix} {_title(job)}: already in the table")
+        elif _tune_one(job, key, device, output, prefix):
+            finished.finish(_title(job), Outcome())
+        else:
+            failures += 1
+    finished.discard()
+    is_read = any(
+        output.resolve() == path.resolve() or output.resolve().parent == path.resolve() for path in settings.tables()
+    )
+    print(f"the rows are in {output}{'' if is_read else ': name it in FLYDSL_TABLES to use them'}")
+    return 1 if failures else 0
+
+
+def _tune_one(job: Job, key: Key, device: torch.device, output: Path, prefix: str) -> bool:
+    assert job.operator.example
+    try:
+        sets = [(tuple(args), {}) for args in job.operator.example(device, job.tokens, **dict(job.shape))]  # type: ignore[var-annotated]
+        report = functools.partial(_show, prefix)
+        row = tuner.tune(job.operator, key, device, sets if sets[1:] else cold_copies(sets[0]), report, job.tag)
+    except tuner.DeviceLost as error:
+        if (restarts := int(os.environ.get(_RESTARTS, 0))) == _MAX_RESTARTS:
+            raise
+        print(f"{prefix} {error}: going on in a new process", file=sys.stderr)
+        sys.stdout.flush()
+        os.execve(sys.executable, sys.orig_argv, {**os.environ, _RESTARTS: str(restarts + 1)})
+    except (ValueError, TypeError, torch.OutOfMemoryError) as error:
+        print(f"{prefix} {_title(job)}: {error}", file=sys.stderr)
+        return False
+    tables.write_row(output, row)
+    fallback = f"{row.fallback_us:.2f} µs" if row.fallback_us else "failed"
+    print(f"{prefix} {_title(job)}: {spell(row.variants)}, {row.us:.2f} µs, fallback {fallback}", flush=True)
+    return True

@@ -1,0 +1,57 @@
+"""What has been measured so far for one row, on disk, so that an interrupted search goes on where it stopped."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+from collections import Counter
+from typing import Any, NamedTuple
+
+from flydsl.runtime import cache, settings
+
+_MAX_STARTS = 2  # a process may be killed once by chance
+
+
+class Outcome(NamedTuple):
+    us: float | None = None
+    error: float | None = None
+    failure: str | None = None
+
+
+class Journal:
+    """One line of JSON for each event. Like the cache, it may be unwritable or damaged, and then costs only time."""
+
+    def __init__(self, *subject: str) -> None:
+        self._path = path = settings.cache_folder() / "tuning" / cache.key(*subject)
+        self.outcomes: dict[str, Outcome] = {}
+        starts: Counter[str] = Counter()
+        with contextlib.suppress(OSError):
+            for line in path.read_bytes().splitlines():
+                with contextlib.suppress(ValueError, TypeError):
+                    candidate, event = json.loads(line)
+                    if isinstance(event, list):
+                        self.outcomes[candidate] = Outcome(*event)
+                    else:
+                        starts[candidate] += event
+        for candidate in (each for each, count in starts.items() if count >= _MAX_STARTS):
+            self.outcomes.setdefault(candidate, Outcome(failure="the process ended while it ran, twice"))
+
+    def _append(self, candidate: str, event: Any) -> None:
+        with contextlib.suppress(OSError):
+            self._path.parent.mkdir(parents=True, exist_ok=True)
+            with open(self._path, "a") as file:
+                file.write(f"\n{json.dumps([candidate, event])}")
+
+    def start(self, candidate: str) -> None:
+        self._append(candidate, 1)
+
+    def withdraw(self, candidate: str) -> None:
+        self._append(candidate, -1)
+
+    def finish(self, candidate: str, outcome: Outcome) -> None:
+        self.outcomes[candidate] = outcome
+        self._append(candidate, outcome)
+
+    def discard(self) -> None:
+        with contextlib.suppress(OSError):
+            self._path.unlink()

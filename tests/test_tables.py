@@ -1,0 +1,221 @@
+"""The tables' format, the shipped rows, and the commands that need no GPU."""
+
+import csv
+import dataclasses
+import io
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import flydsl as fly
+from flydsl import cli, kernels
+from flydsl.kernels import moe_tuning
+from flydsl.kernels.moe import run_experts
+from flydsl.runtime.tuning import checks, tables
+from flydsl.runtime.tuning.dispatch import OPERATORS
+from flydsl.runtime.tuning.trial import Trial
+from flydsl.runtime.tuning.variants import Admission, Key, shape_of
+
+SHAPE = "dtype=bfloat16 experts=256 inner=768 topk=8 weights=fp8 width=3072"
+VARIANTS = "sort=8 gate_up=n128k128s3w8 down=n128k128s4w4 reduction=ordered"
+# Format 1, which every release must go on reading.
+CLEAN = f"""version,operator,device,target,shape,tokens,variants,us,fallback_us,error,tag
+1,flydsl::fused_moe,NVIDIA H100 80GB HBM3,sm_90,{SHAPE},4,{VARIANTS},79.10,1080.25,5.3e-03,mine
+1,flydsl::fused_moe,NVIDIA H100 80GB HBM3,sm_90,{SHAPE},16,{VARIANTS},240.50,,,'007
+"""
+SHIPPED = sorted((Path(kernels.__file__).parent / "tables").glob("*.csv"))
+
+
+def saved(tmp_path, content):
+    (tmp_path / "table.csv").write_bytes(content if isinstance(content, bytes) else content.encode())
+    return tmp_path / "table.csv"
+
+
+def rewritten(change=lambda cells: cells, **dialect):
+    text = io.StringIO()
+    csv.writer(text, **dialect).writerows(map(change, csv.reader(io.StringIO(CLEAN))))
+    return text.getvalue()
+
+
+def german():
+    return rewritten(lambda cells: [cell.replace(".", ",").replace("e-", "E-") for cell in cells], delimiter=";")
+
+
+def test_format_1(tmp_path):
+    first, second = tables.read_table(saved(tmp_path, CLEAN))
+    assert (first.key.tokens, first.us, first.fallback_us, first.error, first.tag) == (4, 79.1, 1080.25, 5.3e-3, "mine")
+    assert dict(first.key.shape)["experts"] == 256 and first.variants["sort"] == "8"
+    assert (second.fallback_us, second.tag) == (None, "007")
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        german(),
+        "\ufeffsep=;\r\nMy tuned kernels;;\r\n;;;\r\n" + german() + ";;;;\r\n",
+        rewritten(lambda cells: [cell.replace(".", ",") for cell in cells]),
+        rewritten(delimiter="\t"),
+        rewritten(quoting=csv.QUOTE_ALL),
+        rewritten(lambda cells: [f" {cell.upper()} " for cell in cells[:-1]] + cells[-1:]),
+        rewritten(lambda cells: ["notes", *reversed(cells), "", ""]),
+        CLEAN.replace("\n", "\r").replace(",16,", ",16.0,"),
+        CLEAN.replace("mine\n", f"mine\n\n{CLEAN.splitlines()[0]}\n"),
+    ],
+    ids=range(9),
+)
+def test_what_a_spreadsheet_saves_reads_the_same(tmp_path, content):
+    expected = tables.read_table(saved(tmp_path, CLEAN))
+    assert tables.read_table(saved(tmp_path, content)) == expected
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (CLEAN.replace(",tokens", ",count"), "1:1: the header lacks the column tokens"),
+        (CLEAN.replace(",error", ",us"), "1:10: the column us appears twice"),
+        ("", "the header lacks the columns version"),
+        (CLEAN.encode("utf-16"), "save it as 'CSV UTF-8'"),
+        (CLEAN.replace("mine", '"mine'), "2:1: is not valid CSV"),
+        (CLEAN.replace("\n1,", "\n2,", 1), "2:1: version: this row has format 2"),
+        (CLEAN.replace(",16,", ',"4,096",'), "3:6: tokens: expected a positive whole number"),
+        (german().replace(";16;", ";4.000;"), "3:6: tokens: expected a positive whole number"),
+        (CLEAN.replace("1080.25", '"1,080"'), "2:9: fallback_us: '1,080' could be thousands or a fraction"),
+        (CLEAN.replace("79.10", "79,10"), "2:12: this cell has no heading"),
+        (CLEAN.replace(",16,", ",4,"), "3:6: tokens: line 2 has the same"),
+        (CLEAN.replace("sm_90", "sm_1"), "2:4: target: it must be one of"),
+        (CLEAN.replace("topk=8", "topk"), "2:5: shape: expected name=value, got 'topk'"),
+        (CLEAN.replace("topk=8", "k=8"), "2:5: shape: a shape of flydsl::fused_moe has the fields"),
+        (CLEAN.replace("fused_moe", "moe"), "2:2: operator: there is no 'flydsl::moe'"),
+        (CLEAN.replace("s3w8", "s9w8"), "2:7: variants: gate_up=n128k128s9w8: there is no such variant"),
+        (CLEAN.replace("sort=8", "sort=none"), "2:7: variants: sort=none: it takes only MXFP4"),
+        (CLEAN.replace(" reduction=ordered", ""), "2:7: variants: the stages are sort, gate_up, down, reduction"),
+        (CLEAN.replace("mine", "MiniMax_M2.5"), "2:11: tag: minimax_m2.5 lacks the token counts 8, 16, 24"),
+    ],
+    ids=range(19),
+)
+def test_an_error_has_its_line_column_and_cause(tmp_path, capsys, content, message):
+    assert cli.main(["tables", "check", str(saved(tmp_path, content))]) == 1
+    assert message in capsys.readouterr().err
+
+
+def test_check_lists_the_valid_rows_beside_the_errors(tmp_path, capsys):
+    path = str(saved(tmp_path, CLEAN.replace(",16,", ",many,")))
+    assert cli.main(["tables", "check", path, "--tokens", "4,32"]) == 1
+    out, err = capsys.readouterr()
+    assert f"tokens=4 {SHAPE} | {VARIANTS} | 79.1 µs" in out and out.endswith("1 valid row, 2 errors\n")
+    assert "mine lacks the token counts 32" in err
+
+
+def test_a_huge_file_is_refused_unread(tmp_path):
+    with open(tmp_path / "huge.csv", "wb") as file:
+        file.truncate(1 << 40)
+    with pytest.raises(ValueError, match="over the limit of 64 MB"):
+        tables.read_table(tmp_path / "huge.csv")
+
+
+@settings(max_examples=200, deadline=None, database=None)
+@given(st.integers(0, len(CLEAN)), st.integers(0, 20), st.text(max_size=8) | st.text(',;"\r\n=.-0', max_size=8))
+def test_any_damage_gives_rows_or_a_clear_error(tmp_path_factory, start, length, junk):
+    path = saved(tmp_path_factory.getbasetemp(), CLEAN[:start] + junk + CLEAN[start + length :])
+    try:
+        rows, problems = checks.check_table(path)
+    except ValueError as error:
+        assert str(error).startswith(f"{path}:")
+    else:
+        assert rows or problems
+
+
+@pytest.mark.parametrize("tag", ["=SUM(A1)", "+1", "-x", "@a", "007", "1-2", "TRUE", "Mar-1", "'quoted", "\t=1"])
+def test_a_tag_that_is_written_stays_text(tmp_path, tag):
+    path = saved(tmp_path, CLEAN)
+    tables.write_row(path, dataclasses.replace(tables.read_table(path)[0], tag=tag))
+    assert list(csv.reader(path.open()))[1][-1] == f"'{tag}" and tables.read_table(path)[0].tag == tag
+
+
+def test_writing_a_row_keeps_the_rest_of_the_owners_file(tmp_path):
+    lines = german().splitlines()
+    path = saved(tmp_path, "\n".join(["\ufeffMy title", f"{lines[0]};Notes", f"{lines[1]};grün", f"{lines[2]};blau"]))
+    first, second = tables.read_table(path)
+    changed, added = dataclasses.replace(first, us=70.5), dataclasses.replace(first, device="Other")
+    tables.write_row(path, changed)
+    tables.write_row(path, added)
+    assert tables.read_table(path) == [changed, second, added]
+    assert path.read_text().startswith("\ufeffMy title\n") and ";70,50;" in path.read_text()
+    assert "mine;grün" in path.read_text() and "'007;blau" in path.read_text()
+
+
+@pytest.mark.parametrize("path", SHIPPED, ids=lambda path: path.stem)
+def test_every_shipped_row_is_measured_valid_and_reached(path):
+    rows, problems = checks.check_table(path)
+    assert rows and not problems
+    for row in rows:
+        assert row.us and row.fallback_us and row.tag and "H100" in row.device
+        decision = OPERATORS[row.operator].decide(row.device, row.key)
+        assert decision.source == f"the exact row: {row.place}" and decision.variants == row.variants
+
+
+def test_the_models_have_rows_on_hopper_and_the_heuristic_on_amd():
+    for fields, counts in (shape for shapes in moe_tuning.MODELS.values() for shape in shapes):
+        for tokens in counts:
+            hopper, amd = (
+                run_experts.decide("", Key(target, shape_of(fields), tokens)) for target in ("sm_90", "gfx950")
+            )
+            assert hopper.source.startswith("the exact row") and amd.source == "the heuristic"
+    assert len(moe_tuning.MODELS["minimax_m2.5"][0][1]) == 28
+
+
+@pytest.mark.parametrize("weights", ["mxfp4", "fp8", "bf16"])
+def test_the_tuners_reference_agrees_with_the_kernels_on_both_sides_of_a_switch(device, weights):
+    fields = {"experts": 8, "topk": 2, "width": 128, "inner": 128, "weights": weights, "dtype": "bfloat16"}
+    trial = Trial(run_experts, device, [(moe_tuning.example(device, 2, **fields)[0], {})])
+    admission = Admission(run_experts.stages, Key(fly.target_of(device), shape_of(fields), 2))
+    for sort in ("none", "8") if weights == "mxfp4" else ("8",):
+        assert trial.error(next(admission.completions({"sort": sort}, run_experts.heuristic))) < 0.02
+
+
+def test_fused_moe_explains_itself_and_rolls_back(monkeypatch, capsys):
+    w1, w2 = torch.zeros(64, 64, 32, dtype=torch.uint8), torch.zeros(64, 64, 16, dtype=torch.uint8)
+    experts = kernels.prepare_experts(w1, w2, w1[..., :2], w2[..., :1])
+
+    def decision():
+        inputs = torch.zeros(1, 64).bfloat16(), experts, torch.zeros(1, 2), torch.zeros(1, 2).int()
+        return fly.explain(kernels.fused_moe, *inputs, activation="silu")[0]
+
+    assert decision().variants["sort"] == "none"
+    direct = decision().variants
+    monkeypatch.setenv("FLYDSL_DISABLE", "direct_order")
+    assert decision().variants == {**direct, "sort": "1"}
+    monkeypatch.setenv("FLYDSL_DISABLE", "direct_experts,atomic_reduction")
+    assert (decision().variants["sort"], decision().variants["reduction"]) in (("8", "ordered"), ("16", "ordered"))
+    assert "FLYDSL_DISABLE names direct_experts" in str(decision())
+    monkeypatch.delenv("FLYDSL_DISABLE")
+    assert cli.main(["explain", "fused_moe", "--shape", SHAPE, "--tokens", "16", "--target", "gfx942"]) == 0
+    assert "from the heuristic" in (out := capsys.readouterr().out) and "not sort=none, 1: it takes only MXFP4" in out
+
+
+def test_aiters_tables_are_lists_of_shapes(golden_folder, capsys):
+    assert cli.main(["tune", "--list", "--shapes", str(golden_folder / "aiter-csv" / "kimik3_fp4_tuned_fmoe.csv")]) == 0
+    assert "tokens=16 dtype=bfloat16 experts=896 inner=384 topk=16 weights=mxfp4 width=3584" in capsys.readouterr().out
+    assert cli.main(["tune", "--list", "--shapes", str(golden_folder / "aiter-csv" / "tuned_fmoe.csv")]) == 0
+    out, err = capsys.readouterr()
+    assert "weights=fp8" in out and "weights=bf16" in out and "quantisation 'per_token'" in err
+    assert len(set(out.splitlines())) == len(out.splitlines())
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["tune", "--model", "llama"], "there is no model 'llama': there are"),
+        (["tune", "--shape", "width=8"], "--shape needs an operator and --tokens"),
+        (["tune", "moe_route_sort", "--shape", "", "--tokens", "1"], "needs an `example` and a `reference`"),
+        (["tune", "--shapes", "absent.csv"], "absent.csv: cannot be read"),
+        (["explain", "fused_moe", "--shape", "width=8"], "has the fields dtype, experts"),
+        (["explain", "fused_moe", "--shape", SHAPE.replace("fp8", "int4")], "does not suit flydsl::fused_moe"),
+        (["explain", "mine", "--import", "absent"], "cannot import absent"),
+    ],
+)
+def test_a_wrong_command_says_why(arguments, message, capsys):
+    assert cli.main(arguments) == 1 and message in capsys.readouterr().err

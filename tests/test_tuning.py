@@ -1,0 +1,272 @@
+"""The tuner, dispatch and the command line. On the CPU, times come from a list instead of a clock."""
+
+import os
+import subprocess
+import sys
+import textwrap
+
+import pytest
+import torch
+
+import flydsl as fly
+from flydsl import cli
+from flydsl.runtime.tuning import catalogue, dispatch, tables, trial
+
+HEADER = "version,operator,device,target,shape,tokens,variants,us,fallback_us,error,tag\n"
+
+
+@fly.kernel
+def add_scaled(x, out, factor: fly.Constexpr, n: fly.Constexpr[int]):
+    assert n != 13, "13 does not compile"
+    columns = fly.block_id(1) * n + fly.arange(n)
+    fly.atomic_add(out, (fly.block_id(0), columns), x[fly.block_id(0), columns] * factor)
+
+
+def add_twice(x, out):
+    out += 2 * x
+
+
+def example(device, tokens, *, width):
+    return [(torch.randn(tokens, width, device=device), torch.zeros(tokens, width, device=device))]
+
+
+def define(calls, **options):
+    sizes = [64, 13, 32, fly.Variant("128", 128, refuse=lambda call: "too wide" if call.width < 128 else None)]
+    factors = [fly.Variant("right", 2.0), fly.Variant("wrong", 2.1), fly.Variant("also", 2, fast_path="integer")]
+
+    @fly.autotune(
+        "test::add",
+        stages={"n": sizes, "factor": factors},
+        key=lambda x, out: {"tokens": len(x), "width": x.shape[1]},
+        **{
+            "reference": add_twice,
+            "outputs": ["out"],
+            "example": example,
+            "models": {"toy": [({"width": 96}, [1, 2, 4])]},
+        }
+        | options,
+    )
+    def add(x, out, *, n, factor):
+        calls.append((n, factor))
+        add_scaled[len(x), fly.cdiv(x.shape[1], n)](x, out, factor, n)
+
+    return add
+
+
+@pytest.fixture
+def table(tmp_path, monkeypatch, cache):
+    monkeypatch.setenv("FLYDSL_TABLES", str(tmp_path / "tuned.csv"))
+    catalogue.forget()
+    yield tmp_path / "tuned.csv"
+    dispatch.OPERATORS.pop("test::add", None)
+
+
+@pytest.fixture
+def timed(monkeypatch, table):
+    """The candidates that get timed. The wrong one would be the fastest."""
+
+    def microseconds(self, names, replays):
+        seen.append(names)
+        return int(names["n"]) / 32 + {"right": 2, "wrong": 0, "also": 1}[names["factor"]]
+
+    seen = []
+    monkeypatch.setattr(trial.Trial, "microseconds", microseconds)
+    monkeypatch.setattr(trial, "_MAX_COPIES", 2)
+    monkeypatch.setattr(dispatch, "can_time", lambda device: True)
+    monkeypatch.setattr(dispatch, "is_capturing", lambda device: False)
+    monkeypatch.setattr(cli.tune, "gpu", lambda: torch.device("cpu"))
+    return seen
+
+
+def test_the_first_call_tunes_without_leaking_and_a_fast_wrong_kernel_never_wins(timed, table):
+    calls, x, out = [], torch.randn(3, 96), torch.ones(3, 96)
+    add, state = define(calls), torch.get_rng_state()
+    add(x, out)
+    assert torch.equal(out, 1 + 2 * x) and calls[-1] == (32, 2) and torch.equal(torch.get_rng_state(), state)
+    assert all(names["factor"] != "wrong" and names["n"] in ("32", "64") for names in timed)
+    (row,) = tables.read_table(table)
+    assert (row.variants, row.us, row.fallback_us) == ({"n": "32", "factor": "also"}, 2, 4)
+    count = len(timed)
+    define(calls)(x, out)  # as another process would
+    assert len(timed) == count and calls[-1] == (32, 2)
+
+
+def test_a_kernel_that_skips_one_row_of_many_is_wrong_even_if_the_output_was_right(timed):
+    @fly.autotune(
+        "test::add",
+        stages={"n": [32, 64], "factor": [fly.Variant("right", 1)]},
+        key=lambda x, out: {},
+        reference=lambda x, out: out.copy_(x),
+        outputs=["out"],
+    )
+    def copy(x, out, *, n, factor):
+        out[n == 32 :] = x[n == 32 :]
+
+    x = torch.randn(20000, 8)
+    copy(x, x.clone())
+    assert {names["n"] for names in timed} == {"64"}
+
+
+def test_nothing_is_tuned_during_capture_but_a_later_call_tunes(timed, monkeypatch, table):
+    calls, x = [], torch.randn(3, 96)
+    add = define(calls)
+    monkeypatch.setattr(dispatch, "is_capturing", lambda device: True)
+    add(x, torch.zeros_like(x))
+    assert calls == [(64, 2.0)] and not table.exists()
+    monkeypatch.setattr(dispatch, "is_capturing", lambda device: False)
+    add(x, torch.zeros_like(x))
+    assert calls[-1] == (32, 2)
+
+
+def test_no_right_candidate_is_an_error_and_an_unwritable_table_a_warning(timed, monkeypatch, tmp_path):
+    x, out = torch.randn(3, 96), torch.zeros(3, 96)
+    with pytest.raises(ValueError, match=r"no candidate ran and matched .* its error is"):
+        define([], reference=lambda x, out: out.add_(x))(x, out)
+    assert not out.any()
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("FLYDSL_TABLES", str(tmp_path / "file" / "tuned.csv"))
+    monkeypatch.setattr(catalogue, "_unsaved", [])
+    with pytest.warns(RuntimeWarning, match="set FLYDSL_TABLES to a writable file"):
+        define(calls := [])(x, out)
+    assert calls[-1] == (32, 2)
+
+
+def test_the_command_reports_failures_and_resumes_with_nothing_lost(timed, table, monkeypatch, capsys):
+    def interrupted(self, names, replays):
+        if len(timed) == 10:
+            raise KeyboardInterrupt
+        return usual(self, names, replays)
+
+    define([])
+    usual = trial.Trial.microseconds
+    monkeypatch.setattr(trial.Trial, "microseconds", interrupted)
+    assert cli.main(["tune", "--model", "toy"]) == 130
+    assert [row.key.tokens for row in tables.read_table(table)] == [1]
+    monkeypatch.setattr(trial.Trial, "microseconds", usual)
+    assert cli.main(["tune", "--model", "toy"]) == 0
+    assert len(timed) == 3 * (4 + 4)  # each right candidate once, and the finalists again
+    out, err = capsys.readouterr()
+    assert "[1/3] test::add tokens=1 width=96: already in the table" in out
+    assert "[3/3] test::add tokens=4 width=96: n=32 factor=also, 2.00 µs, fallback 4.00 µs" in out
+    assert "13 does not compile" in err and "passing over n=64 factor=wrong: its error is" in err
+    assert cli.main(["tables", "check", str(table)]) == 0
+    assert cli.main(["tune", "test::add", "--shape", "width=96", "--tokens", "2", "--again", "--tag", "=1+1"]) == 0
+    assert [row.tag for row in tables.read_table(table)] == ["toy", "=1+1", "toy"] and ",'=1+1" in table.read_text()
+
+
+def write(table, *rows):
+    table.write_text(HEADER + "".join(f"1,test::add,{row}\n" for row in rows))
+    catalogue.forget()
+
+
+def decide(add, tokens, width):
+    (decision,) = fly.explain(add, torch.zeros(tokens, width), torch.zeros(tokens, width))
+    return decision
+
+
+def test_lookup_takes_the_exact_row_then_tokens_then_shape_then_the_heuristic(table, monkeypatch):
+    add = define([], heuristic=lambda stage, call: "32" if stage == "n" else None)
+    write(
+        table,
+        "emulator,sm_90,width=256,3,n=128 factor=also",
+        "emulator,sm_90,width=256,24,n=64 factor=also",
+        "emulator,sm_90,width=4096,3,n=64 factor=right",
+        "emulator,sm_80,width=96,3,n=32 factor=wrong",
+    )
+    assert "the exact row" in decide(add, 3, 256).source and decide(add, 24, 256).variants["n"] == "64"
+    assert decide(add, 8, 256).variants["n"] == "128" and "nearest token count, 24" in decide(add, 9, 256).source
+    near = decide(add, 3, 96)
+    assert near.variants == {"n": "64", "factor": "also"} and "nearest shape, tokens=24 width=256" in near.source
+    assert "tuned.csv:2, as n=128: too wide" in str(near) and "not n=128: too wide" in str(near)
+    monkeypatch.setenv("FLYDSL_DISABLE", "integer")
+    assert decide(add, 3, 256).variants == {"n": "128", "factor": "right"}
+    assert decide(add, 3, 256).passed_over["factor"]["also"] == "FLYDSL_DISABLE names integer"
+    monkeypatch.setenv("FLYDSL_DISABLE", "tuning_tables")
+    assert (decide(add, 3, 256).source, decide(add, 3, 256).variants["n"]) == ("the heuristic", "32")
+
+
+def test_a_users_row_overrides_a_shipped_one_and_a_caller_overrides_both(table, tmp_path):
+    write(tmp_path / "shipped.csv", "GPU,sm_90,width=96,3,n=32 factor=right", "GPU,sm_90,width=96,9,n=32 factor=right")
+    write(table, "gpu,sm_90,width=96,3,n=64 factor=also")
+    add, x = define(calls := [], table=tmp_path / "shipped.csv"), torch.zeros(9, 96)
+    add(x[:3], x[:3])
+    add(x, x)
+    add(x[:3], x[:3], n="32")
+    assert calls == [(64, 2), (32, 2.0), (32, 2)]
+    with pytest.raises(ValueError, match=r"no variant of n serves this call .*128: too wide"):
+        add(x, x, n="128")
+    with pytest.raises(ValueError, match="n must be one of 64, 13, 32, 128"):
+        add(x, x, n="7")
+
+
+def test_explaining_launches_nothing(table):
+    x, out = torch.ones(2, 96), torch.zeros(2, 96)
+    assert len(fly.explain(define([]), x, out)) == 1 and not out.any()
+
+
+def test_a_broken_or_absent_table_is_named(table, monkeypatch):
+    add, x = define([]), torch.zeros(2, 96)
+    write(table, "gpu,sm_90,width=96,many,n=64 factor=also")
+    with pytest.raises(ValueError, match=r"tuned.csv:2:6: tokens: expected a positive whole number"):
+        add(x, x)
+    monkeypatch.setenv("FLYDSL_TABLES", os.pathsep.join(["new.csv", "absent.csv"]))
+    with pytest.raises(ValueError, match=r"absent\.csv: cannot be read"):
+        add(x, x)
+
+
+def test_mistakes_in_a_definition():
+    with pytest.raises(TypeError, match="has no parameter 'n'"):
+        fly.autotune("test::bad", stages={"n": [1]}, key=dict)(add_twice)
+    with pytest.raises(TypeError, match="takes a function that launches kernels"):
+        fly.autotune("test::bad", stages={"n": [1]}, key=dict)(add_scaled)
+    with pytest.raises(ValueError, match="each with a name of its own"):
+        fly.autotune("test::bad", stages={"n": [1, 1]}, key=dict)
+
+
+@pytest.mark.gpu
+def test_on_a_gpu_the_first_call_equals_the_second_and_capture_does_not_tune(table):
+    add, x, graph = define([]), torch.randn(64, 4096, device="cuda"), torch.cuda.CUDAGraph()
+    first, second, third = torch.ones(3, 64, 4096, device="cuda")
+    with torch.cuda.graph(graph):
+        add(x, third)
+    assert not table.exists()
+    add(x, first)
+    add(x, second)
+    graph.replay()
+    assert all(torch.equal(out, 1 + 2 * x) for out in (first, second, third))
+    (row,) = tables.read_table(table)
+    assert row.variants["factor"] != "wrong" and 0 < row.us <= row.fallback_us
+
+
+@pytest.mark.gpu
+def test_the_command_survives_a_candidate_that_faults(table, tmp_path):
+    source = """
+        import torch, flydsl as fly
+
+        @fly.kernel
+        def fill(out, offset: fly.Constexpr[int]):
+            fly.store(out, fly.block_id(0) + offset + fly.arange(1), 1.0, check=False)
+
+        @fly.autotune("mine::fill", stages={"offset": [-(1 << 31), 0]}, key=lambda out: {"tokens": len(out)},
+                      reference=lambda out: out.fill_(1), outputs=["out"],
+                      example=lambda device, tokens: [(torch.zeros(tokens, device=device),)])
+        def run(out, *, offset):
+            fill[len(out)](out, offset)
+    """
+    (tmp_path / "mine.py").write_text(textwrap.dedent(source).replace("-(1 << 31)", "fly.Variant('far', -(1 << 28))"))
+    command = [
+        sys.executable,
+        "-m",
+        "flydsl",
+        "tune",
+        "mine::fill",
+        "--import",
+        "mine.py",
+        "--shape",
+        "",
+        "--tokens",
+        "8",
+    ]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 0 and "going on in a new process" in done.stderr, done.stderr
+    assert tables.read_table(table)[0].variants == {"offset": "0"}
