@@ -1,26 +1,35 @@
-"""`fused_moe` from top-k ids, for Kimi-K3 and MiniMax-M2.5. Arguments, if any, are the token counts."""
+"""`fused_moe` from top-k ids, for three models. Arguments, if any, are the token counts."""
 
+import functools
 import sys
 from pathlib import Path
 
 import torch
+import triton_batch1
 import triton_experts
-from timing import microseconds, read_floor, relative_error
+from timing import fastest, microseconds, read_floor, relative_error
 
 from flydsl import kernels
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 import reference
 
-# Experts, routes for each token, the two widths, and the activation.
-MODELS = {"Kimi-K3 MXFP4": (896, 16, 3584, 384, "situ"), "MiniMax-M2.5 FP8": (256, 8, 3072, 768, "silu")}
-TOKENS = 1, 4, 16, 64, 256, 512, 1024, 4096, 16384
+SILU, SITU = (kernels.SiLU(), reference.silu), (kernels.SiTU(), reference.situ)
+LIMITED = kernels.SiLU(10), functools.partial(reference.silu, limit=10)
+CURVE = 1, 4, 16, 64, 256, 512, 1024, 4096, 16384
+# Experts, routes for each token, the two widths, the tokens' type, the activation and its formula, and token counts.
+MODELS = {
+    "Kimi-K3 MXFP4": (896, 16, 3584, 384, torch.bfloat16, SITU, CURVE),
+    "MiniMax-M2.5 FP8": (256, 8, 3072, 768, torch.bfloat16, SILU, CURVE),
+    "DeepSeek-V4 MXFP4, f16": (256, 6, 4096, 512, torch.float16, LIMITED, (1, 16, 64)),
+    "DeepSeek-V4 MXFP4, bf16": (256, 6, 4096, 512, torch.bfloat16, LIMITED, (1, 16, 64)),
+}
 FP8 = torch.float8_e4m3fn
 
 
 def random_weights(name):
     """w1, w2 and their scales, as a checkpoint has them."""
-    experts, _, width, inner, _ = MODELS[name]
+    experts, _, width, inner, *_ = MODELS[name]
     matrices, scales = [], []
     for rows, depth in ((2 * inner, width), (width, inner)):
         if "FP8" in name:
@@ -33,16 +42,29 @@ def random_weights(name):
 
 
 def random_inputs(name, tokens):
-    experts, topk, width, _, _ = MODELS[name]
+    experts, topk, width, _, dtype, *_ = MODELS[name]
     ids = torch.rand(tokens, experts).topk(topk).indices.int()
-    return torch.randn(tokens, width).bfloat16(), torch.rand(tokens, topk), ids
+    return torch.randn(tokens, width).to(dtype), torch.rand(tokens, topk), ids
+
+
+def tuned_for_one_token(inputs, w1, w2, w1_scale, w2_scale):
+    def gate_up(x, _, ids, setting):
+        return triton_batch1.gate_up(x, ids, w1, w1_scale, setting, limit=10.0)
+
+    def down(hidden, weights, ids, setting):
+        return triton_batch1.down(hidden, ids, weights, w2, w2_scale, setting)
+
+    first = fastest(triton_batch1.GATE_UP_SETTINGS, lambda setting: lambda i: gate_up(*inputs[i], setting))
+    hidden = gate_up(*inputs[0], first)
+    second = fastest(triton_batch1.DOWN_SETTINGS, lambda setting: lambda i: down(hidden, *inputs[i][1:], setting))
+    return lambda x, *routes: down(gate_up(x, *routes, first), *routes, second)
 
 
 def measure(name, weights, experts, tokens):
-    calls, activation = 32 if tokens <= 64 else 4, MODELS[name][-1]
+    calls, (activation, formula) = 64 if tokens == 1 else 32 if tokens <= 64 else 4, MODELS[name][5]
     inputs = [random_inputs(name, tokens) for _ in range(calls)]
     checked = [part[-4:] for part in inputs[-1]]
-    expected = reference.moe(*checked, getattr(reference, activation), *weights, fp8=FP8 if "FP8" in name else None)
+    expected = reference.moe(*checked, formula, *weights, fp8=FP8 if "FP8" in name else None)
 
     def timed(function, tolerance):
         time, out = microseconds(lambda i: function(*inputs[i]), calls, replays=9)
@@ -62,6 +84,8 @@ def measure(name, weights, experts, tokens):
     if tokens >= 4096:
         choice = triton_experts.tuned(inputs[0], weights)
         line += f" {timed(lambda *given: triton_experts.experts(*given, weights, *choice), 0.05)[0]:8.1f}  {choice}"
+    elif tokens == 1 and "DeepSeek" in name:
+        line += f" {timed(tuned_for_one_token(inputs, *weights), 0.01)[0]:8.1f}"
     print(line)
 
 
@@ -72,5 +96,5 @@ if __name__ == "__main__":
         weights = random_weights(name)
         experts = kernels.prepare_experts(*weights)
         print(f"{name}\ntokens     MB       µs /floor    error  ordered   atomic   Triton")
-        for tokens in map(int, sys.argv[1:] or TOKENS):
+        for tokens in map(int, sys.argv[1:] or MODELS[name][6]):
             measure(name, weights, experts, tokens)

@@ -2,6 +2,7 @@
 
 import statistics
 from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
@@ -31,7 +32,10 @@ def microseconds(call: Call, calls: int = 64, replays: int = 31) -> tuple[float,
 
 def fastest(candidates: Iterable[Any], call_with: Callable[[Any], Call], calls: int = 64) -> Any:
     """The candidate whose call takes least time. One that cannot be compiled or launched is passed over."""
-    times = []
+    times, candidates = [], list(candidates)
+    with ThreadPoolExecutor() as pool:  # compiles them side by side
+        for candidate in candidates:
+            pool.submit(call_with(candidate), 0)
     for candidate in candidates:
         try:
             times.append((microseconds(call_with(candidate), calls, replays=5)[0], candidate))

@@ -1,4 +1,4 @@
-"""Kimi-K3's batch-1 routing and MXFP4 experts in Triton, as a baseline. The weights are in their plain layout."""
+"""Kimi-K3's routing and MXFP4 experts for one token in Triton, as a baseline. The weights are in their plain layout."""
 
 import itertools
 
@@ -39,8 +39,11 @@ def _matrix_vector(w, scale, x, rows, ROWS: tl.constexpr, K: tl.constexpr, DEPTH
     for k in range(0, K, DEPTH):
         codes = tl.load(w + rows[:, None] * (K // 2) + k // 2 + tl.arange(0, DEPTH // 2)[None, :])
         factors = tl.load(scale + rows[:, None] * (K // 32) + k // 32 + tl.arange(0, DEPTH // 32)[None, :])
-        column = tl.where(first, tl.load(x + k + tl.arange(0, DEPTH))[:, None], 0.0).to(tl.bfloat16)
-        total = tl.dot_scaled(codes, factors, "e2m1", column, None, "bf16", total, fast_math=True)
+        column = tl.where(first, tl.load(x + k + tl.arange(0, DEPTH))[:, None], 0.0).to(x.dtype.element_ty)
+        if column.dtype == tl.float16:
+            total = tl.dot_scaled(codes, factors, "e2m1", column, None, "fp16", total, fast_math=True)
+        else:
+            total = tl.dot_scaled(codes, factors, "e2m1", column, None, "bf16", total, fast_math=True)
     return tl.sum(total, 1)
 
 
@@ -50,26 +53,53 @@ def _tanh(x):
 
 
 @triton.jit
-def _gate_up(x, ids, w1, w1_scale, hidden, ROWS: tl.constexpr, DEPTH: tl.constexpr):
+def _gate_up(
+    x,
+    ids,
+    w1,
+    w1_scale,
+    hidden,
+    WIDTH: tl.constexpr,
+    INNER: tl.constexpr,
+    ROWS: tl.constexpr,
+    DEPTH: tl.constexpr,
+    LIMIT: tl.constexpr,
+):
+    """SiLU with a LIMIT, or else SiTU."""
     route, both = tl.program_id(1), tl.arange(0, 2 * ROWS)
-    rows = tl.load(ids + route).to(tl.int64) * 768 + tl.program_id(0) * ROWS + both // 2 + both % 2 * 384
-    gate, up = tl.split(_matrix_vector(w1, w1_scale, x, rows, 2 * ROWS, 3584, DEPTH).reshape(ROWS, 2))
-    value = 4 * _tanh(gate / 4) * tl.sigmoid(gate) * 25 * _tanh(up / 25)
-    tl.store(hidden + route * 384 + tl.program_id(0) * ROWS + tl.arange(0, ROWS), value)
+    rows = tl.load(ids + route).to(tl.int64) * 2 * INNER + tl.program_id(0) * ROWS + both // 2 + both % 2 * INNER
+    gate, up = tl.split(_matrix_vector(w1, w1_scale, x, rows, 2 * ROWS, WIDTH, DEPTH).reshape(ROWS, 2))
+    if LIMIT:
+        gate = tl.minimum(gate, LIMIT)
+        value = gate * tl.sigmoid(gate) * tl.clamp(up, -LIMIT, LIMIT)
+    else:
+        value = 4 * _tanh(gate / 4) * tl.sigmoid(gate) * 25 * _tanh(up / 25)
+    tl.store(hidden + route * INNER + tl.program_id(0) * ROWS + tl.arange(0, ROWS), value)
 
 
 @triton.jit
-def _down(hidden, ids, weights, w2, w2_scale, routes, ROWS: tl.constexpr, DEPTH: tl.constexpr):
+def _down(
+    hidden,
+    ids,
+    weights,
+    w2,
+    w2_scale,
+    routes,
+    WIDTH: tl.constexpr,
+    INNER: tl.constexpr,
+    ROWS: tl.constexpr,
+    DEPTH: tl.constexpr,
+):
     route, columns = tl.program_id(1), tl.program_id(0) * ROWS + tl.arange(0, ROWS)
-    rows = tl.load(ids + route).to(tl.int64) * 3584 + columns
-    value = _matrix_vector(w2, w2_scale, hidden + route * 384, rows, ROWS, 384, DEPTH)
-    tl.store(routes + route * 3584 + columns, value * tl.load(weights + route))
+    rows = tl.load(ids + route).to(tl.int64) * WIDTH + columns
+    value = _matrix_vector(w2, w2_scale, hidden + route * INNER, rows, ROWS, INNER, DEPTH)
+    tl.store(routes + route * WIDTH + columns, value * tl.load(weights + route))
 
 
 @triton.jit
-def _sum_routes(routes, out):
-    columns = tl.program_id(0) * 128 + tl.arange(0, 128)
-    tl.store(out + columns, tl.sum(tl.load(routes + tl.arange(0, 16)[:, None] * 3584 + columns[None, :]), 0))
+def _sum_routes(routes, out, WIDTH: tl.constexpr, TOPK: tl.constexpr):
+    route, columns = tl.arange(0, 16)[:, None], tl.program_id(0) * 128 + tl.arange(0, 128)
+    tl.store(out + columns, tl.sum(tl.load(routes + route * WIDTH + columns[None, :], route < TOPK, 0.0), 0))
 
 
 def route_sort(logits, bias, warps):
@@ -81,16 +111,20 @@ def route_sort(logits, bias, warps):
     return outputs[:2]
 
 
-def gate_up(x, ids, w1, w1_scale, setting):
-    rows, depth, warps, stages = setting
-    hidden = x.new_empty(16, 384)
-    _gate_up[384 // rows, 16](x, ids, w1, w1_scale, hidden, rows, depth, num_warps=warps, num_stages=stages)
+def gate_up(x, ids, w1, w1_scale, setting, limit=0.0):
+    (rows, depth, warps, stages), width, inner = setting, x.shape[1], w1.shape[1] // 2
+    hidden, sizes = x.new_empty(ids.numel(), inner), (width, inner, rows, depth, limit)
+    _gate_up[inner // rows, ids.numel()](x, ids, w1, w1_scale, hidden, *sizes, num_warps=warps, num_stages=stages)
     return hidden
 
 
 def down(hidden, ids, weights, w2, w2_scale, setting):
-    rows, depth, warps, stages = setting
-    routes, out = weights.new_empty(16, 3584), hidden.new_empty(1, 3584)
-    _down[3584 // rows, 16](hidden, ids, weights, w2, w2_scale, routes, rows, depth, num_warps=warps, num_stages=stages)
-    _sum_routes[(3584 // 128,)](routes, out)
+    (rows, depth, warps, stages), width, topk = setting, w2.shape[1], ids.numel()
+    routes, out, sizes = (
+        weights.new_empty(topk, width),
+        hidden.new_empty(1, width),
+        (width, 2 * w2.shape[2], rows, depth),
+    )
+    _down[width // rows, topk](hidden, ids, weights, w2, w2_scale, routes, *sizes, num_warps=warps, num_stages=stages)
+    _sum_routes[(width // 128,)](routes, out, width, topk)
     return out

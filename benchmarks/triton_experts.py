@@ -3,8 +3,6 @@
 It takes routes that are already sorted, so that it can be given the same sort as the kernels that it is compared with.
 """
 
-import itertools
-from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 import torch
@@ -139,9 +137,6 @@ def tuned(inputs, weights):
     def call_with(choice):
         return lambda _: experts(*inputs, weights, *choice)
 
-    with ThreadPoolExecutor() as pool:  # compiles them side by side
-        for choice in itertools.product((64, 128), alone[0] + alone[1]):
-            pool.submit(call_with(choice), 0)
     best = [
         (size, [fastest([(size, pair) for pair in alone[stage]], call_with, 1)[1][stage] for stage in range(2)])
         for size in (64, 128)

@@ -121,7 +121,8 @@ def _refuse_sort(size: int, call: fly.Call) -> str | None:
     if size > _tallest(call.weights, call.target):
         return f"tiles of {call.weights} on {call.target} have at most {_tallest(call.weights, call.target)} rows"
     usual = _usual_size(call)
-    suits = usual <= 2 * size and _cost(size, call) <= 1.2 * _cost(usual, call)
+    is_empty = size > max(usual, 4 * routes_per_expert(call.tokens, call.topk, call.experts))
+    suits = usual <= 2 * size and not is_empty and _cost(size, call) <= 1.2 * _cost(usual, call)
     is_close = size < usual <= 2 * size and call.tokens * call.topk <= 1.25 * size * call.experts
     return (
         None if suits or is_close else f"its blocks are too {'small' if size < usual else 'large'} for this many tokens"
