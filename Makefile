@@ -15,6 +15,8 @@ bench: $(VENV)/.installed
 	$(BIN)/python benchmarks/kimi_k3_batch1.py
 	$(BIN)/python benchmarks/routing.py
 	$(BIN)/python benchmarks/experts.py
+	$(BIN)/python benchmarks/latent_projection.py
+	$(BIN)/python benchmarks/decode_step.py
 	$(BIN)/python benchmarks/dense.py
 	$(BIN)/python benchmarks/host.py
 

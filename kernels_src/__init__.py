@@ -12,12 +12,14 @@ from flydsl.kernels.kimi_k3_handoff import (
     kimi_k3_mxfp4_expert_stages,
     supports_kimi_k3_mxfp4_expert_handoff,
 )
+from flydsl.kernels.kimi_k3_layer import KimiK3MoE, KimiK3MoEConfig
 from flydsl.kernels.kimi_k3_route import (
     KimiK3RouteSortDispatch,
     kimi_k3_b1_route_sort,
     kimi_k3_route_sort_dispatch,
     supports_kimi_k3_b1_route_sort,
 )
+from flydsl.kernels.latent_projection import kimi3_latent_projection_add3
 from flydsl.kernels.moe import fused_moe
 from flydsl.kernels.mxfp4 import mxfp4_dequantize, mxfp4_quantize
 from flydsl.kernels.routing_ops import moe_route, moe_route_sort, moe_sorting
@@ -28,6 +30,8 @@ __all__ = [
     "KimiK3MXFP4ExpertRequest",
     "KimiK3MXFP4ExpertResult",
     "KimiK3MXFP4W13Layout",
+    "KimiK3MoE",
+    "KimiK3MoEConfig",
     "KimiK3RouteSortDispatch",
     "PreparedExperts",
     "SiLU",
@@ -35,6 +39,7 @@ __all__ = [
     "SwiGLU",
     "e8m0_shuffle",
     "fused_moe",
+    "kimi3_latent_projection_add3",
     "kimi_k3_b1_route_sort",
     "kimi_k3_mxfp4_expert_handoff",
     "kimi_k3_mxfp4_expert_mode",

@@ -108,3 +108,10 @@ def moe(x, weights, ids, activation, w1, w2, w1_scale=None, w2_scale=None, w1_bi
         hidden = activation(*product(x[tokens], w1, w1_scale, w1_bias, expert).chunk(2, -1)).to(x.dtype)
         total.index_add_(0, tokens, product(hidden, w2, w2_scale, w2_bias, expert) * weights[tokens, slots, None])
     return total
+
+
+def latent_projection(x, weight, prefix, shared, gamma=None, eps=None):
+    y = x.double()
+    if gamma is not None:
+        y = (y * (y.square().mean(-1, keepdim=True) + eps).rsqrt() * gamma.double()).to(x.dtype).double()
+    return (y @ weight.double().T).to(x.dtype).double() + prefix.double() + shared.double()

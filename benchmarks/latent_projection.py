@@ -1,0 +1,56 @@
+"""Kimi-K3's latent projection, 3584 → 7168, beside torch and the read floor. Arguments, if any, are token counts."""
+
+import sys
+from pathlib import Path
+
+import torch
+from timing import microseconds, read_floor, relative_error
+
+import flydsl as fly
+from flydsl.kernels import kimi3_latent_projection_add3
+
+sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+import reference
+
+WIDTH, COLUMNS, EPS = 3584, 7168, 1e-5
+COPIES = 16  # of the weights, taken in turn so that they come from HBM
+TOKENS = 1, 2, 4, 8, 16, 64, 256, 4096
+
+
+def random(*shape):
+    return torch.randn(shape, dtype=torch.bfloat16, device="cuda")
+
+
+def measure(weights, gamma, tokens):
+    x, prefix, shared = random(tokens, WIDTH), random(tokens, COLUMNS), random(tokens, COLUMNS)
+    expected = reference.latent_projection(x[-16:], weights[-1], prefix[-16:], shared[-16:], gamma, EPS)
+
+    def ours(solution):
+        return lambda w: kimi3_latent_projection_add3(
+            x, w, prefix, shared, norm_weight=gamma, eps=EPS, solution=solution
+        )
+
+    def in_torch(weight):
+        return torch.nn.functional.rms_norm(x, [WIDTH], gamma, EPS) @ weight.T + prefix + shared
+
+    def timed(function):
+        time, out = microseconds(lambda i: function(weights[i % COPIES]), COPIES * (4 if tokens <= 64 else 1), 15)
+        error = relative_error(out[-16:], expected)
+        assert error < 4e-3, f"an error of {error}"
+        return f"{time:9.2f}"
+
+    times = timed(ours("auto")), timed(ours("fused")) if tokens <= 16 else " " * 9, timed(ours("composed"))
+    (decision,) = fly.explain(ours("auto"), weights[0])
+    print(f"{tokens:6}", *times, timed(in_torch), *decision.variants.values())
+
+
+def main(counts):
+    weights, gamma = [random(COLUMNS, WIDTH) / WIDTH**0.5 for _ in range(COPIES)], random(WIDTH)
+    print(f"{torch.cuda.get_device_name()}: reading the weights takes {read_floor(weights[0].nbytes, 64):.2f} µs")
+    print("tokens      auto     fused  composed     torch")
+    for tokens in counts:
+        measure(weights, gamma, tokens)
+
+
+if __name__ == "__main__":
+    main(map(int, sys.argv[1:] or TOKENS))
