@@ -21,7 +21,8 @@ CONFIG = kernels.KimiK3MoEConfig(intermediate_dim=3072 // 8, shared_intermediate
 LAYERS, TOKENS = 92, (1, 2, 4, 8, 16)
 SPARE_BYTES = 4 << 30  # for activations, graphs and the reference
 FAST_PATHS = (
-    "direct_experts,atomic_reduction,fused_route_sort,fused_latent,weight_prefetch,tuning_tables,dependent_launch"
+    "direct_experts,direct_order,atomic_reduction,fused_route_sort,fused_latent,weight_prefetch,"
+    "tuning_tables,dependent_launch"
 )
 
 
