@@ -69,7 +69,7 @@ def _gate_up(
     route, both = tl.program_id(1), tl.arange(0, 2 * ROWS)
     rows = tl.load(ids + route).to(tl.int64) * 2 * INNER + tl.program_id(0) * ROWS + both // 2 + both % 2 * INNER
     gate, up = tl.split(_matrix_vector(w1, w1_scale, x, rows, 2 * ROWS, WIDTH, DEPTH).reshape(ROWS, 2))
-    if LIMIT:
+    if LIMIT > 0:
         gate = tl.minimum(gate, LIMIT)
         value = gate * tl.sigmoid(gate) * tl.clamp(up, -LIMIT, LIMIT)
     else:
