@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import copy
 from collections.abc import Callable, Sequence
 
 from mlir import ir
@@ -13,6 +15,7 @@ from flydsl.lowering.dot_layouts import Plan, compute_type, plan_dot
 from flydsl.lowering.emit.builder import Builder, new_context
 from flydsl.lowering.emit.context import Context
 from flydsl.lowering.emit.kernel import KernelEmitter
+from flydsl.lowering.emit.ordering import OutOfSharedMemory
 from flydsl.lowering.layout_inference import Layouts
 from flydsl.lowering.partial_sums import plan_dots
 from flydsl.lowering.rings import Ring
@@ -24,12 +27,20 @@ from flydsl.verifier import verify
 
 
 def lower(program: Program, target: Target) -> ThreadProgram:
+    """How much shared memory the rest needs is known only at the end, so stages that leave too little are cut then."""
+    for slots in range(max((op.attrs.get("stages", 1) for op in program.body.walk()), default=1), 1, -1):
+        with contextlib.suppress(OutOfSharedMemory):
+            return _lower(copy.deepcopy(program), target, slots)
+    return _lower(program, target, 1)
+
+
+def _lower(program: Program, target: Target, most_slots: int) -> ThreadProgram:
     options = program.options
     threads = -(-options.threads // target.wave) * target.wave
     _check_limits(program, target, threads)
 
     simplify(program)  # first, so that nothing dead claims a layout
-    rings = find_rings(program, target)  # before the dots, as some matrix units can read what is staged
+    rings = find_rings(program, target, most_slots)  # before the dots, as some matrix units can read what is staged
     dots = plan_dots(
         program, _dot_planner(target, threads, options.blocks_per_sm or 1, rings)
     )  # they dictate layouts, and the rest follows

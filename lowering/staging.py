@@ -41,7 +41,7 @@ def _blocks(program: Program) -> list[Block]:
     return [program.body, *(block for op in program.body.walk() for block in op.blocks)]
 
 
-def find_rings(program: Program, target: Target) -> list[Ring]:
+def find_rings(program: Program, target: Target, most_slots: int) -> list[Ring]:
     """Decides which loads are staged, and in how many slots."""
     declared = {buffer_of(op) for op in program.body.walk() if op.name == "view" and not _is_global(op)}
     room = target.shared_bytes // (program.options.blocks_per_sm or 1) - _SPARE_BYTES
@@ -56,7 +56,9 @@ def find_rings(program: Program, target: Target) -> list[Ring]:
             # Through registers, a copy is over within its iteration, so more slots would gain nothing.
             wanted = loop.attrs["stages"] if "async_copy" in target.features else 2
             left = room - sum(_bytes(outer) for outer in rings if loop in outer.loop.blocks[0].walk())
-            ring.slots = min(wanted, left // sum(tile.slot_bytes for tile in ring.tiles)) if ring.tiles else 0
+            ring.slots = (
+                min(wanted, most_slots, left // sum(tile.slot_bytes for tile in ring.tiles)) if ring.tiles else 0
+            )
             rings += [ring] * (ring.slots > 1)
     return rings
 
@@ -85,6 +87,8 @@ def _hoist_invariants(loop: Op, outer: Block) -> None:
 def _replayable(body: Block) -> list[Op]:
     """The ops that could run for another iteration."""
     written, known, found = written_buffers(body), {body.arguments[0]}, []
+    if any(op.attrs.get("order") in ("acquire", "acq_rel") for op in body.walk()):  # it waits for what it loads
+        return []
     for op in body.ops:
         is_steady = op.name == "load" and _is_global(op) and buffer_of(op).aliases not in written
         available = all(value in known or value.block is not body for value in op.operands)

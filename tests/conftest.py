@@ -95,6 +95,12 @@ def any_device(request, monkeypatch):
     return _open(request.param, monkeypatch)
 
 
+@pytest.fixture(params=["sm_80", *EMULATED, *map(_on_gpu, ("gpu", "gpu:sm_70", "gpu:sm_80"))])
+def most_devices(request, monkeypatch):
+    """For tests with many cases, which the emulator would take too long to run on every target."""
+    return _open(request.param, monkeypatch)
+
+
 @pytest.fixture
 def golden_folder():
     if not (folder := os.environ.get("FLYDSL_GOLDEN_DIR")):

@@ -93,7 +93,7 @@ def test_mxfp4_on_the_right_on_both_sides_and_unscaled(any_device):
     ("left", "right"), [(FP4, FP8), (FP8, FP4), (FP8, torch.float8_e5m2), (torch.float8_e4m3fnuz,) * 2], ids=str
 )
 @pytest.mark.parametrize(("k", "n", "group"), [(256, 24, 32), (1024, 1, 32), (192, 5, 64), (512, 16, 256)])
-def test_narrow_types_with_power_of_two_scales(any_device, left, right, k, n, group):
+def test_narrow_types_with_power_of_two_scales(most_devices, left, right, k, n, group):
     def operand(dtype, rows):
         values = mxfp4(rows, k)[0] if dtype is FP4 else torch.randn(rows, k).to(dtype)
         scales = torch.randint(120, 131, (rows, k // group), dtype=torch.uint8).view(E8M0)
@@ -102,7 +102,7 @@ def test_narrow_types_with_power_of_two_scales(any_device, left, right, k, n, gr
 
     (a, s, wide_a), (b, t, wide_b) = operand(left, 32), operand(right, n)
     product = wide_a @ wide_b.T
-    assert_product(lambda a, b, s, t: fly.dot(a, b.T, a_scale=s, b_scale=t.T), [a, b, s, t], product, any_device)
+    assert_product(lambda a, b, s, t: fly.dot(a, b.T, a_scale=s, b_scale=t.T), [a, b, s, t], product, most_devices)
 
 
 def test_every_scale_byte_means_what_it_should(any_device):

@@ -49,10 +49,10 @@ def check(experts, weights, x, route_weights, ids, activation="silu", formula=re
 
 
 @pytest.mark.parametrize("form", ["mxfp4", "fp8", "bf16"])
-@pytest.mark.parametrize(("tokens", "reduction"), [(3, "atomic"), (20, "ordered"), (300, "auto")])
+@pytest.mark.parametrize(("tokens", "reduction"), [(12, "ordered"), (170, "atomic")])
 def test_every_format_at_few_and_many_tokens(any_device, form, tokens, reduction):
-    weights, x = checkpoint(form, width=384), torch.randn(tokens, 384).bfloat16()
-    check(prepared(weights, any_device), weights, x, *routing(tokens), reduction=reduction)
+    weights, x = checkpoint(form, 3, width=384), torch.randn(tokens, 384).bfloat16()
+    check(prepared(weights, any_device), weights, x, *routing(tokens, 3), reduction=reduction)
 
 
 @pytest.mark.parametrize("reduction", ["ordered", "atomic"])

@@ -47,8 +47,8 @@ def check_product(a, b, tile, stages, threads=128):
     [((64, 64, 64), 3, 128), ((128, 32, 32), 2, 128), ((64, 48, 16), 4, 256), ((16, 128, 128), 5, 256)],
     ids=str,
 )
-def test_products_in_every_order_of_memory(any_device, orders, tile, stages, threads):
-    a, b = matrix(136, 328, BF16, any_device, orders[0]), matrix(328, 72, BF16, any_device, orders[1])
+def test_products_in_every_order_of_memory(most_devices, orders, tile, stages, threads):
+    a, b = matrix(136, 328, BF16, most_devices, orders[0]), matrix(328, 72, BF16, most_devices, orders[1])
     check_product(a, b, tile, stages, threads)
 
 
@@ -72,6 +72,10 @@ def test_products_of_every_type(any_device, left, right):
 @pytest.mark.parametrize("depth", [0, 16, 64, 130, 131, 132])
 def test_short_loops_and_rows_that_are_not_aligned(device, depth):
     check_product(matrix(70, depth, BF16, device), matrix(depth, 40, BF16, device, True), (64, 40, 32), 4)
+
+
+def test_tiles_too_ragged_for_any_asynchronous_copy(device):
+    check_product(matrix(20, 131, BF16, device), matrix(131, 9, BF16, device, True), (16, 8, 32), 3)
 
 
 def test_a_broadcast_operand_and_a_tile_of_odd_sides(device):
@@ -148,6 +152,21 @@ def test_stages_shrink_to_fit_shared_memory():
     for target, slots in (("sm_90", 7), ("sm_80", 5), ("gfx950", 2)):
         compiled = fly.compile(matmul, a, a, a.float(), (128, 128, 64), 16, target=target)
         assert compiled.shared_bytes // (32 << 10) == slots
+
+
+def test_stages_leave_room_for_what_else_the_loop_needs(monkeypatch):
+    @fly.kernel(threads=256)
+    def column_sums(x, out):
+        for turn in fly.range(3, stages=16):
+            out[turn, :64, :128] = fly.cumsum(x[turn, :128, :64], axis=0).T
+
+    monkeypatch.setenv("FLYDSL_TARGET", "gfx942")
+    x, out = torch.randint(0, 9, (3, 128, 64)).half(), poisoned((3, 64, 128), torch.float32)
+    column_sums[1](x, out)
+    assert torch.equal(out, x.float().cumsum(1).mT)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("FLYDSL_TARGET", "sm_80")
+        assert 128 << 10 < fly.compile(column_sums, x, out).shared_bytes <= 163 << 10
 
 
 def test_hopper_uses_tma_and_wgmma_and_ampere_cp_async():

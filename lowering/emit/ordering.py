@@ -20,6 +20,10 @@ from flydsl.lowering.emit.builder import Builder, Reg
 _ROOMY_BYTES = 16 << 10  # below this, reusing shared memory gains nothing and may cost barriers
 
 
+class OutOfSharedMemory(CompileError):
+    pass
+
+
 @dataclass(eq=False)
 class _Access:
     buffer: Buffer
@@ -144,9 +148,9 @@ class Ordering:
                 if (not reuse or other.end >= new.start) and new.offset + new.size > other.offset:
                     new.offset = max(new.offset, -(-(other.offset + other.size) // new.alignment) * new.alignment)
             if new.offset + new.size > limit:
-                raise CompileError(
+                raise OutOfSharedMemory(
                     f"this takes the block's shared memory to {new.offset + new.size:,} bytes, and {target_name} has "
-                    f"{limit:,} (shared tiles, stages, top-k and changes of layout all use it): use smaller tiles",
+                    f"{limit:,} (shared tiles, top-k and changes of layout all use it): use smaller tiles",
                     new.location,
                 )
             new.op.attributes["offset"] = self._builder.attribute(new.offset)

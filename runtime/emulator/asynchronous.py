@@ -59,7 +59,7 @@ def _finish(queue: list[_Work], is_done: Callable[[_Work], Lanes]) -> list[_Work
 
 
 class AsynchronousUnits:
-    STARTERS = ("nv.copy", "nv.tensor_copy", "nv.wgmma")
+    STARTERS = ("nv.copy.commit", "nv.tensor_copy", "nv.wgmma")
 
     def __init__(self, blocks: Blocks, races: RaceDetector) -> None:
         self.blocks, self.races, words = blocks, races, len(blocks.shared) // _WORD
