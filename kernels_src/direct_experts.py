@@ -139,14 +139,11 @@ def run_direct_experts(
     if is_sorted:
         order, _, _, count = sort_routes(ids, route_weights, first.matrices.experts, 1, expert_map=expert_map)
     hidden = x.new_empty(tokens, topk, inner, dtype=torch.float32 if quantized else x.dtype)
-    zeroed = out if atomic else None
-    launch = gate_up.options(threads=32 * blocks[0].warps, blocks_per_sm=blocks[0].blocks_per_sm)[
-        inner // ROWS, topk, tokens
-    ]
-    launch(x, ids, expert_map, order, count, *first[1:], hidden, zeroed, first.matrices, activation, quantized)
+    tuned = gate_up.options(threads=32 * blocks[0].warps, blocks_per_sm=blocks[0].blocks_per_sm)
+    arguments = *first[1:], hidden, out if atomic else None, first.matrices, activation, quantized
+    tuned[inner // ROWS, topk, tokens](x, ids, expert_map, order, count, *arguments)
+
     grid = (fly.cdiv(width, ROWS * ROWS), topk, tokens) if atomic else (width // ROWS, 1, tokens)
-    threads = 512 if atomic else 32 * topk * blocks[1].warps
-    launch = down.options(
-        threads=threads, blocks_per_sm=max(1024 // threads, 1) if inner <= 384 * blocks[1].warps else None
-    )[grid]
-    launch(hidden, ids, expert_map, route_weights, *second[1:], out, second.matrices, quantized, topk, atomic)
+    threads, is_light = 512 if atomic else 32 * topk * blocks[1].warps, inner <= 384 * blocks[1].warps
+    tuned = down.options(threads=threads, blocks_per_sm=max(1024 // threads, 1) if is_light else None)  # 64 registers
+    tuned[grid](hidden, ids, expert_map, route_weights, *second[1:], out, second.matrices, quantized, topk, atomic)

@@ -21,10 +21,12 @@ Sorting = tuple[SortedRoutes, int]  # with the size of its blocks
 
 
 def _key(x: torch.Tensor, stages: tuple[Stage, Stage], *rest: Any) -> dict[str, Any]:
-    first, (_, ids, _, sorting, *_) = stages[0].matrices, rest
+    first, (_, ids, expert_map, sorting, *_) = stages[0].matrices, rest
     shape = {"experts": first.experts, "topk": ids.shape[1], "width": first.depth, "inner": first.rows}
+    # Only this rank's share of the routes is work, so it counts as that share of the tokens.
+    tokens = len(x) if expert_map is None else fly.cdiv(len(x) * first.experts, max(len(expert_map), first.experts))
     given = {"block": sorting[1]} if sorting else {}
-    return {"tokens": len(x), **shape, "weights": FORMATS[first.dtype.bits], "dtype": x.dtype, **given}
+    return {"tokens": tokens, **shape, "weights": FORMATS[first.dtype.bits], "dtype": x.dtype, **given}
 
 
 @fly.autotune(

@@ -3,6 +3,7 @@
 import csv
 import dataclasses
 import io
+import itertools
 from pathlib import Path
 
 import pytest
@@ -174,6 +175,16 @@ def test_the_tuners_reference_agrees_with_the_kernels_on_both_sides_of_a_switch(
     admission = Admission(run_experts.stages, Key(fly.target_of(device), shape_of(fields), 2))
     for sort in ("none", "8") if weights == "mxfp4" else ("8",):
         assert trial.error(next(admission.completions({"sort": sort}, run_experts.heuristic))) < 0.02
+
+
+@pytest.mark.parametrize("target", ["sm_70", "sm_80", "sm_90", "gfx942", "gfx950"])
+def test_every_call_of_fused_moe_has_a_variant(target):
+    layers = [(1, 1, 128, 128), (8, 2, 16384, 6144), (2048, 127, 384, 128), (256, 33, 8192, 128)]
+    types = [("mxfp4", "bfloat16"), ("mxfp4", "float16"), ("fp8", "bfloat16"), ("bf16", "bfloat16")]
+    calls = [(tokens, {}) for tokens in (1, 7, 300, 1 << 20)] + [(9, {"block": size}) for size in (1, 7, 160, 251, 256)]
+    for layer, (weights, dtype), (tokens, given_block) in itertools.product(layers, types, calls):
+        fields = dict(zip(("experts", "topk", "width", "inner"), layer), weights=weights, dtype=dtype, **given_block)
+        assert len(run_experts.fallback(Admission(run_experts.stages, Key(target, shape_of(fields), tokens)))) == 4
 
 
 def test_fused_moe_explains_itself_and_rolls_back(monkeypatch, capsys):
