@@ -11,7 +11,7 @@ from flydsl import dtypes
 from flydsl.ir import Block, Op, Program, Value
 
 # Operands of these are scalars or have the result's rank, and axes of size 1 broadcast.
-ARITHMETIC = {"add", "sub", "mul", "min", "max", "neg", "abs"}  # of integers or f32
+ARITHMETIC = {"add", "sub", "mul", "min", "max", "neg", "abs"}  # of integers or f32; `lowering.pairs` adds 16-bit mul
 INTEGER = {"floordiv", "mod", "and", "or", "xor", "shl", "shr"}  # and, or and xor also take bools
 FLOAT = {"div", "fma", "sqrt", "floor", "ceil", "round", "trunc", "exp2", "log2", "rcp", "rsqrt"}  # the last 4 roughly
 COMPARISONS = {"lt", "le", "eq", "ne"}

@@ -138,6 +138,11 @@ def _narrow_pair(op: Primitive) -> Any:
     return llvm.bitcast(integer(32), llvm.fptrunc(parse(f"vector<2x{op.attrs['dtype']}>"), vector(op.operands)))
 
 
+def _multiply_pairs(op: Primitive) -> Any:
+    pairs = (llvm.bitcast(parse(f"vector<2x{op.attrs['dtype']}>"), word) for word in op.operands)
+    return llvm.bitcast(integer(32), llvm.fmul(*pairs))
+
+
 def _renamed(name: str) -> Expansion:
     return lambda op: intrinsic(f"llvm.{name}", op.operands, op.types[0])
 
@@ -150,6 +155,7 @@ PORTABLE: dict[str, Expansion] = {
     "fly.shared": lambda op: offset_by(llvm.mlir_addressof(op.types[0], SHARED_SYMBOL), constant(op.attrs["offset"])),
     "fly.check_overflow": lambda op: None,
     "fly.narrow_pair": _narrow_pair,
+    "fly.multiply_pairs": _multiply_pairs,
     "fly.widen_f16": lambda op: llvm.fpext(
         op.types[0], llvm.bitcast(parse("f16"), llvm.trunc(integer(16), op.operands[0], 0))
     ),

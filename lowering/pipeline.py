@@ -17,6 +17,7 @@ from flydsl.lowering.emit.context import Context
 from flydsl.lowering.emit.kernel import KernelEmitter
 from flydsl.lowering.emit.ordering import OutOfSharedMemory
 from flydsl.lowering.layout_inference import Layouts
+from flydsl.lowering.pairs import pair_up
 from flydsl.lowering.partial_sums import plan_dots
 from flydsl.lowering.rings import Ring
 from flydsl.lowering.simplify import simplify
@@ -40,6 +41,7 @@ def _lower(program: Program, target: Target, most_slots: int) -> ThreadProgram:
     _check_limits(program, target, threads)
 
     simplify(program)  # first, so that nothing dead claims a layout
+    pair_up(program)
     rings = find_rings(program, target, most_slots)  # before the dots, as some matrix units can read what is staged
     dots = plan_dots(
         program, _dot_planner(target, threads, options.blocks_per_sm or 1, rings)

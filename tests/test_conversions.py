@@ -64,6 +64,23 @@ def test_every_code_widens_exactly(device, dtype):
     assert torch.equal(actual.signbit() | actual.isnan(), expected.signbit() | expected.isnan())
 
 
+@pytest.mark.parametrize("count", [1, 3, 8])
+def test_e4m3_widens_to_f16_exactly_in_pairs(any_device, count):
+    x = torch.randperm(256 * count).to(torch.uint8).view(torch.float8_e4m3fn)
+    expected = x.half()
+    actual = run(
+        lambda x: fly.with_layout(x, f"t256 r{count}").to(fly.f16), x, like=expected, device=any_device, threads=256
+    )
+    assert torch.equal(actual.isnan(), expected.isnan())
+    assert torch.equal(actual.nan_to_num().view(torch.int16), expected.nan_to_num().view(torch.int16))
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_products_of_halves_round_as_if_computed_in_f32(any_device, dtype):
+    a, b = (torch.randint(-(2**15), 2**15, shape, dtype=torch.int16).view(dtype) for shape in ((127, 24), (127, 1)))
+    check(lambda a, b: a * b, a, b, expected=(a.float() * b.float()).to(dtype), device=any_device)
+
+
 def test_e8m0_takes_the_nearest_power_of_two(device):
     x = torch.tensor([1.0, 1.49, 1.5, -4.0, 0.0, 2.0**-127, 1.5 * 2.0**-127, 3e38, math.inf, math.nan])
     assert converted(x, fly.e8m0, device).tolist() == [127, 127, 128, 129, 0, 0, 1, 254, 254, 255]

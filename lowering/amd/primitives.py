@@ -31,6 +31,9 @@ class Primitives:
     def narrow_to_fp8(self, low: Reg, high: Reg, dtype: DType) -> Reg | None:
         return None  # whether the hardware saturates depends on a mode bit
 
+    def widen_fp8(self, word: Reg) -> Reg | None:
+        return None
+
     def decode_fp4(self, word: Reg, scale: Reg | None) -> list[Reg]:
         if not self._converts_fp4:
             return _look_up_fp4(word, scale or word.like(127))

@@ -38,6 +38,9 @@ class Primitives(Protocol):
     def narrow_to_fp8(self, low: Reg, high: Reg, dtype: DType) -> Reg | None:
         """Two f32 as the low bytes of a word, if the hardware converts them by the language's rules."""
 
+    def widen_fp8(self, word: Reg) -> Reg | None:
+        """The two e4m3fn values in the low bytes of a word as an f16 pair, if the hardware converts them."""
+
     def decode_fp4(self, word: Reg, scale: Reg | None) -> list[Reg]:
         """A word of eight FP4 values, times their e8m0 scale, as four words of bf16 pairs."""
 

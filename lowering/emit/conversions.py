@@ -24,6 +24,8 @@ def widen(context: Context, element: Element, dtype: DType) -> Reg:
         return context.builder.pure("fly.widen_f16", [word >> shift], "f32")
     if dtype is dtypes.f8e5m2:  # the top byte of an f16
         return context.builder.pure("fly.widen_f16", [word >> shift << 8], "f32")
+    if dtype is dtypes.f8e4m3fn and (pair := context.primitives.widen_fp8(word >> (shift & 16))):
+        return widen(context, field(pair, 2 * (shift & 8), dtypes.f16), dtypes.f16)
     code = context.scalars.register(element, dtype)
     if dtype is dtypes.e8m0:  # 0 is the subnormal 2^-127, and 255 is NaN
         special = (code - 1).compare("uge", 254)
@@ -36,6 +38,16 @@ def widen(context: Context, element: Element, dtype: DType) -> Reg:
         return value
     is_nan = (code if dtype is dtypes.f8e4m3fnuz else magnitude).compare("eq", form.nan)
     return is_nan.select(context.builder.constant(_NAN, "f32"), value)
+
+
+def fp8_pair_as_f16(context: Context, word: Reg) -> Reg:
+    """The two e4m3fn values in the low bytes of a word. Exact."""
+    if pair := context.primitives.widen_fp8(word):
+        return pair
+    spread = word.call("fly.permute_bytes", word, selector=0x1100)
+    magnitudes = spread >> 1 & 0x3F803F80
+    nans = magnitudes + 0x00800080 & 0x40004000  # only NaN's code carries into the top bit of the exponent
+    return (magnitudes | nans | spread & 0x80008000).call("fly.multiply_pairs", 0x5C005C00, dtype="f16")  # by 2^8
 
 
 def narrow(context: Context, values: Sequence[Reg], dtype: DType) -> list[Element]:

@@ -7,6 +7,8 @@ import math
 import operator
 from collections.abc import Sequence
 
+import numpy as np
+
 from flydsl import dtypes
 from flydsl.dtypes import DType
 from flydsl.ir import Op
@@ -14,7 +16,7 @@ from flydsl.lowering import integers
 from flydsl.lowering.affine import Affine
 from flydsl.lowering.emit.builder import Reg
 from flydsl.lowering.emit.context import Context, Elements, array, each
-from flydsl.lowering.emit.conversions import narrow, widen
+from flydsl.lowering.emit.conversions import fp8_pair_as_f16, narrow, widen
 from flydsl.lowering.emit.scalars import Element, extract, symbol
 from flydsl.verifier import COMPARISONS
 
@@ -33,11 +35,29 @@ _LOGIC = {"and": operator.and_, "or": operator.or_, "xor": operator.xor}
 _MAX_TERMS, _MAX_DEPTH = 12, 8
 
 
+def is_paired(op: Op) -> bool:
+    """Whether `lowering.pairs` made it."""
+    is_half = op.result.dtype in (dtypes.f16, dtypes.bf16)
+    return is_half and op.name in ("cast", "mul") and op.operands[0].dtype is not dtypes.f32
+
+
 def apply(context: Context, op: Op, operands: Sequence[Elements]) -> Elements:
     dtype = op.result.dtype
+    if is_paired(op):
+        return _in_pairs(context, op, np.broadcast_arrays(*operands))
     if op.name == "cast" and dtype.is_float and dtype is not dtypes.f32:
         return array(narrow(context, list(operands[0].flat), dtype), operands[0].shape)
     return each(functools.partial(_element, context, op.name, op.operands[-1].dtype, dtype), *operands)
+
+
+def _in_pairs(context: Context, op: Op, operands: Sequence[Elements]) -> Elements:
+    dtype, columns = op.result.dtype, [list(operand.flat) for operand in operands]
+    results: list[Element] = []
+    for start in range(0, operands[0].size, 2):
+        a, *b = (context.scalars.pack(column[start : start + 2], op.operands[0].dtype)[0] for column in columns)
+        word = a.call("fly.multiply_pairs", *b, dtype=dtype.name) if b else fp8_pair_as_f16(context, a)
+        results += context.scalars.unpack([word], dtype, 2)
+    return array(results[: operands[0].size], operands[0].shape)
 
 
 def _element(context: Context, name: str, source: DType, dtype: DType, *operands: Element) -> Element:

@@ -170,9 +170,10 @@ class KernelEmitter:
             parts = (context.scalars.unpack(context.scalars.pack(list(row), first.dtype), dtype, count) for row in rows)
             given = self.layouts.given(op, layout)
             return Fragment(dtype, shape, given, array((item for part in parts for item in part), given.registers))
-        if op.name == "cast" and first.layout == layout:  # in the order in which the results are best packed
-            items = first.in_packing_order()
-            return first.refilled(list(elementwise.apply(context, op, [array(items, [len(items)])])), dtype)
+        if op.name == "cast" or elementwise.is_paired(op):  # in the order in which the results are best packed
+            whole = [Fragment(x.dtype, shape, layout, np.broadcast_to(x.elements, layout.registers)) for x in inputs]
+            items = [array(x.in_packing_order(), [x.elements.size]) for x in whole]
+            return whole[0].refilled(list(elementwise.apply(context, op, items)), dtype)
         elements = elementwise.apply(context, op, [fragment.elements for fragment in inputs])
         return Fragment(dtype, shape, layout, np.broadcast_to(elements, layout.registers))
 

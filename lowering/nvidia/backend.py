@@ -8,7 +8,7 @@ from mlir import ir
 from mlir.dialects import llvm
 
 from flydsl.lowering import expansion
-from flydsl.lowering.expansion import Expansion, Primitive, constant, integer, intrinsic, parse, vector
+from flydsl.lowering.expansion import Expansion, Primitive, constant, integer, intrinsic, vector
 from flydsl.lowering.nvidia import asynchronous
 from flydsl.lowering.nvidia import processor as processor
 from flydsl.lowering.nvidia.inline import assembly, members
@@ -122,8 +122,8 @@ def _load_matrices(op: Primitive) -> list[Any]:
     return members(intrinsic(name, [op.address()], llvm.StructType.get_literal(op.types)), op.types)
 
 
-def _multiply_pairs(op: Primitive) -> Any:
-    return llvm.bitcast(integer(32), llvm.fmul(*(llvm.bitcast(parse("vector<2xbf16>"), word) for word in op.operands)))
+def _widen_fp8(op: Primitive) -> Any:
+    return assembly("cvt.rn.f16x2.e4m3x2 $0, $1;", "=r,h", [llvm.trunc(integer(16), op.operands[0], 0)], op.types)
 
 
 def _register(name: str) -> Expansion:
@@ -167,8 +167,8 @@ EXPANSIONS: dict[str, Expansion] = {
         *assembly(f"cvt.rn.satfinite.{op.attrs['format']}x2.f32 $0, $1, $2;", "=h,f,f", op.operands, [integer(16)]),
     ),
     "nv.ldmatrix": _load_matrices,
-    "nv.mul.bf16x2": _multiply_pairs,
     "nv.mma.m8n8k4.f16": _quad_pair_mma,
+    "nv.cvt.f16x2.e4m3x2": _widen_fp8,
     "nv.mma.m16n8k16.bf16": _mma,
     "nv.mma.m16n8k16.f16": _mma,
 }

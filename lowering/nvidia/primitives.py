@@ -35,6 +35,9 @@ class Primitives:
             return None
         return self._builder.pure("nv.cvt.satfinite", [high, low], "i32", format=name)
 
+    def widen_fp8(self, word: Reg) -> Reg | None:
+        return word.call("nv.cvt.f16x2.e4m3x2") if self._target.generation >= 90 else None
+
     def decode_fp4(self, word: Reg, scale: Reg | None) -> list[Reg]:
         """Puts the bits of values j and j + 4 into a bf16 pair, where they read 2^126 too small, and multiplies.
 
@@ -54,9 +57,9 @@ def decode_fp4_pair(byte: Reg, scale: Reg | None) -> Reg:
 
 
 def _scaled(tiny: Reg, scale: Reg | None) -> Reg:
-    pair = tiny.call("nv.mul.bf16x2", (127 + 126) * _BOTH_EXPONENTS)
+    pair = tiny.call("fly.multiply_pairs", (127 + 126) * _BOTH_EXPONENTS, dtype="bf16")
     if scale is None:
         return pair
     # A top mantissa bit turns the exponent 0 into 2^-127, and 255 into NaN.
     factor = scale * _BOTH_EXPONENTS | (scale - 1).compare("uge", 254).select(scale.like(0x00400040), 0)
-    return pair.call("nv.mul.bf16x2", factor)
+    return pair.call("fly.multiply_pairs", factor, dtype="bf16")

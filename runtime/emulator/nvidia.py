@@ -7,7 +7,7 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from flydsl.runtime.emulator.arithmetic import Model, pack_halves, signed, unpack_halves
+from flydsl.runtime.emulator.arithmetic import Model, pack_halves, signed
 from flydsl.runtime.emulator.program import Instruction, Lanes
 from flydsl.runtime.emulator.waves import MatrixModel, from_lanes
 
@@ -39,9 +39,9 @@ def _to_fp8_pair(op: Instruction, upper: Lanes, lower: Lanes) -> Any:
     return high << 8 | low
 
 
-def _multiply_pairs(op: Instruction, a: Lanes, b: Lanes) -> Lanes:
-    (a_low, a_high), (b_low, b_high) = unpack_halves(a, "bf16"), unpack_halves(b, "bf16")
-    return pack_halves(a_low * b_low, a_high * b_high, "bf16")
+def _from_fp8_pair(op: Instruction, word: Lanes) -> Lanes:
+    low, high = (byte.astype(np.uint8).view(ml_dtypes.float8_e4m3fn).astype(np.float32) for byte in (word, word >> 8))
+    return pack_halves(low, high, "f16")
 
 
 def _load_matrices(op: Instruction, *words: Lanes) -> list[Lanes]:
@@ -83,7 +83,7 @@ def _mma(dtype: str) -> MatrixModel:
     )
 
 
-MODELS: dict[str, Model] = {"nv.lop3": _lop3, "nv.cvt.satfinite": _to_fp8_pair, "nv.mul.bf16x2": _multiply_pairs}
+MODELS: dict[str, Model] = {"nv.lop3": _lop3, "nv.cvt.satfinite": _to_fp8_pair, "nv.cvt.f16x2.e4m3x2": _from_fp8_pair}
 WAVE_MODELS: dict[str, Model] = {
     "nv.shfl": _shuffle,
     "nv.redux": _redux,
