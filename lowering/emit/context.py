@@ -66,8 +66,9 @@ class Fragment:
 
     @property
     def packing_axis(self) -> int:
-        """Where neighbours are most likely to share a word."""
-        return max(range(len(self.shape)), key=lambda axis: (self.layout.run(axis), axis), default=0)
+        """Where neighbours are most likely to share a word: a run of 4 fills words, and a run of 7 does not."""
+        runs = [self.layout.run(axis) for axis in range(len(self.shape))]
+        return max(range(len(runs)), key=lambda axis: (runs[axis] & -runs[axis], runs[axis], axis), default=0)
 
     def in_packing_order(self) -> list[Element]:
         return list((np.moveaxis(self.elements, self.packing_axis, -1) if self.shape else self.elements).flat)
