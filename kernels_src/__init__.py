@@ -1,6 +1,8 @@
 """The operators. Each is a program in the language, and uses only its public names. See `docs/operators.md`."""
 
 from flydsl.kernels.activations import SiLU, SiTU, SwiGLU
+from flydsl.kernels.dsv4_decode import sparse_mla_decode
+from flydsl.kernels.dsv4_insert import qnorm_rope_kv_insert
 from flydsl.kernels.experts import PreparedExperts, prepare_experts
 from flydsl.kernels.kimi_k3_handoff import (
     KimiK3MXFP4ExpertMode,
@@ -51,9 +53,11 @@ __all__ = [
     "mxfp4_dequantize",
     "mxfp4_quantize",
     "prepare_experts",
+    "qnorm_rope_kv_insert",
     "shuffle_scale_a16w4",
     "shuffle_weight",
     "shuffle_weight_a16w4",
+    "sparse_mla_decode",
     "supports_kimi_k3_b1_route_sort",
     "supports_kimi_k3_mxfp4_expert_handoff",
 ]
