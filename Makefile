@@ -17,6 +17,7 @@ bench: $(VENV)/.installed
 	$(BIN)/python benchmarks/experts.py
 	$(BIN)/python benchmarks/latent_projection.py
 	$(BIN)/python benchmarks/decode_step.py
+	$(BIN)/python benchmarks/deepseek.py
 	$(BIN)/python benchmarks/dense.py
 	$(BIN)/python benchmarks/host.py
 

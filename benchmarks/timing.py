@@ -12,15 +12,20 @@ import flydsl as fly
 Call = Callable[[int], Any]  # takes the number of the call, which picks its inputs
 
 
-def microseconds(call: Call, calls: int = 64, replays: int = 31) -> tuple[float, Any]:
-    """The median time of one call in a graph of `calls`, and what the last of them returned."""
+def microseconds(call: Call, calls: int = 64, replays: int = 31, cold: bool = False) -> tuple[float, Any]:
+    """The median time of one call in a graph of `calls`, and what the last of them returned.
+
+    With `cold`, L2 is emptied before each replay: for calls that read too little to push each other's data out.
+    """
     call(0)
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         for index in range(calls):
             result = call(index)
-    times = []
+    times, ballast = [], torch.empty(cold << 25, device="cuda")
     for _ in range(replays):
+        if cold:
+            ballast.sum()
         start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
         start.record()
         graph.replay()
@@ -30,7 +35,7 @@ def microseconds(call: Call, calls: int = 64, replays: int = 31) -> tuple[float,
     return statistics.median(times), result
 
 
-def fastest(candidates: Iterable[Any], call_with: Callable[[Any], Call], calls: int = 64) -> Any:
+def fastest(candidates: Iterable[Any], call_with: Callable[[Any], Call], calls: int = 64, cold: bool = False) -> Any:
     """The candidate whose call takes least time. One that cannot be compiled or launched is passed over."""
     times, candidates = [], list(candidates)
     with ThreadPoolExecutor() as pool:  # compiles them side by side
@@ -38,7 +43,7 @@ def fastest(candidates: Iterable[Any], call_with: Callable[[Any], Call], calls: 
             pool.submit(call_with(candidate), 0)
     for candidate in candidates:
         try:
-            times.append((microseconds(call_with(candidate), calls, replays=5)[0], candidate))
+            times.append((microseconds(call_with(candidate), calls, 5, cold)[0], candidate))
         except Exception as error:
             print(f"  passing over {candidate}: {type(error).__name__}")
     return min(times, key=lambda pair: pair[0])[1]
