@@ -204,13 +204,13 @@ def attend_group(
     fly.release_dependents()
     if out is None or statistics is None:
         queries = fly.load(q, (token, heads, dims), mask=is_head, check=False)
-        values, exists = _fetch(read_group, lists, first, keys[:, None], slots, group, q.dtype)
+        values, exists = _fetch(read_group, lists, first, keys[:, None], slots, THREADS, group, q.dtype)
         parts[token, chunk, group, heads, keys] = fly.where(exists.T, fly.dot(queries, values.T) * factor, -math.inf)
     else:
         scores = fly.load(
             parts, (token, chunk, fly.arange(GROUPS)[:, None, None], heads, keys), mask=is_head, check=False
         )
-        values, _ = _fetch(read_group, lists, first, keys[:, None], slots, group, q.dtype)
+        values, _ = _fetch(read_group, lists, first, keys[:, None], slots, THREADS, group, q.dtype)
         scores = fly.sum(fly.with_layout(scores, f"r{GROUPS}, {_BY_HEAD}, t16@1 r{rows // 16}"), axis=0)
         peak = fly.maximum(fly.max(scores, axis=1, keepdims=True), _LOWEST)
         powers = fly.exp2(scores - peak)

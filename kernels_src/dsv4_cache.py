@@ -90,16 +90,22 @@ def decode_rows(rows: Rows, dtype: fly.DType) -> fly.Tile:
 
 @fly.func
 def read_group(
-    cache: fly.Tensor, block_size: int, slots: fly.Tile, group: fly.Tile, dtype: fly.DType
+    cache: fly.Tensor, block_size: int, slots: fly.Tile, threads: int, group: fly.Tile, dtype: fly.DType
 ) -> tuple[fly.Tile, fly.Tile]:
     """One group of the rows of `slots` [rows, 1], decoded; and which slots the cache has."""
     exists, block, data, scales = _locate(cache, block_size, slots)
+    count = slots.shape[0]
+    lanes = threads // count
+
+    def read(start: fly.Tile, size: int) -> fly.Tile:
+        loaded = fly.load(cache, (block, start + fly.arange(size)), mask=exists, check=False)
+        return fly.with_layout(loaded, f"t{count}@{lanes}, t{lanes}@1 r{size // lanes}")
+
     if group < GROUPS - 1:
-        codes = fly.load(cache, (block, data + group * GROUP + fly.arange(GROUP)), mask=exists, check=False)
-        values = _scaled(codes, fly.load(cache, (block, scales + group), mask=exists, check=False), dtype)
+        scale = fly.load(cache, (block, scales + group), mask=exists, check=False)
+        values = _scaled(read(data + group * GROUP, GROUP), scale, dtype)
     else:
-        rotated = fly.load(cache, (block, data + PLAIN + fly.arange(2 * GROUP)), mask=exists, check=False)
-        values = rotated.view(fly.bf16).to(dtype)
+        values = read(data + PLAIN, 2 * GROUP).view(fly.bf16).to(dtype)
     return values, exists
 
 

@@ -62,7 +62,7 @@ def _key(q: torch.Tensor, _: torch.Tensor, main_indices: torch.Tensor, *rest: An
 
 
 @fly.autotune(
-    _NAME,
+    f"flydsl::{_NAME}",
     stages=_STAGES,
     key=_key,
     heuristic=_heuristic,

@@ -67,7 +67,7 @@ def _key(q: torch.Tensor, *_: Any) -> dict[str, Any]:
 
 
 @fly.autotune(
-    _NAME,
+    f"flydsl::{_NAME}",
     stages={"path": [fly.Variant("fused", True, fast_path="fused_kv_insert"), fly.Variant("two_launches", False)]},
     key=_key,
     heuristic=lambda stage, call: "fused",
