@@ -30,9 +30,10 @@ def insert_reference(
     eps: float,
 ) -> None:
     def rotated(x: torch.Tensor) -> torch.Tensor:
-        pairs = torch.view_as_complex(torch.unflatten(x[..., PLAIN:], -1, (-1, 2)).contiguous())
-        turned = pairs * torch.complex(*cos_sin[positions, None].chunk(2, -1))
-        return torch.cat([x[..., :PLAIN], torch.view_as_real(turned).flatten(-2)], -1)
+        """Rounds as the kernel's fused multiply-adds do, since the cache must match to the byte."""
+        u, v, (cos, sin) = x[..., PLAIN::2].double(), x[..., PLAIN + 1 :: 2], cos_sin[positions, None].chunk(2, -1)
+        turned = torch.stack([u * cos - v * sin, u * sin + v * cos], -1)
+        return torch.cat([x[..., :PLAIN], turned.flatten(-2).float()], -1)
 
     q.copy_(rotated(q.float() * (q.float().square().mean(-1, keepdim=True) + eps).rsqrt()))
     groups = kv[:, :PLAIN].float().view(len(kv), -1, GROUP)

@@ -5,7 +5,7 @@ import torch
 from deepseek_reference import as_cache, blank_cache
 
 import flydsl as fly
-from flydsl.kernels import qnorm_rope_kv_insert
+from flydsl.kernels import dsv4_tuning, qnorm_rope_kv_insert
 
 TABLE, EPS = reference.rotation_table(50), 1e-6
 
@@ -82,6 +82,14 @@ def test_upstream_outputs(device, golden_folder, name):
     actual, written = inserted(device, q, kv, storage, given["block_size"].item(), *rest)
     assert_within_one_place(actual, expected)
     assert torch.equal(written, given["cache_out"])
+
+
+def test_the_tuners_reference_agrees_with_float64():
+    (q, kv, positions), slots = random_tokens(6, 2), torch.tensor([5, -1, 70, 192])
+    expected = reference.insert(q, kv, storage := blank_cache(3, 64), 64, slots, positions, TABLE, EPS)
+    dsv4_tuning.insert_reference(q, kv, as_cache(written := blank_cache(3, 64), 64), slots, positions, TABLE, EPS)
+    assert_within_one_place(q, expected)
+    assert torch.equal(written, storage)
 
 
 def test_under_torch_compile():
