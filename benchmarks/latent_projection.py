@@ -39,9 +39,9 @@ def measure(weights, gamma, tokens):
         assert error < 4e-3, f"an error of {error}"
         return f"{time:9.2f}"
 
-    times = timed(ours("auto")), timed(ours("fused")) if tokens <= 16 else " " * 9, timed(ours("composed"))
+    forced = [timed(ours(path)) if tokens <= 16 else " " * 9 for path in ("fused", "composed")]
     (decision,) = fly.explain(ours("auto"), weights[0])
-    print(f"{tokens:6}", *times, timed(in_torch), *decision.variants.values())
+    print(f"{tokens:6}", timed(ours("auto")), *forced, timed(in_torch), *decision.variants.values())
 
 
 def main(counts):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -13,7 +13,6 @@ from flydsl.kernels import linear
 from flydsl.kernels.linear import Tiling
 
 _MAX_NORM_WIDTH, _MAX_FUSED_WIDTH, _MAX_FUSED_TOKENS = 1 << 16, 8192, 16
-_FETCH_ROWS, _SECTOR = 64, 16  # the rows that one block fetches, and the values that the cache takes at once
 
 # Each way to force a path: the path, the token counts that it takes, and how its targets' names start.
 _SOLUTIONS: dict[str, tuple[str | None, int, float, str]] = {
@@ -26,39 +25,16 @@ _SOLUTIONS: dict[str, tuple[str | None, int, float, str]] = {
 }
 
 
-class _Path(NamedTuple):
-    fused: bool
-    fetched: int = 0  # bytes of W that the norm's kernel brings into the cache
-
-
 @fly.kernel(threads=256, dependent_launch=True)
-def normalise(
-    x: fly.Tensor,
-    gamma: fly.Tensor,
-    eps: float,
-    out: fly.Tensor,
-    weight: fly.Tensor | None,
-    samples: fly.Tensor | None,
-    width: fly.Constexpr[int],
-    sectors: fly.Constexpr[int],
-) -> None:
-    """A block for each token. Further blocks take a value from each of the first `sectors` of every row of `weight`.
-
-    Nothing reads those `samples`. Taking them fills the cache while memory would otherwise idle, as the projection
-    starts. It cannot start sooner, because it reads `weight` early and the kernel before this one may be writing that.
-    """
-    token = fly.block_id(0)
-    if weight is not None and samples is not None and token >= x.shape[0]:
-        rows, each = (token - x.shape[0]) * _FETCH_ROWS + fly.arange(_FETCH_ROWS)[:, None], fly.arange(sectors)
-        taken = fly.load(weight, (rows, each * _SECTOR), cache="stream")
-        fly.release_dependents()
-        samples[rows, each] = taken
-        return
-    depth = fly.arange(width)
+def normalise(x: fly.Tensor, gamma: fly.Tensor, eps: float, out: fly.Tensor, width: fly.Constexpr[int]) -> None:
+    token, depth = fly.block_id(0), fly.arange(width)
     values, factors = x[token, depth], gamma[depth]
+    # Only now: the projection reads its weights early, and the loads above have waited for whatever wrote them.
     fly.release_dependents()
-    values = values.to(fly.f32)
-    out[token, depth] = (values * fly.rsqrt(fly.sum(values * values) * (1 / width) + eps) * factors).to(out.dtype)
+    if token < x.shape[0]:  # always: with no branch, the assembler moves the release to after the loads have arrived
+        values = values.to(fly.f32)
+        scale = fly.rsqrt(fly.sum(values * values) * (1 / width) + eps)
+        out[token, depth] = (values * scale * factors).to(out.dtype)
 
 
 def _refuse_fused(call: fly.Call) -> str | None:
@@ -69,22 +45,10 @@ def _refuse_fused(call: fly.Call) -> str | None:
     return None
 
 
-def _fetching(megabytes: int) -> fly.Variant:
+def _only(path: str, variant: fly.Variant) -> fly.Variant:
     def refuse(call: fly.Call) -> str | None:
-        if call.norm == "false" or call.target != "sm_90":
-            return "it needs a norm, and dependent launch"
-        if call.tokens > 128 or not 2 * _SECTOR * call.columns <= megabytes << 20 <= call.width * call.columns:
-            return "it is for up to 128 tokens, and weights of at least twice that size in long rows"
-        return None
-
-    path = _Path(False, megabytes << 20)
-    return fly.Variant(f"composed+{megabytes}mb", path, refuse=refuse, fast_path="weight_prefetch")
-
-
-def _only(fused: bool, variant: fly.Variant) -> fly.Variant:
-    def refuse(call: fly.Call) -> str | None:
-        if call.path.fused != fused:
-            return f"it is for the {'fused' if fused else 'composed'} path"
+        if call.path != path:
+            return f"it is for the {path} path"
         return variant.refuse(call) if variant.refuse else None
 
     return fly.Variant(variant.name, variant.value, refuse=refuse)
@@ -126,12 +90,8 @@ def _example(device: torch.device, tokens: int, *, width: int, columns: int, nor
 @fly.autotune(
     "flydsl::latent_projection",
     stages={
-        "path": [
-            fly.Variant("fused", _Path(True), refuse=_refuse_fused, fast_path="fused_latent"),
-            fly.Variant("composed", _Path(False)),
-            *map(_fetching, (2, 4, 8)),
-        ],
-        "tiling": [*(_only(True, v) for v in _FUSED_TILINGS), *(_only(False, v) for v in linear.TILINGS)],
+        "path": [fly.Variant("fused", "fused", refuse=_refuse_fused, fast_path="fused_latent"), "composed"],
+        "tiling": [*(_only("fused", v) for v in _FUSED_TILINGS), *(_only("composed", v) for v in linear.TILINGS)],
     },
     key=_key,
     heuristic=lambda stage, call: ("fused" if call.tokens <= 2 else "composed") if stage == "path" else None,
@@ -151,18 +111,14 @@ def _run(
     eps: float,
     out: torch.Tensor,
     *,
-    path: _Path,
+    path: str,
     tiling: Tiling,
 ) -> None:
-    if path.fused or gamma is None:
+    if path == "fused" or gamma is None:
         linear.launch(linear.project, tiling, x, weight, out, prefix, shared, gamma, eps, early=False)
         return
-    (tokens, width), sectors = x.shape, path.fetched // (2 * _SECTOR * len(weight))
-    sectors = 1 << sectors.bit_length() >> 1
-    normalised = x.new_empty(tokens, width)
-    fetch = (weight, x.new_empty(len(weight), sectors)) if sectors else (None, None)
-    blocks = tokens + (fly.cdiv(len(weight), _FETCH_ROWS) if sectors else 0)
-    normalise[blocks](x, gamma, eps, normalised, *fetch, width, sectors)
+    normalised = x.new_empty(x.shape)
+    normalise[len(x)](x, gamma, eps, normalised, x.shape[1])
     linear.launch(linear.project, tiling, normalised, weight, out, prefix, shared, None, 0.0, early=True)
 
 

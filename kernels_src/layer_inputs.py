@@ -30,13 +30,12 @@ def fan_out(
     latent: fly.Tensor,
     logits: fly.Tensor,
     activation: fly.Constexpr[SiTU],
-    group: fly.Tile,
     product: fly.Constexpr[Product],
 ) -> None:
     """A tile may straddle two outputs. Each keeps the columns that fall within its bounds."""
     fly.release_dependents()
     tiling = product.tiling
-    token, column = linear.own_tile(group, tiling)
+    token, column = linear.own_tile(product)
     if token >= x.shape[0]:
         return
     tokens, columns = token + fly.arange(tiling.tokens)[:, None], column + fly.arange(tiling.columns)

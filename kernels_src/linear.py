@@ -7,13 +7,14 @@ reading W, so a good tiling is one that keeps many bytes on their way from the f
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
 
 import torch
 
 import flydsl as fly
 
-_GROUP = 16  # tiles of tokens that run together, so that they share W in the cache
+_MAX_GROUP = 16
 _PORTABLE_BYTES = 48 << 10  # of stages, which every target has room for
 
 
@@ -32,6 +33,7 @@ class Tiling(NamedTuple):
 class Product(NamedTuple):
     tiling: Tiling
     width: int
+    group: int  # tiles of tokens that run together, so that they share W in the cache
     early: bool  # W is read while the previous kernel still runs
 
 
@@ -51,15 +53,16 @@ def variant(tiling: Tiling, least: int, most: float) -> fly.Variant:
 
 # With no table, a call gets the first that admits it.
 TILINGS = [
-    variant(Tiling(8, 32, 256, 5, 128), 1, 8),
     variant(Tiling(8, 64, 256, 3, 128), 1, 8),
-    variant(Tiling(8, 64, 256, 6, 128), 1, 8),
+    variant(Tiling(8, 64, 256, 4, 128), 1, 8),
+    variant(Tiling(8, 32, 256, 5, 128), 1, 8),
     variant(Tiling(8, 48, 512, 4, 192), 1, 8),
-    variant(Tiling(16, 64, 256, 5, 128), 9, 16),
+    variant(Tiling(16, 64, 128, 5, 128), 1, 16),
+    variant(Tiling(16, 64, 128, 7, 128), 1, 16),
+    variant(Tiling(16, 64, 256, 5, 128), 1, 16),
     variant(Tiling(16, 48, 512, 3, 192), 9, 16),
-    variant(Tiling(16, 64, 128, 5, 128), 9, 16),
-    variant(Tiling(16, 32, 256, 4, 128), 9, 16),
     variant(Tiling(64, 64, 128, 5, 128), 17, 64),
+    variant(Tiling(64, 56, 128, 6, 128), 1, 64),
     variant(Tiling(128, 64, 128, 4, 128), 65, 128),
     variant(Tiling(128, 128, 64, 5, 256), 129, 256),
     variant(Tiling(128, 256, 64, 4, 256), 257, math.inf),
@@ -76,27 +79,33 @@ def cold_copies(size: int) -> int:
 
 
 def launch(kernel: fly.Kernel, tiling: Tiling, x: torch.Tensor, weight: torch.Tensor, *rest: Any, early: bool) -> None:
-    """Runs `kernel(x, weight, *rest, group, product)` on every tile of the result."""
+    """Runs `kernel(x, weight, *rest, product)` on every tile of the result."""
     if x.stride(0) % 2 or weight.stride(0) % 2:  # rows that start mid-word cannot be copied asynchronously
         tiling = tiling._replace(stages=1)
     down, across = fly.cdiv(len(x), tiling.tokens), fly.cdiv(len(weight), tiling.columns)
-    group, product = min(down, _GROUP), Product(tiling, x.shape[1], early)
-    kernel.options(threads=tiling.threads)[group * across, fly.cdiv(down, group)](x, weight, *rest, group, product)
+    group = min(1 << (down - 1).bit_length(), _MAX_GROUP)  # a constant, as a division would delay the first load
+    product = Product(tiling, x.shape[1], group, early)
+    kernel.options(threads=tiling.threads)[group * across, fly.cdiv(down, group)](x, weight, *rest, product)
 
 
-def own_tile(group: fly.Tile, tiling: Tiling) -> tuple[fly.Tile, fly.Tile]:
+def own_tile(product: Product) -> tuple[fly.Tile, fly.Tile]:
     """This block's first token, which may be past the last, and its first column."""
-    down = fly.block_id(1) * group + fly.block_id(0) % group
-    return down * tiling.tokens, fly.block_id(0) // group * tiling.columns
+    down = fly.block_id(1) * product.group + fly.block_id(0) % product.group
+    return down * product.tiling.tokens, fly.block_id(0) // product.group * product.tiling.columns
 
 
-def inverse_rms(x: fly.Tensor, tokens: fly.Tile, width: int, eps: float, threads: int) -> fly.Tile:
+def _inverse_rms(x: fly.Tensor, tokens: fly.Tile, width: int, eps: float, threads: int) -> fly.Tile:
     span = 8 * threads // tokens.shape[0]  # so narrow that a thread stays in one row, and has one sum to share
     squares = fly.zeros((tokens.shape[0], span))
     for start in range(0, width, span):
         values = x[tokens, start + fly.arange(span)].to(fly.f32)
         squares = fly.fma(values, values, squares)
     return fly.rsqrt(fly.sum(squares, axis=1, keepdims=True) * (1 / width) + eps)
+
+
+def _sum(addends: Sequence[fly.Tensor], tokens: fly.Tile, columns: fly.Tile) -> fly.Tile:
+    first, *others = (each[tokens, columns].to(fly.f32) for each in addends)
+    return sum(others, first)
 
 
 @fly.func
@@ -107,21 +116,28 @@ def multiply(
     columns: fly.Tile,
     product: Product,
     norm: tuple[fly.Tensor, float] | None = None,
+    addends: Sequence[fly.Tensor] = (),
 ) -> fly.Tile:
-    """The f32 tile for `tokens` [n, 1] and `columns`. With a `norm`, its weight and eps, x is normalised on the way."""
-    tiling, width, early = product
+    """The f32 tile for `tokens` [n, 1] and `columns`.
+
+    With a `norm`, its weight and eps, x is normalised on the way. Any `addends` are added to the rounded product.
+    """
+    tiling, width, _, early = product
     cache: Literal["default", "stream"] = "stream" if tiling.tokens <= 64 else "default"
-    total, scale = fly.zeros((tiling.tokens, tiling.columns)), fly.zeros(tokens.shape)
+    has_room = tiling.tokens * tiling.columns <= 32 * tiling.threads  # for the addends to wait in registers
+    total = extra = fly.zeros((tiling.tokens, tiling.columns))
+    scale = fly.zeros(tokens.shape)
     for start in fly.range(0, width, tiling.depth, stages=tiling.stages):
+        if start == 0:  # before the loop or after it, these trips to memory would not overlap those for the weights
+            extra = _sum(addends, tokens, columns) if addends and has_room else extra
+            scale = scale if norm is None else _inverse_rms(x, tokens, width, norm[1], tiling.threads)
         depth = start + fly.arange(tiling.depth)
         weights, inputs = fly.load(weight, (columns[:, None], depth), cache=cache, early=early), x[tokens, depth]
-        if norm is not None:
-            gamma = norm[0][depth]
-            if start == 0:  # here and not before the loop, so that the first weights are on their way meanwhile
-                scale = inverse_rms(x, tokens, width, norm[1], tiling.threads)
-            inputs = (inputs * scale * gamma).to(x.dtype)
+        inputs = inputs if norm is None else (inputs * scale * norm[0][depth]).to(x.dtype)
         total = fly.dot(inputs, weights.T, total)
-    return total
+    if not addends:
+        return total
+    return total.to(x.dtype) + (extra if has_room else _sum(addends, tokens, columns))
 
 
 @fly.kernel(dependent_launch=True)
@@ -133,20 +149,15 @@ def project(
     shared: fly.Tensor | None,
     gamma: fly.Tensor | None,
     eps: float,
-    group: fly.Tile,
     product: fly.Constexpr[Product],
 ) -> None:
-    """The rounded product, plus whichever addends there are. With `gamma`, x is normalised first."""
+    """The product plus whichever addends there are. With `gamma`, x is normalised first."""
     fly.release_dependents()
-    tiling, given = product.tiling, [each for each in (prefix, shared) if each is not None]
-    token, column = own_tile(group, tiling)
-    if token >= x.shape[0]:
-        return
-    tokens, columns = token + fly.arange(tiling.tokens)[:, None], column + fly.arange(tiling.columns)
-    # Small addends can wait in registers, unless asking for them would hold the early weights back.
-    addends = [each[tokens, columns] for each in given if tiling.tokens <= 16 and not product.early]
-    total = multiply(x, weight, tokens, columns, product, None if gamma is None else (gamma, eps))
-    total = total.to(out.dtype).to(fly.f32)
-    for addend in addends or [each[tokens, columns] for each in given]:
-        total += addend
-    out[tokens, columns] = total.to(out.dtype)
+    token, column = own_tile(product)
+    if token < x.shape[0]:
+        tokens, columns = (
+            token + fly.arange(product.tiling.tokens)[:, None],
+            column + fly.arange(product.tiling.columns),
+        )
+        norm, addends = None if gamma is None else (gamma, eps), [each for each in (prefix, shared) if each is not None]
+        out[tokens, columns] = multiply(x, weight, tokens, columns, product, norm, addends).to(out.dtype)

@@ -5,7 +5,6 @@ from harness import poisoned
 
 import flydsl as fly
 from flydsl.kernels import kimi3_latent_projection_add3 as project
-from flydsl.kernels import latent_projection
 
 EPS = 1e-6
 
@@ -71,7 +70,7 @@ def test_several_groups_of_tiles(tokens):
 
 
 def test_tiles_of_tokens_in_several_groups(device, monkeypatch):
-    monkeypatch.setattr("flydsl.kernels.linear._GROUP", 2)
+    monkeypatch.setattr("flydsl.kernels.linear._MAX_GROUP", 2)
     check(*inputs(300, 72, 24, device))
 
 
@@ -79,16 +78,6 @@ def test_odd_sizes_in_f16(device):
     x, weight, prefix, shared, gamma = inputs(2, 75, 67, device, torch.float16)
     check(x, weight, prefix, shared, gamma, "fused")
     check(x, weight, prefix, shared, None)
-
-
-def test_fetching_weights_ahead_changes_nothing(device):
-    x, weight, prefix, shared, gamma = inputs(3, 520, 72, device)
-    tiling, outputs = latent_projection._run.stages["tiling"]["16x32x128s4t128"].value, []
-    for fetched in (0, 72 * 256):
-        outputs.append(poisoned(prefix.shape, x.dtype, device))
-        path = latent_projection._Path(False, fetched)
-        latent_projection._run.function(x, weight, prefix, shared, gamma, EPS, outputs[-1], path=path, tiling=tiling)
-    assert torch.equal(*outputs)
 
 
 @pytest.mark.parametrize("tokens, columns", [(0, 8), (2, 0)])
@@ -101,7 +90,7 @@ def test_nothing_to_do(tokens, columns):
 def test_the_fast_paths_can_be_rolled_back(monkeypatch):
     monkeypatch.setenv("FLYDSL_DISABLE", "tuning_tables")
     assert variants(1).variants["path"] == "fused"
-    for disabled in ("fused_latent,weight_prefetch", "fused_latent,weight_prefetch,tuning_tables"):
+    for disabled in ("fused_latent", "fused_latent,tuning_tables"):
         monkeypatch.setenv("FLYDSL_DISABLE", disabled)
         assert {variants(tokens).variants["path"] for tokens in (1, 2, 4, 8, 16)} == {"composed"}
 
