@@ -87,6 +87,12 @@ def test_nothing_to_do(tokens, columns):
     assert project(x, weight[:columns], addend, addend, norm_weight=gamma, eps=EPS).shape == (tokens, columns)
 
 
+def test_the_shipped_table_chooses_on_sm_90_only(monkeypatch):
+    assert all("the exact row" in variants(tokens).source for tokens in (1, 2, 4, 8, 16, 64))
+    monkeypatch.setenv("FLYDSL_TARGET", "gfx950")
+    assert variants(1).source == "the heuristic"
+
+
 def test_the_fast_paths_can_be_rolled_back(monkeypatch):
     monkeypatch.setenv("FLYDSL_DISABLE", "tuning_tables")
     assert variants(1).variants["path"] == "fused"
