@@ -89,6 +89,11 @@ def test_more_chunks_than_splits(device):
     check(device, 4 * torch.randn(4, 2, 512).half(), torch.randn(2), *lists)
 
 
+@pytest.mark.parametrize(("width", "tiling"), [(32, "d_split"), (33, "32x8"), (2100, "16x8")])
+def test_the_fewest_and_the_most_splits(device, width, tiling):
+    check(device, 4 * torch.randn(1, 2, 512).half(), torch.randn(2), random_list(2, 64, width, [width]), tiling=tiling)
+
+
 def test_blocks_need_no_padding_or_alignment(device):
     check(device, 4 * torch.randn(1, 2, 512).half(), torch.randn(2), random_list(6, 3, 37, [37], pitch=3 * 584))
 
