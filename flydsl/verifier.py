@@ -25,8 +25,9 @@ REARRANGEMENTS = {"reshape", "permute", "slice"}
 ACCESSES = {"load", "store", "atomic"}
 
 # `lowering.staging` adds these: open_ring() ring=, next_slot() ring=, commit() ring=, and
-# copy(view, mask, *indices, wanted, slot) tile=, which is a load into that slot of the ring.
-STAGING = {"open_ring", "next_slot", "commit", "copy"}
+# copy(view, mask, *indices, wanted, slot) tile=, which is a load into that slot of the ring. With the same
+# operands, prefetch is a hint that such a copy will follow.
+STAGING = {"open_ring", "next_slot", "commit", "copy", "prefetch"}
 
 EFFECTS = {"store", "atomic", "assume", "release_dependents"} | STAGING
 

@@ -80,8 +80,6 @@ def cold_copies(size: int) -> int:
 
 def launch(kernel: fly.Kernel, tiling: Tiling, x: torch.Tensor, weight: torch.Tensor, *rest: Any, early: bool) -> None:
     """Runs `kernel(x, weight, *rest, product)` on every tile of the result."""
-    if x.stride(0) % 2 or weight.stride(0) % 2:  # rows that start mid-word cannot be copied asynchronously
-        tiling = tiling._replace(stages=1)
     down, across = fly.cdiv(len(x), tiling.tokens), fly.cdiv(len(weight), tiling.columns)
     group = min(1 << (down - 1).bit_length(), _MAX_GROUP)  # a constant, as a division would delay the first load
     product = Product(tiling, x.shape[1], group, early)

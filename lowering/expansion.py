@@ -98,7 +98,8 @@ def _where_enabled(op: Primitive, expansion: Expansion) -> list[Any]:
     if is_true(op.operands[2]):
         return [expansion(op)][: len(op.types)]
     branch = ir.Operation.create("scf.if", op.types, op.operands[2:3], regions=2)
-    for region, arm in zip(branch.regions, (expansion, lambda op: op.types and llvm.mlir_zero(op.types[0]))):
+    arms: list[Expansion] = [expansion, lambda op: op.types and llvm.mlir_zero(op.types[0])]
+    for region, arm in zip(branch.regions, arms):
         with ir.InsertionPoint(ir.Block.create_at_start(region)):
             ir.Operation.create("scf.yield", operands=[arm(op)][: len(op.types)])
     return list(branch.results)

@@ -84,6 +84,8 @@ class Layouts:
         if op.name == "staged":
             self.free[op.result] = 1
             return []
+        if op.name == "prefetch":  # it is made only for tiles whose indices are free
+            return []
         tiles = [value for value in op.operands if value.shape]
         if op.name in ELEMENTWISE | REARRANGEMENTS | {"iota"} and op.result.shape:
             depth = 1 + max((self.free.get(value, _MAX_FREE_DEPTH) for value in tiles), default=0)

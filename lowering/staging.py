@@ -10,6 +10,9 @@ the loop, and from other such loads. With `ahead` iterations under way, the loop
 
 from __future__ import annotations
 
+import functools
+import itertools
+import operator
 from collections.abc import Iterable, Sequence
 
 from flydsl import dtypes
@@ -19,7 +22,7 @@ from flydsl.lowering.probe import Probe
 from flydsl.lowering.rings import Ring, StagedTile
 from flydsl.lowering.simplify import buffer_of, count_uses, remove_dead
 from flydsl.lowering.target import Target
-from flydsl.verifier import EFFECTS, ELEMENTWISE, REARRANGEMENTS
+from flydsl.verifier import ACCESSES, EFFECTS, ELEMENTWISE, REARRANGEMENTS
 
 _PURE = ELEMENTWISE | REARRANGEMENTS | {"constant", "iota", "block_id", "num_blocks", "pack", "unpack", "view"}
 _SPARE_BYTES = 2048  # of each block's shared memory: for the hardware's own use, barriers and alignment
@@ -129,7 +132,12 @@ def _uses(block: Block) -> list[Value]:
 
 def schedule(program: Program, rings: Sequence[Ring]) -> None:
     for ring in rings:
-        _schedule(ring, next(block for block in _blocks(program) if ring.loop in block.ops))
+        earlier = itertools.takewhile(functools.partial(operator.is_not, ring.loop), program.body.walk())
+        has_waited = any(
+            op.name in ACCESSES | {"copy"} and _is_global(op) and not op.attrs.get("early") for op in earlier
+        )
+        outer = next(block for block in _blocks(program) if ring.loop in block.ops)
+        _schedule(ring, outer, program.options.dependent_launch and not has_waited)
     if rings:
         remove_dead(program.body)
 
@@ -152,7 +160,7 @@ class _Writer:
     def step(self, name: str) -> None:
         self.ops.append(Op(name, [], {"ring": self.ring}, self.ring.loop.location))
 
-    def fetch(self, tiles: Sequence[StagedTile], turn: Value, slot: Value, in_loop: bool) -> None:
+    def fetch(self, tiles: Sequence[StagedTile], turn: Value, slot: Value, in_loop: bool, name: str = "copy") -> None:
         """Copies the tiles of iteration `turn`, if there is one."""
         (body,), trips = self.ring.loop.blocks, self.ring.loop.operands[0]
         wanted = self.value("lt", [turn, trips], dtypes.bool)
@@ -172,7 +180,7 @@ class _Writer:
             operands = [*(new.get(value, value) for value in tile.load.operands), wanted, slot]
             # A loop waits for the previous kernel before it starts, unless all its loads are early.
             early = all(each.load.attrs["early"] for each in tiles)
-            self.ops.append(Op("copy", operands, {**tile.load.attrs, "tile": tile, "early": early}, tile.load.location))
+            self.ops.append(Op(name, operands, {**tile.load.attrs, "tile": tile, "early": early}, tile.load.location))
 
 
 def _count_slots(before: _Writer, inside: _Writer, first: int) -> list[Value]:
@@ -191,10 +199,14 @@ def _count_slots(before: _Writer, inside: _Writer, first: int) -> list[Value]:
     return carried
 
 
-def _schedule(ring: Ring, outer: Block) -> None:
+def _schedule(ring: Ring, outer: Block, will_wait: bool) -> None:
     (body,) = ring.loop.blocks
     before, inside = _Writer(ring, outer), _Writer(ring, body)
     before.step("open_ring")
+    # Streamed tiles that must wait for the previous kernel can meanwhile come as far as the cache, which is coherent.
+    streamed = [t for t in ring.tiles if t.load.attrs["cache"] == "stream" and not t.load.attrs["early"] and will_wait]
+    for turn in range(ring.ahead if streamed else 0):
+        before.fetch(streamed, before.number(turn), before.number(turn, dtypes.u32), in_loop=False, name="prefetch")
     for early in (True, False):  # what need not wait for the previous kernel goes first
         for turn in range(ring.ahead):
             if tiles := [tile for tile in ring.tiles if tile.load.attrs["early"] == early]:

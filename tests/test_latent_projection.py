@@ -74,8 +74,8 @@ def test_tiles_of_tokens_in_several_groups(device, monkeypatch):
     check(*inputs(300, 72, 24, device))
 
 
-def test_odd_sizes_in_f16(device):
-    x, weight, prefix, shared, gamma = inputs(2, 75, 67, device, torch.float16)
+def test_odd_sizes_in_f16(any_device):
+    x, weight, prefix, shared, gamma = inputs(2, 75, 67, any_device, torch.float16)
     check(x, weight, prefix, shared, gamma, "fused")
     check(x, weight, prefix, shared, None)
 
@@ -98,7 +98,9 @@ def test_the_fast_paths_can_be_rolled_back(monkeypatch):
     assert variants(1).variants["path"] == "fused"
     for disabled in ("fused_latent", "fused_latent,tuning_tables"):
         monkeypatch.setenv("FLYDSL_DISABLE", disabled)
-        assert {variants(tokens).variants["path"] for tokens in (1, 2, 4, 8, 16)} == {"composed"}
+        assert {variants(tokens).variants["path"] for tokens in (1, 2, 4, 8, 16)} <= {"composed", "overlapped"}
+    monkeypatch.setenv("FLYDSL_DISABLE", "fused_latent,weight_prefetch")
+    assert {variants(tokens).variants["path"] for tokens in (1, 2, 4, 8, 16)} == {"composed"}
 
 
 @pytest.mark.parametrize(

@@ -22,12 +22,12 @@ def test_quantize_matches_aiter(device, golden, mode):
     assert torch.equal(raw(scales), data[f"fp4_{mode}_scale"]) and torch.equal(raw(values), data[f"fp4_{mode}_packed"])
 
 
-def test_dequantize_matches_aiter(device, golden):
-    data = {name: tensor.to(device) for name, tensor in golden("quant").items()}
+def test_dequantize_matches_aiter(any_device, golden):
+    data = {name: tensor.to(any_device) for name, tensor in golden("quant").items()}
     assert torch.equal(
         kernels.mxfp4_dequantize(data["fp4_roundup_packed"], data["fp4_roundup_scale"]), data["fp4_roundup_dequant"]
     )
-    codes = torch.arange(256, dtype=torch.uint8, device=device)
+    codes = torch.arange(256, dtype=torch.uint8, device=any_device)
     assert torch.equal(kernels.mxfp4_dequantize(codes, torch.full_like(codes[:16], 127)), data["all_bytes_decoded"])
     ones = kernels.mxfp4_dequantize(torch.full_like(codes, 0x22).repeat(16), codes)[::32]
     torch.testing.assert_close(ones, data["all_scales_decoded"], rtol=0, atol=0, equal_nan=True)
@@ -46,14 +46,14 @@ def test_quantize_takes_the_nearest_value_under_the_least_scale_that_fits(device
     assert torch.equal(kernels.mxfp4_dequantize(values, scales, dtype).cpu(), restored.to(dtype))
 
 
-def test_a_group_that_is_not_finite_stays_so(device):
-    x = torch.ones(3, 32, device=device)
+def test_a_group_that_is_not_finite_stays_so(any_device):
+    x = torch.ones(3, 32, device=any_device)
     x[0, 3], x[1, 9] = math.inf, math.nan
     assert kernels.mxfp4_dequantize(*kernels.mxfp4_quantize(x)).isnan().all(1).tolist() == [True, True, False]
 
 
-def test_shuffles_match_aiter(device, golden):
-    data = {name: tensor.to(device) for name, tensor in golden("shuffles").items()}
+def test_shuffles_match_aiter(any_device, golden):
+    data = {name: tensor.to(any_device) for name, tensor in golden("shuffles").items()}
     assert torch.equal(kernels.shuffle_weight(data["w"]), data["w_16x16"])
     assert torch.equal(kernels.shuffle_weight_a16w4(data["w"], 16, False), data["w_16x16"])
     assert torch.equal(kernels.shuffle_weight_a16w4(data["w"], 16, True), data["w_a16w4_interleaved"])

@@ -83,12 +83,12 @@ def test_matches_aiter(device, golden, case):
     torch.testing.assert_close(weights, data["weights"], rtol=2e-6, atol=1e-7)
 
 
-def test_ties_go_to_the_lowest_id_and_nan_comes_last(device):
+def test_ties_go_to_the_lowest_id_and_nan_comes_last(any_device):
     logits = torch.zeros(6, 896)
     logits[1, 100:892:12] = 1
     logits[2:4], logits[4], logits[5] = math.nan, math.inf, -math.inf
     logits[3, [800, 5, 895, 40]], logits[5, 30] = torch.tensor([1, 1, math.inf, -math.inf]), 1
-    weights, ids = route(device, logits, torch.zeros(896).bfloat16(), topk=16)
+    weights, ids = route(any_device, logits, torch.zeros(896).bfloat16(), topk=16)
     first = range(16)
     expected = first, range(100, 292, 12), first, [895, 5, 800, 40, *range(5), *range(6, 13)], first, [30, *range(15)]
     assert ids.tolist() == [list(row) for row in expected]

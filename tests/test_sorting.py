@@ -114,10 +114,10 @@ def test_masks_experts_and_counts_only_live_tokens(device, tokens):
         assert outputs[4].shape == (tokens, 8) and not outputs[4].any()
 
 
-def test_the_buffer_is_as_wide_as_the_model_or_absent(device):
+def test_the_buffer_is_as_wide_as_the_model_or_absent(any_device):
     ids, weights = torch.tensor([[0, 1, 1]] * 3, dtype=torch.int32), torch.rand(3, 3)  # more slots than experts
     for accumulate, shape in ((True, (3, 8195)), (False, (0, 0))):
-        inputs = ids.to(device), weights.to(device), 2, 8195, torch.float32, 2
+        inputs = ids.to(any_device), weights.to(any_device), 2, 8195, torch.float32, 2
         outputs = kernels.moe_sorting(*inputs, accumulate=accumulate)
         assert_sorted(outputs, ids, weights, 2, 2)
         assert outputs[4].shape == shape and not outputs[4].any()

@@ -169,6 +169,21 @@ def test_stages_leave_room_for_what_else_the_loop_needs(monkeypatch):
         assert 128 << 10 < fly.compile(column_sums, x, out).shared_bytes <= 163 << 10
 
 
+def test_streamed_tiles_are_prefetched_before_the_wait_and_copied_after_it():
+    @fly.kernel(dependent_launch=True)
+    def total(x, out):
+        sums = fly.zeros((16, 64))
+        for start in fly.range(0, 128, 16, stages=3):
+            sums += fly.load(x, (start + fly.arange(16)[:, None], fly.arange(64)), cache="stream")
+        out[:16, :64] = sums
+
+    x, out = torch.randint(0, 9, (128, 64)).float(), poisoned((16, 64), torch.float32)
+    total[1](x, out)
+    assert torch.equal(out, x.view(8, 16, 64).sum(0))
+    events = re.findall(r"tensor_prefetch|wait_for_producer|tensor_copy", fly.compile(total, x, out).mlir)
+    assert events[:4] == ["tensor_prefetch", "tensor_prefetch", "wait_for_producer", "tensor_copy"]
+
+
 def test_hopper_uses_tma_and_wgmma_and_ampere_cp_async():
     a = torch.empty(512, 512, dtype=BF16, device="meta")
     hopper, ampere = (fly.compile(matmul, a, a, a.float(), (64, 64, 64), 4, target=t).asm for t in ("sm_90", "sm_80"))

@@ -129,6 +129,11 @@ class RingEmitter:
         places = self._places(tile, self.place(tile)[1], coordinates)
         return memory.load(self.context, places, np.broadcast_shapes(places.offsets.shape, places.masks.shape), 0)
 
+    def prefetch(self, op: Op) -> None:
+        if op.attrs["tile"].tensor_copy and "dependent_launch" in self.context.target.features:
+            prefetch = self.context.target.module("tensor_copies").prefetch
+            self._in_first_thread(lambda: prefetch(self.emitter, op), self.emitter.scalar(op.operands[-2]))
+
     def copy(self, op: Op) -> None:
         tile, context = op.attrs["tile"], self.context
         wanted, slot = map(self.emitter.scalar, op.operands[-2:])

@@ -52,6 +52,11 @@ def _tensor_copy(op: Primitive) -> None:
     _statement(text, _shared(ring, slot), layout, _shared(barriers, barrier), *coordinates)
 
 
+def _tensor_prefetch(op: Primitive) -> None:
+    rank = len(op.operands) - 1
+    _statement(f"cp.async.bulk.prefetch.tensor.{rank}d.L2.global.tile [$0, {_numbers(1, rank)}];", *op.operands)
+
+
 def _barrier(text: str) -> Expansion:
     return lambda op: _statement(text.format(**op.attrs), _shared(*op.operands[:2]), *op.operands[2:])
 
@@ -80,6 +85,7 @@ EXPANSIONS: dict[str, Expansion] = {
     "nv.copy.commit": lambda op: _statement("cp.async.commit_group;"),
     "nv.copy.wait": lambda op: _statement(f"cp.async.wait_group {op.attrs['pending']};"),
     "nv.tensor_copy": _tensor_copy,
+    "nv.tensor_prefetch": _tensor_prefetch,
     "nv.mbarrier.init": _barrier("mbarrier.init.shared::cta.b64 [$0], {count};"),
     "nv.mbarrier.invalidate": _barrier("mbarrier.inval.shared::cta.b64 [$0];"),
     "nv.mbarrier.expect": _barrier("mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], {bytes};"),

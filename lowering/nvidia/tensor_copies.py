@@ -10,7 +10,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -160,10 +160,26 @@ def _box(
 
 def issue(emitter: KernelEmitter, op: Op, ring: Reg, slot: Affine, barrier: list[Reg]) -> None:
     """One thread runs this."""
-    tile, context, builder = op.attrs["tile"], emitter.context, emitter.builder
-    (copy, parameter), scalars, sizes = tile.tensor_copy, context.scalars, emitter.views[op.operands[0]].sizes
-    bits = tile.arrangement.bits
+    tile, builder = op.attrs["tile"], emitter.builder
     builder.create("nv.mbarrier.expect", barrier, bytes=tile.bytes)
+    for corner, coordinates in _boxes(emitter, op):
+        where = emitter.context.scalars.integer(slot + tile.arrangement.unswizzled(corner) * tile.arrangement.bits // 8)
+        operands = [emitter.parameters[tile.tensor_copy[1]], ring, where, *barrier, *coordinates]
+        builder.create("nv.tensor_copy", operands, cache=op.attrs["cache"])
+
+
+def prefetch(emitter: KernelEmitter, op: Op) -> None:
+    for _, coordinates in _boxes(emitter, op):
+        emitter.builder.create(
+            "nv.tensor_prefetch", [emitter.parameters[op.attrs["tile"].tensor_copy[1]], *coordinates]
+        )
+
+
+def _boxes(emitter: KernelEmitter, op: Op) -> Iterator[tuple[list[int], list[Reg]]]:
+    """Where each box starts in the tile, and in the tensor."""
+    tile, context, builder = op.attrs["tile"], emitter.context, emitter.builder
+    copy, bits = tile.tensor_copy[0], tile.arrangement.bits
+    scalars, sizes = context.scalars, emitter.views[op.operands[0]].sizes
     for digits in itertools.product(*(range(mode.size) for mode in copy.left_over)):
         corner = [0] * len(tile.shape)
         for mode, digit in zip(copy.left_over, digits):
@@ -180,6 +196,4 @@ def issue(emitter: KernelEmitter, op: Op, ring: Reg, slot: Affine, barrier: list
             touches = scalars.inside(first + reach, size + reach) & scalars.less(Affine(), size)
             position = first * axis.unit if coordinates else first * (axis.unit * bits) // 8
             coordinates.append(touches.select(scalars.integer(position), -box))  # -box is outside, and fits 32 bits
-        where = scalars.integer(slot + tile.arrangement.unswizzled(corner) * bits // 8)
-        operands = [emitter.parameters[parameter], ring, where, *barrier, *coordinates]
-        builder.create("nv.tensor_copy", operands, cache=op.attrs["cache"])
+        yield corner, coordinates

@@ -75,6 +75,7 @@ class AsynchronousUnits:
             "nv.copy.commit": lambda op: self._commit(self.copy_groups),
             "nv.copy.wait": self._wait_for_copies,
             "nv.tensor_copy": self._tensor_copy,
+            "nv.tensor_prefetch": lambda op, *operands: [],
             "nv.mbarrier.init": self._initialise,
             "nv.mbarrier.invalidate": self._invalidate,
             "nv.mbarrier.expect": self._expect,
