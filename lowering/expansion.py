@@ -21,7 +21,8 @@ class Primitive:
         self.target, self.name = target, op.name
         self.operands = list(op.operands)
         self.types = [result.type for result in op.results]
-        self.attrs: dict[str, Any] = {name: getattr(op.attributes[name], "value", None) for name in op.attributes}
+        named = (op.attributes[index] for index in range(len(op.attributes)))  # iterating costs a C++ exception
+        self.attrs: dict[str, Any] = {each.name: getattr(each.attr, "value", None) for each in named}
 
     @property
     def is_shared(self) -> bool:

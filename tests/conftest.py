@@ -1,5 +1,6 @@
 """Numerical tests take the `device` fixture, and so run on each emulated target, and on a GPU where there is one."""
 
+import gc
 import os
 from pathlib import Path
 
@@ -16,6 +17,8 @@ ON_GPU = [f"gpu:{name}" for name in EMULATED] if "FLYDSL_TEST_TARGETS" in os.env
 
 
 def pytest_collection_modifyitems(items):
+    gc.freeze()  # or the compiler's many small objects have the collector walk all of torch again and again
+    gc.set_threshold(50_000)
     if not torch.cuda.is_available():
         for item in items:
             if item.get_closest_marker("gpu"):

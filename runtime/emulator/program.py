@@ -67,21 +67,26 @@ def _region(block: Any, numbers: dict[Any, int]) -> Region:
 
 
 def _instruction(op: Any, numbers: dict[Any, int]) -> Instruction:
-    where = op.location
-    attributes = {name: op.attributes[name] for name in op.attributes}
-    attrs = {name: attribute.value for name, attribute in attributes.items() if hasattr(attribute, "value")}
-    types = [_TYPES.get(str(result.type)) for result in op.results]
-    if op.name == "arith.constant":
+    """The bindings end an iteration with a C++ exception, which is slow, so their lists are indexed instead."""
+    name, where, results = op.name, op.location, _listed(op.results)
+    attributes = {each.name: each.attr for each in _listed(op.attributes)}
+    attrs = {key: attribute.value for key, attribute in attributes.items() if hasattr(attribute, "value")}
+    types = [_TYPES.get(str(result.type)) for result in results]
+    if name == "arith.constant":
         attrs["value"] = _constant(attributes["value"], types[0])
     return Instruction(
-        op.name,
-        [numbers[value] for value in op.operands],
-        [numbers[value] for value in op.results],
+        name,
+        [numbers[value] for value in _listed(op.operands)],
+        [numbers[value] for value in results],
         types,
         attrs,
         Location(where.filename, where.start_line, where.start_col, where.end_col),
-        [_region(region.blocks[0], numbers) for region in op.regions],
+        [_region(region.blocks[0], numbers) for region in _listed(op.regions)],
     )
+
+
+def _listed(items: Any) -> list[Any]:
+    return [items[index] for index in range(len(items))]
 
 
 def _constant(attribute: Any, kind: Any) -> Lanes:
