@@ -20,10 +20,7 @@ import layer_reference
 CONFIG = kernels.KimiK3MoEConfig(intermediate_dim=3072 // 8, shared_intermediate_dim=6144 // 8)
 LAYERS, TOKENS = 92, (1, 2, 4, 8, 16)
 SPARE_BYTES = 4 << 30  # for activations, graphs and the reference
-FAST_PATHS = (
-    "direct_experts,direct_order,atomic_reduction,fused_route_sort,fused_latent,weight_prefetch,tuning_tables,"
-    "dependent_launch"
-)
+FAST_PATHS = "direct_experts,direct_order,atomic_reduction,fused_route_sort,fused_latent,tuning_tables,dependent_launch"
 
 
 def as_many_as_fit(state):

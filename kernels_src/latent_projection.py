@@ -26,21 +26,11 @@ _SOLUTIONS: dict[str, tuple[str | None, int, float, str]] = {
 
 
 @fly.kernel(threads=256, dependent_launch=True)
-def normalise(
-    x: fly.Tensor,
-    gamma: fly.Tensor,
-    eps: float,
-    out: fly.Tensor,
-    width: fly.Constexpr[int],
-    at_once: fly.Constexpr[bool],
-) -> None:
-    """Lets the projection start `at_once`, or else when it may read its weights early."""
-    if at_once:
-        fly.release_dependents()
+def normalise(x: fly.Tensor, gamma: fly.Tensor, eps: float, out: fly.Tensor, width: fly.Constexpr[int]) -> None:
     token, depth = fly.block_id(0), fly.arange(width)
     values, factors = x[token, depth], gamma[depth]
-    if not at_once:  # the loads above have waited for whatever wrote the weights
-        fly.release_dependents()
+    # Only now: the projection reads its weights early, and the loads above have waited for whatever wrote them.
+    fly.release_dependents()
     if token < x.shape[0]:  # always: with no branch, the assembler moves the release to after the loads have arrived
         values = values.to(fly.f32)
         scale = fly.rsqrt(fly.sum(values * values) * (1 / width) + eps)
@@ -55,17 +45,9 @@ def _refuse_fused(call: fly.Call) -> str | None:
     return None
 
 
-def _refuse_overlapped(call: fly.Call) -> str | None:
-    if call.norm == "false":
-        return "there is no norm to overlap"
-    return (
-        None if call.target == "sm_90" and call.tokens <= 64 else "weights are prefetched on sm_90, for up to 64 rows"
-    )
-
-
 def _only(path: str, variant: fly.Variant) -> fly.Variant:
     def refuse(call: fly.Call) -> str | None:
-        if (call.path == "fused") != (path == "fused"):
+        if call.path != path:
             return f"it is for the {path} path"
         return variant.refuse(call) if variant.refuse else None
 
@@ -108,11 +90,7 @@ def _example(device: torch.device, tokens: int, *, width: int, columns: int, nor
 @fly.autotune(
     "flydsl::latent_projection",
     stages={
-        "path": [
-            fly.Variant("fused", "fused", refuse=_refuse_fused, fast_path="fused_latent"),
-            "composed",
-            fly.Variant("overlapped", "overlapped", refuse=_refuse_overlapped, fast_path="weight_prefetch"),
-        ],
+        "path": [fly.Variant("fused", "fused", refuse=_refuse_fused, fast_path="fused_latent"), "composed"],
         "tiling": [*(_only("fused", v) for v in _FUSED_TILINGS), *(_only("composed", v) for v in linear.TILINGS)],
     },
     key=_key,
@@ -140,8 +118,8 @@ def _run(
         linear.launch(linear.project, tiling, x, weight, out, prefix, shared, gamma, eps, early=False)
         return
     normalised = x.new_empty(x.shape)
-    normalise[len(x)](x, gamma, eps, normalised, x.shape[1], path == "overlapped")
-    linear.launch(linear.project, tiling, normalised, weight, out, prefix, shared, None, 0.0, early=path == "composed")
+    normalise[len(x)](x, gamma, eps, normalised, x.shape[1])
+    linear.launch(linear.project, tiling, normalised, weight, out, prefix, shared, None, 0.0, early=True)
 
 
 @fly.op(

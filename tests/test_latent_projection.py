@@ -98,9 +98,7 @@ def test_the_fast_paths_can_be_rolled_back(monkeypatch):
     assert variants(1).variants["path"] == "fused"
     for disabled in ("fused_latent", "fused_latent,tuning_tables"):
         monkeypatch.setenv("FLYDSL_DISABLE", disabled)
-        assert {variants(tokens).variants["path"] for tokens in (1, 2, 4, 8, 16)} <= {"composed", "overlapped"}
-    monkeypatch.setenv("FLYDSL_DISABLE", "fused_latent,weight_prefetch")
-    assert {variants(tokens).variants["path"] for tokens in (1, 2, 4, 8, 16)} == {"composed"}
+        assert {variants(tokens).variants["path"] for tokens in (1, 2, 4, 8, 16)} == {"composed"}
 
 
 @pytest.mark.parametrize(

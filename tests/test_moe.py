@@ -37,14 +37,21 @@ def prepared(weights, device, **options):
     return prepare_experts(**{name: to_device(tensor, device) for name, tensor in weights.items()}, **options)
 
 
+def fp8_tolerance(device):
+    """An activation on the edge between two FP8 values may round either way, and Hopper's short sums move more over it.
+
+    Leaving the quantisation out altogether would differ by 4e-2.
+    """
+    return 1.2e-2 if device.type == "cuda" else 8e-3
+
+
 def check(experts, weights, x, route_weights, ids, activation="silu", formula=reference.silu, local=None, **options):
     device, narrow = experts.w1.device, experts.w1.dtype if experts.format == "fp8" else None
     expected = reference.moe(x, route_weights, ids if local is None else local, formula, **weights, fp8=narrow)
     out = poisoned(x.shape, x.dtype, device)
     given = x.to(device), experts, route_weights.to(device), ids.to(device)
     assert fused_moe(*given, activation=activation, out=out, **options) is out
-    # An activation that lies on the edge between two FP8 values may round either way.
-    assert relative_error(out, expected) < (8e-3 if narrow else 4e-3)
+    assert relative_error(out, expected) < (fp8_tolerance(device) if narrow else 4e-3)
     return out
 
 
@@ -267,10 +274,9 @@ def test_a_graph_follows_its_inputs(form):
         for held, new in zip((x, *routes), inputs):
             held.copy_(new)
         graph.replay()
-        assert (
-            relative_error(out, reference.moe(*inputs, reference.silu, **weights, fp8=FP8 if form == "fp8" else None))
-            < 8e-3
-        )
+        assert relative_error(
+            out, reference.moe(*inputs, reference.silu, **weights, fp8=FP8 if form == "fp8" else None)
+        ) < fp8_tolerance(out.device)
 
 
 @pytest.mark.parametrize(

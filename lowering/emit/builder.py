@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import struct
+import sys
 from collections import ChainMap
 from collections.abc import Callable, Iterator, Sequence
+from types import ModuleType
 from typing import Any
 
 from mlir import ir
@@ -14,6 +16,11 @@ from flydsl.errors import Location
 
 _INTEGER_PREDICATES = ("eq", "ne", "slt", "sle", "sgt", "sge", "ult", "ule", "ugt", "uge")
 _FLOAT_PREDICATES = {"eq": 1, "lt": 4, "le": 5, "ne": 13}  # `ne` holds for NaN, and the others do not
+
+
+# The bindings look for a dialect's Python module again at each of its ops, for as long as they find none.
+for _dialect in ("fly", "nv", "amd"):
+    sys.modules.setdefault(f"mlir.dialects.{_dialect}", ModuleType(_dialect))
 
 
 def new_context() -> Any:
