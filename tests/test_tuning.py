@@ -1,9 +1,11 @@
 """The tuner, dispatch and the command line. On the CPU, times come from a list instead of a clock."""
 
+import dataclasses
 import os
 import subprocess
 import sys
 import textwrap
+import types
 
 import pytest
 import torch
@@ -105,6 +107,13 @@ def test_a_kernel_that_skips_one_row_of_many_is_wrong_even_if_the_output_was_rig
     x = torch.randn(20000, 8)
     copy(x, x.clone())
     assert {names["n"] for names in timed} == {"64"}
+
+
+def test_an_output_that_cannot_be_copied_is_refused_before_it_is_touched(timed):
+    holder = types.SimpleNamespace(tensor=torch.zeros(3, 96))
+    with pytest.raises(TypeError, match="the output out must be a tensor"):
+        define([], reference=lambda x, out: out.tensor.add_(x))(torch.ones(3, 96), holder)
+    assert not holder.tensor.any()
 
 
 def test_nothing_is_tuned_during_capture_but_a_later_call_tunes(timed, monkeypatch, table):
@@ -270,3 +279,43 @@ def test_the_command_survives_a_candidate_that_faults(table, tmp_path):
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0 and "going on in a new process" in done.stderr, done.stderr
     assert tables.read_table(table)[0].variants == {"offset": "0"}
+
+
+@pytest.mark.parametrize("x", [torch.zeros(3, 96), torch.full((3, 96), torch.nan), torch.zeros(0, 96)])
+def test_data_that_would_hide_a_wrong_kernel_puts_tuning_off(timed, table, x):
+    add = define([])
+    add(x, torch.zeros_like(x))
+    assert not timed and not table.exists()
+    add(torch.randn(3, 96), torch.zeros(3, 96))
+    assert [row.variants["factor"] for row in tables.read_table(table)] == ["also"]
+
+
+def test_an_integer_output_that_already_holds_the_answer_puts_tuning_off(timed):
+    options = {"key": lambda x, out: {}, "reference": lambda x, out: out.copy_(x), "outputs": ["out"]}
+
+    @fly.autotune("test::add", stages={"n": [64, 32], "factor": [fly.Variant("right", 1)]}, **options)
+    def copy(x, out, *, n, factor):
+        out[:n] = x[:n]
+
+    x = torch.arange(64)
+    copy(x, x.clone())
+    assert not timed
+    copy(x, torch.zeros_like(x))
+    assert {names["n"] for names in timed} == {"64"}
+
+
+def test_a_plain_value_forces_its_variant(table):
+    define(calls := [])(torch.randn(1, 96), torch.zeros(1, 96), n=32)
+    assert calls == [(32, 2.0)]
+
+
+def test_a_row_without_times_is_listed_and_rewriting_keeps_the_tables_mode(table, capsys):
+    define([])
+    table.write_text(HEADER + "1,test::add,emulator,sm_90,width=96,3,n=32 factor=right,,,,\n")
+    table.chmod(0o664)
+    assert cli.main(["tables", "check", str(table)]) == 0 and "1 valid row" in capsys.readouterr().out
+    (row,) = tables.read_table(table)
+    tables.write_row(table, row)
+    with pytest.raises(ValueError, match="a table cannot hold tokens=0"):
+        tables.write_row(table, dataclasses.replace(row, key=dataclasses.replace(row.key, tokens=0)))
+    assert tables.read_table(table) == [row] and table.stat().st_mode & 0o777 == 0o664

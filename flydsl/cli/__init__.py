@@ -88,9 +88,8 @@ def _explain(options: argparse.Namespace) -> int:
 def _check(options: argparse.Namespace) -> int:
     rows, problems = check_table(options.file, options.tokens)
     for row in rows:
-        measured = [f"{row.us:g} µs"] * (row.us is not None) + [f"fallback {row.fallback_us or 0:g} µs"] * bool(
-            row.fallback_us
-        )
+        times = ("", row.us), ("fallback ", row.fallback_us)
+        measured = [f"{label}{us:g} µs" for label, us in times if us is not None]
         parts = row.operator, row.device, f"tokens={row.key.tokens} {spell(row.key.shape)}", spell(row.variants)
         print(" | ".join([*parts, *measured, *filter(None, [row.tag])]))
     for problem in problems:

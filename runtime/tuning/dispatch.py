@@ -72,7 +72,7 @@ class Tuned:
         return f"<tuned {self.name}>"
 
     def __call__(self, *args: Any, **kwargs: Any) -> None:
-        pinned = tuple((stage, kwargs.pop(stage)) for stage in self.stages if stage in kwargs)
+        pinned = tuple((stage, _pin(kwargs.pop(stage))) for stage in self.stages if stage in kwargs)
         fields, device = self.key(*args, **kwargs), _device_of(self.name, args, kwargs)
         memo = *fields.items(), device, pinned, settings.dispatch_state(), catalogue.generation
         if (values := self._chosen.get(memo)) is None or rehearsal.current.get():
@@ -90,13 +90,13 @@ class Tuned:
         device, shape = device_name(where), shape_of({n: v for n, v in fields.items() if n != "tokens"})
         key = Key(open_device(where).target().name, shape, int(fields.get("tokens", 1)))
         pinned, notes = tuple(pair for pair in pinned if pair[1] is not None), rehearsal.current.get()
-        wants_tuning = self.tune_on_first_call and self.reference is not None and can_time(where) and not pinned
+        wants_tuning = self.tune_on_first_call and self.reference is not None and can_time(where)
+        wants_tuning = wants_tuning and key.tokens > 0 and not pinned
         wants_tuning = wants_tuning and not (settings.run_only() or settings.disabled() or self.has_row(device, key))
         if wants_tuning and not notes and not is_capturing(where):
             from flydsl.runtime.tuning.tuner import tune_for_call  # which most processes never need
 
-            tune_for_call(self, key, where, args, kwargs)
-            wants_tuning = False
+            wants_tuning = not tune_for_call(self, key, where, args, kwargs)
         decision = self.decide(device, key, pinned)
         if notes:
             notes.decisions.append(decision)
@@ -115,11 +115,8 @@ class Tuned:
 
     def fallback(self, admission: Admission) -> Names:
         """What a call gets when no table serves it."""
-        usual = dataclasses.replace(admission, disabled=()).completions({}, self.heuristic)
-        for names in [
-            *map(admission.rolled_back, itertools.islice(usual, 1)),
-            *itertools.islice(admission.completions({}, self.heuristic), 1),
-        ]:
+        usual = next(dataclasses.replace(admission, disabled=()).completions({}, self.heuristic), {})
+        for names in itertools.chain([admission.rolled_back(usual)], admission.completions({}, self.heuristic)):
             if not admission.first_refusal(names):
                 return names
         earlier: Names = {}
@@ -255,6 +252,10 @@ def _name_for(value: Any) -> str:
     if isinstance(value, Mapping):
         return "-".join(f"{name}{_name_for(item)}" for name, item in value.items()).lower()
     return "x".join(map(_name_for, value)) if isinstance(value, tuple | list) else str(value).lower()
+
+
+def _pin(given: Any) -> str | None:
+    return given if given is None or isinstance(given, str) else _name_for(given)
 
 
 def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> list[Decision]:

@@ -11,6 +11,7 @@ import io
 import math
 import os
 import re
+import shutil
 import uuid
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
@@ -233,12 +234,16 @@ def write_row(path: Path, row: Row) -> None:
         sheet.records[sheet.header_line] += [name for name in COLUMNS if name not in sheet.header]
         cells, old = _cells(row, "," if sheet.delimiter == ";" else "."), sheet.cells(sheet.records.get(line, []))
         sheet.records[line] = [cells.get(name, old.get(name, "")) for name in sheet.header]
+        if all(each.line != line for each in parse(sheet)[0]):
+            raise ValueError(f"{row.operator}: a table cannot hold tokens={row.key.tokens} {spell(row.key.shape)}")
         temporary = path.with_name(f".{uuid.uuid4().hex}.partial")
         try:
             with open(temporary, "w", encoding="utf-8-sig" if sheet.has_mark else "utf-8", newline="") as file:
                 csv.writer(file, delimiter=sheet.delimiter, lineterminator="\n").writerows(sheet.records.values())
                 file.flush()
                 os.fsync(file.fileno())
+            if path.exists():
+                shutil.copymode(path, temporary)
             temporary.replace(path)
         finally:
             temporary.unlink(missing_ok=True)

@@ -67,6 +67,10 @@ def _error(actual: torch.Tensor, expected: torch.Tensor, initial: torch.Tensor) 
     return float(torch.where(wrong == 0, 0, wrong / sizes.clamp(min=float(sizes.mean()))).max())
 
 
+def _comparable(x: torch.Tensor) -> torch.Tensor:
+    return x.view(torch.uint8) if x.element_size() == 1 else x.double()
+
+
 class Trial:
     """`sets` are alike but for their tensors, which may all be overwritten."""
 
@@ -77,6 +81,11 @@ class Trial:
         self.outputs = [
             x for name in operator.outputs for x in tree_leaves(given.get(name)) if isinstance(x, torch.Tensor)
         ]
+        for name in (name for name in operator.outputs if given.get(name) is not None):
+            if not all(isinstance(leaf, torch.Tensor | None) for leaf in tree_leaves(given[name])):  # it was not copied
+                raise TypeError(
+                    f"{operator.name}: the output {name} must be a tensor, or a tuple, list or dict of them"
+                )
         generator = torch.Generator(device).manual_seed(0)
         for output in self.outputs:  # so that no candidate passes on what was there already
             if output.is_floating_point() and output.element_size() > 1:
@@ -85,6 +94,11 @@ class Trial:
         operator.reference(*sets[-1][0], **sets[-1][1])
         self.expected = [output.clone() for output in self.outputs]
         self._timer = _GraphTimer(device)
+
+    def can_tell(self) -> bool:
+        """Whether a wrong candidate would show. It would not if the reference wrote only zeros, NaN or nothing new."""
+        pairs = (map(_comparable, pair) for pair in zip(self.expected, self.initial))
+        return any(bool(((expected != initial) & (expected.abs() > 0)).any()) for expected, initial in pairs)
 
     def _run(self, names: Names, index: int) -> None:
         args, kwargs = self.sets[index % len(self.sets)]

@@ -18,7 +18,7 @@ from flydsl.runtime.tuning import catalogue
 from flydsl.runtime.tuning.dispatch import Tuned, device_name
 from flydsl.runtime.tuning.journal import Journal, Outcome
 from flydsl.runtime.tuning.tables import Row
-from flydsl.runtime.tuning.trial import Arguments, Trial, cold_copies
+from flydsl.runtime.tuning.trial import Arguments, Trial, cold_copies, copy_of
 from flydsl.runtime.tuning.variants import Admission, Key, Names, spell
 
 Report = Callable[[int, int, str, Outcome], None]  # candidates done, about how many there are, the last, its outcome
@@ -120,12 +120,16 @@ def tune(
     return Row(operator.name, device_name(device), key, names, outcome.us, fallback.us, outcome.error, tag)
 
 
-def tune_for_call(operator: Tuned, key: Key, device: torch.device, args: Any, kwargs: Any) -> None:
-    """Adds the row for a call, having touched only copies of its tensors."""
+def tune_for_call(operator: Tuned, key: Key, device: torch.device, args: Any, kwargs: Any) -> bool:
+    """Adds the row for a call, having touched only copies of its tensors, unless its data could hide a wrong kernel."""
 
     def report(done: int, total: int, candidate: str, outcome: Outcome) -> None:
         settings.log(
             f"tuning {operator.name}, {done} of {total}: {candidate}: {outcome.failure or f'{outcome.us:.2f} µs'}"
         )
 
+    with torch.no_grad():
+        if not Trial(operator, device, [copy_of((args, kwargs))]).can_tell():
+            return False
     catalogue.record(tune(operator, key, device, cold_copies((args, kwargs)), report))
+    return True
