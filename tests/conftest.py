@@ -98,6 +98,12 @@ def any_device(request, monkeypatch):
     return _open(request.param, monkeypatch)
 
 
+@pytest.fixture(params=["sm_80", "sm_90", "gfx942", "gfx950", *map(_on_gpu, ("gpu", "gpu:sm_70", "gpu:sm_80"))])
+def bf16_device(request, monkeypatch):
+    """For large bf16 products. Those of sm_70 are scalar, and take the emulator a minute each."""
+    return _open(request.param, monkeypatch)
+
+
 @pytest.fixture(params=["sm_80", *EMULATED, *map(_on_gpu, ("gpu", "gpu:sm_70", "gpu:sm_80"))])
 def most_devices(request, monkeypatch):
     """For tests with many cases, which the emulator would take too long to run on every target."""

@@ -66,8 +66,8 @@ def assert_matches(result, expected):
     assert result.expert_output.shape == (1, D) and relative_error(result.expert_output[0], out) < 4e-3
 
 
-def test_matches_float64_and_its_own_stages_bit_for_bit(any_device):
-    model = Model(any_device)
+def test_matches_float64_and_its_own_stages_bit_for_bit(bf16_device):
+    model = Model(bf16_device)
     request = model.request()
     expected = model.expected(request)
     result = kernels.kimi_k3_mxfp4_expert_handoff(request)
@@ -96,16 +96,16 @@ def test_the_atomic_reduction(device):
     assert relative_error(out[0], expected) < 8e-3  # each of the 16 additions rounds to bf16
 
 
-def test_the_a8w4_mode(any_device, monkeypatch):
+def test_the_a8w4_mode(bf16_device, monkeypatch):
     monkeypatch.setenv("AITER_SITUV2_A8W4", "1")
-    model = Model(any_device)
+    model = Model(bf16_device)
     request = dataclasses.replace(model.request(), w13_layout=INTERLEAVED)
     weights, ids = reference.route(request.router_logits[0], request.correction_bias)
     w1, w1_scale, w2, w2_scale = model.fill(ids)
     interleaved = [t.unflatten(1, (2, -1, 16)).transpose(1, 2).flatten(1, 3) for t in (w1, w1_scale)]
     model.storage[0][ids], _, model.storage[2][ids], _ = preshuffled([*interleaved, w2, w2_scale])
 
-    fp8 = torch.float8_e4m3fnuz if fly.target_of(any_device) == "gfx942" else torch.float8_e4m3fn
+    fp8 = torch.float8_e4m3fnuz if fly.target_of(bf16_device) == "gfx942" else torch.float8_e4m3fn
     x = reference.through_mxfp8(request.hidden_states[0], fp8, "R")
     hidden = reference.through_mxfp8(reference.situ(*(reference.dequantize(w1, w1_scale) @ x).chunk(2, -1)), fp8, "F")
     expected = weights @ (reference.dequantize(w2, w2_scale) @ hidden[..., None])[..., 0]

@@ -34,7 +34,11 @@ def test_installs_and_runs(source, tmp_path):
             )
         requirement = f"git+{copy.as_uri()}"
     subprocess.run([*pip, "install", *offline, "--target", tmp_path / "installed", requirement], check=True)
-    assert [path.name for path in (tmp_path / "installed").iterdir() if path.suffix != ".dist-info"] == ["flydsl"]
+    assert {path.name for path in (tmp_path / "installed").iterdir() if path.suffix != ".dist-info"} == {
+        "bin",
+        "flydsl",
+    }
+    assert os.listdir(tmp_path / "installed" / "bin") == ["flydsl"]
 
     (tmp_path / "runtime.py").write_text("raise ImportError('a module of the user')")
     path = os.pathsep.join([str(tmp_path / "installed"), os.environ.get("PYTHONPATH", "")])

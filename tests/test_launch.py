@@ -82,7 +82,7 @@ X = torch.zeros(8)
         ),
         (lambda: axpy.options(threads=100), ValueError, "multiple of 32"),
         (lambda: axpy.options(warps=4), TypeError, "no option 'warps'"),
-        (lambda: fly.compile(axpy, X, X, target="sm_35"), ValueError, "target must be one of sm_80"),
+        (lambda: fly.compile(axpy, X, X, target="sm_35"), ValueError, "target must be one of sm_70, sm_80"),
     ],
 )
 def test_bad_arguments_are_named(launch, error, message):

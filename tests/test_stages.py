@@ -65,7 +65,8 @@ def test_products_in_every_order_of_memory(most_devices, orders, tile, stages, t
     ],
 )
 def test_products_of_every_type(any_device, left, right):
-    depth = 16 if left is torch.float32 else 256
+    is_scalar = left is torch.float32 or (fly.target_of(any_device) == "sm_70" and left is not torch.float16)
+    depth = 16 if is_scalar else 256
     check_product(matrix(70, 528, left, any_device), matrix(528, 64, right, any_device, True), (64, 64, depth), 2)
 
 
@@ -94,7 +95,7 @@ def test_each_unit_can_be_rolled_back(device, disabled, monkeypatch):
 
 
 @pytest.mark.parametrize("columns", [8, 64])
-def test_mxfp4_weights(any_device, columns):
+def test_mxfp4_weights(bf16_device, columns):
     @fly.kernel
     def scaled(w, scales, x, out, n: fly.Constexpr[int]):
         total = fly.zeros((64, n))
@@ -104,8 +105,8 @@ def test_mxfp4_weights(any_device, columns):
         out[:64, :n] = total
 
     w, scales = torch.randint(0, 256, (64, 256)).byte(), torch.randint(110, 140, (64, 16)).byte()
-    x, out = matrix(columns, 512, BF16, any_device), poisoned((64, columns), torch.float32, any_device)
-    typed = w.to(any_device).view(torch.float4_e2m1fn_x2), scales.to(any_device).view(torch.float8_e8m0fnu)
+    x, out = matrix(columns, 512, BF16, bf16_device), poisoned((64, columns), torch.float32, bf16_device)
+    typed = w.to(bf16_device).view(torch.float4_e2m1fn_x2), scales.to(bf16_device).view(torch.float8_e8m0fnu)
     scaled[1](*typed, x, out, columns)
     assert relative_error(out, dequantize(w, scales) @ x.cpu().double().T) < 2e-6
 
