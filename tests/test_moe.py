@@ -187,6 +187,26 @@ def test_prepared_routing(device, block_size, reduction):
     check(prepared(weights, device), weights, x, route_weights, ids, local=local, **options)
 
 
+def test_routing_sorted_for_fewer_tokens_is_refused():
+    route_weights, ids = routing(40)
+    sorting = kernels.moe_sorting(ids[:3], route_weights[:3], 5, 256, torch.bfloat16, 8)
+    given = torch.randn(40, 256).bfloat16(), prepared(checkpoint("mxfp4"), "cpu"), route_weights, ids
+    with pytest.raises(ValueError, match="too few for 40 tokens"):
+        fused_moe(*given, activation="silu", sorting=sorting, block_size=8)
+
+
+def test_inputs_inside_out_are_found_by_their_addresses(device):
+    weights, x, (route_weights, ids) = checkpoint("mxfp4"), torch.randn(2, 256).bfloat16(), routing(2)
+    expected = reference.moe(x, route_weights, ids, reference.silu, **weights)
+    experts, options = prepared(weights, device), {"activation": "silu", "reduction": "atomic"}
+    out = torch.cat([x[:1], x]).to(device)[1:]
+    fused_moe(torch.from_dlpack(out), experts, route_weights.to(device), ids.to(device), out=out, **options)
+    assert relative_error(out, expected) < 8e-3
+    inside = out.view(torch.float32)[:, :2].copy_(route_weights)
+    fused_moe(x.to(device), experts, inside, ids.to(device), out=out, **options)
+    assert relative_error(out, expected) < 8e-3
+
+
 @pytest.mark.parametrize("layout", [SEPARATED, INTERLEAVED])
 @pytest.mark.parametrize("tokens", [1, 12])
 def test_aiters_tensors_are_adopted_without_a_copy(device, layout, tokens):
