@@ -136,6 +136,7 @@ class PreparedExperts:
         return self.w1.shape[1] // 2
 
 
+@fly.always_run()
 def prepare_experts(
     w1: torch.Tensor,
     w2: torch.Tensor,
@@ -157,7 +158,10 @@ def prepare_experts(
     _check_shapes(given, form, shuffled=False)
     for name, weights in (("w1", w1), ("w2", w2)):
         if getattr(weights, "is_shuffled", False):
-            raise ValueError(f"{name} is already preshuffled: adopt it with PreparedExperts(..., layout=...)")
+            raise ValueError(
+                f"{name} is already preshuffled: adopt it with PreparedExperts(..., layout=...), "
+                f"or `del {name}.is_shuffled` if plain weights have since been copied into it"
+            )
         if inplace and not weights.is_contiguous():
             raise ValueError(f"to be repacked in place, {name} must be contiguous, got strides {weights.stride()}")
     if alternating and form == "fp8":

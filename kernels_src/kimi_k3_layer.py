@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -134,6 +134,15 @@ class KimiK3MoE(torch.nn.Module):
         """Saved with the weights, as another rank's have the same shapes."""
         return torch.tensor([self.rank, self.ranks], device=device)
 
+    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:
+        """`to` moves the weights but keeps their types: a rounded router bias would pick other experts."""
+
+        def in_its_own_type(tensor: torch.Tensor) -> torch.Tensor:
+            result = fn(tensor)
+            return result if result.dtype == tensor.dtype else tensor.to(result.device)
+
+        return super()._apply(in_its_own_type, recurse)  # type: ignore[no-untyped-call]
+
     def extra_repr(self) -> str:
         return f"{self.config}, parallel={self.parallel!r}, rank {self.rank} of {self.ranks}"
 
@@ -149,7 +158,7 @@ class KimiK3MoE(torch.nn.Module):
                 raise ValueError(f"{name} must have shape {wanted}, got {list(tensor.shape)}")
             if tensor.device != self.w1.device:
                 raise ValueError(f"{name} is on {tensor.device}, but the layer is on {self.w1.device}")
-        x, prefix = hidden_states.reshape(-1, config.hidden_dim), residual.reshape(-1, config.hidden_dim)
+        x, prefix = hidden_states.reshape(-1, config.hidden_dim), residual.reshape(-1, config.hidden_dim).contiguous()
         betas = config.situ_beta, config.situ_linear_beta
         sums, latent, logits = layer_inputs(x, self.stacked, self.shared_down, width, config.num_experts, *betas)
         routes = moe_route(logits, self.router_bias, topk=config.topk, scale=config.routed_scale)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -77,6 +79,18 @@ def _experts(module: Any, alternating: bool) -> PreparedExperts:
     return _prepared[module][1]
 
 
+class _WithoutGradient(torch.autograd.Function):
+    """Makes a backward pass fail, where it would otherwise leave the experts out in silence."""
+
+    @staticmethod
+    def forward(ctx: Any, run: Callable[[], torch.Tensor], *inputs: torch.Tensor) -> torch.Tensor:
+        return run()
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Any) -> None:
+        raise NotImplementedError("flydsl's experts have no gradient: choose another experts_implementation")
+
+
 @torch.compiler.disable  # type: ignore[untyped-decorator]  # a compiled graph would not notice new weights
 def _forward(
     module: Any, hidden_states: torch.Tensor, top_k_index: torch.Tensor, top_k_weights: torch.Tensor
@@ -85,5 +99,6 @@ def _forward(
     if module.training and torch.is_grad_enabled():
         raise NotImplementedError("flydsl's experts have no gradient: call model.eval(), or use torch.no_grad()")
     experts = _experts(module, alternating=isinstance(activation, SwiGLU))
-    with torch.no_grad():
-        return fused_moe(hidden_states, experts, top_k_weights, top_k_index, activation=activation)
+    run = functools.partial(fused_moe, hidden_states, experts, top_k_weights, top_k_index, activation=activation)
+    out: torch.Tensor = _WithoutGradient.apply(run, hidden_states, top_k_weights, *module.parameters())  # type: ignore[no-untyped-call]
+    return out

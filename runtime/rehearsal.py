@@ -25,3 +25,13 @@ def rehearse() -> Iterator[Notes]:
         yield notes
     finally:
         current.reset(token)
+
+
+@contextlib.contextmanager
+def always_run() -> Iterator[None]:
+    """Launches inside it run even under `fly.explain`. It is for results that outlive the call."""
+    token = current.set(None)
+    try:
+        yield
+    finally:
+        current.reset(token)

@@ -71,6 +71,13 @@ def test_under_torch_compile(device):
         check(SMALL, state, inputs, compiled(*inputs))
 
 
+def test_casts_leave_the_weights_alone_and_a_residual_may_be_strided():
+    (state, layer), (x, residual) = loaded(), random_inputs(SMALL, 2)
+    before = {name: tensor.clone() for name, tensor in layer.state_dict().items()}
+    torch.testing.assert_close(layer.to(torch.bfloat16).float().state_dict(), before, rtol=0, atol=0)
+    check(SMALL, state, (x, residual), layer(x, residual.T.contiguous().T))
+
+
 def test_leading_axes_are_kept():
     (state, layer), inputs = loaded(), random_inputs(SMALL, 2, 3)
     out = layer(*inputs)

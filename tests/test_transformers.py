@@ -2,6 +2,7 @@ import pytest
 import torch
 from harness import relative_error
 
+import flydsl as fly
 from flydsl.kernels import transformers_adapter
 
 transformers = pytest.importorskip("transformers", minversion="5")
@@ -74,3 +75,11 @@ def test_training_and_other_types_are_refused():
         random_model("minimax_m2").train()(TOKENS)
     with pytest.raises(TypeError, match=r"in torch\.bfloat16, but its weights are torch\.float32"):
         random_model("minimax_m2", torch.float32)(TOKENS)
+
+
+def test_explaining_a_model_leaves_it_right_and_backward_is_refused():
+    model = random_model("minimax_m2")
+    assert [decision.operator for decision in fly.explain(model, TOKENS)] == ["flydsl::fused_moe"]
+    assert error_from_eager(model) < 1.5e-2
+    with pytest.raises(NotImplementedError, match="no gradient"):
+        model(TOKENS).logits.sum().backward()
