@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, Literal
 
 import torch
 
@@ -84,7 +84,9 @@ def random_cache(device: torch.device, slots: int, block_size: int) -> torch.Ten
     return storage[:, : block_size * ROW_BYTES].view(blocks, block_size, ROW_BYTES)
 
 
-def insert_examples(device: torch.device, tokens: int, *, heads: int, dtype: str) -> list[tuple[Any, ...]]:
+def insert_examples(
+    device: torch.device, tokens: int, *, heads: int, dtype: Literal["bfloat16", "float16"]
+) -> list[tuple[Any, ...]]:
     cache, steps = random_cache(device, 16 * tokens, 64), torch.arange(4096.0, device=device)
     angles = steps[:, None] * 10000 ** (-steps[:32] / 32)
     table, options = torch.cat([angles.cos(), angles.sin()], 1), {"dtype": getattr(torch, dtype), "device": device}
@@ -96,7 +98,7 @@ def insert_examples(device: torch.device, tokens: int, *, heads: int, dtype: str
 
 
 def decode_examples(
-    device: torch.device, tokens: int, *, heads: int, dtype: str, window: int, extra: int
+    device: torch.device, tokens: int, *, heads: int, dtype: Literal["bfloat16", "float16"], window: int, extra: int
 ) -> list[tuple[Any, ...]]:
     """Full lists, of rows that no other token or example lists."""
     count = min(max(_COLD_BYTES // (tokens * (window + extra) * ROW_BYTES), 1), 16)

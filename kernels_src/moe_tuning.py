@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from typing import Any
+from typing import Any, Literal
 
 import torch
 
@@ -45,8 +45,6 @@ def _layers(device: torch.device, experts: int, width: int, inner: int, form: st
             return values, None
         return values, (torch.rand(experts, rows // 128, depth // 128, device=device) + 0.5) / unit / depth**0.5
 
-    if form not in ("mxfp4", "fp8", "bf16"):
-        raise ValueError(f"weights must be mxfp4, fp8 or bf16, got {form}")
     layers: list[tuple[Stage, Stage]] = []
     while not layers or (
         device.type == "cuda" and len(layers) < min(_COLD_BYTES // 2 / layers[0][0].weights.nbytes, 16)
@@ -58,11 +56,19 @@ def _layers(device: torch.device, experts: int, width: int, inner: int, form: st
 
 
 def example(
-    device: torch.device, tokens: int, *, experts: int, topk: int, width: int, inner: int, weights: str, dtype: str
+    device: torch.device,
+    tokens: int,
+    *,
+    experts: int,
+    topk: int,
+    width: int,
+    inner: int,
+    weights: Literal["mxfp4", "fp8", "bf16"],
+    dtype: Literal["bfloat16", "float16"],
 ) -> list[tuple[Any, ...]]:
     """Calls with even routing, each to other experts."""
-    if dtype not in ("bfloat16", "float16") or not 0 < topk <= experts:
-        raise ValueError(f"dtype must be bfloat16 or float16, and topk at most experts, got {dtype} and {topk}")
+    if not 0 < topk <= experts:
+        raise ValueError(f"topk must be from 1 to experts, got {topk} of {experts}")
     layers = _layers(device, experts, width, inner, weights)
     read = min(tokens * topk, experts) * sum(stage.weights[0].nbytes for stage in layers[0])
     calls = []

@@ -110,6 +110,12 @@ def test_check_lists_the_valid_rows_beside_the_errors(tmp_path, capsys):
     assert "mine lacks the token counts 32" in err
 
 
+def test_a_fields_value_that_no_call_has_is_refused(tmp_path, capsys):
+    assert cli.main(["tables", "check", str(saved(tmp_path, CLEAN.replace("bfloat16", "bf16")))]) == 1
+    assert cli.main(["explain", "fused_moe", "--shape", SHAPE.replace("bfloat16", "bf16")]) != 0
+    assert capsys.readouterr().err.count("dtype must be one of bfloat16, float16, got bf16") >= 2
+
+
 def test_a_huge_file_is_refused_unread(tmp_path):
     with open(tmp_path / "huge.csv", "wb") as file:
         file.truncate(1 << 40)
@@ -224,7 +230,10 @@ def test_aiters_tables_are_lists_of_shapes(golden_folder, capsys):
         (["tune", "moe_route_sort", "--shape", "", "--tokens", "1"], "needs an `example` and a `reference`"),
         (["tune", "--shapes", "absent.csv"], "absent.csv: cannot be read"),
         (["explain", "fused_moe", "--shape", "width=8"], "has the fields dtype, experts"),
-        (["explain", "fused_moe", "--shape", SHAPE.replace("fp8", "int4")], "does not suit flydsl::fused_moe"),
+        (
+            ["explain", "fused_moe", "--shape", SHAPE.replace("fp8", "int4")],
+            "weights must be one of mxfp4, fp8, bf16, got int4",
+        ),
         (["explain", "mine", "--import", "absent"], "cannot import absent"),
     ],
 )

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import inspect
+import typing
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -21,11 +23,17 @@ def operator_named(name: str) -> Tuned:
 
 
 def check_fields(operator: Tuned, shape: Shape) -> None:
-    """An operator's example says which fields its shapes have."""
+    """An operator's example says which fields its shapes have, and by `Literal` which values they take."""
     parameters = inspect.signature(operator.example).parameters.values() if operator.example else []
     fields = sorted(each.name for each in parameters if each.kind is each.KEYWORD_ONLY)
     if fields and fields != [name for name, _ in shape]:
         raise ValueError(f"a shape of {operator.name} has the fields {', '.join(fields)}, got '{spell(shape)}'")
+    hints = {}
+    with contextlib.suppress(NameError, TypeError):  # there is no example, or its annotations are not for run time
+        hints = typing.get_type_hints(operator.example)
+    for name, value in shape:
+        if typing.get_origin(hints.get(name)) is typing.Literal and value not in typing.get_args(hints[name]):
+            raise ValueError(f"{name} must be one of {', '.join(map(str, typing.get_args(hints[name])))}, got {value}")
 
 
 def _unreachable(row: Row) -> tuple[str, str] | None:
