@@ -23,7 +23,7 @@ def _is_library(module: object) -> bool:
     root = name.partition(".")[0]
     return (
         is_compiler_module(name)
-        or root in ("torch", "numpy")
+        or root in ("torch", "numpy", "_pytest")  # an `assert` that pytest has rewritten leads to every collected test
         or (root in sys.stdlib_module_names and root != "__main__")
     )
 

@@ -222,3 +222,12 @@ def test_the_same_program_gives_the_same_code_in_every_process(tmp_path):
         subprocess.run([sys.executable, "-c", script], env=environment, check=True)
     first, second = ({path.name: path.read_bytes() for path in (tmp_path / seed).glob("*.mlir")} for seed in "12")
     assert first and first == second
+
+
+def test_an_assert_that_pytest_rewrote_does_not_make_a_kernel_retrace():
+    @fly.kernel
+    def checked(out, n: fly.Constexpr[int]):
+        assert n == 8
+        out[:n] = 1.0
+
+    assert fly.compile(checked, torch.zeros(8), 8) is fly.compile(checked, torch.zeros(8), 8)
