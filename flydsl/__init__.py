@@ -33,6 +33,7 @@ from flydsl.builtins.memory import (
     load,
     store,
 )
+from flydsl.builtins.messages import print, static_assert
 from flydsl.builtins.reductions import all, any, argmax, argmin, cummax, cummin, cumprod, cumsum, max, min, prod, sum
 from flydsl.builtins.selection import topk
 from flydsl.builtins.shapes import arange, broadcast_to, concatenate, full, stack, with_layout, zeros
@@ -88,5 +89,6 @@ __all__ = [  # noqa: RUF022  (grouped by subject)
     "sqrt", "rsqrt", "exp", "exp2", "log", "log2", "sigmoid", "tanh", "erf", "sin", "cos",
     "sum", "prod", "min", "max", "any", "all", "argmin", "argmax", "cumsum", "cumprod", "cummin", "cummax",
     "topk", "dot",
+    "print", "static_assert",
 ]
 # fmt: on

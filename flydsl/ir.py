@@ -82,6 +82,14 @@ class Slot(NamedTuple):
     axis: int = 0
 
 
+class Message(NamedTuple):
+    """What a `fly.print` or a failed assertion says."""
+
+    location: Location
+    parts: tuple[str | tuple[str, Shape], ...]  # text, or the type and shape of a tile
+    is_failure: bool
+
+
 @dataclass(frozen=True)
 class Options:
     threads: int = 128
@@ -98,6 +106,7 @@ class Program:
     body: Block
     # Bytes that a contiguous tensor argument must hold, because a view of fixed shape spans them.
     required_bytes: dict[str, int] = field(default_factory=dict)
+    messages: list[Message] = field(default_factory=list)
 
     def __str__(self) -> str:
         """Everything that determines the generated code. The cache key is a hash of this text."""

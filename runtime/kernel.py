@@ -17,7 +17,7 @@ from flydsl.errors import CompileError
 from flydsl.ir import Options
 from flydsl.lowering.target import Target, target_named
 from flydsl.runtime import arguments as checks
-from flydsl.runtime import rehearsal, settings
+from flydsl.runtime import messages, rehearsal, settings
 from flydsl.runtime.compiled import CompiledKernel
 from flydsl.runtime.dependencies import Dependencies
 from flydsl.runtime.devices import Loaded, open_device
@@ -100,12 +100,16 @@ class Kernel:
                 checks.check_tensors(program, found.written, arguments)
                 if where not in found.loaded:
                     found.loaded[where] = device.load(found.compiled)
-                launch = found.loaded[where].bind(sizes, program.slots, arguments)
-                valid = device.while_valid(found.dependencies.unchanged)
-                self._fast_path(kinds, arguments).remember(grid, arguments, (valid, launch))
         except CompileError as error:
             raise error.with_traceback(None) from None
-        launch(*(checks.slot_value(slot, arguments) for slot in program.slots if slot.part in ("pointer", "value")))
+        with messages.logged(self._name, program.messages, where) as log:
+            arguments = {**arguments, **log}
+            launch = found.loaded[where].bind(sizes, program.slots, arguments)
+            if not log:
+                valid = device.while_valid(found.dependencies.unchanged)
+                with self._lock:
+                    self._fast_path(kinds, arguments).remember(grid, arguments, (valid, launch))
+            launch(*(checks.slot_value(slot, arguments) for slot in program.slots if slot.part in ("pointer", "value")))
 
     def _fast_path(self, kinds: Mapping[str, Kind], arguments: Mapping[str, Any]) -> FastPath:
         key = tuple(map(type, arguments.values()))

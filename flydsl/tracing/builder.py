@@ -30,6 +30,7 @@ class Builder:
         self.op_count = 0
         # Why a name has no value here, although the author assigned it.
         self.unbound: dict[str, str] = {}
+        self.log: Any = None  # the tensor that takes the kernel's messages
 
     @contextlib.contextmanager
     def activate(self) -> Iterator[None]:

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from typing import Any, NoReturn
 
 from flydsl import dtypes
+from flydsl.builtins import messages, reductions
 from flydsl.builtins.arithmetic import cdiv, maximum, minimum
 from flydsl.builtins.casts import convert
 from flydsl.builtins.operands import natural_dtype, static_integer
@@ -50,10 +51,17 @@ def _truth(value: Any) -> Tile | bool:
     return bool(value)
 
 
-def asserted(value: Any) -> Any:
-    if isinstance(value, Tile):
-        raise CompileError("`assert` needs a condition that is known at compile time")
-    return value
+def asserted(condition: Any, message: Body) -> Any:
+    """What Python's own `assert` is left to test. A run-time condition is tested by the kernel, for each element."""
+    if not isinstance(condition, Tile):
+        return condition
+
+    def fail() -> None:
+        said = message()
+        messages.record(said if isinstance(said, tuple) else [said], is_failure=True)
+
+    choose(reductions.all(condition), lambda: None, fail)
+    return True
 
 
 def negate(value: Any) -> Tile | bool:

@@ -14,6 +14,7 @@ from __future__ import annotations
 import __future__
 
 import ast
+import copy
 import functools
 import inspect
 import itertools
@@ -176,7 +177,7 @@ class _Expressions(ast.NodeTransformer):
 
     def visit_Assert(self, node: ast.Assert) -> ast.AST:
         self.generic_visit(node)
-        node.test = _call("asserted", node.test, node.test)
+        node.test = _call("asserted", node, node.test, _lazy(copy.deepcopy(node.msg) or _strings([])))
         return node
 
     def visit_IfExp(self, node: ast.IfExp) -> ast.AST:

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from flydsl import dtypes
+from flydsl.builtins.messages import LOG, NeedsLog
 from flydsl.dtypes import DType
 from flydsl.errors import CompileError, Location
 from flydsl.ir import Block, Buffer, Options, Program, Slot
@@ -50,6 +51,13 @@ Kind = TensorKind | ScalarKind | Constant
 
 
 def trace(source: Source, kinds: Mapping[str, Kind], options: Options) -> Program:
+    try:
+        return _trace(source, kinds, options)
+    except NeedsLog:
+        return _trace(source, {**kinds, LOG: TensorKind(dtypes.i64, (2,), (None,), True, True, LOG)}, options)
+
+
+def _trace(source: Source, kinds: Mapping[str, Kind], options: Options) -> Program:
     code = source.function.__code__
     name = re.sub(r"\W", "_", source.function.__name__, flags=re.ASCII)
     # What changes from one launch to the next comes first, so that a launch rewrites one short stretch of bytes.
@@ -63,6 +71,7 @@ def trace(source: Source, kinds: Mapping[str, Kind], options: Options) -> Progra
     try:
         with builder.activate():
             arguments = {name: _stand_in(program, name, kind) for name, kind in kinds.items()}
+            builder.log = arguments.pop(LOG, None)
             bound = inspect.BoundArguments(inspect.signature(source.function), arguments)
             if source.rewritten(*bound.args, **bound.kwargs) is not None:
                 raise CompileError("a kernel cannot return a value: store its results in a tensor argument")
