@@ -26,7 +26,7 @@ class _Record(NamedTuple):
 
 @contextlib.contextmanager
 def logged(kernel: str, messages: Sequence[Message], device: torch.device) -> Iterator[dict[str, torch.Tensor]]:
-    """The further arguments of one launch. Leaving prints what the kernel printed, and raises if an assertion failed."""
+    """The further arguments of one launch. Leaving prints what the kernel printed, and raises if an assert failed."""
     if not messages:
         yield {}
         return

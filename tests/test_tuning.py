@@ -12,6 +12,7 @@ import torch
 
 import flydsl as fly
 from flydsl import cli
+from flydsl.cli import tune
 from flydsl.runtime.tuning import catalogue, dispatch, tables, trial
 
 HEADER = "version,operator,device,target,shape,tokens,variants,us,fallback_us,error,tag\n"
@@ -76,7 +77,7 @@ def timed(monkeypatch, table):
     monkeypatch.setattr(trial, "_MAX_COPIES", 2)
     monkeypatch.setattr(dispatch, "can_time", lambda device: True)
     monkeypatch.setattr(dispatch, "is_capturing", lambda device: False)
-    monkeypatch.setattr(cli.tune, "gpu", lambda: torch.device("cpu"))
+    monkeypatch.setattr(tune, "gpu", lambda: torch.device("cpu"))
     return seen
 
 

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import torch
 
+from flydsl.cli.options import Commands, add_imports, add_tokens
 from flydsl.cli.shapes import Job, file_jobs, model_jobs, parse_shape
 from flydsl.errors import ToolchainError
 from flydsl.runtime import settings
@@ -23,6 +24,24 @@ from flydsl.runtime.tuning.variants import Key, spell
 
 _RESTARTS = "FLYDSL_TUNE_RESTARTS"  # counts the new processes that faults on the GPU have needed
 _MAX_RESTARTS = 32
+
+
+def register(commands: Commands) -> None:
+    parser = commands.add_parser("tune", help="measure variants, and record the fastest in a table")
+    parser.add_argument("operator", nargs="?", help="by default, every one that the model or the file names")
+    source = parser.add_mutually_exclusive_group(required=True)
+    source.add_argument("--model", metavar="TAG", help="a model's shapes and token counts, such as minimax_m2.5")
+    source.add_argument(
+        "--shapes", type=Path, metavar="FILE", help="a table, a list of shapes, or a tuned_fmoe.csv of aiter's"
+    )
+    source.add_argument("--shape", metavar="'NAME=VALUE ...'", help="one shape, with --tokens")
+    parser.add_argument("--tag", help="for the rows; by default the model's, or the file's own")
+    parser.add_argument("--output", type=Path, metavar="FILE", help="by default, the first of FLYDSL_TABLES")
+    parser.add_argument("--again", action="store_true", help="also measure the rows that the table has")
+    parser.add_argument("--list", action="store_true", help="only list what would be tuned; needs no GPU")
+    add_tokens(parser)
+    add_imports(parser)
+    parser.set_defaults(run=run_tune)
 
 
 def _jobs(options: argparse.Namespace) -> list[Job]:

@@ -1,0 +1,50 @@
+"""The options that several subcommands take."""
+
+from __future__ import annotations
+
+import argparse
+import importlib
+import os
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TypeAlias
+
+from flydsl.runtime.tuning.tables import whole_number
+
+Commands: TypeAlias = "argparse._SubParsersAction[argparse.ArgumentParser]"
+
+
+def _counts(text: str) -> list[int]:
+    try:
+        return [whole_number(part.strip()) for part in text.split(",")]
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+
+
+def add_tokens(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--tokens", type=_counts, default=[], metavar="N,N", help="token counts")
+
+
+def add_imports(parser: argparse.ArgumentParser) -> None:
+    """The shipped operators, and the modules that it names, are imported before the subcommand runs."""
+    parser.add_argument(
+        "--import",
+        dest="modules",
+        action="append",
+        default=[],
+        metavar="MODULE",
+        help="a module or file with your operators",
+    )
+
+
+def load(modules: Sequence[str]) -> None:
+    """Importing an operator makes it known."""
+    importlib.import_module("flydsl.kernels")
+    for module in modules:
+        is_file = module.endswith(".py")
+        sys.path.insert(0, os.path.dirname(os.path.abspath(module)) if is_file else os.getcwd())
+        try:
+            importlib.import_module(Path(module).stem if is_file else module)
+        except ImportError as error:
+            raise ValueError(f"cannot import {module}: {error}") from None
