@@ -1,0 +1,8 @@
+"""Random kernels, each compared with NumPy. `docs/testing.md` says how to run them.
+
+    draft, expressions, accesses, products, statements   write a program's text from a seed
+    formats, model, memory                               run that text with NumPy standing in for `fly`
+    data, check, shrink                                  run it both ways, compare, and cut a failure down
+
+The NumPy side imports nothing from flydsl, and follows `docs/language.md`.
+"""

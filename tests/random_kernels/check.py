@@ -1,0 +1,72 @@
+"""Runs a program with NumPy and with flydsl, and compares every byte that its tensors' allocations hold."""
+
+import os
+import runpy
+import tempfile
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+
+import flydsl as fly
+
+from . import formats, memory
+from .data import Data, for_numpy
+
+
+class Mismatch(Exception):
+    pass
+
+
+@np.errstate(all="ignore")
+def evaluate(text):
+    """The codes in each tensor's allocation after NumPy has run the blocks in turn."""
+    names = memory.namespace()
+    exec(text.replace("import flydsl as fly", ""), names)
+    arguments = {name: for_numpy(value) for name, value in names["ARGUMENTS"].items()}
+    for names["fly"].block in range(names["BLOCKS"]):
+        names["kernel"](**arguments)
+    return {name: value.codes for name, value in arguments.items() if isinstance(value, memory.Tensor)}
+
+
+@np.errstate(all="ignore")
+def _launch(program, device):
+    arguments, allocations = dict(program["ARGUMENTS"]), {}
+    for name, value in program["ARGUMENTS"].items():
+        if isinstance(value, tuple):
+            allocations[name], arguments[name] = Data(*value).on(device)
+    if not allocations:
+        return {}
+    program["kernel"][program["BLOCKS"]](**arguments)
+    if device == "cpu":
+        assert fly.compile(program["kernel"], **arguments).asm
+    return {name: allocation.cpu().numpy() for name, allocation in allocations.items()}
+
+
+def _differences(program, expected, actual):
+    for name, wanted in expected.items():
+        dtype = Data(*program["ARGUMENTS"][name]).dtype
+        found = formats.regroup(actual[name], "u8", dtype)
+        a, b = formats.decode(found, dtype), formats.decode(wanted, dtype)
+        if (wrong := np.flatnonzero((found != wanted) & ((a == a) | (b == b)))).size:
+            some = wrong[:6]
+            yield f"{wrong.size} in {name}: at {some.tolist()} are {a[some].tolist()}, not {b[some].tolist()}"
+
+
+def check(text, target, devices=("cpu",)):
+    """On "cpu" the program is emulated, and also compiled to assembly."""
+    expected, faults = evaluate(text), []
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        mock.patch.dict(os.environ, FLYDSL_TARGET=target, FLYDSL_CACHE_DIR=folder),
+    ):
+        (path := Path(folder, "program.py")).write_text(text)
+        program = runpy.run_path(str(path))
+        for device in devices:
+            faults += [f"on {device}, {each}" for each in _differences(program, expected, _launch(program, device))]
+    if faults:
+        raise Mismatch("\n".join(faults))
+
+
+def check_file(path):
+    check(Path(path).read_text(), fly.target_of())
