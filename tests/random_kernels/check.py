@@ -24,7 +24,8 @@ def evaluate(text):
     names = memory.namespace()
     exec(text.replace("import flydsl as fly", ""), names)
     arguments = {name: for_numpy(value) for name, value in names["ARGUMENTS"].items()}
-    for names["fly"].block in range(names["BLOCKS"]):
+    for block in range(names["BLOCKS"]):
+        names["fly"].block = block
         names["kernel"](**arguments)
     return {name: value.codes for name, value in arguments.items() if isinstance(value, memory.Tensor)}
 

@@ -1,4 +1,4 @@
-"""A program as far as it is written. NumPy runs each line as it is added, which gives every variable's type and shape."""
+"""A program as far as it is written. NumPy runs each line as it is added, which gives each variable's type."""
 
 import contextlib
 import itertools
