@@ -5,7 +5,7 @@ import torch
 import flydsl as fly
 
 
-@fly.kernel(threads=128)
+@fly.kernel
 def softmax_rows(x: fly.Tensor, out: fly.Tensor, N: fly.Constexpr[int]) -> None:
     row, cols = fly.block_id(0), fly.arange(N)
     v = x[row, cols].to(fly.f32)
@@ -15,7 +15,8 @@ def softmax_rows(x: fly.Tensor, out: fly.Tensor, N: fly.Constexpr[int]) -> None:
 
 @fly.op("example::softmax", "(x: f16|bf16|f32[M, N]) -> (out: x.dtype[M, N])")
 def softmax(x: torch.Tensor, out: torch.Tensor) -> None:
-    softmax_rows[x.shape[0]](x, out, N=x.shape[1])
+    threads = min(1024, 32 * fly.cdiv(x.shape[1], 1024))  # about 32 elements each
+    softmax_rows.options(threads=threads)[x.shape[0]](x, out, N=x.shape[1])
 
 
 if __name__ == "__main__":
