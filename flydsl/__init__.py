@@ -58,7 +58,7 @@ from flydsl.dtypes import (
     u64,
 )
 from flydsl.errors import CompileError, KernelError, ToolchainError
-from flydsl.runtime.arguments import Constexpr
+from flydsl.runtime.arguments import Constexpr, overlaps
 from flydsl.runtime.devices import target_of
 from flydsl.runtime.kernel import Kernel, compile, kernel
 from flydsl.runtime.ops import op
@@ -75,7 +75,7 @@ __version__ = "0.1.0"
 
 # fmt: off
 __all__ = [  # noqa: RUF022  (grouped by subject)
-    "kernel", "func", "op", "compile", "target_of", "Kernel", "Constexpr", "Tensor", "Tile",
+    "kernel", "func", "op", "compile", "target_of", "overlaps", "Kernel", "Constexpr", "Tensor", "Tile",
     "autotune", "explain", "always_run", "Variant", "Call",
     "CompileError", "KernelError", "ToolchainError",
     "DType", "bool", "i8", "i16", "i32", "i64", "u8", "u16", "u32", "u64",

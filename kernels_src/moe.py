@@ -122,23 +122,12 @@ def _fused_moe_op(
     stages = stages_of(w1, w2, w1_scale, w2_scale, w1_bias, w2_bias, interleaved)
     # `out` is zeroed or written while the routing is still being read.
     read = topk_weights, topk_ids, expert_map, sorted_token_ids, sorted_weights, sorted_expert_ids, num_valid_ids
-    written = _extent(out)
-    apart: list[Any] = [t.clone() if t is not None and _overlap(_extent(t), written) else t for t in read]
+    apart: list[Any] = [t.clone() if t is not None and fly.overlaps(t, out) else t for t in read]
     sorting = (SortedRoutes(*apart[3:]), block_size) if block_size else None
     function = activations.rebuild(activation, first, second, limit)
     # Adding to `out` means zeroing it first, while x is still needed.
-    reduce = "ordered" if _overlap(_extent(x), written) else settled(reduction)
+    reduce = "ordered" if fly.overlaps(x, out) else settled(reduction)
     run_experts(x, stages, *apart[:3], sorting, function, out, reduction=reduce)
-
-
-def _extent(tensor: torch.Tensor) -> tuple[int, int]:
-    """The addresses of its first and last bytes."""
-    steps = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))
-    return (start := tensor.data_ptr()), start + (steps + 1) * tensor.itemsize - 1
-
-
-def _overlap(a: tuple[int, int], b: tuple[int, int]) -> bool:
-    return a[0] <= b[1] and b[0] <= a[1]
 
 
 def _check_sorting(sorting: Sequence[torch.Tensor], block_size: int | None, has_map: bool) -> None:

@@ -13,7 +13,7 @@ import torch
 
 from flydsl import dtypes
 from flydsl.dtypes import DType
-from flydsl.ir import Program, Slot
+from flydsl.ir import Slot
 from flydsl.lowering.target import Target
 from flydsl.tensor import Tensor
 from flydsl.tracing.trace import Constant, Kind, ScalarKind, TensorKind
@@ -67,6 +67,10 @@ def classify(roles: Mapping[str, Role], arguments: Mapping[str, Any]) -> dict[st
     return kinds
 
 
+def constants_of(kinds: Mapping[str, Kind]) -> list[Any]:
+    return [kind.value for kind in kinds.values() if isinstance(kind, Constant)]
+
+
 def _constant(name: str, value: Any) -> Constant:
     try:
         return Constant(dtypes.as_dtype(value) if isinstance(value, torch.dtype) else value, identity(value))
@@ -109,6 +113,19 @@ def span_bytes(tensor: torch.Tensor) -> int:
     return (last + 1) * tensor.element_size() if tensor.numel() else 0
 
 
+def _address(tensor: torch.Tensor) -> int:
+    """Meta tensors all start at zero, so each of their storages is given a stretch of its own."""
+    if tensor.is_meta and tensor.numel():
+        return int(tensor.untyped_storage()._cdata << 64) + int(tensor.storage_offset()) * tensor.element_size()
+    return tensor.data_ptr()
+
+
+def overlaps(a: torch.Tensor, b: torch.Tensor) -> bool:
+    """Whether the stretches of memory from each tensor's first element to its last have a byte in common."""
+    (start, lower), (later, upper) = sorted([(_address(a), a), (_address(b), b)], key=lambda pair: pair[0])
+    return later < start + span_bytes(lower) and upper.numel() > 0 and a.device == b.device
+
+
 def _tensor_kind(name: str, tensor: torch.Tensor, first_at: dict[int, str]) -> TensorKind:
     dtype = _element_type(name, tensor)
     if tensor.layout != torch.strided or tensor.is_nested or tensor.is_neg():
@@ -120,7 +137,7 @@ def _tensor_kind(name: str, tensor: torch.Tensor, first_at: dict[int, str]) -> T
         )
     if dtype is dtypes.f4e2m1 and (not tensor.ndim or (tensor.stride(-1) != 1 and tensor.shape[-1] > 1)):
         raise ValueError(f"{name} holds FP4 pairs, so its last axis must have stride 1, got strides {tensor.stride()}")
-    address = tensor.data_ptr()
+    address = _address(tensor)
     if address % tensor.element_size():
         raise ValueError(
             f"{name} starts at an address that is not a multiple of its {tensor.element_size()}-byte elements"
@@ -153,24 +170,6 @@ def device_of(kernel: str, arguments: Mapping[str, Any]) -> torch.device:
                 f"{name} is on {other}, but {first} is on {device}: {kernel} needs its tensors on one device"
             )
     return device
-
-
-def check_tensors(program: Program, written: set[str], arguments: Mapping[str, Any]) -> None:
-    """What the traced kernel needs of its tensors, beyond what it was specialised on."""
-    for name, tensor in arguments.items():
-        if not isinstance(tensor, torch.Tensor):
-            continue
-        if tensor.numel() and tensor.untyped_storage().nbytes() < span_bytes(tensor):
-            raise ValueError(f"{name} has no memory behind it: its storage was freed or shrunk")
-        if name in written and tensor.numel() and any(n > 1 and not s for n, s in zip(tensor.shape, tensor.stride())):
-            raise ValueError(
-                f"{name} is written to, but several of its elements share memory: strides {tensor.stride()}"
-            )
-        if (needed := program.required_bytes.get(name)) and (not tensor.is_contiguous() or span_bytes(tensor) < needed):
-            raise ValueError(
-                f"{name} must be contiguous and hold at least {needed} bytes for {program.name}'s view of it, "
-                f"got shape {tuple(tensor.shape)} and strides {tensor.stride()} of {tensor.dtype}"
-            )
 
 
 def slot_value(slot: Slot, arguments: Mapping[str, Any]) -> Any:

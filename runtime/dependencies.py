@@ -18,7 +18,7 @@ _MAX_CHECKS = 4096  # a kernel that can reach more than this is retraced on ever
 _ABSENT = object()
 
 
-def _is_library(module: object) -> bool:
+def is_library(module: object) -> bool:
     name = str(module)
     root = name.partition(".")[0]
     return (
@@ -98,7 +98,7 @@ class Dependencies:
             if not value.is_inference():
                 self._checks[f"{own}._version == {value._version}"] = "a tensor"
         elif isinstance(value, types.ModuleType | type):
-            if not _is_library(value.__module__ if isinstance(value, type) else value.__name__):
+            if not is_library(value.__module__ if isinstance(value, type) else value.__name__):
                 self._namespaces.append(vars(value))
                 self._pending += getattr(value, "__bases__", ())
         elif not is_compiler_module(type(value).__module__):
@@ -109,7 +109,7 @@ class Dependencies:
 
     def _visit_function(self, function: types.FunctionType) -> None:
         self._pending.append(getattr(function, "__wrapped__", None))
-        if _is_library(function.__globals__.get("__name__")):
+        if is_library(function.__globals__.get("__name__")):
             return
         names = dict.fromkeys(["__call__", "__init__", *_names(function.__code__)])
         self._attributes |= names

@@ -7,7 +7,7 @@ import functools
 import os
 import struct
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 import torch
@@ -15,11 +15,15 @@ import torch
 from flydsl.errors import CompileError, ToolchainError
 from flydsl.ir import Slot
 from flydsl.lowering.target import Target, target_named, targets
-from flydsl.runtime import settings
+from flydsl.lowering.thread_program import ThreadProgram
+from flydsl.runtime import rehearsal, settings
 from flydsl.runtime.arguments import Grid, slot_value, span_bytes
 from flydsl.runtime.compiled import CompiledKernel
 from flydsl.runtime.drivers.interface import Driver, ParameterBlock
 from flydsl.runtime.fast_launch import Launch
+
+if TYPE_CHECKING:
+    from flydsl.runtime.bundles.entries import Entry
 
 
 class Loaded(Protocol):
@@ -41,7 +45,7 @@ class Cpu:
             return [os.environ.get(name) for name in ("FLYDSL_TARGET", "FLYDSL_DISABLE")]
 
         before = environment()
-        return lambda: unchanged() and environment() == before
+        return lambda: unchanged() and environment() == before and not rehearsal.recorder
 
 
 class _Emulated:
@@ -72,6 +76,7 @@ def _format(slot: Slot) -> str:
 class Gpu:
     def __init__(self, driver: Driver) -> None:
         self.driver = driver
+        self._bundled: dict[int, tuple[Entry, Loaded]] = {}  # what is loaded stays so, and is not loaded twice
 
     def target(self) -> Target:
         """The newest target that this GPU runs, unless FLYDSL_TARGET names an older one."""
@@ -101,16 +106,29 @@ class Gpu:
                 f"{self.driver.architecture} GPU has {self.driver.shared_bytes:,}: use smaller tiles",
                 compiled._program.location,
             )
-        return _OnGpu(self.driver, compiled)
+        binary = compiled._assembled(self.driver.assemble, self.driver.identity())
+        return _OnGpu(self.driver, compiled._thread_program, binary)
+
+    def load_bundled(self, entry: Entry) -> Loaded:
+        if id(entry) in self._bundled:
+            return self._bundled[id(entry)][1]
+        driver, binary = self.driver, entry.binary
+        if entry.program.shared_bytes > driver.shared_bytes:
+            raise ToolchainError(
+                f"the bundle's {entry.name} needs {entry.program.shared_bytes:,} bytes of shared memory, and this "
+                f"{driver.architecture} GPU has {driver.shared_bytes:,}"
+            )
+        if entry.target != driver.architecture and entry.assembly is not None:
+            binary = driver.assemble("", entry.assembly.decode(), target_named(entry.target))
+        return self._bundled.setdefault(id(entry), (entry, _OnGpu(driver, entry.program, binary)))[1]
 
     def while_valid(self, unchanged: Callable[[], bool]) -> Callable[[], bool]:
         return unchanged
 
 
 class _OnGpu:
-    def __init__(self, driver: Driver, compiled: CompiledKernel) -> None:
-        self._driver, self._program = driver, compiled._thread_program
-        self._function = driver.load(compiled._assembled(driver.assemble, driver.identity()), self._program)
+    def __init__(self, driver: Driver, program: ThreadProgram, binary: bytes) -> None:
+        self._driver, self._program, self._function = driver, program, driver.load(binary, program)
 
     def bind(self, grid: Grid, slots: Sequence[Slot], arguments: Mapping[str, Any]) -> Launch:
         formats, values = "".join(map(_format, slots)), [slot_value(slot, arguments) for slot in slots]
@@ -118,8 +136,12 @@ class _OnGpu:
         return self._driver.launcher(self._function, self._program, grid, ParameterBlock(formats, values, changing))
 
 
-@functools.cache
 def open_device(device: torch.device) -> Cpu | Gpu:
+    return Cpu() if rehearsal.recorder and device.type == "meta" else _open(device)
+
+
+@functools.cache
+def _open(device: torch.device) -> Cpu | Gpu:
     if device.type == "cpu":
         return Cpu()
     if device.type != "cuda":

@@ -9,7 +9,7 @@ import threading
 import types
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, overload
+from typing import Any, NamedTuple, overload
 
 import torch
 
@@ -19,21 +19,30 @@ from flydsl.lowering.target import Target, target_named
 from flydsl.runtime import arguments as checks
 from flydsl.runtime import messages, rehearsal, settings
 from flydsl.runtime.compiled import CompiledKernel
+from flydsl.runtime.contract import Contract
 from flydsl.runtime.dependencies import Dependencies
-from flydsl.runtime.devices import Loaded, open_device
+from flydsl.runtime.devices import Cpu, Gpu, Loaded, open_device
 from flydsl.runtime.fast_launch import FastPath, Launch, binder
 from flydsl.tracing import builder
 from flydsl.tracing.rewrite import Source
-from flydsl.tracing.trace import Constant, Kind, trace
+from flydsl.tracing.trace import Kind, trace
 
 
 @dataclass
-class _Specialisation:
+class Specialisation:
     kinds: Mapping[str, Kind]
     compiled: CompiledKernel
     dependencies: Dependencies
-    written: set[str]  # the tensors that it stores to
+    contract: Contract
     loaded: dict[torch.device, Loaded] = field(default_factory=dict)
+
+
+class _Ready(NamedTuple):
+    """A specialisation on one device, whether it was compiled or bundled."""
+
+    contract: Contract
+    dependencies: Dependencies
+    loaded: Loaded
 
 
 class Kernel:
@@ -50,7 +59,8 @@ class Kernel:
                 f"the kernel {self._name} must name each of its parameters: *args and **kwargs are not supported"
             )
         self._roles = {name: checks.role_of(parameter) for name, parameter in self._signature.parameters.items()}
-        self._specialisations: dict[Hashable, _Specialisation] = {}
+        self._specialisations: dict[Hashable, Specialisation] = {}
+        self._bundled: dict[Hashable, _Ready] = {}
         self._fast_paths: dict[Hashable, FastPath] = {}
         self._variants: dict[Options, Kernel] = {options: self}
         self._asked: dict[Hashable, Kernel] = {}  # the same, by the arguments of `options`, which is called often
@@ -95,21 +105,44 @@ class Kernel:
             return
         try:
             with self._lock:
-                found = self._specialise(kinds, target)
-                program = found.compiled._program
-                checks.check_tensors(program, found.written, arguments)
-                if where not in found.loaded:
-                    found.loaded[where] = device.load(found.compiled)
+                if rehearsal.recorder:
+                    rehearsal.recorder(self, kinds, target)
+                    if where.type == "meta":
+                        return
+                ready = self._from_bundle(kinds, target, device) or self._from_source(kinds, target, device, where)
         except CompileError as error:
             raise error.with_traceback(None) from None
-        with messages.logged(self._name, program.messages, where) as log:
+        ready.contract.check(self._name, arguments)
+        slots = ready.contract.slots
+        with messages.logged(self._name, ready.contract.messages, where) as log:
             arguments = {**arguments, **log}
-            launch = found.loaded[where].bind(sizes, program.slots, arguments)
-            if not log:
-                valid = device.while_valid(found.dependencies.unchanged)
+            launch = ready.loaded.bind(sizes, slots, arguments)
+            if not log and not rehearsal.recorder:
+                valid = device.while_valid(ready.dependencies.unchanged)
                 with self._lock:
                     self._fast_path(kinds, arguments).remember(grid, arguments, (valid, launch))
-            launch(*(checks.slot_value(slot, arguments) for slot in program.slots if slot.part in ("pointer", "value")))
+            launch(*(checks.slot_value(slot, arguments) for slot in slots if slot.part in ("pointer", "value")))
+
+    def _from_source(self, kinds: Mapping[str, Kind], target: Target, device: Cpu | Gpu, where: torch.device) -> _Ready:
+        found = self._specialise(kinds, target)
+        if where not in found.loaded:
+            found.loaded[where] = device.load(found.compiled)
+        return _Ready(found.contract, found.dependencies, found.loaded[where])
+
+    def _from_bundle(self, kinds: Mapping[str, Kind], target: Target, device: Cpu | Gpu) -> _Ready | None:
+        if not isinstance(device, Gpu) or not settings.bundles():
+            return None
+        from flydsl.runtime.bundles import lookup  # which most processes never need
+
+        target, function = target.without(settings.disabled()), self._source.function
+        known = self._bundled.get(key := (device, target.identity, *kinds.values()))
+        if known and known.dependencies.unchanged():
+            return known
+        dependencies = Dependencies([function, *checks.constants_of(kinds)])
+        if (entry := lookup.find(function, self._options, kinds, target)) is None:
+            return None
+        self._bundled[key] = _Ready(entry.contract, dependencies, device.load_bundled(entry))
+        return self._bundled[key]
 
     def _fast_path(self, kinds: Mapping[str, Kind], arguments: Mapping[str, Any]) -> FastPath:
         key = tuple(map(type, arguments.values()))
@@ -118,7 +151,7 @@ class Kernel:
             self._launch = self._fast_paths[key].launch
         return self._fast_paths[key]
 
-    def _specialise(self, kinds: Mapping[str, Kind], target: Target) -> _Specialisation:
+    def _specialise(self, kinds: Mapping[str, Kind], target: Target) -> Specialisation:
         target = target.without(settings.disabled())
         key = target.identity, *kinds.values()
         known = self._specialisations.get(key)
@@ -127,19 +160,13 @@ class Kernel:
         program = trace(self._source, kinds, self._options)
         reason = f"{known.dependencies.changed()} changed" if known else self._novelty(kinds, target)
         compiled = CompiledKernel(program, target, reason)
-        constants = [kind.value for kind in kinds.values() if isinstance(kind, Constant)]
-        written = {op.operands[0] for op in program.body.walk() if op.name in ("store", "atomic")}
-        found = self._specialisations[key] = _Specialisation(
-            kinds,
-            compiled,
-            Dependencies([self._source.function, *constants]),
-            {view.op.attrs["buffer"].name for view in written if view.op},
-        )
+        dependencies = Dependencies([self._source.function, *checks.constants_of(kinds)])
+        found = self._specialisations[key] = Specialisation(kinds, compiled, dependencies, Contract.of(program))
         if known and known.compiled.ir == compiled.ir:
             found.loaded = known.loaded
         return found
 
-    def _specialise_for(self, args: Any, kwargs: Mapping[str, Any], target: Target) -> _Specialisation:
+    def _specialise_for(self, args: Any, kwargs: Mapping[str, Any], target: Target) -> Specialisation:
         bound = self._signature.bind(*args, **kwargs)
         bound.apply_defaults()
         with self._lock:

@@ -9,9 +9,13 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch._subclasses.fake_tensor import is_fake
 
 from flydsl import dtypes
+from flydsl.runtime import rehearsal
 from flydsl.signature import NO_DEFAULT, Parameter, Signature, describe, evaluate, parse_signature
+
+SIGNATURES: dict[str, Signature] = {}  # of every op, by its name
 
 _libraries: dict[str, torch.library.Library] = {}  # an op lasts as long as its library
 _Output = tuple[list[Any], torch.dtype]
@@ -64,6 +68,8 @@ class _Op:
         return _returned(outputs)
 
     def fake(self, *given: Any) -> Any:
+        if rehearsal.recorder and not any(map(is_fake, given)):  # meta tensors, which stand for a GPU's in a build
+            return self.run(*given)
         return _returned(_allocate(*self.check(given + self.defaults[len(given) :])))
 
     def check_kinds(self, given: dict[str, Any]) -> None:
@@ -142,6 +148,7 @@ def _register(definition: _Op) -> Callable[..., Any]:
     library.define(name + definition.schema(), tags=(torch.Tag.pt2_compliant_tag,))  # type: ignore[no-untyped-call]
     library.impl(name, definition.run, "CompositeExplicitAutograd")  # type: ignore[no-untyped-call]
     torch.library.register_fake(definition.name, definition.fake, lib=library)
+    SIGNATURES[definition.name] = Signature(definition.inputs, definition.outputs)
     overload = getattr(getattr(torch.ops, namespace), name).default
     public = inspect.Signature(
         [

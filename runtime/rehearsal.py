@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
@@ -16,6 +16,9 @@ class Notes:
 
 
 current: ContextVar[Notes | None] = ContextVar("rehearsal", default=None)
+
+# While a bundle is built, this is told of each launch's kernel, kinds and target, in every thread.
+recorder: Callable[..., None] | None = None
 
 
 @contextlib.contextmanager

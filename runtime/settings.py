@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import os
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 
 from flydsl.lowering.target import Target, target_named
@@ -37,11 +39,30 @@ def disabled() -> list[str]:
     return os.environ.get("FLYDSL_DISABLE", "").replace(",", " ").split()
 
 
+def _paths(name: str) -> list[Path]:
+    return [Path(os.path.expanduser(part)) for part in os.environ.get(name, "").split(os.pathsep) if part]
+
+
 def tables() -> list[Path]:
     """The user's tuning tables, or folders of them. The first takes new measurements."""
     default = os.path.join(os.environ.get("XDG_DATA_HOME") or "~/.local/share", "flydsl", "tuned.csv")
-    listed = [part for part in os.environ.get("FLYDSL_TABLES", "").split(os.pathsep) if part] or [default]
-    return [Path(os.path.expanduser(part)) for part in listed]
+    return _paths("FLYDSL_TABLES") or [Path(os.path.expanduser(default))]
+
+
+def bundles() -> list[Path]:
+    return _paths("FLYDSL_BUNDLES")
+
+
+@contextlib.contextmanager
+def overridden(**variables: str) -> Iterator[None]:
+    before = {name: os.environ.get(name) for name in variables}
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            os.environ.pop(name, None)
+            os.environ.update({} if value is None else {name: value})
 
 
 def dispatch_state() -> tuple[str | None, ...]:

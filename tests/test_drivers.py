@@ -1,47 +1,19 @@
 """The ctypes bindings, against mock libraries that are compiled with the vendors' own headers."""
 
 import contextlib
-import ctypes
 import os
 import re
-import shutil
 import struct
-import subprocess
-import sys
 import types
-from pathlib import Path
 
 import pytest
 import torch
+from mock_gpu import STREAMS, build_cuda, build_mock, use_cuda
 
 import flydsl as fly
 from flydsl.runtime.arguments import slot_value
 from flydsl.runtime.devices import Gpu
 from flydsl.runtime.drivers import cuda, hip, interface
-
-STREAMS = 0x4400000000
-
-
-class Seen(ctypes.Structure):
-    _fields_ = (
-        ("geometry", ctypes.c_uint * 7),
-        ("dependent", ctypes.c_uint),
-        ("stream", ctypes.c_void_p),
-        ("context", ctypes.c_void_p),
-        ("size", ctypes.c_size_t),
-        ("parameters", ctypes.c_ubyte * 256),
-        ("symbol", ctypes.c_char * 64),
-    )
-
-
-def build_mock(name, header, roots, folder):
-    includes = [root / "include" for root in map(Path, roots) if (root / "include" / header).exists()]
-    if not includes or not shutil.which("cc"):
-        pytest.skip(f"needs a C compiler and {header}")
-    source, library = Path(__file__).with_name("mock_drivers") / f"{name}.c", folder / f"{name}.so"
-    flags = ["-shared", "-fPIC", "-Wl,-Bsymbolic", "-D__HIP_PLATFORM_AMD__", f"-I{includes[0]}"]
-    subprocess.run(["cc", *flags, source, "-o", library], check=True)
-    return str(library), Seen.in_dll(ctypes.CDLL(str(library)), "seen")
 
 
 @pytest.fixture
@@ -68,14 +40,8 @@ def current(monkeypatch):
 
 @pytest.fixture
 def mock_cuda(tmp_path, monkeypatch):
-    roots = [
-        *(Path(folder, "nvidia", "cuda_runtime") for folder in sys.path),
-        os.environ.get("CUDA_HOME", "/usr/local/cuda"),
-    ]
-    library, seen = build_mock("cuda", "cuda.h", roots, tmp_path)
-    monkeypatch.setattr(cuda, "LIBRARY", library)
-    monkeypatch.setattr(cuda.CudaDriver, "identity", lambda self: "mock")
-    monkeypatch.setattr(cuda.CudaDriver, "assemble", lambda self, *code: code[2].module("assembler").assemble(*code))
+    library, seen = build_cuda(tmp_path)
+    use_cuda(library, monkeypatch)
     return seen
 
 
@@ -108,7 +74,7 @@ def launch_on(gpu, seen):
     assert bytes(seen.parameters)[: seen.size] == expected and seen.symbol == b"fly_mixed"
     assert list(seen.geometry) == [5, 6, 7, 192, 1, 1, compiled.shared_bytes] and seen.stream == STREAMS + 1
     with pytest.raises(fly.ToolchainError, match=r"launching fly_mixed failed.*mock failure"):
-        loaded.bind((13, 1, 1), slots, arguments)(*values)
+        loaded.bind((13131, 1, 1), slots, arguments)(*values)
     return compiled
 
 

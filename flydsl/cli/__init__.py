@@ -15,6 +15,7 @@ from flydsl.cli.options import load
 from flydsl.errors import CompileError, ToolchainError
 
 _SUBCOMMANDS = (
+    "build",
     "tune",
     "explain",
     "tables",

@@ -8,6 +8,7 @@ import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
+from types import ModuleType
 from typing import TypeAlias
 
 from flydsl.runtime.tuning.tables import whole_number
@@ -42,9 +43,14 @@ def load(modules: Sequence[str]) -> None:
     """Importing an operator makes it known."""
     importlib.import_module("flydsl.kernels")
     for module in modules:
-        is_file = module.endswith(".py")
-        sys.path.insert(0, os.path.dirname(os.path.abspath(module)) if is_file else os.getcwd())
-        try:
-            importlib.import_module(Path(module).stem if is_file else module)
-        except ImportError as error:
-            raise ValueError(f"cannot import {module}: {error}") from None
+        import_named(module)
+
+
+def import_named(module: str) -> ModuleType:
+    """By its name or its file's."""
+    is_file = module.endswith(".py")
+    sys.path.insert(0, os.path.dirname(os.path.abspath(module)) if is_file else os.getcwd())
+    try:
+        return importlib.import_module(Path(module).stem if is_file else module)
+    except ImportError as error:
+        raise ValueError(f"cannot import {module}: {error}") from None

@@ -11,14 +11,13 @@ import io
 import math
 import os
 import re
-import shutil
-import uuid
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from flydsl.lowering.target import target_named
+from flydsl.runtime.files import replace_file
 from flydsl.runtime.tuning.variants import Key, Names, read_pairs, shape_of, spell
 
 VERSION = 1
@@ -236,17 +235,9 @@ def write_row(path: Path, row: Row) -> None:
         sheet.records[line] = [cells.get(name, old.get(name, "")) for name in sheet.header]
         if all(each.line != line for each in parse(sheet)[0]):
             raise ValueError(f"{row.operator}: a table cannot hold tokens={row.key.tokens} {spell(row.key.shape)}")
-        temporary = path.with_name(f".{uuid.uuid4().hex}.partial")
-        try:
-            with open(temporary, "w", encoding="utf-8-sig" if sheet.has_mark else "utf-8", newline="") as file:
-                csv.writer(file, delimiter=sheet.delimiter, lineterminator="\n").writerows(sheet.records.values())
-                file.flush()
-                os.fsync(file.fileno())
-            if path.exists():
-                shutil.copymode(path, temporary)
-            temporary.replace(path)
-        finally:
-            temporary.unlink(missing_ok=True)
+        text = io.StringIO(newline="")
+        csv.writer(text, delimiter=sheet.delimiter, lineterminator="\n").writerows(sheet.records.values())
+        replace_file(path, text.getvalue().encode("utf-8-sig" if sheet.has_mark else "utf-8"))
 
 
 def _cells(row: Row, point: str) -> dict[str, str]:

@@ -5,28 +5,24 @@ from __future__ import annotations
 import contextlib
 import inspect
 import math
-import multiprocessing
-import os
 import statistics
-import warnings
 from collections.abc import Callable, Sequence
-from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from flydsl.runtime import rehearsal
-from flydsl.runtime.compiled import CompiledKernel
 from flydsl.runtime.devices import open_device
 from flydsl.runtime.tuning.dispatch import Tuned
 from flydsl.runtime.tuning.variants import Names
+from flydsl.runtime.workers import side_by_side
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 _COLD_BYTES = 256 << 20  # several times the largest cache
 _MAX_COPIES, _LEAST_CALLS, _SHORT_US = 128, 16, 200
-_pending: list[CompiledKernel] = []  # which forked workers inherit
 
 
 def copy_of(arguments: Arguments) -> Arguments:
@@ -123,26 +119,10 @@ class Trial:
                     each = kernel._specialise_for(args, kwargs, open_device(self.device).target())
                     found[id(each)] = each
         new = [each for each in found.values() if self.device not in each.loaded]
-        workers = min(len(new), len(os.sched_getaffinity(0)))
-        if workers < 2:
-            return
-        _pending[:] = [each.compiled for each in new]
-        with contextlib.suppress(Exception), warnings.catch_warnings():
-            warnings.simplefilter("ignore", DeprecationWarning)  # of forking: the workers use no thread and no GPU
-            with ProcessPoolExecutor(workers, multiprocessing.get_context("fork")) as processes:
-                built = [each for each, ok in zip(new, processes.map(_build, range(len(new)))) if ok]
-            with ThreadPoolExecutor(workers) as threads:  # the driver's assembler needs no interpreter
-                for each, loaded in zip(built, threads.map(open_device(self.device).load, [x.compiled for x in built])):
-                    each.loaded[self.device] = loaded
-        _pending.clear()
-
-
-def _build(index: int) -> bool:
-    """Leaves the result in the cache."""
-    try:
-        return bool(_pending[index].asm)
-    except Exception:
-        return False
+        built = [each for ok, each in zip(list(side_by_side(lambda each: each.compiled.asm, new)), new) if ok]
+        with contextlib.suppress(Exception), ThreadPoolExecutor() as threads:  # the driver's assembler needs no Python
+            for each, loaded in zip(built, threads.map(open_device(self.device).load, [x.compiled for x in built])):
+                each.loaded[self.device] = loaded
 
 
 class _GraphTimer:

@@ -3,7 +3,7 @@
 
 #include "record.h"
 
-static CUcontext current;
+static _Thread_local CUcontext current;
 
 CUresult cuInit(unsigned flags) { return CUDA_SUCCESS; }
 CUresult cuDeviceGet(CUdevice *device, int index) { return *device = index, CUDA_SUCCESS; }
@@ -39,7 +39,7 @@ CUresult cuLaunchKernelEx(const CUlaunchConfig *config, CUfunction function, voi
   unsigned sizes[] = {config->gridDimX,  config->gridDimY,  config->gridDimZ,      config->blockDimX,
                       config->blockDimY, config->blockDimZ, config->sharedMemBytes};
   if ((CUcontext)function != current) return CUDA_ERROR_INVALID_CONTEXT;
-  if (parameters || config->gridDimX == 13) return CUDA_ERROR_INVALID_VALUE;
+  if (parameters || config->gridDimX == 13131) return CUDA_ERROR_INVALID_VALUE;
   memcpy(&seen, sizes, sizeof sizes);
   seen.stream = config->hStream, seen.context = current;
   seen.dependent = config->numAttrs == 1 &&

@@ -22,6 +22,6 @@ hipError_t hipModuleLaunchKernel(hipFunction_t function, unsigned gx, unsigned g
   unsigned sizes[] = {gx, gy, gz, bx, by, bz, shared_bytes};
   memcpy(&seen, sizes, sizeof sizes);
   seen.stream = stream;
-  if (function != (hipFunction_t)0x2200000022 || parameters || gx == 13) return hipErrorInvalidValue;
+  if (function != (hipFunction_t)0x2200000022 || parameters || gx == 13131) return hipErrorInvalidValue;
   return note_parameters(extra, HIP_LAUNCH_PARAM_BUFFER_POINTER, HIP_LAUNCH_PARAM_BUFFER_SIZE, HIP_LAUNCH_PARAM_END);
 }

@@ -7,11 +7,13 @@ struct {
   void *stream, *context;
   size_t size;
   char parameters[256], symbol[64];
+  size_t launches;
 } seen;
 
 static int note_parameters(void **extra, void *pointer_key, void *size_key, void *end) {
   if (extra[0] != pointer_key || extra[2] != size_key || extra[4] != end) return 1;
   seen.size = *(size_t *)extra[3];
-  memcpy(seen.parameters, extra[1], seen.size);
+  memcpy(seen.parameters, extra[1], seen.size < sizeof seen.parameters ? seen.size : sizeof seen.parameters);
+  seen.launches++;
   return 0;
 }

@@ -1,0 +1,133 @@
+"""What `flydsl build` can be asked for: a shipped operator or model, or a user's op, function or script."""
+
+from __future__ import annotations
+
+import ast
+import functools
+import inspect
+import os
+import runpy
+import shlex
+import sys
+import typing
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from flydsl import dtypes
+from flydsl.cli.options import import_named
+from flydsl.cli.recipes import MODELS, RECIPES, Step, empty
+from flydsl.runtime.ops import SIGNATURES
+from flydsl.runtime.tuning.dispatch import OPERATORS, Tuned
+from flydsl.signature import NO_DEFAULT, Parameter, evaluate
+
+_META = torch.device("meta")
+_WORDS = {"true": True, "false": False, "none": None}
+
+
+def expand(subjects: Sequence[str]) -> list[str]:
+    return list(dict.fromkeys(each for subject in subjects for each in MODELS.get(subject.lower(), [subject])))
+
+
+def resolve(subject: str) -> Callable[[], Step]:
+    """What to call once for each target. It returns what to call for each token count."""
+    name, *words = shlex.split(subject) or [""]
+    if name.endswith(".py"):
+        return functools.partial(_run_script, name, words)
+    fields = dict(map(_field, words))
+    if name in RECIPES:
+        _check_fields(name, RECIPES[name], fields)
+        return functools.partial(RECIPES[name], **fields)
+    if name in SIGNATURES and (name not in OPERATORS or "tokens" in fields.values()):
+        return lambda: functools.partial(_call_op, name, fields)
+    if name in OPERATORS:
+        return lambda: functools.partial(_call_example, OPERATORS[name], fields)
+    module, _, function = name.rpartition(":")
+    if not module or module.endswith(":"):
+        own = [each for each in {**SIGNATURES, **OPERATORS} if not each.startswith("flydsl::")]
+        raise ValueError(
+            f"there is nothing called {name!r} to build: there are {', '.join([*MODELS, *RECIPES, *own])}, "
+            "FILE.py and FILE.py:FUNCTION, and --import loads your ops"
+        )
+    if not callable(found := getattr(import_named(module), function, None)):
+        raise ValueError(f"{module} has no function {function!r}")
+    return lambda: functools.partial(found, _META, **fields)
+
+
+def _field(word: str) -> tuple[str, Any]:
+    name, _, text = word.partition("=")
+    if not name.isidentifier() or not text:
+        raise ValueError(f"expected name=value, got {word!r}")
+    try:
+        return name, ast.literal_eval(text)
+    except (ValueError, SyntaxError):
+        return name, _WORDS.get(text, text)
+
+
+def _check_fields(name: str, recipe: Callable[..., Step], fields: Mapping[str, Any]) -> None:
+    signature, hints = inspect.signature(recipe), typing.get_type_hints(recipe)
+    try:
+        signature.bind(**fields)
+    except TypeError as error:
+        raise ValueError(f"{name} has the fields {', '.join(signature.parameters) or 'none'}: {error}") from None
+    for field, value in fields.items():
+        hint = hints.get(field)
+        if typing.get_origin(hint) is typing.Literal and value not in typing.get_args(hint):
+            raise ValueError(f"{field} must be one of {', '.join(map(str, typing.get_args(hint)))}, got {value}")
+        if hint is int and (type(value) is not int or value < (field != "extra")):
+            raise ValueError(f"{field} must be a positive whole number, got {value}")
+
+
+def _run_script(path: str, arguments: Sequence[str]) -> Step:
+    if not os.path.isfile(path):
+        raise ValueError(f"there is no file {path}")
+    before, sys.argv = sys.argv, [path, *arguments]
+    sys.path.insert(0, os.path.dirname(os.path.abspath(path)))
+    try:
+        runpy.run_path(path, run_name="__main__")
+    except SystemExit as ending:
+        if ending.code:
+            raise ValueError(f"it exited with {ending.code!r}") from None
+    finally:
+        sys.argv = before
+    return lambda tokens: None
+
+
+def _call_example(operator: Tuned, fields: Mapping[str, Any], tokens: int) -> None:
+    if operator.example is None:
+        raise ValueError(f"{operator.name} has no `example`: name a function that calls it, as FILE.py:FUNCTION")
+    operator(*operator.example(_META, tokens, **fields)[0])
+
+
+def _call_op(name: str, fields: Mapping[str, Any], tokens: int) -> None:
+    """The fields are sizes, scalars, and the types of tensors. An optional tensor is passed if its type is given."""
+    known = {field: tokens if value == "tokens" else value for field, value in fields.items()}
+    inputs = {parameter.name: parameter for parameter in SIGNATURES[name].inputs}
+    sizes = {size for parameter in inputs.values() for size in parameter.shape if isinstance(size, str)}
+    if unknown := known.keys() - inputs.keys() - sizes:
+        raise ValueError(f"{name} has no size or input {min(unknown)}")
+    known = {p.name: p.default for p in inputs.values() if p.scalar and p.default is not NO_DEFAULT} | known
+
+    def type_of(parameter: Parameter) -> dtypes.DType:
+        if parameter.like:
+            return type_of(inputs[parameter.like])
+        if len(parameter.dtypes) == 1 and parameter.name not in known:
+            return parameter.dtypes[0]
+        if (given := known[parameter.name]) not in dtypes.BY_NAME:
+            raise ValueError(f"{parameter.name} must be one of {', '.join(dtypes.BY_NAME)}, got {given}")
+        return dtypes.BY_NAME[given]
+
+    def argument(parameter: Parameter) -> Any:
+        if parameter.optional and known.get(parameter.name) is None:
+            return None
+        if parameter.scalar:
+            return known[parameter.name]
+        shape, dtype = [evaluate(size, known) for size in parameter.shape], type_of(parameter)
+        return empty(dtype.torch_name, *([*shape[:-1], shape[-1] // 2] if dtype is dtypes.f4e2m1 else shape))
+
+    try:
+        arguments = [argument(parameter) for parameter in inputs.values()]
+    except KeyError as error:
+        raise ValueError(f"{name} needs a value for {error.args[0]}, as in '{name} {error.args[0]}=...'") from None
+    functools.reduce(getattr, name.split("::"), torch.ops)(*arguments)  # type: ignore[operator]

@@ -1,0 +1,90 @@
+"""A function's code as text that comments, formatting, its place in the file and Python's version do not change."""
+
+from __future__ import annotations
+
+import ast
+import dis
+import functools
+import linecache
+import sys
+import types
+import warnings
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+_IGNORED = {"annotation", "returns", "type_comment", "type_params", "kind", "ctx"}  # fields of Python's syntax tree
+
+
+class Syntax(NamedTuple):
+    text: str
+    globals: list[str]
+    attributes: set[str]  # the names that it may look up on anything
+
+
+def _nested(code: types.CodeType) -> Iterator[types.CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from _nested(constant)
+
+
+@functools.lru_cache(maxsize=64)
+def _parse(text: str) -> tuple[list[Any], set[types.CodeType]]:
+    """A file's function definitions, and the code that they compile to."""
+    try:
+        with warnings.catch_warnings(action="ignore"):  # its import has already warned
+            tree = ast.parse(text)
+            compiled = set(_nested(compile(tree, "", "exec", dont_inherit=True)))
+    except (SyntaxError, ValueError):
+        return [], set()
+    return [node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef | ast.Lambda)], compiled
+
+
+def _is_docstring(node: Any) -> bool:
+    return isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)
+
+
+def _spell(node: Any, attributes: set[str]) -> str:
+    """Empty fields are left out, since each version of Python adds some."""
+    if isinstance(node, list):
+        return f"[{','.join(_spell(item, attributes) for item in node if not _is_docstring(item))}]"
+    if isinstance(node, ast.JoinedStr):  # versions differ in the empty pieces that they keep
+        return f"Format{_spell([part for part in node.values if getattr(part, 'value', None) != ''], attributes)}"
+    if isinstance(node, ast.Attribute):
+        attributes.add(node.attr)
+    if isinstance(node, ast.Constant) and isinstance(node.value, str):  # for getattr
+        attributes.add(node.value)
+    if not isinstance(node, ast.AST):
+        return ascii(node)
+    fields = sorted((name, value) for name, value in ast.iter_fields(node) if name not in _IGNORED)
+    listed = (f"{name}={_spell(value, attributes)}" for name, value in fields if value is not None and value != [])
+    return f"{type(node).__name__}({','.join(listed)})"
+
+
+def _bytecode(code: types.CodeType, attributes: set[str]) -> str:
+    """For a function with no text. This does depend on Python's version."""
+    parts: list[Any] = [sys.version_info[:2]]
+    for each in _nested(code):
+        constants = [c for c in each.co_consts if not isinstance(c, types.CodeType)]
+        attributes.update(each.co_names, (c for c in constants if isinstance(c, str)))
+        spelled = [sorted(map(repr, c)) if isinstance(c, frozenset) else c for c in constants]
+        parts += [each.co_code.hex(), each.co_names, each.co_varnames, each.co_freevars, spelled]
+    return ascii(parts)
+
+
+@functools.lru_cache(maxsize=1024)
+def syntax_of(code: types.CodeType) -> Syntax:
+    instructions = (instruction for each in _nested(code) for instruction in dis.get_instructions(each))
+    read = sorted({each.argval for each in instructions if each.opname in ("LOAD_GLOBAL", "LOAD_NAME")})
+    linecache.checkcache(code.co_filename)
+    definitions, compiled = _parse("".join(linecache.getlines(code.co_filename)))
+    attributes: set[str] = set()
+    # A file that was edited after its import no longer says what the function does.
+    found = [
+        node
+        for node in (definitions if code in compiled else [])
+        if getattr(node, "name", "<lambda>") == code.co_name
+        and min(each.lineno for each in [node, *getattr(node, "decorator_list", [])]) == code.co_firstlineno
+    ]
+    text = _spell([[node.args, node.body] for node in found], attributes) if found else _bytecode(code, attributes)
+    return Syntax(text, read, attributes)
