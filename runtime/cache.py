@@ -8,16 +8,20 @@ check out is simply rebuilt.
 from __future__ import annotations
 
 import contextlib
+import fcntl
 import functools
 import hashlib
 import importlib.util
 import json
 import os
+import re
+import stat
 import time
 import uuid
 import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 from flydsl.errors import ToolchainError
 from flydsl.runtime import settings
@@ -26,6 +30,17 @@ Parts = dict[str, bytes]
 
 _FORMAT = b"flydsl-cache 1"
 _LOCK_SECONDS = 60  # after this, a stalled process is no longer waited for
+_ABANDONED_SECONDS = 3600  # after this, nobody is still writing a partial file
+_ENTRY = re.compile(r"(\w+)-(\w+)-[0-9a-f]{32}\.\w+")
+_PARTIAL = re.compile(r"\.[0-9a-f]{32}\.partial")
+
+
+class Stored(NamedTuple):
+    used: float
+    size: int
+    path: Path
+    kernel: str
+    target: str
 
 
 def _folders(package: str) -> list[Path]:
@@ -57,13 +72,19 @@ def fetch(name: str, build: Callable[[], Parts], what: str, reason: str) -> Part
     path = settings.cache_folder() / name
     if (parts := _read(path)) is not None:
         settings.log_detail(f"found {what} in {path}")
+        with contextlib.suppress(OSError):
+            os.utime(path)  # for `prune`: most file systems do not note a read
         return parts
     if settings.run_only():
         raise ToolchainError(f"FLYDSL_RUN_ONLY is set, and {what} is not in the cache at {path.parent}")
     with _lock(path):
         if (parts := _read(path)) is None:
             damaged, start = os.path.exists(path), time.perf_counter()
-            parts = build()
+            try:
+                parts = build()
+            except ImportError as error:
+                message = f"compiling {what} needs MLIR and llvmlite ({error}): `flydsl doctor` says how to get them"
+                raise ToolchainError(message) from None
             reason = "its cache entry was damaged" if damaged else reason
             settings.log(f"compiled {what} in {time.perf_counter() - start:.2f} s: {reason}")
             _write(path, parts)
@@ -109,11 +130,52 @@ def _write(path: Path, parts: Parts) -> None:
 @contextlib.contextmanager
 def _lock(path: Path) -> Iterator[None]:
     """Spares other processes the same work. Nothing depends on getting it."""
-    import filelock  # slow to import, and a hit does not need it
-
     with contextlib.ExitStack() as stack:
-        with contextlib.suppress(OSError, NotImplementedError):
+        with contextlib.suppress(OSError):
             locks = path.parent / ".locks"
             locks.mkdir(parents=True, exist_ok=True)
-            stack.enter_context(filelock.FileLock(locks / path.name, timeout=_LOCK_SECONDS))
+            # Not filelock's: it stalls a thread that has one while another forks, and a fork waits for this thread.
+            file, deadline = stack.enter_context(open(locks / path.name, "ab")), time.monotonic() + _LOCK_SECONDS
+            while time.monotonic() < deadline:
+                try:
+                    fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    break
+                except BlockingIOError:
+                    time.sleep(0.02)
         yield
+
+
+def _ours(folder: Path, pattern: re.Pattern[str]) -> Iterator[tuple[Path, os.stat_result, re.Match[str]]]:
+    """Plain files that are named as the cache names them, and start as an entry does, however little is left."""
+    for path in folder.iterdir() if folder.is_dir() else ():
+        with contextlib.suppress(FileNotFoundError, PermissionError):
+            if (match := pattern.fullmatch(path.name)) and stat.S_ISREG((status := path.lstat()).st_mode):
+                with open(path, "rb") as file:
+                    start = file.read(_FORMAT.index(b" ") + 1)
+                if _FORMAT.startswith(start):
+                    yield path, status, match
+
+
+def stored() -> list[Stored]:
+    """Every entry, the one that was used longest ago first."""
+    found = _ours(settings.cache_folder(), _ENTRY)
+    return sorted(Stored(status.st_mtime, status.st_size, path, name[1], name[2]) for path, status, name in found)
+
+
+def prune(limit: int) -> list[Stored]:
+    """Removes entries until they fit in `limit` bytes, and returns those. Running processes lose only time."""
+    folder, entries = settings.cache_folder(), stored()
+    total, removed = sum(entry.size for entry in entries), []
+    for entry in entries:
+        if total > limit or not entry.size:
+            entry.path.unlink(missing_ok=True)
+            total -= entry.size
+            removed.append(entry)
+    kept = {entry.path.name for entry in entries} - {entry.path.name for entry in removed}
+    for path, status, _ in list(_ours(folder, _PARTIAL)):
+        if status.st_mtime < time.time() - _ABANDONED_SECONDS:
+            path.unlink(missing_ok=True)
+    for path, status, _ in list(_ours(folder / ".locks", _ENTRY)):
+        if path.name not in kept and not status.st_size:
+            path.unlink(missing_ok=True)
+    return removed

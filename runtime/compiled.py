@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 import json
-import threading
 import warnings
 from collections.abc import Callable
 
@@ -13,11 +11,9 @@ from flydsl.errors import CompileError
 from flydsl.ir import Program
 from flydsl.lowering.target import Target
 from flydsl.lowering.thread_program import TensorMap, ThreadProgram
-from flydsl.runtime import cache, settings
+from flydsl.runtime import cache, locks, settings
 
 Assembler = Callable[[str, str, Target], bytes]  # takes LLVM IR and assembly
-
-_lowering = threading.RLock()  # lowering rewrites the program in place
 
 
 class CompiledKernel:
@@ -44,7 +40,7 @@ class CompiledKernel:
         """PTX, or AMDGPU assembly."""
         return self._code["asm"].decode()
 
-    @functools.cached_property
+    @locks.compiled_once
     def binary(self) -> bytes:
         """A cubin, or a linked AMD code object."""
         assembler = self._target.module("assembler")
@@ -61,14 +57,13 @@ class CompiledKernel:
     def __repr__(self) -> str:
         return f"<{self.name} compiled for {self.target}>"
 
-    @functools.cached_property
+    @locks.compiled_once
     def _thread_program(self) -> ThreadProgram:
         def build() -> cache.Parts:
             from flydsl.lowering.pipeline import lower  # a hit must not import MLIR
 
             try:
-                with _lowering:
-                    fields = dataclasses.asdict(lower(self._program, self._target))
+                fields = dataclasses.asdict(lower(self._program, self._target))
             except CompileError as error:
                 raise CompileError(error.message, error.location) from None
             return {"mlir": fields.pop("mlir").encode(), "launch": json.dumps(fields).encode()}
@@ -79,7 +74,7 @@ class CompiledKernel:
         maps = tuple(TensorMap(*each) for each in fields.pop("tensor_maps"))
         return ThreadProgram(parts["mlir"].decode(), **fields, tensor_maps=maps)
 
-    @functools.cached_property
+    @locks.compiled_once
     def _code(self) -> cache.Parts:
         program = self._thread_program
 

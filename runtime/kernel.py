@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import inspect
-import threading
 import types
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, overload
 
@@ -17,7 +17,7 @@ from flydsl.errors import CompileError
 from flydsl.ir import Options
 from flydsl.lowering.target import Target, target_named
 from flydsl.runtime import arguments as checks
-from flydsl.runtime import messages, rehearsal, settings
+from flydsl.runtime import locks, messages, rehearsal, settings
 from flydsl.runtime.compiled import CompiledKernel
 from flydsl.runtime.contract import Contract
 from flydsl.runtime.dependencies import Dependencies
@@ -60,12 +60,11 @@ class Kernel:
             )
         self._roles = {name: checks.role_of(parameter) for name, parameter in self._signature.parameters.items()}
         self._specialisations: dict[Hashable, Specialisation] = {}
-        self._bundled: dict[Hashable, _Ready] = {}
+        self._ready: dict[Hashable, _Ready] = {}
         self._fast_paths: dict[Hashable, FastPath] = {}
         self._variants: dict[Options, Kernel] = {options: self}
         self._asked: dict[Hashable, Kernel] = {}  # the same, by the arguments of `options`, which is called often
         self._launch: Launch = binder(self._name, self._signature, self._launch_slowly)
-        self._lock = threading.RLock()
 
     def options(self, **changes: Any) -> Kernel:
         """The same kernel with other values for `fly.kernel`'s options."""
@@ -104,12 +103,12 @@ class Kernel:
         if 0 in sizes:
             return
         try:
-            with self._lock:
-                if rehearsal.recorder:
+            if rehearsal.recorder:
+                with locks.compiling:
                     rehearsal.recorder(self, kinds, target)
-                    if where.type == "meta":
-                        return
-                ready = self._from_bundle(kinds, target, device) or self._from_source(kinds, target, device, where)
+                if where.type == "meta":
+                    return
+            ready = self._prepare(kinds, target.without(settings.disabled()), device, where)
         except CompileError as error:
             raise error.with_traceback(None) from None
         ready.contract.check(self._name, arguments)
@@ -119,36 +118,49 @@ class Kernel:
             launch = ready.loaded.bind(sizes, slots, arguments)
             if not log and not rehearsal.recorder:
                 valid = device.while_valid(ready.dependencies.unchanged)
-                with self._lock:
-                    self._fast_path(kinds, arguments).remember(grid, arguments, (valid, launch))
+                self._fast_path(kinds, arguments).remember(grid, arguments, (valid, launch))
             launch(*(checks.slot_value(slot, arguments) for slot in slots if slot.part in ("pointer", "value")))
 
-    def _from_source(self, kinds: Mapping[str, Kind], target: Target, device: Cpu | Gpu, where: torch.device) -> _Ready:
-        found = self._specialise(kinds, target)
-        if where not in found.loaded:
-            found.loaded[where] = device.load(found.compiled)
-        return _Ready(found.contract, found.dependencies, found.loaded[where])
+    def _prepare(self, kinds: Mapping[str, Kind], target: Target, device: Cpu | Gpu, where: torch.device) -> _Ready:
+        key = where, target.identity, *kinds.values()
+        known = self._ready.get(key)
+        if known and known.dependencies.unchanged():
+            return known
+        with locks.compiling:
+            ready = self._from_bundle(kinds, target, device) if isinstance(device, Gpu) else None
+            if ready is None:
+                with self._dropping_on_failure(found := self._specialise(kinds, target)):
+                    if where not in found.loaded:
+                        found.loaded[where] = device.load(found.compiled)
+                ready = _Ready(found.contract, found.dependencies, found.loaded[where])
+            self._ready[key] = ready
+        return ready
 
-    def _from_bundle(self, kinds: Mapping[str, Kind], target: Target, device: Cpu | Gpu) -> _Ready | None:
-        if not isinstance(device, Gpu) or not settings.bundles():
+    def _from_bundle(self, kinds: Mapping[str, Kind], target: Target, device: Gpu) -> _Ready | None:
+        if not settings.bundles():
             return None
         from flydsl.runtime.bundles import lookup  # which most processes never need
 
-        target, function = target.without(settings.disabled()), self._source.function
-        known = self._bundled.get(key := (device, target.identity, *kinds.values()))
-        if known and known.dependencies.unchanged():
-            return known
-        dependencies = Dependencies([function, *checks.constants_of(kinds)])
-        if (entry := lookup.find(function, self._options, kinds, target)) is None:
-            return None
-        self._bundled[key] = _Ready(entry.contract, dependencies, device.load_bundled(entry))
-        return self._bundled[key]
+        dependencies = Dependencies([self._source.function, *checks.constants_of(kinds)])
+        entry = lookup.find(self._source.function, self._options, kinds, target)
+        return None if entry is None else _Ready(entry.contract, dependencies, device.load_bundled(entry))
+
+    @contextlib.contextmanager
+    def _dropping_on_failure(self, found: Specialisation) -> Iterator[None]:
+        """Lowering rewrites a program in place, so one that it left halfway, as on an interrupt, is traced again."""
+        try:
+            yield
+        except BaseException:
+            self._specialisations = {key: each for key, each in self._specialisations.items() if each is not found}
+            raise
 
     def _fast_path(self, kinds: Mapping[str, Kind], arguments: Mapping[str, Any]) -> FastPath:
         key = tuple(map(type, arguments.values()))
         if key not in self._fast_paths:
-            self._fast_paths[key] = FastPath(self._signature, kinds, arguments, self._launch)
-            self._launch = self._fast_paths[key].launch
+            with locks.compiling:
+                if key not in self._fast_paths:
+                    self._fast_paths[key] = FastPath(self._signature, kinds, arguments, self._launch)
+                    self._launch = self._fast_paths[key].launch
         return self._fast_paths[key]
 
     def _specialise(self, kinds: Mapping[str, Kind], target: Target) -> Specialisation:
@@ -169,7 +181,7 @@ class Kernel:
     def _specialise_for(self, args: Any, kwargs: Mapping[str, Any], target: Target) -> Specialisation:
         bound = self._signature.bind(*args, **kwargs)
         bound.apply_defaults()
-        with self._lock:
+        with locks.compiling:
             return self._specialise(checks.classify(self._roles, bound.arguments), target)
 
     def _novelty(self, kinds: Mapping[str, Kind], target: Target) -> str:
@@ -227,8 +239,8 @@ def compile(kernel: Kernel, /, *args: Any, **kwargs: Any) -> CompiledKernel:
     gpus = [value.device for value in (*args, *kwargs.values()) if isinstance(value, torch.Tensor) and value.is_cuda]
     target = open_device(next(iter(gpus), torch.device("cpu"))).target() if name is None else target_named(name)
     try:
-        compiled = kernel._specialise_for(args, kwargs, target).compiled
-        compiled.mlir  # noqa: B018  (the remaining mistakes show while lowering)
+        with locks.compiling, kernel._dropping_on_failure(found := kernel._specialise_for(args, kwargs, target)):
+            found.compiled.mlir  # noqa: B018  (the remaining mistakes show while lowering)
     except CompileError as error:
         raise error.with_traceback(None) from None
-    return compiled
+    return found.compiled

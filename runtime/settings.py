@@ -3,15 +3,24 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import logging
 import os
 import sys
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
 
-from flydsl.lowering.target import Target, target_named
+from flydsl.lowering.target import Target, target_named, targets
 
 _logger = logging.getLogger("flydsl")
+
+# What FLYDSL_DISABLE takes, besides the targets' features. Each `fly.Variant` adds its own; those of the shipped
+# operators are listed, as a process that shares their environment need not import them.
+fast_paths = {
+    *("tuning_tables", "atomic_reduction", "direct_experts", "direct_order", "fused_kv_insert", "fused_latent"),
+    *("fused_route_sort", "qk_d_split", "split_attention"),
+}
 
 
 def _flag(name: str) -> bool:
@@ -36,7 +45,22 @@ def run_only() -> bool:
 
 
 def disabled() -> list[str]:
-    return os.environ.get("FLYDSL_DISABLE", "").replace(",", " ").split()
+    return list(_names(os.environ.get("FLYDSL_DISABLE", "")))
+
+
+@functools.cache
+def _names(text: str) -> list[str]:
+    """A mistake costs one warning. An error would stop a server that someone is trying to rescue."""
+    if problem := misnamed(names := text.lower().replace(",", " ").split()):
+        warnings.warn(problem, RuntimeWarning, stacklevel=1)
+    return names
+
+
+def misnamed(names: list[str]) -> str | None:
+    known = sorted(fast_paths.union(*(target.features for target in targets().values())))
+    if not (unknown := [name for name in names if name not in known]):
+        return None
+    return f"FLYDSL_DISABLE names {', '.join(unknown)}, which rolls nothing back: the names are {', '.join(known)}"
 
 
 def _paths(name: str) -> list[Path]:

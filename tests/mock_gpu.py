@@ -53,7 +53,10 @@ def use_cuda(library, patch):
 
 
 def stand_in_for_the_cpu(library, patch, index=1):
-    """Returns what the driver saw of the last launch."""
+    """Returns what the driver saw of the last launch.
+
+    A kernel remembers what it was launched on, so a test that does this needs kernels, or a process, of its own.
+    """
     use_cuda(library, patch)
     patch.setattr(interface, "torch_hooks", lambda: (lambda: index, lambda index: STREAMS + index))
     gpu = devices.Gpu(cuda.CudaDriver(index))

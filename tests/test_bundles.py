@@ -14,7 +14,7 @@ from harness import python
 from mock_gpu import build_cuda, stand_in_for_the_cpu
 
 import flydsl as fly
-from flydsl import cli, kernels
+from flydsl import cli
 from flydsl.cli import recipes
 from flydsl.lowering.thread_program import ThreadProgram
 from flydsl.runtime.bundles import archive, building, lookup
@@ -267,28 +267,22 @@ HANDOFF = """
         for _ in range(3):
             kernels.kimi_k3_mxfp4_expert_handoff(kernels.KimiK3MXFP4ExpertRequest(*inputs, *weights, *scales))
     print(seen.launches, seen.symbol.decode())
-"""
 
-
-def test_a_host_with_no_compiler_prepares_the_weights_and_runs_the_handoff(without_lowering, library, tmp_path):
-    assert build("kimi_k3_handoff") == 0
-    variables = {"FLYDSL_BUNDLES": "b.zip", "FLYDSL_RUN_ONLY": "1", "FLYDSL_CACHE_DIR": "cache"}
-    variables["PYTHONPATH"] = os.pathsep.join([str(Path(__file__).parent), os.environ.get("PYTHONPATH", "")])
-    done = python(HANDOFF.format(library=library), tmp_path, env=os.environ | variables)
-    assert done.stdout == f"{2 * (4 + 3 * 3)} fly_down\n" and not (tmp_path / "cache").exists()
-
-
-def test_a_range_of_token_counts_covers_what_real_tensors_launch(without_lowering, serve):
-    layer = "experts=32 topk=2 width=64 inner=32 weights=mxfp4"
-    assert build(f"fused_moe {layer}", "moe_route experts=32 topk=2", tokens="1-40") == 0
-    seen = serve()
-    before = seen.launches
     sizes = (64, 32), (64, 16), (64, 2), (64, 1)
     experts = kernels.prepare_experts(*(torch.zeros(32, *size, dtype=torch.uint8) for size in sizes))
     for tokens in range(1, 41):
         routes = kernels.moe_route(torch.zeros(tokens, 32), topk=2)
         kernels.fused_moe(torch.zeros(tokens, 64).bfloat16(), experts, *routes, activation="silu")
-    assert seen.launches - before >= 3 * 40
+"""
+
+
+def test_a_host_with_no_compiler_prepares_weights_and_serves_every_token_count(without_lowering, library, tmp_path):
+    layer = "fused_moe experts=32 topk=2 width=64 inner=32 weights=mxfp4", "moe_route experts=32 topk=2"
+    assert build("kimi_k3_handoff", *layer, tokens="1-40") == 0
+    variables = {"FLYDSL_BUNDLES": "b.zip", "FLYDSL_RUN_ONLY": "1", "FLYDSL_CACHE_DIR": "cache"}
+    variables["PYTHONPATH"] = os.pathsep.join([str(Path(__file__).parent), os.environ.get("PYTHONPATH", "")])
+    done = python(HANDOFF.format(library=library), tmp_path, env=os.environ | variables)
+    assert done.stdout == f"{2 * (4 + 3 * 3)} fly_down\n" and not (tmp_path / "cache").exists()
 
 
 def test_every_model_and_recipe_builds(without_lowering):

@@ -130,7 +130,7 @@ def test_dependent_launch_waits_before_all_but_the_early_loads(monkeypatch):
     early = re.split("fly.wait", shipped("sm_90")[2].mlir)[0]
     assert early.count("fly.load") == early.count('cache = "l2"') >= 8 and "store" not in second[: second.index("wait")]
     assert all("griddepcontrol" not in compiled.asm for compiled in shipped("sm_80"))
-    monkeypatch.setenv("FLYDSL_DISABLE", "other, dependent_launch")
+    monkeypatch.setenv("FLYDSL_DISABLE", "tma, dependent_launch")
     assert all("wait" not in events(compiled) for compiled in shipped("sm_90"))
 
 

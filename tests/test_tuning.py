@@ -1,6 +1,8 @@
 """The tuner, dispatch and the command line. On the CPU, times come from a list instead of a clock."""
 
+import concurrent.futures
 import dataclasses
+import inspect
 import os
 import subprocess
 import sys
@@ -13,6 +15,7 @@ import torch
 import flydsl as fly
 from flydsl import cli
 from flydsl.cli import tune
+from flydsl.runtime import settings
 from flydsl.runtime.tuning import catalogue, dispatch, tables, trial
 
 HEADER = "version,operator,device,target,shape,tokens,variants,us,fallback_us,error,tag\n"
@@ -320,3 +323,56 @@ def test_a_row_without_times_is_listed_and_rewriting_keeps_the_tables_mode(table
     with pytest.raises(ValueError, match="a table cannot hold tokens=0"):
         tables.write_row(table, dataclasses.replace(row, key=dataclasses.replace(row.key, tokens=0)))
     assert tables.read_table(table) == [row] and table.stat().st_mode & 0o777 == 0o664
+
+
+@pytest.mark.parametrize(("scratch", "winner"), [((), "64"), (["x"], "32")])
+def test_a_candidate_that_overwrites_its_input_loses_and_spoils_no_other(timed, table, scratch, winner):
+    references = []
+    options = {"key": lambda x, out: {}, "outputs": ["out"], "scratch": scratch}
+    options["reference"] = lambda x, out: references.append(out.copy_(x))
+
+    @fly.autotune("test::add", stages={"n": [32, 64], "factor": [fly.Variant("right", 1)]}, **options)
+    def copy(x, out, *, n, factor):
+        out.copy_(x)
+        x *= n / 64
+
+    copy(torch.randn(4, 8), torch.zeros(4, 8))
+    assert "64" in {names["n"] for names in timed} and tables.read_table(table)[0].variants["n"] == winner
+    assert len(references) == 1
+
+
+def test_threads_that_meet_a_new_key_together_tune_once(timed):
+    add, x, outs = define([]), torch.randn(3, 96), torch.zeros(3, 3, 96)
+    with concurrent.futures.ThreadPoolExecutor(3) as pool:
+        list(pool.map(lambda out: add(x, out), outs))
+    assert len(timed) == 4 + 4 and (outs == 2 * x).all()
+
+
+def test_a_table_that_cannot_be_written_costs_the_command_no_measurement(timed, table, monkeypatch, capsys):
+    def full(path, data):
+        raise OSError(28, "No space left on device", str(path))
+
+    define([])
+    command = ["tune", "test::add", "--shape", "width=96", "--tokens", "2"]
+    with monkeypatch.context() as patch:
+        patch.setattr(tables, "replace_file", full)
+        assert cli.main(command) == 1 and "No space left" in capsys.readouterr().err
+    assert cli.main(command) == 0 and len(timed) == 4 + 4 + 4  # only the finalists again
+
+
+def test_a_field_that_only_some_calls_have(timed, table, capsys):
+    define([], example=lambda device, tokens, *, width, block=None: example(device, tokens, width=width))
+    for shape, status in (("width=96", 0), ("width=96 block=8", 0), ("block=8", 1)):
+        assert cli.main(["tune", "test::add", "--shape", shape, "--tokens", "2"]) == status
+    assert "has the fields width, optionally block" in capsys.readouterr().err
+    assert len(tables.read_table(table)) == 2 and cli.main(["tables", "check", str(table)]) == 0
+
+
+def test_a_name_that_rolls_nothing_back_costs_a_warning(table, monkeypatch):
+    add, x = define([]), torch.zeros(2, 96)
+    monkeypatch.setenv("FLYDSL_DISABLE", "integer,WGMMA,direct_expert")
+    with pytest.warns(RuntimeWarning, match="names direct_expert, which rolls nothing back: .* direct_experts"):
+        add(x, x)
+    shipped = [operator for name, operator in dispatch.OPERATORS.items() if name.startswith("flydsl::")]
+    names = {v.fast_path for operator in shipped for stage in operator.stages.values() for v in stage.values()}
+    assert all(f'"{name}"' in inspect.getsource(settings) for name in names - {None})

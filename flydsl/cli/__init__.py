@@ -19,6 +19,8 @@ _SUBCOMMANDS = (
     "tune",
     "explain",
     "tables",
+    "cache",
+    "doctor",
 )
 
 

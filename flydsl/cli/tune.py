@@ -19,7 +19,7 @@ from flydsl.runtime.tuning import catalogue, tables, tuner
 from flydsl.runtime.tuning.checks import operator_named
 from flydsl.runtime.tuning.dispatch import device_name
 from flydsl.runtime.tuning.journal import Journal, Outcome
-from flydsl.runtime.tuning.trial import cold_copies
+from flydsl.runtime.tuning.trial import Trial, cold_copies
 from flydsl.runtime.tuning.variants import Key, spell
 
 _RESTARTS = "FLYDSL_TUNE_RESTARTS"  # counts the new processes that faults on the GPU have needed
@@ -125,8 +125,10 @@ def _tune_one(job: Job, key: Key, device: torch.device, output: Path, prefix: st
     assert job.operator.example
     try:
         sets = [(tuple(args), {}) for args in job.operator.example(device, job.tokens, **dict(job.shape))]  # type: ignore[var-annotated]
-        report = functools.partial(_show, prefix)
-        row = tuner.tune(job.operator, key, device, sets if sets[1:] else cold_copies(sets[0]), report, job.tag)
+        with torch.no_grad():
+            trial = Trial(job.operator, device, sets if sets[1:] else cold_copies(sets[0]))
+        report, save = functools.partial(_show, prefix), functools.partial(tables.write_row, output)
+        row = tuner.tune(trial, key, report, save, job.tag)
     except tuner.DeviceLost as error:
         if (restarts := int(os.environ.get(_RESTARTS, 0))) == _MAX_RESTARTS:
             raise
@@ -136,7 +138,6 @@ def _tune_one(job: Job, key: Key, device: torch.device, output: Path, prefix: st
     except (ValueError, TypeError, torch.OutOfMemoryError) as error:
         print(f"{prefix} {_title(job)}: {error}", file=sys.stderr)
         return False
-    tables.write_row(output, row)
     fallback = f"{row.fallback_us:.2f} µs" if row.fallback_us else "failed"
     print(f"{prefix} {_title(job)}: {spell(row.variants)}, {row.us:.2f} µs, fallback {fallback}", flush=True)
     return True

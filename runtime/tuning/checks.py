@@ -23,11 +23,16 @@ def operator_named(name: str) -> Tuned:
 
 
 def check_fields(operator: Tuned, shape: Shape) -> None:
-    """An operator's example says which fields its shapes have, and by `Literal` which values they take."""
+    """An operator's example says which fields its shapes have, and by `Literal` which values they take.
+
+    A field whose default is None is one that the key has only for some calls.
+    """
     parameters = inspect.signature(operator.example).parameters.values() if operator.example else []
-    fields = sorted(each.name for each in parameters if each.kind is each.KEYWORD_ONLY)
-    if fields and fields != [name for name, _ in shape]:
-        raise ValueError(f"a shape of {operator.name} has the fields {', '.join(fields)}, got '{spell(shape)}'")
+    fields = {each.name: each.default is None for each in parameters if each.kind is each.KEYWORD_ONLY}
+    needed = {name for name, is_optional in fields.items() if not is_optional}
+    if fields and not needed <= dict(shape).keys() <= fields.keys():
+        listed = ", ".join([*sorted(needed), *(f"optionally {name}" for name in fields if name not in needed)])
+        raise ValueError(f"a shape of {operator.name} has the fields {listed}, got '{spell(shape)}'")
     hints = {}
     with contextlib.suppress(NameError, TypeError):  # there is no example, or its annotations are not for run time
         hints = typing.get_type_hints(operator.example)

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_leaves
 
-from flydsl.runtime import rehearsal, settings
+from flydsl.runtime import locks, rehearsal, settings
 from flydsl.runtime.devices import open_device
 from flydsl.runtime.tuning import catalogue
 from flydsl.runtime.tuning.tables import Row
@@ -58,6 +58,7 @@ class Tuned:
     heuristic: Heuristic
     reference: Callable[..., None] | None
     outputs: Sequence[str]
+    scratch: Sequence[str]
     tolerance: float
     example: Callable[..., Sequence[Sequence[Any]]] | None
     models: Mapping[str, Sequence[tuple[Mapping[str, Any], Sequence[int]]]]
@@ -96,7 +97,8 @@ class Tuned:
         if wants_tuning and not notes and not is_capturing(where):
             from flydsl.runtime.tuning.tuner import tune_for_call  # which most processes never need
 
-            wants_tuning = not tune_for_call(self, key, where, args, kwargs)
+            with locks.tuning:  # another thread may have found the row meanwhile
+                wants_tuning = not (self.has_row(device, key) or tune_for_call(self, key, where, args, kwargs))
         decision = self.decide(device, key, pinned)
         if notes:
             notes.decisions.append(decision)
@@ -207,6 +209,7 @@ def autotune(
     key: Callable[..., Mapping[str, Any]],
     reference: Callable[..., None] | None = None,
     outputs: Sequence[str] = (),
+    scratch: Sequence[str] = (),
     tolerance: float = 2e-2,
     heuristic: Heuristic | None = None,
     example: Callable[..., Sequence[Sequence[Any]]] | None = None,
@@ -227,11 +230,11 @@ def autotune(
         if not inspect.isroutine(function):
             raise TypeError(f"fly.autotune takes a function that launches kernels, got {function!r}")
         parameters = inspect.signature(function).parameters
-        if missing := [each for each in (*stages, *outputs) if each not in parameters]:
+        if missing := [each for each in (*stages, *outputs, *scratch) if each not in parameters]:
             raise TypeError(f"the function for {name} has no parameter {missing[0]!r}")
         if reference is not None and not outputs:
             raise TypeError("with a reference, `outputs` must name the arguments that are written")
-        options = reference, outputs, tolerance, example, models or {}, table, tune_on_first_call
+        options = reference, outputs, scratch, tolerance, example, models or {}, table, tune_on_first_call
         OPERATORS[name] = Tuned(name, function, variants, key, heuristic or (lambda stage, call: None), *options)
         return OPERATORS[name]
 

@@ -14,6 +14,7 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from flydsl.runtime import rehearsal
+from flydsl.runtime.arguments import overlaps
 from flydsl.runtime.devices import open_device
 from flydsl.runtime.tuning.dispatch import Tuned
 from flydsl.runtime.tuning.variants import Names
@@ -49,9 +50,7 @@ def cold_copies(arguments: Arguments) -> list[Arguments]:
 def _error(actual: torch.Tensor, expected: torch.Tensor, initial: torch.Tensor) -> float:
     """That of the worst row, relative to what the call is meant to write or to add."""
     if not expected.is_floating_point() or expected.element_size() == 1:
-        return (
-            0.0 if torch.equal(*(x.contiguous().view(-1).view(torch.uint8) for x in (actual, expected))) else math.inf
-        )
+        return 0.0 if torch.equal(_bytes(actual), _bytes(expected)) else math.inf
     if not expected.numel():
         return 0.0
     actual, expected, initial = (
@@ -67,26 +66,33 @@ def _comparable(x: torch.Tensor) -> torch.Tensor:
     return x.view(torch.uint8) if x.element_size() == 1 else x.double()
 
 
+def _bytes(x: torch.Tensor) -> torch.Tensor:
+    return (x.view(torch.uint8) if x.element_size() == 1 else x).contiguous().view(-1).view(torch.uint8)
+
+
+def _tensors(operator: Tuned, arguments: Arguments) -> list[tuple[str, torch.Tensor]]:
+    """Each with the name of the parameter that holds it."""
+    given = inspect.signature(operator.function).bind_partial(*arguments[0], **arguments[1]).arguments
+    for name in (name for name in (*operator.outputs, *operator.scratch) if given.get(name) is not None):
+        if not all(isinstance(leaf, torch.Tensor | None) for leaf in tree_leaves(given[name])):  # it was not copied
+            raise TypeError(f"{operator.name}: the output {name} must be a tensor, or a tuple, list or dict of them")
+    return [(name, x) for name, value in given.items() for x in tree_leaves(value) if isinstance(x, torch.Tensor)]
+
+
 class Trial:
-    """`sets` are alike but for their tensors, which may all be overwritten."""
+    """`sets` are alike but for their tensors, which may all be overwritten. Candidates are checked on the last."""
 
     def __init__(self, operator: Tuned, device: torch.device, sets: Sequence[Arguments]) -> None:
         assert operator.reference is not None
-        self.operator, self.device, self.sets = operator, device, sets
-        given = inspect.signature(operator.function).bind_partial(*sets[-1][0], **sets[-1][1]).arguments
-        self.outputs = [
-            x for name in operator.outputs for x in tree_leaves(given.get(name)) if isinstance(x, torch.Tensor)
-        ]
-        for name in (name for name in operator.outputs if given.get(name) is not None):
-            if not all(isinstance(leaf, torch.Tensor | None) for leaf in tree_leaves(given[name])):  # it was not copied
-                raise TypeError(
-                    f"{operator.name}: the output {name} must be a tensor, or a tuple, list or dict of them"
-                )
+        self.operator, self.device, self.sets = operator, device, list(sets)
+        tensors = _tensors(operator, sets[-1])
+        self.outputs = [x for name, x in tensors if name in operator.outputs]
         generator = torch.Generator(device).manual_seed(0)
         for output in self.outputs:  # so that no candidate passes on what was there already
             if output.is_floating_point() and output.element_size() > 1:
                 output.uniform_(1, 2, generator=generator)
-        self.initial = [output.clone() for output in self.outputs]
+        self._kept = [(name, x, copy) for (name, x), (_, copy) in zip(tensors, _tensors(operator, copy_of(sets[-1])))]
+        self.initial = [copy for name, _, copy in self._kept if name in operator.outputs]
         operator.reference(*sets[-1][0], **sets[-1][1])
         self.expected = [output.clone() for output in self.outputs]
         self._timer = _GraphTimer(device)
@@ -101,10 +107,16 @@ class Trial:
         self.operator.function(*args, **kwargs, **self.operator.values(names))
 
     def error(self, names: Names) -> float:
-        for output, initial in zip(self.outputs, self.initial):
-            output.copy_(initial)
+        for _, tensor, copy in {each[1].untyped_storage().data_ptr(): each for each in self._kept}.values():
+            tensor.untyped_storage().copy_(copy.untyped_storage())
         self._run(names, -1)
         return max(map(_error, self.outputs, self.expected, self.initial), default=0.0)
+
+    def overwritten_input(self) -> str | None:
+        """After `error`. A real call's caller would lose that tensor."""
+        written = [x for name, x, _ in self._kept if name in (*self.operator.outputs, *self.operator.scratch)]
+        inputs = (each for each in self._kept if not any(overlaps(each[1], x) for x in written) and each[1].numel())
+        return next((name for name, x, copy in inputs if not torch.equal(_bytes(x), _bytes(copy))), None)
 
     def microseconds(self, names: Names, replays: int) -> float:
         return self._timer.microseconds(lambda index: self._run(names, index), len(self.sets), replays)

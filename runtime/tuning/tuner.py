@@ -7,7 +7,7 @@ time. A candidate is timed only once its result has matched the reference.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -18,7 +18,7 @@ from flydsl.runtime.tuning import catalogue
 from flydsl.runtime.tuning.dispatch import Tuned, device_name
 from flydsl.runtime.tuning.journal import Journal, Outcome
 from flydsl.runtime.tuning.tables import Row
-from flydsl.runtime.tuning.trial import Arguments, Trial, cold_copies, copy_of
+from flydsl.runtime.tuning.trial import Trial, cold_copies, copy_of
 from flydsl.runtime.tuning.variants import Admission, Key, Names, spell
 
 Report = Callable[[int, int, str, Outcome], None]  # candidates done, about how many there are, the last, its outcome
@@ -70,6 +70,8 @@ class _Search:
         try:
             if not (error := self.trial.error(names)) <= self.operator.tolerance:
                 return Outcome(failure=f"its error is {error:.1e}, and the tolerance {self.operator.tolerance:.1e}")
+            if name := self.trial.overwritten_input():
+                return Outcome(failure=f"it overwrites {name}, which is in neither `outputs` nor `scratch`")
             return Outcome(self.trial.microseconds(names, replays), error)
         except Exception as problem:
             outcome = Outcome(failure=f"{type(problem).__name__}: {str(problem).strip().partition(chr(10))[0]}")
@@ -93,8 +95,8 @@ class _Search:
         passed = sorted((names for names in self.seen.values() if self.time(names) < math.inf), key=self.time)
         finalists = {spell(names): names for names in [*passed[:_FINALISTS], fallback] if names in passed}
         final = {candidate: self.attempt(names, _FINAL_REPLAYS) for candidate, names in finalists.items()}
-        self.journal.discard()
         if not any(outcome.us for outcome in final.values()):
+            self.journal.discard()
             failures = {**self.journal.outcomes, **final}
             listed = "; ".join(f"{name}: {outcome.failure}" for name, outcome in list(failures.items())[:5])
             raise ValueError(f"{self.operator.name}: no candidate ran and matched the reference ({listed})")
@@ -111,13 +113,15 @@ def _is_usable(device: torch.device) -> bool:
     return True
 
 
-def tune(
-    operator: Tuned, key: Key, device: torch.device, sets: Sequence[Arguments], report: Report, tag: str = ""
-) -> Row:
-    """`sets` are the arguments of the calls that are timed in turn. Their tensors are overwritten."""
+def tune(trial: Trial, key: Key, report: Report, save: Callable[[Row], None], tag: str = "") -> Row:
+    """The measurements are kept until the row is saved, so a full disk costs none of them."""
+    search = _Search(trial.operator, key, trial, report)
     with torch.no_grad():
-        names, outcome, fallback = _Search(operator, key, Trial(operator, device, sets), report).run()
-    return Row(operator.name, device_name(device), key, names, outcome.us, fallback.us, outcome.error, tag)
+        names, outcome, fallback = search.run()
+    row = Row(trial.operator.name, device_name(trial.device), key, names, outcome.us, fallback.us, outcome.error, tag)
+    save(row)
+    search.journal.discard()
+    return row
 
 
 def tune_for_call(operator: Tuned, key: Key, device: torch.device, args: Any, kwargs: Any) -> bool:
@@ -129,7 +133,8 @@ def tune_for_call(operator: Tuned, key: Key, device: torch.device, args: Any, kw
         )
 
     with torch.no_grad():
-        if not Trial(operator, device, [copy_of((args, kwargs))]).can_tell():
+        if not (trial := Trial(operator, device, [copy_of((args, kwargs))])).can_tell():
             return False
-    catalogue.record(tune(operator, key, device, cold_copies((args, kwargs)), report))
+        trial.sets[:0] = cold_copies((args, kwargs))[1:]
+    tune(trial, key, report, catalogue.record)
     return True

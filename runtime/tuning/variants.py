@@ -9,6 +9,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
+from flydsl.runtime import settings
+
 Shape = tuple[tuple[str, int | str], ...]  # sorted by name
 Names = dict[str, str]  # for each stage, its variant
 
@@ -42,6 +44,9 @@ class Variant:
 
     def __post_init__(self) -> None:
         check_name("a variant's name", self.name)
+        if self.fast_path is not None:
+            check_name("a fast path's name", self.fast_path)
+            settings.fast_paths.add(self.fast_path)
 
 
 @dataclass(frozen=True)
