@@ -24,10 +24,10 @@ REARRANGEMENTS = {"reshape", "permute", "slice"}
 # Each has the shape= of its operands broadcast together.
 ACCESSES = {"load", "store", "atomic"}
 
-# `lowering.staging` adds these: open_ring() ring=, next_slot() ring=, commit() ring=, and
+# `lowering.staging` adds these: prepare_ring(), open_ring(), next_slot() and commit(), each with ring=, and
 # copy(view, mask, *indices, wanted, slot) tile=, which is a load into that slot of the ring. With the same
 # operands, prefetch is a hint that such a copy will follow.
-STAGING = {"open_ring", "next_slot", "commit", "copy", "prefetch"}
+STAGING = {"prepare_ring", "open_ring", "next_slot", "commit", "copy", "prefetch"}
 
 EFFECTS = {"store", "atomic", "assume", "release_dependents"} | STAGING
 
@@ -47,7 +47,7 @@ OTHERS = {
     "dot",  # (a, b, start, *scales) compute= scaled=: a and b are [..., rows, K]; `scaled` lists those with a scale
     "staged",  # (slot, parity) tile=: what was copied for this iteration
     "if",  # (condition): two blocks, which yield the results
-    "loop",  # (trips, go, *initial) stages=: block(iteration, go, *carried) runs while iteration < trips and go
+    "loop",  # (trips, go, *initial) stages= ahead=: block(iteration, go, *carried) runs while iteration < trips and go
 }
 
 

@@ -22,6 +22,7 @@ from flydsl.lowering.thread_program import TensorMap
 
 _BANK_BITS = (6, 5, 4)  # of a byte's address; the lower ones must stay, or 16-byte vectors would come apart
 _MAX_READERS = 8  # that are considered for one tile
+_COPY_CYCLES = 8  # of bank conflicts, worth paying where the engine's copy spares the loop its barrier
 
 Cost = Callable[[Arrangement], float]
 
@@ -40,8 +41,9 @@ def arrange(program: Program, rings: Sequence[Ring], layouts: Layouts) -> tuple[
         indices = [index for op in copies if op.attrs["tile"] is tile for index in indices_of(op)]
         # The engine does not see this kernel's own stores in order, and one thread must know where the tile starts.
         steady = buffer_of(tile.load).aliases not in written and all(v in layouts.free for v in indices if v.shape)
+        affordable = cost(tile.arrangement) + _COPY_CYCLES * tile.ring.is_whole
         for option in _hardware_arrangements(tile) if steady and "tma" in target.features else ():
-            if cost(option) <= cost(tile.arrangement) and (plan := target.module("tensor_copies").plan(tile, option)):
+            if cost(option) <= affordable and (plan := target.module("tensor_copies").plan(tile, option)):
                 maps += [plan.map] * (plan.map not in maps)
                 tile.arrangement, tile.tensor_copy = option, (plan, len(program.slots) + maps.index(plan.map))
                 break

@@ -133,10 +133,11 @@ class StagedTile:
 class Ring:
     loop: Op
     slots: int = 0
+    is_whole: bool = False  # every iteration has a slot of its own, so none is refilled
     tiles: list[StagedTile] = field(default_factory=list)
     accumulating: list[Op] = field(default_factory=list)  # dots whose result only their next iteration reads
     lagging: list[Op] = field(default_factory=list)  # those of them that may still be running by then
 
     @property
     def ahead(self) -> int:
-        return self.slots - 1 - bool(self.lagging)
+        return min(self.slots if self.is_whole else self.slots - 1 - bool(self.lagging), int(self.loop.attrs["ahead"]))

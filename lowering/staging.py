@@ -6,6 +6,8 @@ the loop, and from other such loads. With `ahead` iterations under way, the loop
     open_ring; copy the first `ahead` iterations, with a commit after each
     for each iteration i:
         next_slot; copy iteration i + ahead; the body, which reads `staged` tiles; commit
+
+`prepare_ring` comes first of all, and where it can at the start of the kernel, so that no copy waits for it.
 """
 
 from __future__ import annotations
@@ -62,7 +64,10 @@ def find_rings(program: Program, target: Target, most_slots: int) -> list[Ring]:
             ring.slots = (
                 min(wanted, most_slots, left // sum(tile.slot_bytes for tile in ring.tiles)) if ring.tiles else 0
             )
-            rings += [ring] * (ring.slots > 1)
+            trips = probe.element(loop.operands[0], ())
+            if "async_copy" in target.features and not trips.terms and 0 < trips.constant <= ring.slots:
+                ring.slots, ring.is_whole = trips.constant, True
+            rings += [ring] * (ring.slots > 1 or ring.is_whole)
     return rings
 
 
@@ -138,6 +143,10 @@ def schedule(program: Program, rings: Sequence[Ring]) -> None:
         )
         outer = next(block for block in _blocks(program) if ring.loop in block.ops)
         _schedule(ring, outer, program.options.dependent_launch and not has_waited)
+        is_nested = any(ring.loop in op.blocks[0].walk() for op in program.body.walk() if op.name == "loop")
+        block = outer if is_nested else program.body
+        place = next(n for n, op in enumerate(block.ops) if not is_nested or op.attrs.get("ring") is ring)
+        block.ops.insert(place, Op("prepare_ring", [], {"ring": ring}, ring.loop.location))
     if rings:
         remove_dead(program.body)
 
@@ -214,9 +223,13 @@ def _schedule(ring: Ring, outer: Block, will_wait: bool) -> None:
             if not early:
                 before.step("commit")
     inside.step("next_slot")
-    (slot, parity), (refilled, _) = (_count_slots(before, inside, first) for first in (0, ring.ahead))
     later = inside.value("add", [body.arguments[0], inside.number(ring.ahead)])
-    inside.fetch(ring.tiles, later, refilled, in_loop=True)
+    if ring.is_whole:
+        slot, parity, refilled = body.arguments[0], inside.number(0), later
+    else:
+        (slot, parity), (refilled, _) = (_count_slots(before, inside, first) for first in (0, ring.ahead))
+    if ring.ahead < ring.slots:
+        inside.fetch(ring.tiles, later, refilled, in_loop=True)
 
     staged = {tile.load: tile for tile in ring.tiles}
     for op in body.ops:

@@ -105,11 +105,12 @@ def test_narrow_types_with_power_of_two_scales(most_devices, left, right, k, n, 
     assert_product(lambda a, b, s, t: fly.dot(a, b.T, a_scale=s, b_scale=t.T), [a, b, s, t], product, most_devices)
 
 
-def test_every_scale_byte_means_what_it_should(any_device):
-    """Row i has scale i, and one non-zero value, so each result is one exact product."""
+@pytest.mark.parametrize("count", [128, 256])
+def test_every_scale_byte_means_what_it_should(any_device, count):
+    """Row i has scale i, and one non-zero value, so each result is one exact product. Up to 127, scales are small."""
     codes = torch.zeros(256, 64, dtype=torch.uint8)
-    codes[:, 5] = torch.arange(256) % 3 + 1
-    scales = torch.arange(256, dtype=torch.uint8)[:, None].repeat(1, 4)
+    codes[:, 5] = torch.arange(256) % 15 + 1
+    scales = (torch.arange(256) % count).byte()[:, None].repeat(1, 4)
     x = torch.zeros(128).bfloat16()
     x[10] = 1
     expected = (fp4_values(codes)[:, 10] * e8m0_values(scales[:, 0])).float()

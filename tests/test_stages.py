@@ -28,6 +28,24 @@ def matmul(a, b, out, tile: fly.Constexpr, stages: fly.Constexpr[int]):
     out[rows, columns] = total
 
 
+@pytest.mark.parametrize(("stages", "ahead"), [(5, 5), (6, 2), (4, 1)])
+@pytest.mark.parametrize("strided", [False, True])
+def test_a_short_loop_gets_a_slot_for_each_iteration(most_devices, stages, ahead, strided):
+    @fly.kernel
+    def running_sums(x, out):
+        total, cols = fly.zeros(1024), fly.arange(1024)
+        for repeat in range(out.shape[0]):
+            for row in fly.range(5, stages=stages, ahead=ahead):
+                total = total * 2 + x[repeat + row, cols]
+            out[repeat, cols] = total
+
+    x = torch.randint(-9, 9, (6, 1024 << strided), device=most_devices).float()[:, :: 1 + strided]
+    out = poisoned((2, 1024), torch.float32, most_devices)
+    running_sums[1](x, out)
+    first, second = (sum(x[start + row] * 2 ** (4 - row) for row in range(5)) for start in (0, 1))
+    assert torch.equal(out, torch.stack([first, first * 32 + second]))
+
+
 def matrix(rows, columns, dtype, device, transposed=False):
     made = to_device(torch.randn((columns, rows) if transposed else (rows, columns)).to(dtype), device)
     return made.T if transposed else made

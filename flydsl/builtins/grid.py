@@ -18,6 +18,9 @@ def num_blocks(axis: int = 0) -> Tile:
     return emit("num_blocks", [], dtypes.i64, (), axis=static_axis(axis, 3))
 
 
-def release_dependents() -> None:
-    """Lets the next kernel start, if it uses dependent launch, once every block has got here or finished."""
-    builder.current().append("release_dependents", [], [])
+def release_dependents(*, publish: bool = False) -> None:
+    """Lets the next kernel start, if it uses dependent launch, once every block has got here or finished.
+
+    With `publish`, that kernel's early loads see what this block has stored so far.
+    """
+    builder.current().append("release_dependents", [], [], publish=bool(publish))

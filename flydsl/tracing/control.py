@@ -189,6 +189,7 @@ class _Range:
     stop: Any
     step: Any = 1
     stages: int = 1
+    ahead: int = 1
 
     def __iter__(self) -> NoReturn:
         raise CompileError("fly.range can only be what a `for` statement in a kernel or a @fly.func loops over")
@@ -206,11 +207,19 @@ def _range(*bounds: Any) -> _Range:
     return _Range(0, *wide) if len(wide) == 1 else _Range(*wide)
 
 
-def staged_range(*bounds: Any, stages: int = 1) -> Any:
-    """Like `range`, with the loop's tile loads fetched into shared memory up to `stages - 1` iterations ahead."""
+def staged_range(*bounds: Any, stages: int = 1, ahead: int = _MAX_STAGES) -> Any:
+    """Like `range`, with the loop's tile loads fetched into `stages` slots of shared memory before they are needed.
+
+    They run as many iterations ahead as the slots allow, or `ahead` at most.
+    """
+    if (ahead := static_integer(ahead, "ahead")) < 1:
+        raise CompileError(f"ahead must be at least 1, not {ahead}")
     if not 1 <= (stages := static_integer(stages, "stages")) <= _MAX_STAGES:
         raise CompileError(f"stages must be from 1 to {_MAX_STAGES}, not {stages}")
-    return dataclasses.replace(_range(*bounds), stages=stages)
+    return dataclasses.replace(_range(*bounds), stages=stages, ahead=ahead)
+
+
+staged_range.__name__ = staged_range.__qualname__ = "range"
 
 
 def traceable(function: Any) -> Any:
@@ -250,7 +259,7 @@ def for_loop(items: Any, body: Callable[[Any], None], flags: Sequence[str]) -> N
         body(position)
         return _clear(flags, body)
 
-    _trace_loop(trips, True, Variables(body), flags, iterate, items.stages)
+    _trace_loop(trips, True, Variables(body), flags, iterate, items.stages, items.ahead)
 
 
 def while_loop(test: Body, body: Body, flags: Sequence[str]) -> None:
@@ -269,7 +278,13 @@ def while_loop(test: Body, body: Body, flags: Sequence[str]) -> None:
 
 
 def _trace_loop(
-    trips: Any, go: Any, variables: Variables, flags: Sequence[str], iterate: Callable[[Tile], Any], stages: int = 1
+    trips: Any,
+    go: Any,
+    variables: Variables,
+    flags: Sequence[str],
+    iterate: Callable[[Tile], Any],
+    stages: int = 1,
+    ahead: int = 1,
 ) -> None:
     """Traces the body until the variables' forms stop changing: `total = 0` learns its type from the first try."""
     trace, before = builder.current(), variables.save()
@@ -293,7 +308,7 @@ def _trace_loop(
     else:
         raise CompileError("the types of this loop's variables keep changing from one iteration to the next")
     operands = [convert(trips, dtypes.i64)._value, convert(go, dtypes.bool)._value, *_flatten_all(forms, before)]
-    op = trace.append("loop", operands, types[1:], stages=stages)
+    op = trace.append("loop", operands, types[1:], stages=stages, ahead=ahead)
     op.blocks = [block]
     variables.restore(_rebuild_all(forms, _final_values(op)[1:]))
 

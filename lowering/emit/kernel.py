@@ -102,6 +102,9 @@ class KernelEmitter:
             control.assume(self, op.operands[0], True)
         elif op.name == "release_dependents":
             if "dependent_launch" in self.context.target.features:
+                if op.attrs["publish"]:
+                    self.builder.create("fly.fence", scope="device")
+                    self.builder.create("gpu.barrier")
                 self.builder.create("fly.release_dependents")
         elif op.name in STAGING or op.name == "staged":
             getattr(self.rings, op.name)(op)

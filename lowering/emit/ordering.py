@@ -17,7 +17,8 @@ from flydsl.errors import CompileError, Location
 from flydsl.ir import Buffer
 from flydsl.lowering.emit.builder import Builder, Reg
 
-_ROOMY_BYTES = 16 << 10  # below this, reusing shared memory gains nothing and may cost barriers
+_ROOMY_BYTES = 16 << 10  # saving less shared memory than this gains nothing, unless another block then fits
+_RESERVED_BYTES = 1 << 10  # by the hardware, for each block
 
 
 class OutOfSharedMemory(CompileError):
@@ -141,19 +142,28 @@ class Ordering:
         return size
 
     def _place_buffers(self, limit: int, target_name: str) -> int:
-        reuse = sum(allocation.size for allocation in self._allocations.values()) > _ROOMY_BYTES
+        """Buffers that share a place need barriers between them, so they do only where that saves enough."""
+        packed, apart = self._lay_out(reuse=True), self._lay_out(reuse=False)
+        resident = {(limit + _RESERVED_BYTES) // (size + _RESERVED_BYTES) for size in (packed, apart)}
+        is_roomy = apart <= _ROOMY_BYTES or (apart - packed <= _ROOMY_BYTES and len(resident) == 1)
+        size = apart if is_roomy else self._lay_out(reuse=True)
+        for each in self._allocations.values():
+            if each.offset + each.size > limit:
+                raise OutOfSharedMemory(
+                    f"this takes the block's shared memory to {each.offset + each.size:,} bytes, and {target_name} has "
+                    f"{limit:,} (shared tiles, top-k and changes of layout all use it): use smaller tiles",
+                    each.location,
+                )
+            each.op.attributes["offset"] = self._builder.attribute(each.offset)
+        return size
+
+    def _lay_out(self, reuse: bool) -> int:
         placed: list[_Allocation] = []
         for new in self._allocations.values():
+            new.offset = 0
             for other in sorted(placed, key=lambda allocation: allocation.offset):
                 if (not reuse or other.end >= new.start) and new.offset + new.size > other.offset:
                     new.offset = max(new.offset, -(-(other.offset + other.size) // new.alignment) * new.alignment)
-            if new.offset + new.size > limit:
-                raise OutOfSharedMemory(
-                    f"this takes the block's shared memory to {new.offset + new.size:,} bytes, and {target_name} has "
-                    f"{limit:,} (shared tiles, top-k and changes of layout all use it): use smaller tiles",
-                    new.location,
-                )
-            new.op.attributes["offset"] = self._builder.attribute(new.offset)
             placed.append(new)
         return max((allocation.offset + allocation.size for allocation in placed), default=0)
 

@@ -31,7 +31,6 @@ class _Open:
     buffer: Buffer
     pointer: Reg
     writing: int  # the numbers that `Ordering` gave its accesses
-    barriers: Reg | None = None  # one for each slot, on which the copy engine reports
     slot: Affine = field(default_factory=Affine)  # that this iteration reads
     stores: list[Callable[[], None]] = field(default_factory=list)  # that wait for the next commit
 
@@ -40,6 +39,7 @@ class RingEmitter:
     def __init__(self, emitter: KernelEmitter) -> None:
         self.emitter, self.context, self.builder = emitter, emitter.context, emitter.context.builder
         self._open: dict[Ring, _Open] = {}
+        self._barriers: dict[Ring, Reg] = {}  # one for each slot, on which the copy engine reports
 
     def _in_first_thread(self, action: Callable[[], None], wanted: Reg | None = None) -> None:
         first = self.context.scalars.equal(self.context.thread, Affine())
@@ -48,26 +48,36 @@ class RingEmitter:
     def _is_async(self, ring: Ring) -> bool:
         return "async_copy" in self.context.target.features and not all(tile.tensor_copy for tile in ring.tiles)
 
-    def _barriers(self, ring: Ring, name: str, **attrs: Any) -> None:
-        barriers = self._open[ring].barriers
-        assert barriers is not None
+    def _each_barrier(self, ring: Ring, name: str, **attrs: Any) -> None:
         for slot in range(ring.slots):
-            self.builder.create(name, [barriers, self.builder.constant(slot * _BARRIER_BYTES)], **attrs)
+            self.builder.create(name, self._barrier(ring, Affine(slot)), **attrs)
+
+    def _runs_freely(self, ring: Ring) -> bool:
+        """Whether waves need not wait for each other, as none writes a slot and no slot is used twice."""
+        return ring.is_whole and all(tile.tensor_copy for tile in ring.tiles)
+
+    def prepare_ring(self, op: Op) -> None:
+        ring, ordering = op.attrs["ring"], self.context.ordering
+        if not (maps := [self.emitter.parameters[tile.tensor_copy[1]] for tile in ring.tiles if tile.tensor_copy]):
+            return
+        self._barriers[ring] = ordering.allocate(ordering.scratch(ring.slots * _BARRIER_BYTES), for_good=True)
+
+        def initialise() -> None:
+            for each_map in dict.fromkeys(maps):
+                self.builder.create("nv.prefetch_map", [each_map])
+            self._each_barrier(ring, "nv.mbarrier.init", count=len(maps))
+            self.builder.create("nv.fence.proxy")
+
+        self._in_first_thread(initialise)
+        if self._runs_freely(ring):
+            self.builder.create("gpu.barrier")
 
     def open_ring(self, op: Op) -> None:
         ring, ordering, size = op.attrs["ring"], self.context.ordering, 0
         for tile in ring.tiles:
             tile.start, size = size, size + ring.slots * tile.slot_bytes
         buffer = ordering.scratch(size, SLOT_ALIGNMENT)
-        state = self._open[ring] = _Open(buffer, ordering.allocate(buffer), ordering.access(buffer, "write"))
-        if count := sum(tile.tensor_copy is not None for tile in ring.tiles):
-            state.barriers = ordering.allocate(ordering.scratch(ring.slots * _BARRIER_BYTES), for_good=True)
-
-            def initialise() -> None:
-                self._barriers(ring, "nv.mbarrier.init", count=count)
-                self.builder.create("nv.fence.proxy")
-
-            self._in_first_thread(initialise)
+        self._open[ring] = _Open(buffer, ordering.allocate(buffer), ordering.access(buffer, "write"))
 
     def next_slot(self, op: Op) -> None:
         """After this, the iteration's own slot is full, and the one to be refilled has no readers left."""
@@ -76,7 +86,8 @@ class RingEmitter:
             builder.create("nv.copy.wait", pending=ring.ahead - 1)
         if any(tile.read_by_unit and not tile.tensor_copy for tile in ring.tiles):
             builder.create("nv.fence.proxy")
-        builder.create("gpu.barrier")
+        if not self._runs_freely(ring):
+            builder.create("gpu.barrier")
 
     def commit(self, op: Op) -> None:
         ring = op.attrs["ring"]
@@ -95,15 +106,13 @@ class RingEmitter:
 
     def close(self, ring: Ring) -> None:
         state = self._open[ring]
-        if state.barriers and self.context.ordering.in_loop:  # they will be initialised again
+        if ring in self._barriers and self.context.ordering.in_loop:  # they will be initialised again
             self.builder.create("gpu.barrier")
-            self._in_first_thread(lambda: self._barriers(ring, "nv.mbarrier.invalidate"))
+            self._in_first_thread(lambda: self._each_barrier(ring, "nv.mbarrier.invalidate"))
         self.context.ordering.access(state.buffer, "read", ordered=True)
 
     def _barrier(self, ring: Ring, slot: Affine) -> list[Reg]:
-        barriers = self._open[ring].barriers
-        assert barriers is not None
-        return [barriers, self.context.scalars.integer(slot * _BARRIER_BYTES)]
+        return [self._barriers[ring], self.context.scalars.integer(slot * _BARRIER_BYTES)]
 
     def staged(self, op: Op) -> None:
         tile, (slot, parity) = op.attrs["tile"], map(self.emitter.scalar, op.operands)

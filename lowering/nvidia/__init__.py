@@ -47,6 +47,6 @@ def processor(target: Target) -> str:
 
 TARGETS = (
     _target(70, 96),
-    _target(80, 163, "async_copy"),
-    _target(90, 227, "async_copy", "dependent_launch", "tma", "vector_atomics", "wgmma"),
+    _target(80, 163, "async_copy", "small_scales"),
+    _target(90, 227, "async_copy", "dependent_launch", "small_scales", "tma", "vector_atomics", "wgmma"),
 )

@@ -86,6 +86,7 @@ EXPANSIONS: dict[str, Expansion] = {
     "nv.copy.wait": lambda op: _statement(f"cp.async.wait_group {op.attrs['pending']};"),
     "nv.tensor_copy": _tensor_copy,
     "nv.tensor_prefetch": _tensor_prefetch,
+    "nv.prefetch_map": lambda op: _statement("prefetch.tensormap [$0];", *op.operands),
     "nv.mbarrier.init": _barrier("mbarrier.init.shared::cta.b64 [$0], {count};"),
     "nv.mbarrier.invalidate": _barrier("mbarrier.inval.shared::cta.b64 [$0];"),
     "nv.mbarrier.expect": _barrier("mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], {bytes};"),

@@ -38,17 +38,26 @@ class Primitives:
     def widen_fp8(self, word: Reg) -> Reg | None:
         return word.call("nv.cvt.f16x2.e4m3x2") if self._target.generation >= 90 else None
 
-    def decode_fp4(self, word: Reg, scale: Reg | None) -> list[Reg]:
+    def decode_fp4(self, word: Reg, scale: Reg | None, is_small: bool) -> list[Reg]:
         """Puts the bits of values j and j + 4 into a bf16 pair, where they read 2^126 too small, and multiplies.
 
         That way 0.5 is a subnormal in both formats. bf16 wants the sign six places further from the magnitude than
         FP4 has it: one bitwise choice between two shifts of the word opens that gap for two values in each half, and
-        a shift and a mask then pick each out. Merging the two multiplies would overflow for scales above 2.
+        a shift and a mask then pick each out. A small scale can take the 2^126 in, which saves a multiply.
         """
-        magnitudes = word.like(0x01DC01DC)
-        shifted = (word << 2, word << 8), (word >> 6, word)
-        halves = [magnitudes.call("nv.lop3", a, b, table=_CHOOSE) for a, b in shifted]
-        return [_scaled(half << shift & _PAIR_BITS, scale) for half in halves for shift in (4, 0)]
+        if scale is not None and is_small:
+            factor = (scale + 126) * _BOTH_EXPONENTS
+            return [pair.call("fly.multiply_pairs", factor, dtype="bf16") for pair in _tiny_pairs(word)]
+        # Negated twice, the general way shares no step with the short one beside it. ptxas would hoist shared steps
+        # out of the choice between them, and run out of registers for their results.
+        negated = scale is not None and "small_scales" in self._target.features
+        return [_scaled(pair, scale, negated) for pair in _tiny_pairs(word ^ 0x88888888 if negated else word)]
+
+
+def _tiny_pairs(word: Reg) -> list[Reg]:
+    shifted = (word << 2, word << 8), (word >> 6, word)
+    halves = [word.like(0x01DC01DC).call("nv.lop3", a, b, table=_CHOOSE) for a, b in shifted]
+    return [half << shift & _PAIR_BITS for half in halves for shift in (4, 0)]
 
 
 def decode_fp4_pair(byte: Reg, scale: Reg | None) -> Reg:
@@ -56,8 +65,8 @@ def decode_fp4_pair(byte: Reg, scale: Reg | None) -> Reg:
     return _scaled(((byte & 0xFF) * (1 << 6 | 1 << 18) & 0x03C003C0) * (1 << 6 | 1) & _PAIR_BITS, scale)
 
 
-def _scaled(tiny: Reg, scale: Reg | None) -> Reg:
-    pair = tiny.call("fly.multiply_pairs", (127 + 126) * _BOTH_EXPONENTS, dtype="bf16")
+def _scaled(tiny: Reg, scale: Reg | None, negated: bool = False) -> Reg:
+    pair = tiny.call("fly.multiply_pairs", (negated << 8 | 127 + 126) * _BOTH_EXPONENTS, dtype="bf16")
     if scale is None:
         return pair
     # A top mantissa bit turns the exponent 0 into 2^-127, and 255 into NaN.

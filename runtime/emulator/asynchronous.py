@@ -76,6 +76,7 @@ class AsynchronousUnits:
             "nv.copy.wait": self._wait_for_copies,
             "nv.tensor_copy": self._tensor_copy,
             "nv.tensor_prefetch": lambda op, *operands: [],
+            "nv.prefetch_map": lambda op, layout: [],
             "nv.mbarrier.init": self._initialise,
             "nv.mbarrier.invalidate": self._invalidate,
             "nv.mbarrier.expect": self._expect,
