@@ -95,6 +95,7 @@ class Options:
     threads: int = 128
     blocks_per_sm: int | None = None
     dependent_launch: bool = False
+    max_registers: int | None = None
 
 
 @dataclass

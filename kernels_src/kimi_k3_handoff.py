@@ -11,9 +11,9 @@ import torch
 import flydsl as fly
 from flydsl.kernels.activations import SiTU
 from flydsl.kernels.admission import TensorRule, refuse_tensors
-from flydsl.kernels.direct_experts import run_direct_experts
+from flydsl.kernels.direct_experts import Router, run_direct_experts
 from flydsl.kernels.experts import native_fp8
-from flydsl.kernels.kimi_k3_route import EXPERTS, ROUTING_OUTPUTS, TOPK, route_sort, routing_rules
+from flydsl.kernels.kimi_k3_route import EXPERTS, ROUTING_OUTPUTS, TOPK, router, routing_rules
 from flydsl.kernels.moe import run_experts
 from flydsl.kernels.mxfp4 import GROUP
 from flydsl.kernels.stages import check_reduction, settled, stages_of
@@ -90,6 +90,7 @@ def _run_stages(
     a8w4: bool,
     reduction: str,
     out: torch.Tensor,
+    routing: Router | None = None,
 ) -> None:
     w1, w2, w1_scale, w2_scale = weights
     width, inner = w2.shape[1], 2 * w2.shape[2]
@@ -97,11 +98,19 @@ def _run_stages(
         raise ValueError(f"the experts' widths must be multiples of {GROUP}, got {width} and {inner}")
     stages, order = stages_of(w1, w2, w1_scale, w2_scale, interleaved=a8w4), settled(reduction) or "ordered"
     if not a8w4:
-        run_experts(x, stages, topk_weights, topk_ids, None, None, _ACTIVATION, out, reduction=order)
+        run_experts(x, stages, topk_weights, topk_ids, None, None, _ACTIVATION, out, routing, reduction=order)
         return
     quantized = fly.f8e4m3fn if native_fp8(x.device) is torch.float8_e4m3fn else fly.f8e4m3fnuz
     run_direct_experts(
-        x, stages, topk_ids, topk_weights, _ACTIVATION, out, atomic=order == "atomic", quantized=quantized
+        x,
+        stages,
+        topk_ids,
+        topk_weights,
+        _ACTIVATION,
+        out,
+        atomic=order == "atomic",
+        quantized=quantized,
+        router=routing,
     )
 
 
@@ -129,8 +138,8 @@ def _handoff_op(
     out: torch.Tensor,
 ) -> None:
     sorting = sorted_token_ids, sorted_weights, sorted_expert_ids, num_valid_ids
-    route_sort[1](router_logits, correction_bias, topk_weights, topk_ids, *sorting, None)
-    _run_stages(hidden_states, topk_weights, topk_ids, (w1, w2, w1_scale, w2_scale), a8w4, reduction, out)
+    routing = router(router_logits, correction_bias, topk_weights, topk_ids, *sorting)
+    _run_stages(hidden_states, topk_weights, topk_ids, (w1, w2, w1_scale, w2_scale), a8w4, reduction, out, routing)
 
 
 @fly.op(

@@ -1,13 +1,19 @@
-"""Kimi-K3's routing for one token: biased sigmoid top-16 of 896 experts, and the sorted metadata, in one launch."""
+"""Kimi-K3's routing for one token: biased sigmoid top-16 of 896 experts, and the sorted metadata, in one launch.
+
+That launch may be the first stage of the experts.
+"""
 
 from __future__ import annotations
 
 import enum
+from typing import NamedTuple
 
 import torch
 
 import flydsl as fly
 from flydsl.kernels.admission import TensorRule, refuse_tensors
+from flydsl.kernels.direct_experts import Router
+from flydsl.kernels.direct_gate_up import GateUp
 
 EXPERTS, TOPK, BLOCK_M = 896, 16, 32
 SLOT_SHIFT = 24  # a sorted entry is slot << 24 | token
@@ -16,6 +22,38 @@ ROUTING_OUTPUTS = f"""
     topk_weights: f32[1, {TOPK}], topk_ids: i32[1, {TOPK}],
     sorted_token_ids: i32[{TOPK * BLOCK_M}], sorted_weights: f32[{TOPK * BLOCK_M}],
     sorted_expert_ids: i32[{TOPK}], num_valid_ids: i32[2]"""
+
+
+def _choose(logit: fly.Tile, offset: fly.Tile) -> tuple[fly.Tensor, fly.Tile]:
+    """Every expert's score, and the ids of the best."""
+    scores = fly.shared(EXPERTS)
+    scores[:] = score = fly.sigmoid(logit)
+    return scores, fly.topk(score + offset, TOPK)[1]
+
+
+class _Results(NamedTuple):
+    topk_weights: fly.Tensor
+    topk_ids: fly.Tensor
+    sorted_token_ids: fly.Tensor
+    sorted_weights: fly.Tensor
+    sorted_expert_ids: fly.Tensor
+    num_valid_ids: fly.Tensor
+
+    def _blocks(self) -> tuple[fly.Tensor, fly.Tensor]:
+        return self.sorted_token_ids.reshape(TOPK, BLOCK_M), self.sorted_weights.reshape(TOPK, BLOCK_M)
+
+    def write_padding(self) -> None:
+        entries, entry_weights = self._blocks()
+        entries[...], entry_weights[...] = TOPK << SLOT_SHIFT | 1, 0
+        self.num_valid_ids.reshape(2)[:] = fly.where(fly.arange(2) == 0, TOPK * BLOCK_M, 1)
+
+    def write_routes(self, scores: fly.Tensor, ids: fly.Tile) -> None:
+        picked, (entries, entry_weights) = fly.load(scores, ids, check=False), self._blocks()
+        weights = picked / fly.sum(picked)
+        self.topk_weights.reshape(TOPK)[:], self.topk_ids.reshape(TOPK)[:] = weights, ids
+        block = fly.sum(ids[None, :] < ids[:, None], axis=1)
+        self.sorted_expert_ids.reshape(TOPK)[block] = ids
+        entries[block, 0], entry_weights[block, 0] = fly.arange(TOPK) << SLOT_SHIFT, weights
 
 
 @fly.kernel(threads=448, dependent_launch=True)
@@ -32,25 +70,48 @@ def route_sort(
 ) -> None:
     fly.release_dependents()
     logit, offset = logits.reshape(EXPERTS)[:], bias.reshape(EXPERTS)[:]
-    entries, entry_weights = sorted_token_ids.reshape(TOPK, BLOCK_M), sorted_weights.reshape(TOPK, BLOCK_M)
-
-    # What does not depend on the logits is written while they arrive.
-    entries[...], entry_weights[...] = TOPK << SLOT_SHIFT | 1, 0
-    num_valid_ids.reshape(2)[:] = fly.where(fly.arange(2) == 0, TOPK * BLOCK_M, 1)
+    results = _Results(topk_weights, topk_ids, sorted_token_ids, sorted_weights, sorted_expert_ids, num_valid_ids)
+    results.write_padding()  # while the logits arrive
     if moe_buf is not None:
         for start in range(0, moe_buf.shape[1], 4096):
             moe_buf[0, start + fly.arange(4096)] = 0
+    results.write_routes(*_choose(logit, offset))
 
-    scores = fly.shared(EXPERTS)
-    scores[:] = score = fly.sigmoid(logit)
-    _, ids = fly.topk(score + offset, TOPK)
-    picked = fly.load(scores, ids, check=False)
-    weights = picked / fly.sum(picked)
-    topk_weights.reshape(TOPK)[:], topk_ids.reshape(TOPK)[:] = weights, ids
 
-    block = fly.sum(ids[None, :] < ids[:, None], axis=1)
-    sorted_expert_ids.reshape(TOPK)[block] = ids
-    entries[block, 0], entry_weights[block, 0] = fly.arange(TOPK) << SLOT_SHIFT, weights
+@fly.kernel(dependent_launch=True)
+def route_gate_up(
+    logits: fly.Tensor,
+    bias: fly.Tensor,
+    topk_weights: fly.Tensor,
+    topk_ids: fly.Tensor,
+    sorted_token_ids: fly.Tensor,
+    sorted_weights: fly.Tensor,
+    sorted_expert_ids: fly.Tensor,
+    num_valid_ids: fly.Tensor,
+    x: fly.Tensor,
+    w1: fly.Tensor,
+    w1_scale: fly.Tensor,
+    hidden: fly.Tensor,
+    work: fly.Constexpr[GateUp],
+) -> None:
+    """Every block routes for itself, which is quicker than waiting for a kernel that does. One more has the results."""
+    logit, offset = logits.reshape(EXPERTS)[:], bias.reshape(EXPERTS)[:]
+    inputs = work.load_inputs(x, 0)
+    scores, ids = _choose(logit, offset)
+    route, part = fly.block_id(0) // work.blocks, fly.block_id(0) % work.blocks
+    if route == TOPK:
+        results = _Results(topk_weights, topk_ids, sorted_token_ids, sorted_weights, sorted_expert_ids, num_valid_ids)
+        results.write_padding()
+        results.write_routes(scores, ids)
+        fly.release_dependents(publish=True)
+    else:
+        expert = fly.clamp(fly.max(fly.where(fly.arange(TOPK) == route, ids, 0)), 0, EXPERTS - 1)
+        work.run(inputs, w1, w1_scale, None, expert, part, hidden, (0, route))
+
+
+def router(*tensors: torch.Tensor) -> Router:
+    """For the logits, the bias and the six results."""
+    return Router(lambda: route_sort[1](*tensors, None), route_gate_up, tensors)
 
 
 @fly.op(

@@ -11,7 +11,7 @@ import torch
 import flydsl as fly
 from flydsl.kernels import activations, moe_tuning, tilings
 from flydsl.kernels.activations import Activation
-from flydsl.kernels.direct_experts import run_direct_experts
+from flydsl.kernels.direct_experts import Router, run_direct_experts
 from flydsl.kernels.experts import INTERLEAVED, PreparedExperts
 from flydsl.kernels.grouped_experts import fill_zeros, run_grouped_experts, run_sum_routes
 from flydsl.kernels.sorting import MAX_BLOCK_SIZE, MAX_EXPERTS, MAX_TOPK, SLOT_SHIFT, SortedRoutes, sort_routes
@@ -51,18 +51,21 @@ def run_experts(
     sorting: Sorting | None,
     activation: Activation,
     out: torch.Tensor,
+    router: Router | None = None,
     *,
     sort: int,
     gate_up: Any,
     down: Any,
     reduction: bool,
 ) -> None:
-    """`reduction` says whether the routes are added to `out` atomically."""
+    """`reduction` says whether the routes are added to `out` atomically. A `router` has yet to fill in the routing."""
     (tokens, topk), experts = topk_ids.shape, stages[0].matrices.experts
     if isinstance(gate_up, tilings.Direct):
         options = {"expert_map": expert_map, "atomic": reduction, "is_sorted": sort > 0, "blocks": (gate_up, down)}
-        run_direct_experts(x, stages, topk_ids, topk_weights, activation, out, **options)  # type: ignore[arg-type]
+        run_direct_experts(x, stages, topk_ids, topk_weights, activation, out, router=router, **options)  # type: ignore[arg-type]
         return
+    if router:
+        router.alone()
     each_route = out if reduction else x.new_empty(tokens, topk, x.shape[1])
     if sorting:
         fill_zeros(each_route.flatten(0, -2))  # only the sorted rows know which routes count

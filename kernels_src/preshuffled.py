@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 import flydsl as fly
 
+BAND = 16  # rows that are stored together: the height of a matrix instruction
+
 Corner = tuple[fly.Tile, fly.Tile]  # the first row of a tile, and where it starts along the depth
 
 
@@ -47,29 +49,47 @@ class Matrices(NamedTuple):
             (self.parts * self.rows * self.depth, part, (next_band, run), (16 * run, 1)),
         )
 
+    def scale_words(self, scales: fly.Tensor) -> fly.Tensor:
+        """Layout S as [experts, pairs of bands, tiles of 256 along the depth, 4 groups, 16 rows].
+
+        A word holds both bands, in both halves of the tile. Loading words keeps copies wide, and saves registers.
+        """
+        pairs, tiles = self.parts * self.rows // 32, fly.cdiv(self.depth, 256)
+        return scales.reshape(self.experts, pairs, tiles, 4, 64).view(fly.u32)
+
+    @staticmethod
+    def scale_in(word: fly.Tile, band: fly.Tile, half: fly.Tile) -> fly.Tile:
+        return (word >> (16 * half + 8 * band).to(fly.u32)).to(fly.u8).view(fly.e8m0)
+
+    def mx_rows(
+        self, weights: fly.Tensor, scales: fly.Tensor, expert: fly.Tile, rows: fly.Tile, early: bool = False
+    ) -> tuple[fly.Tile, fly.Tile]:
+        """Whole rows of MXFP4, numbered as they are stored, and their scales."""
+        group = fly.arange(self.depth // 32)
+        words = fly.load(self.scale_words(scales), (expert, rows // 32, group // 8, group % 4, rows % 16), early=early)
+        weights = weight_view(weights.view(fly.f4e2m1), self.experts, self.parts * self.rows, self.depth)
+        values = fly.load(weights, (expert, rows, fly.arange(self.depth)), cache="stream", early=early)
+        return values, self.scale_in(words, rows // 16 % 2, group // 4 % 2)
+
     def mx_scales(
         self, scales: fly.Tensor, expert: fly.Tile, part: int, corner: Corner, shape: tuple[int, int], early: bool
     ) -> fly.Tile:
-        """The e8m0 scales of a tile of weights, whose sides are multiples of 32 rows and of 128 along the depth.
-
-        A word of layout S holds two bands of 16 rows, at two places 128 apart. Loading words keeps the copies wide.
-        """
+        """The e8m0 scales of a tile of weights, whose sides are multiples of 32 rows and of 128 along the depth."""
         (row, start), (rows, depth) = corner, shape
-        groups, tiles = self.depth // 32, fly.cdiv(self.depth, 256)
-        words = scales.reshape(self.experts, self.parts * self.rows // 32, tiles, 4, 64).view(fly.u32)
+        groups, words = self.depth // 32, self.scale_words(scales)
         bands, halves = 1 if self.interleaved else 2, 1 if depth % 256 else 2
         assert halves == 2 or depth == 128, "the depth of a tile of MXFP4 is 128, or a multiple of 256"
         first = row // 16 if self.interleaved else (part * self.rows + row) // 32
         # The axes: pairs of bands, bands, rows; tiles of 256 along the depth, their halves, groups.
-        pair, band, lane, tile, half, group = _axes(rows // 16 // bands, bands, 16, fly.cdiv(depth, 256), halves, 4)
+        pair, band, lane, tile, half, group = axes(rows // 16 // bands, bands, 16, fly.cdiv(depth, 256), halves, 4)
         loaded = fly.load(words, (expert, first + pair, start // 256 + tile, group, lane), early=early)
         half = half if halves == 2 else (start // 128 % 2).to(fly.i32)
-        shift = 16 * half + 8 * (band + part * self.interleaved)
-        codes = (loaded >> shift.to(fly.u32)).to(fly.u8).reshape(rows, depth // 32)
+        codes = self.scale_in(loaded, band + part * self.interleaved, half).view(fly.u8).reshape(rows, depth // 32)
         if self.depth % depth:  # the padding may hold NaN
             codes = fly.where(start // 32 + fly.arange(depth // 32) < groups, codes, 0)
         return codes.view(fly.e8m0)
 
 
-def _axes(*sizes: int) -> list[fly.Tile]:
+def axes(*sizes: int) -> list[fly.Tile]:
+    """The positions along each axis of a tile, which broadcast together."""
     return [fly.arange(size).reshape(size, *[1] * (len(sizes) - 1 - axis)) for axis, size in enumerate(sizes)]

@@ -31,13 +31,17 @@ class Direct(NamedTuple):
 
     warps: int  # of 32 threads: in a block of the first stage, or for each route in the second
     blocks_per_sm: int | None = None
+    bands: int = 0  # that a block of the first stage streams. Its threads then follow from the width
 
     @property
     def name(self) -> str:
+        if self.bands:
+            return f"stream{self.bands}"
         return f"direct{self.warps}" + f"b{self.blocks_per_sm}" * bool(self.blocks_per_sm)
 
 
-_DIRECT = [Direct(8, 3), Direct(8, 2), Direct(16, 2), Direct(16, 1)], [Direct(1), Direct(2), Direct(4)]
+_STREAMS = [Direct(0, bands=bands) for bands in (1, 2, 3)]
+_DIRECT = [Direct(8, 3), Direct(8, 2), Direct(16, 2), Direct(16, 1), *_STREAMS], [Direct(1), Direct(2), Direct(4)]
 _NARROW = Tiling(32, 128, 2, 4), Tiling(32, 64, 2, 4)  # where no matrix unit takes the tokens' type, for MXFP4 and bf16
 
 # For each block size of the sort, the tilings of both stages. Between two sizes, the larger one's serve.
@@ -139,6 +143,10 @@ def _refuse_direct(direct: Direct, stage: int, call: fly.Call) -> str | None:
     if stage == 1:
         is_useful = direct.warps == 1 or (direct.warps * call.topk <= 32 and call.inner >= 128 * direct.warps)
         return None if is_useful else "its blocks would have too many threads"
+    if direct.bands:
+        if call.width % 512 or call.inner % (16 * direct.bands):
+            return f"it needs a width that is a multiple of 512, and an inner width of {16 * direct.bands}"
+        return None if direct.bands * call.width <= 12288 else "its bands would not fit shared memory"
     # A thread has 2048 / warps / blocks_per_sm registers, and needs width / warps / 8 of them for weights.
     room = 2048 / (direct.blocks_per_sm or 1) - call.width / 8
     return None if room >= 24 * direct.warps else "a block's weights would not fit its registers"
@@ -190,8 +198,10 @@ def heuristic(stage: str, call: fly.Call) -> str | None:
     if stage == "sort":
         is_sparse = call.tokens * call.topk < 0.1 * call.experts  # few routes share an expert
         return "none" if is_sparse and not _refuse_sort(UNSORTED, call) else str(_usual_size(call))
-    if call.sort in _ROUTE_BY_ROUTE:
-        return None
+    if call.sort in _ROUTE_BY_ROUTE:  # stream, if that gives most of an H100's multiprocessors one block each
+        bands = call.tokens * call.topk * call.inner // 16
+        fitting = (each.name for each in _STREAMS if 110 < bands // each.bands < 132)
+        return next(fitting, None) if stage == "gate_up" and call.target == "sm_90" else None
     if stage == "reduction":
         return "atomic" if call.weights == "mxfp4" or call.tokens > 64 else "ordered"
     table = _USUAL[call.weights]

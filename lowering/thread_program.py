@@ -37,3 +37,4 @@ class ThreadProgram:
     blocks_per_sm: int | None
     dependent_launch: bool
     tensor_maps: tuple[TensorMap, ...] = ()  # the kernel's last parameters
+    max_registers: int | None = None

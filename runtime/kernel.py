@@ -72,7 +72,8 @@ class Kernel:
             return found
         if unknown := changes.keys() - {option.name for option in dataclasses.fields(Options)}:
             raise TypeError(
-                f"a kernel has no option {unknown.pop()!r}: it has threads, blocks_per_sm and dependent_launch"
+                f"a kernel has no option {unknown.pop()!r}: it has threads, blocks_per_sm, max_registers and "
+                "dependent_launch"
             )
         options = dataclasses.replace(self._options, **changes)
         if options not in self._variants:
@@ -197,6 +198,10 @@ def _check_options(options: Options) -> None:
         raise ValueError(f"threads must be a positive multiple of 32, got {threads!r}")
     if blocks is not None and (type(blocks) is not int or not 1 <= blocks <= 32):
         raise ValueError(f"blocks_per_sm must be None or an int from 1 to 32, got {blocks!r}")
+    if (most := options.max_registers) is not None and (type(most) is not int or not 24 <= most <= 255):
+        raise ValueError(f"max_registers must be None or an int from 24 to 255, got {most!r}")
+    if most and blocks:
+        raise ValueError("blocks_per_sm and max_registers both limit registers: give one of them")
     if type(options.dependent_launch) is not bool:
         raise TypeError(f"dependent_launch must be True or False, got {options.dependent_launch!r}")
 
@@ -205,7 +210,11 @@ def _check_options(options: Options) -> None:
 def kernel(function: Callable[..., None], /) -> Kernel: ...
 @overload
 def kernel(
-    *, threads: int = 128, blocks_per_sm: int | None = None, dependent_launch: bool = False
+    *,
+    threads: int = 128,
+    blocks_per_sm: int | None = None,
+    max_registers: int | None = None,
+    dependent_launch: bool = False,
 ) -> Callable[[Callable[..., None]], Kernel]: ...
 def kernel(
     function: Callable[..., None] | None = None,
@@ -213,15 +222,16 @@ def kernel(
     *,
     threads: int = 128,
     blocks_per_sm: int | None = None,
+    max_registers: int | None = None,
     dependent_launch: bool = False,
 ) -> Any:
     """Makes a function a kernel.
 
     `threads` is the size of a block, rounded up to whole waves. `blocks_per_sm` limits registers so that this many
-    blocks fit on a multiprocessor. With `dependent_launch`, the kernel may start before the previous one has ended,
-    and waits for it at its first access to a tensor.
+    blocks fit on a multiprocessor, and `max_registers` limits them outright. With `dependent_launch`, the kernel may
+    start before the previous one has ended, and waits for it at its first access to a tensor.
     """
-    options = Options(threads, blocks_per_sm, dependent_launch)
+    options = Options(threads, blocks_per_sm, dependent_launch, max_registers)
     return (
         (lambda function: Kernel(Source(function), options)) if function is None else Kernel(Source(function), options)
     )

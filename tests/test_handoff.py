@@ -10,6 +10,7 @@ import flydsl as fly
 from flydsl import kernels
 from flydsl.kernels.direct_experts import run_direct_experts
 from flydsl.kernels.stages import stages_of
+from flydsl.kernels.tilings import Direct
 
 E, K, D, INNER = 896, 16, 3584, 384
 FP4, E8M0 = torch.float4_e2m1fn_x2, torch.float8_e8m0fnu
@@ -117,10 +118,10 @@ def test_the_a8w4_mode(bf16_device, monkeypatch):
         kernels.kimi_k3_mxfp4_expert_handoff(dataclasses.replace(request, **marked, w13_layout=None))
 
 
-def small_experts(x, ids, weights, plain, device):
+def small_experts(x, ids, weights, plain, device, **options):
     out = poisoned(x.shape, torch.bfloat16, device)
     stages = stages_of(*typed(*(part.to(device) for part in preshuffled(plain))))
-    run_direct_experts(x.to(device), stages, ids.to(device), weights.to(device), kernels.SiTU(), out)
+    run_direct_experts(x.to(device), stages, ids.to(device), weights.to(device), kernels.SiTU(), out, **options)
     return out.cpu()
 
 
@@ -141,6 +142,17 @@ def test_padding_routes_add_nothing_and_situ_is_not_clamped(device):
         expected = reference.experts(x[token], weights[token, kept], *(part[ids[token, kept].long()] for part in plain))
         assert relative_error(out[token], expected) < 4e-3
     assert not out[2].any()
+
+
+@pytest.mark.parametrize("bands", [1, 3])
+def test_streamed_weights_with_small_and_large_scales(device, bands):
+    plain, x = random_experts(3, 512, 96), torch.randn(2, 512).bfloat16()
+    plain[1][1, ::7, 3], plain[3][2, ::5, 1] = 129, 140
+    ids, weights = torch.tensor([[1, 0], [2, 1]], dtype=torch.int32), torch.rand(2, 2)
+    out = small_experts(x, ids, weights, plain, device, blocks=(Direct(0, bands=bands), Direct(1)))
+    for token in range(2):
+        expected = reference.experts(x[token], weights[token], *(part[ids[token].long()] for part in plain))
+        assert relative_error(out[token], expected) < 4e-3
 
 
 @pytest.fixture(scope="module")

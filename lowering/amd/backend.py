@@ -17,6 +17,7 @@ TRIPLE = "amdgcn-amd-amdhsa"
 FEATURES = ""
 LLVM_OPTIONS = ()
 
+_REGISTERS, _MAX_WAVES = 512, 8  # of one SIMD
 _SCOPES = {"block": "workgroup", "device": "agent", "system": None}
 _FORMATS = {"f8e4m3fn": 0, "f8e5m2": 1, "f4e2m1": 4}
 
@@ -36,8 +37,10 @@ def kernel_attributes(program: ThreadProgram, target: Target, function: Any) -> 
         "rocdl.reqd_work_group_size": ir.DenseI32ArrayAttr.get([program.threads, 1, 1]),
         "target_cpu": ir.StringAttr.get(target.name),
     }
-    if program.blocks_per_sm:
-        waves = -(-program.blocks_per_sm * program.threads // (target.wave * target.simds))
+    waves = -(-(program.blocks_per_sm or 0) * program.threads // (target.wave * target.simds))
+    if program.max_registers:
+        waves = min(_REGISTERS // program.max_registers, _MAX_WAVES)
+    if waves:
         attributes["rocdl.waves_per_eu"] = ir.IntegerAttr.get(integer(32), waves)
     return attributes
 

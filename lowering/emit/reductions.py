@@ -47,7 +47,10 @@ def reduce(context: Context, source: Fragment, axis: int, kind: str) -> Fragment
     held = np.moveaxis(
         context.without_overhang(source, axis, scalars.constant(_identity(kind, dtype), dtype)), axis, -1
     )
-    rows = (_reduce_in_wave(context, list(row), dtype, kind, lanes) for row in held.reshape(-1, held.shape[-1]))
+    # Replicas do not change an extreme, so lanes that hold them may join in.
+    is_alone = kind in ("min", "max") and all(f.stride >= wave for f in source.layout.replace(axis, ()).thread_factors)
+    is_whole = extent(lanes) == wave or (is_alone and extent(lanes) > 2)
+    rows = (_reduce_in_wave(context, list(r), dtype, kind, lanes, is_whole) for r in held.reshape(-1, held.shape[-1]))
     partial = Fragment(
         dtype,
         (*source.shape[:axis], extent(waves), *source.shape[axis + 1 :]),
@@ -65,7 +68,9 @@ def reduce(context: Context, source: Fragment, axis: int, kind: str) -> Fragment
     return reduce(context, convert(context, partial, gathered), axis, kind)
 
 
-def _reduce_in_wave(context: Context, row: list[Reg | Affine], dtype: DType, kind: str, lanes: Factors) -> Reg:
+def _reduce_in_wave(
+    context: Context, row: list[Reg | Affine], dtype: DType, kind: str, lanes: Factors, is_whole: bool
+) -> Reg:
     scalars, primitives = context.scalars, context.primitives
     distances = [factor.stride << bit for factor in lanes for bit in range(factor.size.bit_length() - 1)]
     regs = [scalars.register(element, dtype) for element in row]
@@ -73,8 +78,7 @@ def _reduce_in_wave(context: Context, row: list[Reg | Affine], dtype: DType, kin
     if counting and len(distances) > 1 and len(row) <= _MAX_BALLOTS:
         return _tree(kind, dtype, [_count(context, reg.compare("ne", 0), distances).resize(reg.bits) for reg in regs])
     total = _tree(kind, dtype, regs)
-    spans_wave = extent(lanes) == context.wave and total.type == "i32"
-    if spans_wave and (whole := primitives.reduce_wave(kind, total, dtype.kind == "int")):
+    if is_whole and total.type == "i32" and (whole := primitives.reduce_wave(kind, total, dtype.kind == "int")):
         return whole
     for distance in distances:
         other = context.across_lanes(total, functools.partial(primitives.butterfly, distance=distance))

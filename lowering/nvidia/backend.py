@@ -28,10 +28,17 @@ def passes(target: Target) -> str:
     return "convert-math-to-llvm, convert-gpu-to-nvvm, convert-nvvm-to-llvm"
 
 
+def _room(threads: int) -> int:
+    """The most registers with which a block can be launched. Each of four schedulers has 512 for each lane."""
+    return 512 // -(-threads // 128) // 8 * 8
+
+
 def kernel_attributes(program: ThreadProgram, target: Target, function: Any) -> dict[str, Any]:
     attributes = {"nvvm.kernel": ir.UnitAttr.get(), "nvvm.reqntid": ir.DenseI32ArrayAttr.get([program.threads, 1, 1])}
     if program.blocks_per_sm:
         attributes["nvvm.minctasm"] = ir.IntegerAttr.get(integer(32), program.blocks_per_sm)
+    if program.max_registers:
+        attributes["nvvm.maxnreg"] = ir.IntegerAttr.get(integer(32), min(program.max_registers, _room(program.threads)))
     if count := len(program.tensor_maps):
         plain = ["{}"] * (len(function.regions[0].blocks[0].arguments) - count)
         attributes["arg_attrs"] = ir.Attribute.parse(f"[{', '.join(plain + [_TENSOR_MAP] * count)}]")

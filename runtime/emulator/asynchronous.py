@@ -192,6 +192,7 @@ class AsynchronousUnits:
                 completed[key[0]] = key[1]
         for work in _finish(self.tensor_copies, lambda work: work.tickets == completed[work.blocks]):
             self.arriving[work.words] = self.unfenced[work.words] = False
+            self.races.settle(work.positions, work.size)
         return []
 
     def _tensor_copy(

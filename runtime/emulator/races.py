@@ -33,6 +33,10 @@ class RaceDetector:
         self._reads, self._writes = _Last(count), _Last(count)
         self._writer = np.zeros(count, np.int32)
 
+    def settle(self, offsets: Lanes, size: int) -> None:
+        """Every thread has waited for the last writes here, so they race with nothing."""
+        self._writes.phase[offsets[:, None] // self._cell_bytes + np.arange(size // self._cell_bytes)] = 0
+
     def check(self, offsets: Lanes, size: int, threads: Lanes, phases: Lanes, writer: int | None) -> str | None:
         """Notes accesses, and says what they race with. Writes by one same `writer` may overlap; None is a read."""
         cells = offsets[:, None] // self._cell_bytes + np.arange(max(size // self._cell_bytes, 1))
