@@ -58,6 +58,7 @@ from flydsl.dtypes import (
     u64,
 )
 from flydsl.errors import CompileError, KernelError, ToolchainError
+from flydsl.layout_picture import draw_layout
 from flydsl.runtime.arguments import Constexpr, overlaps
 from flydsl.runtime.devices import target_of
 from flydsl.runtime.kernel import Kernel, compile, kernel
@@ -89,6 +90,6 @@ __all__ = [  # noqa: RUF022  (grouped by subject)
     "sqrt", "rsqrt", "exp", "exp2", "log", "log2", "sigmoid", "tanh", "erf", "sin", "cos",
     "sum", "prod", "min", "max", "any", "all", "argmin", "argmax", "cumsum", "cumprod", "cummin", "cummax",
     "topk", "dot",
-    "print", "static_assert",
+    "print", "static_assert", "draw_layout",
 ]
 # fmt: on

@@ -101,7 +101,9 @@ def _cost(size: int, call: fly.Call) -> int:
 
 
 def _usual_size(call: fly.Call) -> int:
-    sizes = (size for size in _USUAL[call.weights] if size <= _tallest(call.weights, call.target))
+    is_doubled = (call.weights, call.dtype) == ("mxfp4", "float16")  # each token then takes the registers of two
+    tallest = min(_tallest(call.weights, call.target), 32 if is_doubled else math.inf)
+    sizes = (size for size in _USUAL[call.weights] if size <= tallest)
     return min(sizes, key=lambda size: _cost(size, call))
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import re
 import threading
 from typing import Any
 
@@ -17,13 +18,17 @@ from flydsl.lowering.target import Target
 from flydsl.lowering.thread_program import ThreadProgram
 
 _lock = threading.Lock()  # LLVM's options and target registry are global
+_END_COLUMN = re.compile(r"(?<=\d) to :\d+(?=\))")  # line tables take only points
+_LINE_TABLES = (
+    "ensure-debug-info-scope-on-llvm-func{emission-kind=DebugDirectivesOnly}"  # more would stop ptxas optimising
+)
 
 
 def to_llvm(program: ThreadProgram, target: Target) -> str:
     """Optimised LLVM IR."""
     backend = target.module("backend")
     with new_context(), ir.Location.unknown():
-        module = ir.Module.parse(program.mlir)
+        module = ir.Module.parse(_END_COLUMN.sub("", program.mlir))
         kernels = module.body.operations[0].operation
         function = kernels.regions[0].blocks[0].operations[0].operation
         expand(function, target, backend.EXPANSIONS)
@@ -36,7 +41,7 @@ def to_llvm(program: ThreadProgram, target: Target) -> str:
         module.operation.verify()
         PassManager.parse(
             "builtin.module(canonicalize, cse, loop-invariant-code-motion, convert-scf-to-cf, "
-            f"gpu.module({backend.passes(target)}), reconcile-unrealized-casts)"
+            f"gpu.module({backend.passes(target)}), reconcile-unrealized-casts, {_LINE_TABLES})"
         ).run(module.operation)
         kernels = module.body.operations[0].operation
         _check_converted(kernels)

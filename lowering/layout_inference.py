@@ -26,6 +26,7 @@ SCALAR = Layout(())
 _MAX_FREE_DEPTH = 48  # free tiles are evaluated by recursion
 _FEW_REGISTERS = 32  # a thread may hold this many replicated elements to save a conversion
 _MAX_REGISTERS = 4096
+_WIDE_ACCESS_CLAIM = 4
 
 
 @dataclass(eq=False)
@@ -115,7 +116,8 @@ class Layouts:
 
         def claim(node: _Node) -> tuple[int, int]:
             width = best_vector(self.probe, node.op)[0] if node.op.name in ACCESSES else 0
-            return -math.prod(node.shape), -width
+            # What is stacked or joined from a few wide accesses follows them, although it is larger.
+            return -math.prod(node.shape) * (_WIDE_ACCESS_CLAIM if width > 1 else 1), -width
 
         for node in sorted((node for node in nodes if not node.layout), key=claim):
             if node.layout is None:

@@ -65,9 +65,8 @@ def _lower(program: Program, target: Target, most_slots: int) -> ThreadProgram:
         builder.create("llvm.return")
         module.operation.verify()
         text = module.operation.get_asm(enable_debug_info=True, assume_verified=True)
-    return ThreadProgram(
-        text, symbol, threads, shared_bytes, options.blocks_per_sm, dependent, tensor_maps, options.max_registers
-    )
+    launch = symbol, threads, shared_bytes, options.blocks_per_sm, dependent, tensor_maps
+    return ThreadProgram(text, *launch, options.max_registers, context.notes)
 
 
 def _dot_planner(target: Target, threads: int, blocks: int, rings: Sequence[Ring]) -> Callable[[Op], Plan]:

@@ -125,10 +125,15 @@ def _stageable(body: Block, probe: Probe) -> list[Op]:
         )
 
     loads = [op for op in _replayable(body) if op.name == "load" and op.result.shape and has_whole_bytes(op)]
+    read = _read(body, loads)
+    return [load for load in loads if load in read]  # the others only give addresses
+
+
+def _read(body: Block, fetched: Sequence[Op]) -> set[Op]:
+    """The ops whose results the body needs, if these loads are made elsewhere."""
     roots = [op for op in body.ops if op.name in EFFECTS or op.blocks]
     inner = [value for op in roots for block in op.blocks for value in _uses(block)]
-    read = _needed([*body.yields, *inner, *(value for op in roots for value in op.operands)], body, loads)
-    return [load for load in loads if load in read]  # the others only give addresses
+    return _needed([*body.yields, *inner, *(value for op in roots for value in op.operands)], body, fetched)
 
 
 def _uses(block: Block) -> list[Value]:
@@ -169,15 +174,15 @@ class _Writer:
     def step(self, name: str) -> None:
         self.ops.append(Op(name, [], {"ring": self.ring}, self.ring.loop.location))
 
-    def fetch(self, tiles: Sequence[StagedTile], turn: Value, slot: Value, in_loop: bool, name: str = "copy") -> None:
-        """Copies the tiles of iteration `turn`, if there is one."""
+    def replay(self, values: Iterable[Value], turn: Value, in_loop: bool) -> tuple[dict[Value, Value], Value]:
+        """Makes the body's values as iteration `turn` would. Also returns whether there is such an iteration."""
         (body,), trips = self.ring.loop.blocks, self.ring.loop.operands[0]
         wanted = self.value("lt", [turn, trips], dtypes.bool)
         # In the loop, the addresses are always those of a real iteration, so all that is known of one holds.
         real = self.value("min", [turn, self.value("sub", [trips, self.number(1)])]) if in_loop else turn
         replayable, new = _replayable(body), {body.arguments[0]: real}
         facts = [op for op in replayable if op.name == "assume" and in_loop]
-        needed = _needed((value for op in (*facts, *(tile.load for tile in tiles)) for value in op.operands), body)
+        needed = _needed([*values, *(value for op in facts for value in op.operands)], body)
         for op in (op for op in replayable if op in needed or op in facts):
             clone = Op(op.name, [new.get(value, value) for value in op.operands], dict(op.attrs), op.location)
             if op.name == "load":
@@ -185,6 +190,11 @@ class _Writer:
             clone.results = [Value(value.dtype, value.shape, self.block, clone) for value in op.results]
             new.update(zip(op.results, clone.results))
             self.ops.append(clone)
+        return new, wanted
+
+    def fetch(self, tiles: Sequence[StagedTile], turn: Value, slot: Value, in_loop: bool, name: str = "copy") -> None:
+        """Copies the tiles of iteration `turn`, if there is one."""
+        new, wanted = self.replay((value for tile in tiles for value in tile.load.operands), turn, in_loop)
         for tile in tiles:
             operands = [*(new.get(value, value) for value in tile.load.operands), wanted, slot]
             # A loop waits for the previous kernel before it starts, unless all its loads are early.
@@ -206,6 +216,23 @@ def _count_slots(before: _Writer, inside: _Writer, first: int) -> list[Value]:
     loop.operands += [before.number(first, word), before.number(0, word)]
     loop.results += [Value(word, (), before.block, loop) for _ in carried]
     return carried
+
+
+def _carry_scalars(before: _Writer, inside: _Writer) -> list[Op]:
+    """Loads each scalar that the body reads one iteration ahead, and has the loop carry it. Returns those loads."""
+    loop, body = inside.ring.loop, inside.block
+    read = _read(body, [tile.load for tile in inside.ring.tiles])
+    loads = [op for op in _replayable(body) if op.name == "load" and not op.result.shape and op in read]
+    if values := [load.result for load in loads]:
+        first, _ = before.replay(values, before.number(0), in_loop=False)
+        following, _ = inside.replay(values, inside.value("add", [body.arguments[0], inside.number(1)]), in_loop=True)
+        loop.operands += [first[value] for value in values]
+        loop.results += [Value(value.dtype, (), before.block, loop) for value in values]
+        body.arguments += values
+        body.yields += [following[value] for value in values]
+    for value in values:
+        value.op = None
+    return loads
 
 
 def _schedule(ring: Ring, outer: Block, will_wait: bool) -> None:
@@ -231,8 +258,8 @@ def _schedule(ring: Ring, outer: Block, will_wait: bool) -> None:
     if ring.ahead < ring.slots:
         inside.fetch(ring.tiles, later, refilled, in_loop=True)
 
-    staged = {tile.load: tile for tile in ring.tiles}
-    for op in body.ops:
+    carried, staged = _carry_scalars(before, inside), {tile.load: tile for tile in ring.tiles}
+    for op in (op for op in body.ops if op not in carried):
         if op in staged:
             op.result.op = op = Op("staged", [slot, parity], {"tile": staged[op]}, op.location, op.results)
         inside.ops.append(op)

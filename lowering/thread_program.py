@@ -28,6 +28,14 @@ class TensorMap(NamedTuple):
         return [max(size, 1) for size in sizes], strides
 
 
+class Note(NamedTuple):
+    """Something that the compiler made of a line of source."""
+
+    file: str
+    line: int
+    text: str
+
+
 @dataclass(frozen=True)
 class ThreadProgram:
     mlir: str  # what one thread runs, with the target's primitives as named ops
@@ -38,3 +46,4 @@ class ThreadProgram:
     dependent_launch: bool
     tensor_maps: tuple[TensorMap, ...] = ()  # the kernel's last parameters
     max_registers: int | None = None
+    notes: Sequence[Note] = ()

@@ -4,13 +4,17 @@ from __future__ import annotations
 
 import dataclasses
 import json
+import linecache
+import os
 import warnings
+from collections import Counter, defaultdict
 from collections.abc import Callable
 
 from flydsl.errors import CompileError
 from flydsl.ir import Program
 from flydsl.lowering.target import Target
 from flydsl.lowering.thread_program import TensorMap, ThreadProgram
+from flydsl.lowering.tools import Resources
 from flydsl.runtime import cache, locks, settings
 
 Assembler = Callable[[str, str, Target], bytes]  # takes LLVM IR and assembly
@@ -54,8 +58,35 @@ class CompiledKernel:
     def shared_bytes(self) -> int:
         return self._thread_program.shared_bytes
 
+    @property
+    def registers(self) -> int:
+        return self._resources.registers
+
+    @property
+    def spilled_bytes(self) -> int:
+        return self._resources.spilled_bytes
+
+    @property
+    def report(self) -> str:
+        """What it needs, and what became of each access, product and change of layout, line by line."""
+        needs = f"{self.registers} registers, {self.spilled_bytes:,} bytes spilled, {self.shared_bytes:,} bytes shared"
+        lines = [f"{self.name} for {self.target}: {self.threads} threads, {needs}"]
+        lines += [f"  warning: {warning}" for warning in self._resources.warnings]
+        by_line: dict[tuple[str, int], Counter[str]] = defaultdict(Counter)
+        for file, line, text in self._thread_program.notes:
+            by_line[file, line][text] += 1
+        for (file, line), texts in by_line.items():
+            lines.append(f"  {os.path.basename(file)}:{line}  {linecache.getline(file, line).strip()}")
+            lines += [f"    {count:4} × {text}" for text, count in texts.items()]
+        return "\n".join(lines)
+
     def __repr__(self) -> str:
         return f"<{self.name} compiled for {self.target}>"
+
+    @locks.compiled_once
+    def _resources(self) -> Resources:
+        found: Resources = self._target.module("assembler").resources(self.asm, self._target)
+        return found
 
     @locks.compiled_once
     def _thread_program(self) -> ThreadProgram:

@@ -109,7 +109,7 @@ def test_mxfp8_by_mxfp4_takes_gfx950s_scaled_instruction():
 
 
 def events(compiled):
-    return re.findall(r"fly\.(load|store|wait|release)", compiled.mlir)
+    return re.findall(r"fly\.(load|store|wait|release)(?!.*ptr<3>)", compiled.mlir)
 
 
 def test_dependent_launch_waits_before_all_but_the_early_loads(monkeypatch):
@@ -117,7 +117,7 @@ def test_dependent_launch_waits_before_all_but_the_early_loads(monkeypatch):
     assert route[:3] == ["release", "wait", "load"] and route.count("wait") == 1
     assert first[:2] == ["wait", "load"] and first.count("release") == 1
     early = re.split("fly.wait", shipped("sm_90")[2].mlir)[0]
-    assert early.count("fly.load") == early.count('cache = "l2"') >= 8 and "store" not in second[: second.index("wait")]
+    assert second[: second.index("wait")] == ["load"] * early.count('cache = "l2"') and second.index("wait") >= 8
     assert all("griddepcontrol" not in compiled.asm for compiled in shipped("sm_80"))
     monkeypatch.setenv("FLYDSL_DISABLE", "tma, dependent_launch")
     assert all("wait" not in events(compiled) for compiled in shipped("sm_90"))

@@ -15,6 +15,8 @@ from flydsl.cli.options import load
 from flydsl.errors import CompileError, ToolchainError
 
 _SUBCOMMANDS = (
+    "inspect",
+    "layout",
     "build",
     "tune",
     "explain",

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import itertools
 import os
 from collections import Counter
 from collections.abc import Sequence
@@ -13,7 +14,6 @@ import torch
 
 import flydsl
 from flydsl.cli.options import Commands, add_imports, load
-from flydsl.errors import CompileError, ToolchainError
 from flydsl.lowering.target import target_named
 from flydsl.runtime import settings
 from flydsl.runtime.bundles import archive
@@ -105,28 +105,15 @@ def _progress(title: str, unit: str, total: int) -> Any:
 
 
 def _record(request: Request) -> Recorder:
-    from flydsl.cli.subjects import expand, resolve  # which imports the operators
+    from flydsl.cli.subjects import expand, record, resolve  # which imports the operators
 
     load(request.imports)
-    starts = {subject: resolve(subject) for subject in expand(request.subjects)}
-    recorder, counts = Recorder(), _counts(request.tokens)
-    with _progress("finding kernels", "call", len(request.targets) * len(starts) * len(counts)) as bar:
-        for target in request.targets:
-            for subject, start in starts.items():
-                before, place = recorder.launches, f"{subject!r} for {target}"
-                try:
-                    with recorder.recording(target):
-                        step = start()
-                        for tokens in counts:
-                            place = f"{subject!r} for {target} and tokens={tokens}"
-                            step(tokens)
-                            bar.update()
-                except (CompileError, ToolchainError):
-                    raise
-                except Exception as error:  # from the user's own code, as likely as not
-                    raise ValueError(f"{place} failed: {type(error).__name__}: {error}") from error
-                if recorder.launches == before:
-                    raise ValueError(f"{subject!r} launched no kernel")
+    subjects, recorder, counts = expand(request.subjects), Recorder(), _counts(request.tokens)
+    for subject in subjects:  # a mistake in the last should not wait for the others
+        resolve(subject)
+    with _progress("finding kernels", "call", len(request.targets) * len(subjects) * len(counts)) as bar:
+        for target, subject in itertools.product(request.targets, subjects):
+            record(recorder, subject, target, counts, bar.update)
     return recorder
 
 

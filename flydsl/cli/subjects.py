@@ -1,4 +1,4 @@
-"""What `flydsl build` can be asked for: a shipped operator or model, or a user's op, function or script."""
+"""What `flydsl build` and `inspect` take: a shipped operator or model, or a user's op, function or script."""
 
 from __future__ import annotations
 
@@ -18,6 +18,8 @@ import torch
 from flydsl import dtypes
 from flydsl.cli.options import import_named
 from flydsl.cli.recipes import MODELS, RECIPES, Step, empty
+from flydsl.errors import CompileError, ToolchainError
+from flydsl.runtime.bundles.building import Recorder
 from flydsl.runtime.ops import SIGNATURES
 from flydsl.runtime.tuning.dispatch import OPERATORS, Tuned
 from flydsl.signature import NO_DEFAULT, Parameter, evaluate
@@ -53,6 +55,26 @@ def resolve(subject: str) -> Callable[[], Step]:
     if not callable(found := getattr(import_named(module), function, None)):
         raise ValueError(f"{module} has no function {function!r}")
     return lambda: functools.partial(found, _META, **fields)
+
+
+def record(
+    recorder: Recorder, subject: str, target: str, counts: Sequence[int], tick: Callable[[], object] = lambda: None
+) -> None:
+    """Notes the kernels that a subject launches. `tick` is called after each token count."""
+    start, before, place = resolve(subject), recorder.launches, f"{subject!r} for {target}"
+    try:
+        with recorder.recording(target):
+            step = start()
+            for tokens in counts:
+                place = f"{subject!r} for {target} and tokens={tokens}"
+                step(tokens)
+                tick()
+    except (CompileError, ToolchainError):
+        raise
+    except Exception as error:  # from the user's own code, as likely as not
+        raise ValueError(f"{place} failed: {type(error).__name__}: {error}") from error
+    if recorder.launches == before:
+        raise ValueError(f"{subject!r} launched no kernel")
 
 
 def _field(word: str) -> tuple[str, Any]:

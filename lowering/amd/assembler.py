@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import importlib.util
 import os
+import re
 import shutil
 import sys
 
 from flydsl.errors import ToolchainError
 from flydsl.lowering.target import Target
-from flydsl.lowering.tools import identify, run_on_file
+from flydsl.lowering.tools import Resources, identify, run_on_file
 
 
 def find_linker() -> list[str]:
@@ -24,7 +25,12 @@ def find_linker() -> list[str]:
 def assemble(llvm_ir: str, assembly: str, target: Target) -> bytes:
     from flydsl.lowering.codegen import to_object  # a hit in the cache must not import LLVM
 
-    return run_on_file([*find_linker(), "-shared"], to_object(llvm_ir, target))
+    return run_on_file([*find_linker(), "-shared"], to_object(llvm_ir, target))[0]
+
+
+def resources(assembly: str, target: Target) -> Resources:
+    fields = "vgpr_count", "private_segment_fixed_size"
+    return Resources(*(int(re.findall(rf"\.{field}: +(\d+)", assembly)[0]) for field in fields), ())
 
 
 def identity() -> str:

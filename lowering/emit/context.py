@@ -17,6 +17,7 @@ from flydsl.lowering.emit.builder import Builder, Reg
 from flydsl.lowering.emit.ordering import Ordering
 from flydsl.lowering.emit.scalars import Element, Scalars, symbol
 from flydsl.lowering.target import Target
+from flydsl.lowering.thread_program import Note
 
 Elements = NDArray[Any]  # of objects
 
@@ -87,6 +88,11 @@ class Context:
         self.primitives: Primitives = target.module("primitives").Primitives(builder, target)
         self.ordering = Ordering(builder, dependent_launch)
         self.thread = symbol(builder.pure("fly.thread_id", [], "i32"), 0, threads - 1)
+        self.notes: list[Note] = []
+
+    def note(self, text: str) -> None:
+        """For the report on the line that is being emitted."""
+        self.notes.append(Note(*self.builder.source[:2], text))
 
     def coordinates(self, layout: Layout) -> list[Elements]:
         """For each axis, where this thread's registers lie along it. The arrays broadcast together."""

@@ -74,7 +74,10 @@ def emit_loop(emitter: KernelEmitter, op: Op) -> None:
     initial = [builder.constant(0, f"i{bits}"), *_flatten(emitter, op.operands[1:], op.results)]
     types = [reg.type for reg in initial]
     control = context.ordering.control(is_loop=True)
-    ring = op.attrs.get("ring")
+    if ring := op.attrs.get("ring"):
+        context.note(f"has {ring.slots} stages, and copies {ring.ahead} ahead")
+    elif op.attrs["stages"] > 1:
+        context.note("stages nothing: no load qualifies, or two stages would not fit shared memory")
 
     def run() -> list[Reg]:
         loop = builder.create("scf.while", initial, types, regions=2)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import operator
 from collections.abc import Sequence
 from typing import Any
@@ -19,7 +20,7 @@ from flydsl.lowering.emit.context import Context, Elements, Fragment, array
 from flydsl.lowering.emit.conversions import narrow, widen
 from flydsl.lowering.emit.scalars import Element
 
-_MOST_TO_CHOOSE = 256  # FP4 values in a thread; with more, a choice at run time leaves too few registers
+_MOST_TO_CHOOSE = 40  # words and sums in a thread; with more, a choice at run time leaves too few registers
 
 
 def _registers(factors: Factors) -> int:
@@ -30,6 +31,7 @@ def dot(context: Context, plan: DotPlan, shape: Shape, inputs: Sequence[Fragment
     a, b, start, *scales = inputs
     sums = start.elements if len(shape) > len(a.shape) else start.elements[None]
     product = _Product(context, plan, [a, b], dict(zip(plan.scales, scales)))
+    context.note(f"multiplies by {plan.instruction.name.partition('.')[2]}")
     arms = [functools.partial(product.accumulate, sums, small) for small in (True, False)]
     made = context.builder.branch(product.has_small_scales(), ["f32"] * sums.size, *arms)
     return Fragment(dtypes.f32, shape, plan.result, array(made, plan.result.registers))
@@ -82,7 +84,8 @@ class _Product:
         one, codes = dtypes.encode(1.0, dtypes.e8m0), [code for side in sides for code in self.scales[side].flat]
         if not (doubtful := [scalars.integer(code) for code in dict.fromkeys(codes) if code.high > one]):
             return builder.truth(True)
-        if sum(self.operands[side].size for side in sides) > _MOST_TO_CHOOSE:
+        words = sum(self.operands[side].size for side in sides) // FP4_WORD * (2 if dtypes.f16 in self.dtypes else 1)
+        if words + math.prod(self.plan.result.registers) > _MOST_TO_CHOOSE:
             return builder.truth(False)
         is_large = functools.reduce(operator.or_, doubtful).compare("ugt", one)
         return builder.pure("fly.ballot", [is_large], f"i{self.context.wave}").compare("eq", 0)

@@ -89,6 +89,10 @@ class Places:
         return operands, {"constant": constant, "signed": int(rest.low < 0)}
 
 
+def _note(context: Context, verb: str, places: Places, size: int) -> None:
+    context.note(f"{verb} {size} byte{'s' * (size > 1)} of {places.memory.buffer.name}")
+
+
 def cache_of(op: Op) -> str:
     """Before the wait, the first-level cache may still hold what the previous kernel has since overwritten."""
     return "l2" if op.attrs["early"] else str(op.attrs["cache"])
@@ -101,6 +105,7 @@ def load(context: Context, places: Places, shape: Sequence[int], site: int, cach
         size = max(len(members) * dtype.bits // 8, 1)
         operands, attrs = places.address(context, offset)
         types = ["i32"] * max(size // 4, 1)
+        _note(context, "loads", places, size)
         words = context.builder.effect(
             "fly.load", [*operands, mask], types, bytes=size, cache=cache, site=site, **attrs
         )
@@ -127,6 +132,7 @@ def store(context: Context, places: Places, values: Elements, site: int, writer:
             words = context.scalars.pack([values.flat[registers[-1]] for registers in members], dtype)
             operands, attrs = places.address(context, offset)
             size = len(members) * dtype.bits // 8
+            _note(context, "stores", places, size)
             builder.create("fly.store", [*operands, mask, *words], bytes=size, site=site, **attrs)
 
     def write_all() -> None:
@@ -156,6 +162,7 @@ def atomic(
             data = [scalars.register(item, dtype) for item in items] if kind == "i64" else scalars.pack(items, dtype)
             operands, address = places.address(context, start)
             details = {"dtype": dtype.name, "bytes": len(registers) * dtype.bits // 8, **address, **attrs}
+            _note(context, "updates", places, len(registers) * dtype.bits // 8)
             for old in builder.effect("fly.atomic", [*operands, mask, *data], [kind] * used, **details):
                 parts = [scalars.element(old, dtype)] if kind == "i64" else scalars.unpack([old], dtype, len(registers))
                 for register, element in zip(registers, parts):

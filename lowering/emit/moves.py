@@ -44,6 +44,8 @@ def move(
     own = source.layout.first_replica(threads) if replicated else threads
     flat = np.broadcast_to(_linear(registers, source.layout.registers), everything).reshape(context.threads, -1)
     matters_flat = matters.reshape(context.threads, -1)
+    verb = "converts" if wanted is positions else "rearranges"
+    change = f"{verb} {source.dtype}{list(source.shape)} from '{source.layout}' to '{layout}'"
 
     if np.all((holder // context.wave == own // context.wave) | ~matters):
         lowest = np.where(matters_flat, flat, source.elements.size).min(0)
@@ -56,7 +58,10 @@ def move(
         ]
         if sum(map(len, choices)) <= max(8, 2 * len(choices)):
             local = bool(np.all((holder == own) | ~matters))
+            if not local:
+                context.note(f"{change} by shuffles")
             return Fragment(source.dtype, shape, layout, _within_wave(context, source, layout, mapping, choices, local))
+    context.note(f"{change} through shared memory")
     return Fragment(source.dtype, shape, layout, _through_shared(context, source, shape, layout, mapping))
 
 

@@ -149,7 +149,9 @@ class RingEmitter:
         if wanted.constant == 0:
             return
         site = context.ordering.access(buffer_of(op), "read", early=op.attrs["early"])
+        name = buffer_of(op).name
         if tile.tensor_copy:
+            context.note(f"stages {tile.bytes:,} bytes of {name} by TMA")
             where = *self.place(tile, slot), self._barrier(tile.ring, slot)
             issue = context.target.module("tensor_copies").issue
             self._in_first_thread(lambda: issue(self.emitter, op, *where), wanted)
@@ -159,8 +161,10 @@ class RingEmitter:
         target = self._places(tile, self.place(tile, slot)[1], context.coordinates(layout))
         state, copier = self._open[tile.ring], wanted & context.is_first_replica(layout)
         if self._is_async(tile.ring) and (pieces := _pieces(source, target, layout, op.attrs["early"])):
+            context.note(f"stages {tile.bytes:,} bytes of {name} by cp.async, {min(p.bytes for p in pieces)} at a time")
             self.builder.branch(copier, [], lambda: self._copy_async(source, target, pieces, state.writing))
         else:
+            context.note(f"stages {tile.bytes:,} bytes of {name} through registers")
             source = memory.Places(source.memory, source.offsets, each(Reg.__and__, source.masks, copier))
             values = memory.load(context, source, layout.registers, site, memory.cache_of(op))
             state.stores.append(functools.partial(memory.store, context, target, values, state.writing, copier))

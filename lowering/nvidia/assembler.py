@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import shutil
 import sys
 from pathlib import Path
@@ -9,7 +10,7 @@ from pathlib import Path
 from flydsl.errors import ToolchainError
 from flydsl.lowering.nvidia import processor
 from flydsl.lowering.target import Target
-from flydsl.lowering.tools import identify, run_on_file
+from flydsl.lowering.tools import Resources, identify, run_on_file
 
 
 def find_ptxas() -> str:
@@ -20,7 +21,15 @@ def find_ptxas() -> str:
 
 
 def assemble(llvm_ir: str, assembly: str, target: Target) -> bytes:
-    return run_on_file([find_ptxas(), f"--gpu-name={processor(target)}"], assembly.encode())
+    return run_on_file([find_ptxas(), f"--gpu-name={processor(target)}", "-lineinfo"], assembly.encode())[0]
+
+
+def resources(assembly: str, target: Target) -> Resources:
+    _, said = run_on_file([find_ptxas(), f"--gpu-name={processor(target)}", "--verbose"], assembly.encode())
+    registers, spilled = (int(re.findall(each, said)[0]) for each in (r"Used (\d+) reg", r"(\d+) bytes spill stores"))
+    return Resources(
+        registers, spilled, tuple(re.findall(r"Potential Performance Loss: (.*?)(?: in the func.*)?$", said, re.M))
+    )
 
 
 def identity() -> str:

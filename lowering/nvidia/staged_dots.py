@@ -72,6 +72,7 @@ def _load(emitter: KernelEmitter, value: Value, operand: SharedOperand, layout: 
     wave, lane, number = context.thread // 32 * 32, context.thread % 8, context.thread // 8 % (height * width)
     ring, start = emitter.rings.place(tile)
     elements = np.empty(layout.registers, object)
+    context.note("loads an operand by ldmatrix")
     for row, pair in np.ndindex(rows // height, depth // 2 // width):
         registers, digits = (row * height, 2 * pair * width), (number % height, number // height * 2)
         corner: list[Affine | int] = [0] * len(tile.shape)

@@ -29,6 +29,7 @@ def dot(emitter: KernelEmitter, op: Op, plan: WarpgroupPlan, inputs: Sequence[Fr
     start, *scales = inputs[a is not None :]
     ring = plan.b.tile.ring
     lags = op in ring.lagging and emitter.layouts.carried[op.operands[2]] == plan.result
+    emitter.context.note(f"multiplies by wgmma.m64n{plan.columns}, with A in {'registers' if a else 'shared memory'}")
     product = _Product(emitter, plan, a, dict(zip(plan.scales, scales)))
     sums = product.accumulate(start.elements.copy(), op.operands[0].shape[1], lags)
     return Fragment(dtypes.f32, op.result.shape, plan.result, sums)

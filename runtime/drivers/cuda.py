@@ -18,7 +18,7 @@ LIBRARY = "libcuda.so.1"
 
 _MAJOR, _MINOR, _MAX_SHARED_OPT_IN = 75, 76, 97  # CUdevice_attribute
 _MAX_DYNAMIC_SHARED = 8  # CUfunction_attribute
-_ERROR_LOG, _ERROR_LOG_SIZE = 5, 6  # CUjit_option
+_ERROR_LOG, _ERROR_LOG_SIZE, _LINE_INFO = 5, 6, 13  # CUjit_option
 _PTX = 1  # CUjitInputType
 _PROGRAMMATIC_STREAM_SERIALIZATION = 6  # CUlaunchAttributeID
 _END_OF_EXTRA = 0
@@ -91,10 +91,11 @@ class CudaDriver:
     def assemble(self, llvm_ir: str, assembly: str, target: Target) -> bytes:
         """The driver's own linker makes code for this very GPU, however much newer than the target it is."""
         log, state, cubin, size = ctypes.create_string_buffer(8192), c_void_p(), c_void_p(), c_size_t()
-        options, values = (c_int * 2)(_ERROR_LOG, _ERROR_LOG_SIZE), (c_void_p * 2)(ctypes.addressof(log), len(log))
+        options = (c_int * 3)(_ERROR_LOG, _ERROR_LOG_SIZE, _LINE_INFO)
+        values = (c_void_p * 3)(ctypes.addressof(log), len(log), 1)
         ptx = assembly.encode() + b"\0"
         with self._current():
-            self._call("cuLinkCreate_v2", 2, options, values, byref(state))
+            self._call("cuLinkCreate_v2", len(options), options, values, byref(state))
             try:
                 status = self._cuda.cuLinkAddData_v2(state, _PTX, ptx, c_size_t(len(ptx)), b"kernel", 0, None, None)
                 status = status or self._cuda.cuLinkComplete(state, byref(cubin), byref(size))
