@@ -69,7 +69,7 @@ def gradients(ctx: Any, dy: torch.Tensor, *_: torch.Tensor) -> tuple:
     return *layer_norm_backward(dy, *ctx.saved_tensors), None
 
 
-torch.library.register_autograd("example::layer_norm", gradients, setup_context=save)
+layer_norm_forward.register_autograd(gradients, setup_context=save)
 
 
 def layer_norm(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor, eps: float = 1e-5) -> torch.Tensor:

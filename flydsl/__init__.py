@@ -64,6 +64,7 @@ from flydsl.runtime.devices import target_of
 from flydsl.runtime.kernel import Kernel, compile, kernel
 from flydsl.runtime.ops import op
 from flydsl.runtime.rehearsal import always_run
+from flydsl.runtime.replay import replayed
 from flydsl.runtime.tuning.dispatch import autotune, explain
 from flydsl.runtime.tuning.variants import Call, Variant
 from flydsl.tensor import Tensor, shared
@@ -77,7 +78,7 @@ __version__ = "0.1.0"
 # fmt: off
 __all__ = [  # noqa: RUF022  (grouped by subject)
     "kernel", "func", "op", "compile", "target_of", "overlaps", "Kernel", "Constexpr", "Tensor", "Tile",
-    "autotune", "explain", "always_run", "Variant", "Call",
+    "autotune", "explain", "always_run", "replayed", "Variant", "Call",
     "CompileError", "KernelError", "ToolchainError",
     "DType", "bool", "i8", "i16", "i32", "i64", "u8", "u16", "u32", "u64",
     "f16", "bf16", "f32", "f8e4m3fn", "f8e4m3fnuz", "f8e5m2", "e8m0", "f4e2m1",

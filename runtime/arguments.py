@@ -15,6 +15,7 @@ from flydsl import dtypes
 from flydsl.dtypes import DType
 from flydsl.ir import Slot
 from flydsl.lowering.target import Target
+from flydsl.runtime import rehearsal
 from flydsl.tensor import Tensor
 from flydsl.tracing.trace import Constant, Kind, ScalarKind, TensorKind
 
@@ -26,6 +27,17 @@ Role = Literal["tensor", "int", "float", "bool", "constant", "any"]
 Grid = tuple[int, int, int]
 
 _EXPECTED = {"tensor": "a torch.Tensor", "int": "an int", "float": "a float", "bool": "a bool"}
+
+# For keywords that are given to a launch, or as options, out of Triton's habit.
+HINTS = {
+    "num_warps": "set the block's size with @fly.kernel(threads=N) or kernel.options(threads=N), at 32 to a warp",
+    "num_stages": "each loop has its own, as in fly.range(n, stages=3)",
+    "maxnreg": "limit the registers with @fly.kernel(max_registers=N)",
+    **{
+        name: f"write kernel.options({name}=...)[grid](...)"
+        for name in ("threads", "blocks_per_sm", "max_registers", "dependent_launch")
+    },
+}
 
 
 def role_of(parameter: inspect.Parameter) -> Role:
@@ -122,6 +134,7 @@ def _address(tensor: torch.Tensor) -> int:
 
 def overlaps(a: torch.Tensor, b: torch.Tensor) -> bool:
     """Whether the stretches of memory from each tensor's first element to its last have a byte in common."""
+    rehearsal.forbid_replay("it asks whether tensors overlap")
     (start, lower), (later, upper) = sorted([(_address(a), a), (_address(b), b)], key=lambda pair: pair[0])
     return later < start + span_bytes(lower) and upper.numel() > 0 and a.device == b.device
 
@@ -180,6 +193,8 @@ def slot_value(slot: Slot, arguments: Mapping[str, Any]) -> Any:
 
 
 def check_grid(grid: Any, target: Target, threads: int) -> Grid:
+    if callable(grid):
+        raise TypeError("the grid must be an int or a tuple of ints, not a function: work it out before the launch")
     try:
         sizes = [operator.index(size) for size in (grid if isinstance(grid, tuple | list) else [grid])]
     except TypeError:

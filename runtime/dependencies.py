@@ -15,6 +15,7 @@ import torch
 from flydsl.tracing.builder import is_compiler_module
 
 _MAX_CHECKS = 4096  # a kernel that can reach more than this is retraced on every call
+_MAX_UNPACKED = 16  # items of a list or dict, which is the faster way to check a few
 _ABSENT = object()
 
 
@@ -39,36 +40,54 @@ def _names(code: types.CodeType) -> Iterator[str]:
 
 class Dependencies:
     def __init__(self, roots: Iterable[Any]) -> None:
+        self.roots = list(roots)
         self._objects: dict[str, Any] = {"is_": operator.is_}
-        self._checks: dict[str, str] = {}  # an expression that holds while nothing changed, and what it is about
+        self._checks: dict[str, str] = {}  # lines that return False if something changed, and what it is about
         self._seen: set[int] = set()
         self._attributes: dict[str, None] = {}  # every name that the functions mention
         self._namespaces: list[Any] = []  # modules, classes and instances, which are watched for just those names
-        self._pending = list(roots)
+        self._pending = list(self.roots)
         while self._pending and len(self._checks) < _MAX_CHECKS:
             while self._pending:
                 self._visit(self._pending.pop())
             for namespace in self._namespaces:
                 self._watch_items(namespace, self._attributes)
-        tests = " and ".join(self._checks or ["True"]) if len(self._checks) < _MAX_CHECKS else "False"
-        self.unchanged: Callable[[], bool] = eval(f"lambda: {tests}", self._objects)
+        self.unchanged = self._define(self._checks if len(self._checks) < _MAX_CHECKS else ["return False"])
+
+    def _define(self, checks: Iterable[str]) -> Callable[[], bool]:
+        lines = "".join(f"\n  {line}" for check in [*checks, "return True"] for line in check.splitlines())
+        defined: dict[str, Callable[[], bool]] = {}
+        exec(f"def unchanged():\n try:{lines}\n except (KeyError, ValueError):\n  return False", self._objects, defined)
+        return defined["unchanged"]
 
     def changed(self) -> str:
-        return next((what for test, what in self._checks.items() if not eval(test, self._objects)), "a global")
+        return next((what for check, what in self._checks.items() if not self._define([check])()), "a global")
+
+    def _require(self, test: str, what: str, first: str = "") -> None:
+        self._checks[f"{first}\nif not ({test}): return False"] = what
 
     def _name(self, value: Any) -> str:
         self._objects[f"o{id(value)}"] = value
         return f"o{id(value)}"
 
     def _watch(self, expression: str, value: Any, what: str) -> None:
-        if (test := f"{expression} is {self._name(value)}") not in self._checks:
-            self._checks[test] = what
-            self._pending.append(value)
+        self._require(f"{expression} is {self._name(value)}", what)
+        self._pending += [value] * (id(value) not in self._seen)
+
+    def _watch_all(self, view: str) -> None:
+        items = list(eval(view, self._objects))
+        if 0 < len(items) <= _MAX_UNPACKED:
+            tests = " and ".join(f"item{index} is {self._name(item)}" for index, item in enumerate(items))
+            self._require(tests, "a list or dict", f"{''.join(f'item{n}, ' for n in range(len(items)))}= {view}")
+        else:
+            same = f"all(map(is_, {view}, {self._name(items)}))"
+            self._require(f"len({view}) == {len(items)} and {same}", "a list or dict")
+        self._pending += items
 
     def _watch_items(self, table: Any, names: Iterable[str]) -> None:
         for name in names:
             if (value := table.get(name, _ABSENT)) is not _ABSENT:
-                self._watch(f"{self._name(table)}.get({name!r})", value, f"`{name}`")
+                self._watch(f"{self._name(table)}[{name!r}]", value, f"`{name}`")
 
     def _visit(self, value: Any) -> None:
         if id(value) in self._seen:
@@ -85,18 +104,14 @@ class Dependencies:
             self._pending.append(value.fget if isinstance(value, property) else value.__wrapped__)
         elif isinstance(value, list | set | dict):
             for view in (own, f"{own}.values()") if isinstance(value, dict) else (own,):
-                items = list(eval(view, self._objects))
-                self._checks[f"len({own}) == {len(items)} and all(map(is_, {view}, {self._name(items)}))"] = (
-                    "a list or dict"
-                )
-                self._pending += items
+                self._watch_all(view)
         elif isinstance(value, tuple | frozenset):
             self._pending += value
         elif isinstance(value, np.ndarray):
-            self._checks[f"{own}.tobytes() == {self._name(value.tobytes())}"] = "an array"
+            self._require(f"{own}.tobytes() == {self._name(value.tobytes())}", "an array")
         elif isinstance(value, torch.Tensor):
             if not value.is_inference():
-                self._checks[f"{own}._version == {value._version}"] = "a tensor"
+                self._require(f"{own}._version == {value._version}", "a tensor")
         elif isinstance(value, types.ModuleType | type):
             if not is_library(value.__module__ if isinstance(value, type) else value.__name__):
                 self._namespaces.append(vars(value))

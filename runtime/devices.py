@@ -76,9 +76,15 @@ def _format(slot: Slot) -> str:
 class Gpu:
     def __init__(self, driver: Driver) -> None:
         self.driver = driver
+        self._targets: dict[object, Target] = {}
         self._bundled: dict[int, tuple[Entry, Loaded]] = {}  # what is loaded stays so, and is not loaded twice
 
     def target(self) -> Target:
+        if (state := settings.dispatch_state()) not in self._targets:
+            self._targets[state] = self._choose_target()
+        return self._targets[state]
+
+    def _choose_target(self) -> Target:
         """The newest target that this GPU runs, unless FLYDSL_TARGET names an older one."""
         driver = self.driver
         runnable = [

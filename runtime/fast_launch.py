@@ -6,18 +6,25 @@ does not recognise goes to the function behind it, and in the end to the slow pa
 
 from __future__ import annotations
 
+import enum
 import inspect
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
-from flydsl import dtypes
-from flydsl.runtime.arguments import identity
-from flydsl.tracing.trace import Constant, Kind, TensorKind
+import torch
 
-Launch = Callable[..., None]
-Plan = tuple[Callable[[], bool], Launch]  # whether it is still valid, and what to call
+from flydsl import dtypes
+from flydsl.runtime import locks
+from flydsl.runtime.arguments import HINTS, identity
+from flydsl.runtime.torch_hooks import same_geometry
+from flydsl.tracing.trace import Kind, ScalarKind
+
+Launch = Callable[..., Any]
+Slow = Callable[[Any, dict[str, Any]], Any]  # takes the grid, and the arguments by name
+_Plan = tuple[Callable[..., bool], Callable[[], bool], Launch]  # whether it fits and is still valid, and what to call
 
 _SIMPLE = (int, bool, str, type(None), dtypes.DType)  # values of these types are their own identity
+_MAX_PLANS = 4096
 
 
 def _define(name: str, signature: inspect.Signature, body: str, scope: dict[str, Any]) -> Any:
@@ -25,6 +32,7 @@ def _define(name: str, signature: inspect.Signature, body: str, scope: dict[str,
     parameters = [inspect.Parameter("_fly_grid", inspect.Parameter.POSITIONAL_ONLY)]
     for parameter in signature.parameters.values():
         parameters.append(parameter.replace(annotation=parameter.empty, default=parameter.empty))
+    parameters.append(inspect.Parameter("_fly_unknown", inspect.Parameter.VAR_KEYWORD))
     exec(f"def launch{inspect.Signature(parameters)}:\n{body}", scope)
     function = scope["launch"]
     defaults = [p for p in signature.parameters.values() if p.default is not p.empty]
@@ -34,10 +42,16 @@ def _define(name: str, signature: inspect.Signature, body: str, scope: dict[str,
     return function
 
 
-def binder(name: str, signature: inspect.Signature, slow: Callable[[Any, dict[str, Any]], None]) -> Launch:
+def binder(name: str, signature: inspect.Signature, slow: Slow) -> Launch:
     """Binds the arguments by name, and takes the slow path."""
     table = ", ".join(f"{parameter!r}: {parameter}" for parameter in signature.parameters)
-    launch: Launch = _define(name, signature, f" return _fly_slow(_fly_grid, {{{table}}})", {"_fly_slow": slow})
+    body = f" return _fly_refuse(*_fly_unknown) if _fly_unknown else _fly_slow(_fly_grid, {{{table}}})"
+
+    def refuse(keyword: str, *others: str) -> None:
+        hint = f": {HINTS[keyword]}" if keyword in HINTS else ""
+        raise TypeError(f"{name}() got an unexpected keyword argument {keyword!r}{hint}")
+
+    launch: Launch = _define(name, signature, body, {"_fly_slow": slow, "_fly_refuse": refuse})
     return launch
 
 
@@ -46,48 +60,91 @@ def _first_equal(*addresses: int) -> tuple[int, ...]:
 
 
 class FastPath:
+    """A plan's key has two parts: the tensors' geometry, which is slow to read from Python, and the rest.
+
+    So the rest alone gives the plan that last served it, and one call into torch says whether that still fits.
+    """
+
     def __init__(
-        self, signature: inspect.Signature, kinds: Mapping[str, Kind], arguments: Mapping[str, Any], behind: Launch
+        self,
+        signature: inspect.Signature,
+        kinds: Mapping[str, Kind],
+        arguments: Mapping[str, Any],
+        behind: Launch,
+        replays: bool,
     ) -> None:
-        self.plans: dict[Hashable, Plan] = {}
-        scope = {"_fly_plans": self.plans, "_fly_behind": behind, "_fly_type": type, "_fly_len": len}
-        scope |= {"_fly_identity": identity, "_fly_first_equal": _first_equal}
-        tests, key, pointers, passed = ["True"], ["_fly_grid"], [], []
-        for name, kind in kinds.items():
-            scope[f"_fly_type_{name}"] = type(arguments[name])
+        self._plans: dict[Hashable, _Plan] = {}
+        self._latest: dict[Hashable, _Plan] = {}
+        scope = {"_fly_plans": self._plans, "_fly_latest": self._latest, "_fly_behind": behind}
+        scope |= {"_fly_type": type, "_fly_len": len, "_fly_identity": identity, "_fly_first_equal": _first_equal}
+        tests, rest, geometry, pointers, passed = ["not _fly_unknown"], ["_fly_grid"], [], [], []
+        self._tensors: list[str] = []
+        for name, value in arguments.items():
+            scope[f"_fly_type_{name}"], kind = type(value), kinds.get(name)
             tests.append(f"_fly_type({name}) is _fly_type_{name}")
-            if isinstance(kind, Constant):
-                key.append(name if type(arguments[name]) in _SIMPLE else f"_fly_identity({name})")
-            elif isinstance(kind, TensorKind):
+            if isinstance(value, torch.Tensor):
+                self._tensors.append(name)
                 pointers.append(f"_fly_at_{name}")
                 passed.append(pointers[-1])
-                key += [f"{name}.dtype", f"{name}.shape", f"{name}.stride()", f"{name}.get_device()"]
-                key.append(f"({pointers[-1]} := {name}.data_ptr()) and {pointers[-1]} & 15 | 16")
-            else:
+                geometry += [f"{name}.{part}" for part in ("dtype", "shape", "stride()", "device", "is_neg()")]
+                rest.append(f"({pointers[-1]} := {name}.data_ptr()) and {pointers[-1]} & 15 | 16")
+            elif isinstance(kind, ScalarKind):
                 passed.append(name)
                 if kind.passed_as.is_integer:
-                    key.append(f"not {name} & 15, -{1 << 31} <= {name} < {1 << 31} or ({name} >> 63,)")
+                    rest.append(f"not {name} & 15, -{1 << 31} <= {name} < {1 << 31} or ({name} >> 63,)")
+            elif value is not None:
+                rest.append(
+                    name if type(value) in _SIMPLE or isinstance(value, enum.Enum) else f"_fly_identity({name})"
+                )
+        listed, tensors = ", ".join(pointers), ", ".join(self._tensors)
         if len(pointers) > 1:
-            listed = ", ".join(pointers)
-            key.append(f"_fly_len({{{listed}}}) == {len(pointers)} or _fly_first_equal({listed})")
+            rest.append(f"_fly_len({{{listed}}}) == {len(pointers)} or _fly_first_equal({listed})")
         forwarded = ", ".join(
             f"{p.name}={p.name}" if p.kind is p.KEYWORD_ONLY else p.name for p in signature.parameters.values()
         )
+        # A replay passes the dispatcher by, so it needs the same dispatch keys too. A launch does not.
         body = f"""
  if {" and ".join(tests)}:
   try:
-   _fly_valid, _fly_launch = _fly_plans[{", ".join(key)}]
+   _fly_fits, _fly_valid, _fly_launch = _fly_latest[_fly_rest := ({", ".join(rest)},)]
+   if not _fly_fits({tensors}):
+    _fly_fits, _fly_valid, _fly_launch = _fly_latest[_fly_rest] = _fly_plans[_fly_rest, {", ".join(geometry)}]
+    {f"if not _fly_fits({tensors}): raise LookupError" * replays}
   except Exception:
    pass
   else:
    if _fly_valid():
-    return _fly_launch({", ".join(passed)})
- return _fly_behind(_fly_grid, {forwarded})"""
+    return _fly_launch({", ".join(passed + self._tensors * replays)})
+ return _fly_behind(_fly_grid, {forwarded}, **_fly_unknown)"""
         self.launch: Launch = _define(behind.__name__, signature, body, dict(scope))
-        self._key = eval(f"lambda _fly_grid, {', '.join(kinds)}: ({', '.join(key)},)", dict(scope))
+        key = f"(({', '.join(rest)},), {', '.join(geometry)})"
+        self._key = eval(f"lambda _fly_grid, {', '.join(arguments)}: {key}", dict(scope))
 
-    def remember(self, grid: Any, arguments: Mapping[str, Any], plan: Plan, limit: int = 4096) -> None:
-        if len(self.plans) >= limit:
-            self.plans.clear()
+    def key(self, grid: Any, arguments: Mapping[str, Any]) -> Any:
+        return self._key(grid, *arguments.values())
+
+    def remember(self, grid: Any, arguments: Mapping[str, Any], is_valid: Callable[[], bool], launch: Launch) -> None:
+        if len(self._plans) >= _MAX_PLANS:
+            self._plans.clear()
+            self._latest.clear()
         if isinstance(grid, int | tuple):
-            self.plans[self._key(grid, *arguments.values())] = plan
+            key, fits = self.key(grid, arguments), same_geometry([arguments[name] for name in self._tensors])
+            self._plans[key] = self._latest[key[0]] = fits, is_valid, launch
+
+
+class FastPaths:
+    """One for each combination of the arguments' classes, in a chain that ends in the slow path."""
+
+    def __init__(self, name: str, signature: inspect.Signature, slow: Slow, replays: bool = False) -> None:
+        self._signature, self._replays = signature, replays
+        self._paths: dict[Hashable, FastPath] = {}
+        self.launch = binder(name, signature, slow)
+
+    def path(self, arguments: Mapping[str, Any], kinds: Mapping[str, Kind] | None = None) -> FastPath:
+        """An argument that is neither a tensor nor, by its kind, a scalar is part of the key."""
+        if (key := tuple(map(type, arguments.values()))) not in self._paths:
+            with locks.compiling:
+                if key not in self._paths:
+                    self._paths[key] = FastPath(self._signature, kinds or {}, arguments, self.launch, self._replays)
+                    self.launch = self._paths[key].launch
+        return self._paths[key]

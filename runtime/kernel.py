@@ -9,9 +9,10 @@ import inspect
 import types
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, overload
+from typing import Any, NamedTuple, cast, overload
 
 import torch
+from torch.compiler import is_dynamo_compiling
 
 from flydsl.errors import CompileError
 from flydsl.ir import Options
@@ -22,7 +23,8 @@ from flydsl.runtime.compiled import CompiledKernel
 from flydsl.runtime.contract import Contract
 from flydsl.runtime.dependencies import Dependencies
 from flydsl.runtime.devices import Cpu, Gpu, Loaded, open_device
-from flydsl.runtime.fast_launch import FastPath, Launch, binder
+from flydsl.runtime.fast_launch import FastPaths, Launch, binder
+from flydsl.runtime.torch_hooks import between_graphs
 from flydsl.tracing import builder
 from flydsl.tracing.rewrite import Source
 from flydsl.tracing.trace import Kind, trace
@@ -61,29 +63,30 @@ class Kernel:
         self._roles = {name: checks.role_of(parameter) for name, parameter in self._signature.parameters.items()}
         self._specialisations: dict[Hashable, Specialisation] = {}
         self._ready: dict[Hashable, _Ready] = {}
-        self._fast_paths: dict[Hashable, FastPath] = {}
         self._variants: dict[Options, Kernel] = {options: self}
         self._asked: dict[Hashable, Kernel] = {}  # the same, by the arguments of `options`, which is called often
-        self._launch: Launch = binder(self._name, self._signature, self._launch_slowly)
+        self._paths = FastPaths(self._name, self._signature, self._launch_slowly)
 
     def options(self, **changes: Any) -> Kernel:
         """The same kernel with other values for `fly.kernel`'s options."""
+        if is_dynamo_compiling():
+            return cast(Kernel, between_graphs(self.options, **changes))
         if found := self._asked.get(key := (*changes.items(), *map(type, changes.values()))):
             return found
-        if unknown := changes.keys() - {option.name for option in dataclasses.fields(Options)}:
-            raise TypeError(
-                f"a kernel has no option {unknown.pop()!r}: it has threads, blocks_per_sm, max_registers and "
-                "dependent_launch"
-            )
+        _check_names(changes)
         options = dataclasses.replace(self._options, **changes)
         if options not in self._variants:
             self._variants[options] = Kernel(self._source, options)
         return self._asked.setdefault(key, self._variants[options])
 
     def __getitem__(self, grid: Any) -> Launch:
-        if notes := rehearsal.current.get():
-            return lambda *args, **kwargs: notes.launches.append((self, args, kwargs))
-        return types.MethodType(self._launch, () if grid is None else grid)
+        if is_dynamo_compiling():
+            return lambda *args, **kwargs: between_graphs(lambda: self[grid](*args, **kwargs))
+        if not (notes := rehearsal.current.get()):
+            return types.MethodType(self._paths.launch, () if grid is None else grid)
+        if notes.run:
+            return functools.partial(binder(self._name, self._signature, functools.partial(notes.run, self)), grid)
+        return lambda *args, **kwargs: notes.launches.append((self, args, kwargs))
 
     def __call__(self, *args: Any, **kwargs: Any) -> None:
         if builder.is_tracing():
@@ -94,6 +97,10 @@ class Kernel:
         return f"<kernel {self._name}>"
 
     def _launch_slowly(self, grid: Any, arguments: dict[str, Any]) -> None:
+        self._launch(grid, arguments)
+
+    def _launch(self, grid: Any, arguments: dict[str, Any]) -> tuple[_Ready, Launch] | None:
+        """Returns what it launched, if anything."""
         if builder.is_tracing():
             self()
         kinds = checks.classify(self._roles, arguments)
@@ -102,13 +109,13 @@ class Kernel:
         target = device.target()
         sizes = checks.check_grid(grid, target, self._options.threads)
         if 0 in sizes:
-            return
+            return None
         try:
             if rehearsal.recorder:
                 with locks.compiling:
                     rehearsal.recorder(self, kinds, target)
                 if where.type == "meta":
-                    return
+                    return None
             ready = self._prepare(kinds, target.without(settings.disabled()), device, where)
         except CompileError as error:
             raise error.with_traceback(None) from None
@@ -117,10 +124,11 @@ class Kernel:
         with messages.logged(self._name, ready.contract.messages, where) as log:
             arguments = {**arguments, **log}
             launch = ready.loaded.bind(sizes, slots, arguments)
-            if not log and not rehearsal.recorder:
+            if not log and not rehearsal.recorder and not rehearsal.current.get():
                 valid = device.while_valid(ready.dependencies.unchanged)
-                self._fast_path(kinds, arguments).remember(grid, arguments, (valid, launch))
+                self._paths.path(arguments, kinds).remember(grid, arguments, valid, launch)
             launch(*(checks.slot_value(slot, arguments) for slot in slots if slot.part in ("pointer", "value")))
+        return ready, launch
 
     def _prepare(self, kinds: Mapping[str, Kind], target: Target, device: Cpu | Gpu, where: torch.device) -> _Ready:
         key = where, target.identity, *kinds.values()
@@ -155,15 +163,6 @@ class Kernel:
             self._specialisations = {key: each for key, each in self._specialisations.items() if each is not found}
             raise
 
-    def _fast_path(self, kinds: Mapping[str, Kind], arguments: Mapping[str, Any]) -> FastPath:
-        key = tuple(map(type, arguments.values()))
-        if key not in self._fast_paths:
-            with locks.compiling:
-                if key not in self._fast_paths:
-                    self._fast_paths[key] = FastPath(self._signature, kinds, arguments, self._launch)
-                    self._launch = self._fast_paths[key].launch
-        return self._fast_paths[key]
-
     def _specialise(self, kinds: Mapping[str, Kind], target: Target) -> Specialisation:
         target = target.without(settings.disabled())
         key = target.identity, *kinds.values()
@@ -190,6 +189,14 @@ class Kernel:
         changes = [[name for name, kind in kinds.items() if kind != other[name]] for other in earlier]
         fewest = min(changes, key=len, default=[])
         return f"a new specialisation of {', '.join(fewest)}" if earlier else "it was not in the cache"
+
+
+def _check_names(options: Mapping[str, Any]) -> None:
+    if unknown := options.keys() - {option.name for option in dataclasses.fields(Options)}:
+        hint = checks.HINTS.get(
+            name := min(unknown), "it has threads, blocks_per_sm, max_registers and dependent_launch"
+        )
+        raise TypeError(f"a kernel has no option {name!r}: {hint}")
 
 
 def _check_options(options: Options) -> None:
@@ -224,6 +231,7 @@ def kernel(
     blocks_per_sm: int | None = None,
     max_registers: int | None = None,
     dependent_launch: bool = False,
+    **unknown: Any,
 ) -> Any:
     """Makes a function a kernel.
 
@@ -231,6 +239,7 @@ def kernel(
     blocks fit on a multiprocessor, and `max_registers` limits them outright. With `dependent_launch`, the kernel may
     start before the previous one has ended, and waits for it at its first access to a tensor.
     """
+    _check_names(unknown)
     options = Options(threads, blocks_per_sm, dependent_launch, max_registers)
     return (
         (lambda function: Kernel(Source(function), options)) if function is None else Kernel(Source(function), options)

@@ -9,9 +9,9 @@ from __future__ import annotations
 import functools
 import os
 import threading
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
-T = TypeVar("T")
+__all__ = ["compiled_once", "compiling", "tuning"]
 
 compiling = threading.RLock()
 tuning = threading.RLock()  # two searches at once would spoil each other's times, and each other's graph captures
@@ -26,9 +26,13 @@ def _after_fork_in_child() -> None:
 os.register_at_fork(before=compiling.acquire, after_in_parent=compiling.release, after_in_child=_after_fork_in_child)
 
 
-class compiled_once(functools.cached_property[T]):
-    """A cached property that is computed under `compiling`."""
+if TYPE_CHECKING:
+    from functools import cached_property as compiled_once
+else:
 
-    def __get__(self, instance: Any, owner: Any = None) -> Any:
-        with compiling:
-            return super().__get__(instance, owner)
+    class compiled_once(functools.cached_property):
+        """A cached property that is computed under `compiling`."""
+
+        def __get__(self, instance: Any, owner: Any = None) -> Any:
+            with compiling:
+                return super().__get__(instance, owner)

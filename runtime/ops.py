@@ -6,22 +6,31 @@ import functools
 import inspect
 import re
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Protocol, cast
 
 import torch
 from torch._subclasses.fake_tensor import is_fake
 
 from flydsl import dtypes
-from flydsl.runtime import rehearsal
+from flydsl.runtime import gradients, rehearsal
 from flydsl.signature import NO_DEFAULT, Parameter, Signature, describe, evaluate, parse_signature
 
-SIGNATURES: dict[str, Signature] = {}  # of every op, by its name
+DEFINITIONS: dict[str, Definition] = {}  # of every op, by its name
 
-_libraries: dict[str, torch.library.Library] = {}  # an op lasts as long as its library
+_libraries: dict[str, list[Any]] = {}  # an op lasts as long as its library, and its gradient as long as the second
 _Output = tuple[list[Any], torch.dtype]
 
 
-def op(name: str, signature: str) -> Callable[[Callable[..., None]], Callable[..., Any]]:
+class Op(Protocol):
+    def __call__(self, *args: Any, **kwargs: Any) -> Any: ...
+
+    def register_autograd(
+        self, backward: Callable[..., Any], *, setup_context: Callable[..., None] | None = None
+    ) -> None:
+        """As `torch.library.register_autograd`. Without it, a backward pass through the op raises."""
+
+
+def op(name: str, signature: str) -> Callable[[Callable[..., None]], Op]:
     """Registers a function that launches kernels as the torch op `namespace::name`.
 
     The function takes the signature's inputs and then its outputs, already allocated, and fills the outputs. What
@@ -30,10 +39,10 @@ def op(name: str, signature: str) -> Callable[[Callable[..., None]], Callable[..
     if not re.fullmatch(r"[A-Za-z_]\w*::[A-Za-z_]\w*", name, re.ASCII):
         raise ValueError(f"an op's name must look like 'namespace::name', got {name!r}")
     parsed = parse_signature(signature)
-    return lambda function: _register(_Op(name, parsed, function))
+    return lambda function: _register(Definition(name, parsed, function))
 
 
-class _Op:
+class Definition:
     def __init__(self, name: str, signature: Signature, function: Callable[..., None]) -> None:
         self.name, self.function, self.inputs, self.outputs = name, function, signature.inputs, signature.outputs
         expected = [parameter.name for parameter in (*self.inputs, *self.outputs)]
@@ -140,16 +149,24 @@ def _returned(outputs: list[torch.Tensor]) -> Any:
     return outputs[0] if len(outputs) == 1 else tuple(outputs) or None
 
 
-def _register(definition: _Op) -> Callable[..., Any]:
+def _new_library(namespace: str) -> Any:
+    return torch.library.Library(namespace, "FRAGMENT")  # type: ignore[no-untyped-call]
+
+
+def _register(definition: Definition) -> Op:
     namespace, name = definition.name.split("::")
-    if definition.name in _libraries:  # defined again, as when a notebook's cell is run twice
-        _libraries[definition.name]._destroy()  # type: ignore[no-untyped-call]
-    library = _libraries[definition.name] = torch.library.Library(namespace, "FRAGMENT")  # type: ignore[no-untyped-call]
-    library.define(name + definition.schema(), tags=(torch.Tag.pt2_compliant_tag,))  # type: ignore[no-untyped-call]
-    library.impl(name, definition.run, "CompositeExplicitAutograd")  # type: ignore[no-untyped-call]
+    for old in reversed(_libraries.get(definition.name, [])):  # defined again, as when a notebook's cell is run twice
+        old._destroy()
+    libraries = _libraries[definition.name] = [_new_library(namespace), _new_library(namespace)]
+    library = libraries[0]
+    library.define(name + definition.schema(), tags=(torch.Tag.pt2_compliant_tag,))
+    library.impl(name, definition.run, "CompositeExplicitAutograd")
     torch.library.register_fake(definition.name, definition.fake, lib=library)
-    SIGNATURES[definition.name] = Signature(definition.inputs, definition.outputs)
+    DEFINITIONS[definition.name] = definition
     overload = getattr(getattr(torch.ops, namespace), name).default
+    libraries[1].impl(
+        name, gradients.refusing(overload, definition.name, definition.mutated), "Autograd", with_keyset=True
+    )
     public = inspect.Signature(
         [
             inspect.Parameter(
@@ -165,13 +182,23 @@ def _register(definition: _Op) -> Callable[..., Any]:
         if torch.compiler.is_compiling():
             return overload(*args, **kwargs)
         try:
-            return overload(*args, **kwargs)
+            if torch.is_grad_enabled() and torch._C._any_requires_grad(*args, **kwargs):
+                return overload(*args, **kwargs)
+            with torch._C._AutoDispatchBelowAutograd():  # which has a kernel in Python, and nothing to do
+                return overload(*args, **kwargs)
         except RuntimeError:
             # The dispatcher refuses an argument of the wrong kind in its own terms.
             definition.check_kinds(public.bind(*args, **kwargs).arguments)
             raise
 
+    def register_autograd(backward: Callable[..., Any], *, setup_context: Callable[..., None] | None = None) -> None:
+        if definition.mutated:
+            raise TypeError(f"{definition.name} writes to an input, and torch takes no formula for such an op")
+        libraries[1]._destroy()
+        libraries[1] = _new_library(namespace)
+        torch.library.register_autograd(definition.name, backward, setup_context=setup_context, lib=libraries[1])
+
     functools.update_wrapper(call, definition.function)
     del call.__wrapped__  # type: ignore[attr-defined]
-    call.__signature__ = public  # type: ignore[attr-defined]
-    return call
+    vars(call).update(__signature__=public, register_autograd=register_autograd)
+    return cast(Op, call)

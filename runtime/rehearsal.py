@@ -13,6 +13,9 @@ from typing import Any
 class Notes:
     launches: list[tuple[Any, tuple[Any, ...], dict[str, Any]]] = field(default_factory=list)  # kernels and arguments
     decisions: list[Any] = field(default_factory=list)
+    # For `replay`, whose launches do run: what takes each one's kernel, grid and arguments; and why it must not repeat.
+    run: Callable[..., None] | None = None
+    unrepeatable: str | None = None
 
 
 current: ContextVar[Notes | None] = ContextVar("rehearsal", default=None)
@@ -30,9 +33,15 @@ def rehearse() -> Iterator[Notes]:
         current.reset(token)
 
 
+def forbid_replay(reason: str) -> None:
+    if notes := current.get():
+        notes.unrepeatable = reason
+
+
 @contextlib.contextmanager
 def always_run() -> Iterator[None]:
     """Launches inside it run even under `fly.explain`. It is for results that outlive the call."""
+    forbid_replay("it has results that outlive the call")
     token = current.set(None)
     try:
         yield

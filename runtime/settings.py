@@ -8,7 +8,7 @@ import logging
 import os
 import sys
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from flydsl.lowering.target import Target, target_named, targets
@@ -89,9 +89,14 @@ def overridden(**variables: str) -> Iterator[None]:
             os.environ.update({} if value is None else {name: value})
 
 
-def dispatch_state() -> tuple[str | None, ...]:
-    """Changes whenever the environment might give a call other variants."""
-    return tuple(map(os.environ.get, ("FLYDSL_DISABLE", "FLYDSL_TABLES", "FLYDSL_TARGET")))
+def reader(names: Sequence[str]) -> Callable[[], object]:
+    """What it returns changes whenever one of the variables does. `os.environ.get` takes a microsecond for each."""
+    encoded, get = [*map(os.fsencode, names)], os.environ._data.get  # type: ignore[attr-defined]
+    return lambda: (*map(get, encoded),)
+
+
+DISPATCH_VARIABLES = "FLYDSL_DISABLE", "FLYDSL_TABLES", "FLYDSL_TARGET"  # which might give a call other variants
+dispatch_state = reader(DISPATCH_VARIABLES)
 
 
 def log_detail(message: str) -> None:

@@ -24,6 +24,8 @@ class Seen(ctypes.Structure):
         ("size", ctypes.c_size_t),
         ("parameters", ctypes.c_ubyte * 256),
         ("symbol", ctypes.c_char * 64),
+        ("listing", ctypes.POINTER(ctypes.c_void_p)),
+        ("encodings", ctypes.c_size_t),
         ("launches", ctypes.c_size_t),
     )
 

@@ -1,6 +1,7 @@
 """The ctypes bindings, against mock libraries that are compiled with the vendors' own headers."""
 
 import contextlib
+import ctypes
 import os
 import re
 import struct
@@ -8,7 +9,7 @@ import types
 
 import pytest
 import torch
-from mock_gpu import STREAMS, build_cuda, build_mock, use_cuda
+from mock_gpu import STREAMS, build_cuda, build_mock, stand_in_for_the_cpu, use_cuda
 
 import flydsl as fly
 from flydsl.runtime.arguments import slot_value
@@ -111,3 +112,21 @@ def test_a_gpu_with_less_shared_memory_than_its_target(mock_cuda):
 
     with pytest.raises(fly.CompileError, match="needs 120,000 bytes of shared memory, and this sm_89 GPU has 101,376"):
         Gpu(cuda.CudaDriver(2)).load(fly.compile(large, torch.zeros(1), target="sm_80"))
+
+
+def test_layers_that_share_a_plan_each_encode_their_tensor_maps_once(tmp_path, monkeypatch):
+    @fly.kernel
+    def product(a, b, out):
+        rows, total = fly.arange(64)[:, None], fly.zeros((64, 64))
+        for start in fly.range(0, a.shape[1], 64, stages=2):
+            total = fly.dot(a[rows, start + fly.arange(64)], b[rows, start + fly.arange(64)].T, total)
+        out[:64, :64] = total
+
+    seen = stand_in_for_the_cpu(build_cuda(tmp_path)[0], monkeypatch)
+    (a, *layers), out = torch.zeros(4, 64, 256).half(), torch.zeros(64, 64)
+    slots = len(fly.compile(product, a, layers[0], out)._program.slots)
+    for b in layers * 3:
+        product[1](a, b, out)
+        first_words = [ctypes.c_uint64.from_address(seen.listing[n]).value for n in (1, slots, slots + 1)]
+        assert first_words[0] == b.data_ptr() and set(first_words[1:]) == {a.data_ptr(), b.data_ptr()}
+    assert seen.encodings == 4

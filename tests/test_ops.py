@@ -110,3 +110,52 @@ def test_an_op_can_be_defined_again():
         fill = fly.kernel(lambda y, value: fly.store(y, 0, value))
         op = fly.op("tests::again", "(x: any[]) -> (y: f32[1])")(lambda x, y: fill[1](y, value))  # noqa: B023
         assert op(torch.tensor(0)).item() == value
+
+
+def doubling(name):
+    double = fly.kernel(lambda x, out: fly.store(out, fly.arange(8), 2 * x[fly.arange(8)]))
+    return double, fly.op(name, "(x: f32[N]) -> (out: f32[N])")(lambda x, out: double[1](x, out))
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, lambda f: torch.compile(f, backend="aot_eager", fullgraph=True)])
+def test_a_backward_pass_raises_at_an_op_with_no_formula(wrap):
+    double, twice = doubling("tests::twice")
+    into = fly.op("tests::into", "(x: f32[N], mut out: f32[N]) -> ()")(lambda x, out: double[1](x, out))
+
+    def written(x):
+        into(x, out := torch.empty(8))
+        return out + x
+
+    x = torch.ones(8, requires_grad=True)
+    for function, name in ((lambda x: twice(x) + x, "twice"), (written, "into")):
+        result = wrap(function)(x)
+        assert result.tolist() == [3] * 8
+        with pytest.raises(NotImplementedError, match=f"tests::{name} has no gradient"):
+            result.sum().backward()
+    with torch.no_grad():
+        assert not twice(x).requires_grad
+    with pytest.raises(TypeError, match="writes to an input"):
+        into.register_autograd(None)
+
+
+def test_an_op_takes_a_formula_for_its_gradient():
+    x = torch.ones(8, requires_grad=True)
+    for _ in range(2):
+        _, twice = doubling("tests::with_formula")
+        twice.register_autograd(lambda ctx, gradient: gradient)
+        twice.register_autograd(lambda ctx, gradient, twice=twice: twice(gradient))
+        assert torch.autograd.grad((twice(x) + x).sum(), x)[0].tolist() == [3] * 8
+
+
+def test_a_bare_launch_breaks_a_compiled_graph_cleanly():
+    double, _ = doubling("tests::unused")
+
+    def function(x):
+        double.options(threads=64)[1](x + 1, out := torch.empty(8))
+        double[1](out, out)
+        return out + 1
+
+    compiled = torch.compile(function, backend="aot_eager")
+    assert [compiled(torch.full((8,), value))[0].item() for value in (1.0, 2.0, 3.0)] == [9, 13, 17]
+    with pytest.raises(torch._dynamo.exc.Unsupported, match=r"wrap its launch in @fly\.op"):
+        torch.compile(lambda x: double[1](x, x), backend="aot_eager", fullgraph=True)(torch.ones(8))

@@ -20,7 +20,7 @@ from flydsl.cli.options import import_named
 from flydsl.cli.recipes import MODELS, RECIPES, Step, empty
 from flydsl.errors import CompileError, ToolchainError
 from flydsl.runtime.bundles.building import Recorder
-from flydsl.runtime.ops import SIGNATURES
+from flydsl.runtime.ops import DEFINITIONS
 from flydsl.runtime.tuning.dispatch import OPERATORS, Tuned
 from flydsl.signature import NO_DEFAULT, Parameter, evaluate
 
@@ -41,13 +41,13 @@ def resolve(subject: str) -> Callable[[], Step]:
     if name in RECIPES:
         _check_fields(name, RECIPES[name], fields)
         return functools.partial(RECIPES[name], **fields)
-    if name in SIGNATURES and (name not in OPERATORS or "tokens" in fields.values()):
+    if name in DEFINITIONS and (name not in OPERATORS or "tokens" in fields.values()):
         return lambda: functools.partial(_call_op, name, fields)
     if name in OPERATORS:
         return lambda: functools.partial(_call_example, OPERATORS[name], fields)
     module, _, function = name.rpartition(":")
     if not module or module.endswith(":"):
-        own = [each for each in {**SIGNATURES, **OPERATORS} if not each.startswith("flydsl::")]
+        own = [each for each in {**DEFINITIONS, **OPERATORS} if not each.startswith("flydsl::")]
         raise ValueError(
             f"there is nothing called {name!r} to build: there are {', '.join([*MODELS, *RECIPES, *own])}, "
             "FILE.py and FILE.py:FUNCTION, and --import loads your ops"
@@ -125,7 +125,7 @@ def _call_example(operator: Tuned, fields: Mapping[str, Any], tokens: int) -> No
 def _call_op(name: str, fields: Mapping[str, Any], tokens: int) -> None:
     """The fields are sizes, scalars, and the types of tensors. An optional tensor is passed if its type is given."""
     known = {field: tokens if value == "tokens" else value for field, value in fields.items()}
-    inputs = {parameter.name: parameter for parameter in SIGNATURES[name].inputs}
+    inputs = {parameter.name: parameter for parameter in DEFINITIONS[name].inputs}
     sizes = {size for parameter in inputs.values() for size in parameter.shape if isinstance(size, str)}
     if unknown := known.keys() - inputs.keys() - sizes:
         raise ValueError(f"{name} has no size or input {min(unknown)}")

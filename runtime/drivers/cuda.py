@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import functools
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from ctypes import byref, c_char_p, c_int, c_size_t, c_uint, c_uint64, c_void_p
 from typing import Any
@@ -25,6 +27,7 @@ _END_OF_EXTRA = 0
 _NOT_CURRENT = 201  # CUDA_ERROR_INVALID_CONTEXT
 _WRONG_CONTEXT = (_NOT_CURRENT, 400)  # and CUDA_ERROR_INVALID_HANDLE
 _MAP_BYTES = 128  # of a CUtensorMap
+_KEPT_MAPS = 256  # for each plan
 _BYTES, _NO_INTERLEAVE, _PROMOTE_TO_128_BYTES, _ZERO_FILL = 0, 0, 2, 0  # its data type and modes
 
 
@@ -51,7 +54,7 @@ class CudaDriver:
             self._cuda = ctypes.CDLL(LIBRARY)
         except OSError as error:
             raise ToolchainError(f"cannot load NVIDIA's driver: {error}") from None
-        self._index, self._device, self._context = index, c_int(), c_void_p()
+        self.index, self._device, self._context = index, c_int(), c_void_p()
         self._call("cuInit", 0)
         self._call("cuDeviceGet", byref(self._device), index)
         self._call("cuDevicePrimaryCtxRetain", byref(self._context), self._device)
@@ -115,28 +118,28 @@ class CudaDriver:
     def launcher(
         self, function: Any, program: ThreadProgram, grid: tuple[int, int, int], parameters: ParameterBlock
     ) -> Callable[..., None]:
-        index, pack, launch_kernel = self._index, parameters.changing.pack_into, self._cuda.cuLaunchKernelEx
+        index, pack, launch_kernel = self.index, parameters.changing.pack_into, self._cuda.cuLaunchKernelEx
         current_device, current_stream = interface.torch_hooks()
         overlap = ctypes.pointer(_Attribute(_PROGRAMMATIC_STREAM_SERIALIZATION, 0, (1,)))
+        function = c_void_p.from_param(function.value)  # or ctypes converts it on every call
         idle: list[tuple[Any, ...]] = []  # a launch has its structures to itself, as other threads may be launching
+        maps = _TensorMaps(self, program.tensor_maps, parameters) if program.tensor_maps else None
 
         def new_frame() -> tuple[Any, ...]:
             block = (program.threads, 1, 1)
             config = _Config(grid, block, program.shared_bytes, None, overlap, program.dependent_launch)
             data, extra = parameters.allocate(_END_OF_EXTRA)
-            if not program.tensor_maps:
-                return config, byref(config), data, None, None, extra
-            maps = _TensorMaps(self, program.tensor_maps, parameters, data)
-            return config, byref(config), data, maps, maps.listing, None
+            if maps:
+                return config, byref(config), data, maps.listings(data), None
+            return config, byref(config), data, None, byref(extra)
 
         def launch(*values: Any) -> None:
             try:
-                config, reference, data, maps, listing, extra = frame = idle.pop()
+                config, reference, data, listings, extra = frame = idle.pop()
             except IndexError:
-                config, reference, data, maps, listing, extra = frame = new_frame()
+                config, reference, data, listings, extra = frame = new_frame()
             pack(data, 0, *values)
-            if maps:
-                maps.point_at(values)
+            listing = listings and listings(values)
             config.stream = current_stream(index)
             status = launch_kernel(reference, function, listing, extra) if current_device() == index else _NOT_CURRENT
             if status in _WRONG_CONTEXT:  # another GPU is current, or this thread has yet to use one
@@ -150,27 +153,35 @@ class CudaDriver:
 
 
 class _TensorMaps:
-    """One launch's tensor maps. Only the driver knows where it aligns them, so it gets a list of the parameters."""
+    """A plan's tensor maps. Only the driver knows where it aligns them, so it gets a list of the parameters."""
 
-    def __init__(self, driver: CudaDriver, maps: Sequence[TensorMap], parameters: ParameterBlock, data: Any) -> None:
+    def __init__(self, driver: CudaDriver, maps: Sequence[TensorMap], parameters: ParameterBlock) -> None:
         self._driver, self._maps, self._geometry = driver, maps, [each.geometry(parameters.values) for each in maps]
-        self._storage = ctypes.create_string_buffer(_MAP_BYTES * (len(maps) + 1))
-        first = -(-ctypes.addressof(self._storage) // _MAP_BYTES) * _MAP_BYTES
-        self._places = [first + _MAP_BYTES * index for index in range(len(maps))]
-        self._addresses: list[int | None] = [None] * len(maps)
-        listed = [*(ctypes.addressof(data) + offset for offset in parameters.offsets), *self._places]
-        self.listing = (c_void_p * len(listed))(*listed)
+        self._offsets = parameters.offsets
+        self._addresses = operator.itemgetter(*(each.slot for each in maps), maps[0].slot)  # always a tuple
 
-    def point_at(self, values: Sequence[Any]) -> None:
-        for index, each in enumerate(self._maps):
-            if values[each.slot] != self._addresses[index]:
-                self._encode(index, (values[each.slot] or 16) + each.offset)  # an empty tensor has no address
-                self._addresses[index] = values[each.slot]
+    def listings(self, data: Any) -> Callable[[Sequence[Any]], Any]:
+        """From a launch's values to its list. A model's layers share a plan, and each comes round with its weights."""
+        others, addresses = [ctypes.addressof(data) + offset for offset in self._offsets], self._addresses
+        encode = functools.lru_cache(_KEPT_MAPS)(self._encode)
 
-    def _encode(self, index: int, address: int) -> None:
+        @functools.lru_cache(_KEPT_MAPS)
+        def listing(starts: tuple[int, ...]) -> Any:
+            encoded = [encode(index, starts[index]) for index in range(len(self._maps))]
+            listed: Any = (c_void_p * (len(others) + len(encoded)))(*others, *map(ctypes.addressof, encoded))
+            listed.referents = encoded
+            return byref(listed)
+
+        return lambda values: listing(addresses(values))
+
+    def _encode(self, index: int, start: int) -> Any:
+        storage = ctypes.create_string_buffer(2 * _MAP_BYTES)
+        encoded = (ctypes.c_char * _MAP_BYTES).from_buffer(storage, -ctypes.addressof(storage) % _MAP_BYTES)
+        address = (start or 16) + self._maps[index].offset  # an empty tensor has no address
         (sizes, strides), box = self._geometry[index], self._maps[index].box
         wide, narrow = c_uint64 * len(box), c_uint * len(box)
         axes = len(box), c_void_p(address), wide(*sizes), wide(*strides), narrow(*box), narrow(*[1] * len(box))
         modes = _NO_INTERLEAVE, (self._maps[index].swizzle // 16).bit_length() - 1, _PROMOTE_TO_128_BYTES, _ZERO_FILL
         with self._driver._current():
-            self._driver._call("cuTensorMapEncodeTiled", c_void_p(self._places[index]), _BYTES, *axes, *modes)
+            self._driver._call("cuTensorMapEncodeTiled", encoded, _BYTES, *axes, *modes)
+        return encoded

@@ -30,7 +30,7 @@ class HipDriver:
     package = "flydsl.lowering.amd"
 
     def __init__(self, index: int) -> None:
-        self._index = index
+        self.index = index
         self.architecture = str(torch.cuda.get_device_properties(index).gcnArchName).partition(":")[0]
         self.generation = 0  # no code is portable between AMD's generations
         self.shared_bytes = next((t.shared_bytes for t in TARGETS if t.name == self.architecture), 0)
@@ -56,7 +56,7 @@ class HipDriver:
     def load(self, binary: bytes, program: ThreadProgram) -> Any:
         module, function = c_void_p(), c_void_p()
         self._binaries.append(binary)
-        with torch.cuda.device(self._index):
+        with torch.cuda.device(self.index):
             self._check("hipModuleLoadData", self._hip.hipModuleLoadData(byref(module), binary))
             self._check(
                 "hipModuleGetFunction", self._hip.hipModuleGetFunction(byref(function), module, program.symbol.encode())
@@ -66,7 +66,7 @@ class HipDriver:
     def launcher(
         self, function: Any, program: ThreadProgram, grid: tuple[int, int, int], parameters: ParameterBlock
     ) -> Callable[..., None]:
-        index, pack, launch_kernel = self._index, parameters.changing.pack_into, self._hip.hipModuleLaunchKernel
+        index, pack, launch_kernel = self.index, parameters.changing.pack_into, self._hip.hipModuleLaunchKernel
         current_device, current_stream = interface.torch_hooks()
         geometry = (*grid, program.threads, 1, 1, program.shared_bytes)
         idle: list[tuple[Any, Any]] = []

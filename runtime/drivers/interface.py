@@ -40,6 +40,7 @@ class Driver(Protocol):
     """One GPU. Nothing here synchronises, so all of it may happen while a graph is being captured."""
 
     package: str  # of the targets that it runs
+    index: int  # as torch counts
     architecture: str
     generation: int
     shared_bytes: int

@@ -17,6 +17,7 @@ from torch.utils._pytree import tree_leaves
 
 from flydsl.runtime import locks, rehearsal, settings
 from flydsl.runtime.devices import open_device
+from flydsl.runtime.torch_hooks import between_graphs
 from flydsl.runtime.tuning import catalogue
 from flydsl.runtime.tuning.tables import Row
 from flydsl.runtime.tuning.variants import Admission, Call, Key, Names, Shape, Variant, check_name, shape_of, spell
@@ -73,6 +74,9 @@ class Tuned:
         return f"<tuned {self.name}>"
 
     def __call__(self, *args: Any, **kwargs: Any) -> None:
+        if torch.compiler.is_dynamo_compiling():
+            between_graphs(self, *args, **kwargs)
+            return
         pinned = tuple((stage, _pin(kwargs.pop(stage))) for stage in self.stages if stage in kwargs)
         fields, device = self.key(*args, **kwargs), _device_of(self.name, args, kwargs)
         memo = *fields.items(), device, pinned, settings.dispatch_state(), catalogue.generation
@@ -102,6 +106,8 @@ class Tuned:
         decision = self.decide(device, key, pinned)
         if notes:
             notes.decisions.append(decision)
+        if wants_tuning:
+            rehearsal.forbid_replay(f"{self.name} has yet to tune")
         return self.values(decision.variants), not wants_tuning
 
     def values(self, names: Names) -> dict[str, Any]:

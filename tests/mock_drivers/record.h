@@ -7,7 +7,8 @@ struct {
   void *stream, *context;
   size_t size;
   char parameters[256], symbol[64];
-  size_t launches;
+  void **listing;
+  size_t encodings, launches;
 } seen;
 
 static int note_parameters(void **extra, void *pointer_key, void *size_key, void *end) {

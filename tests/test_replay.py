@@ -1,0 +1,134 @@
+"""`fly.replayed`. The mock driver runs nothing, so these compare what it is given."""
+
+import logging
+import struct
+import types
+import weakref
+
+import pytest
+import torch
+from mock_gpu import build_cuda, stand_in_for_the_cpu
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import flydsl as fly
+from flydsl.runtime.drivers import interface
+
+
+@pytest.fixture(scope="module")
+def library(tmp_path_factory):
+    return build_cuda(tmp_path_factory.mktemp("mock"))[0]
+
+
+@pytest.fixture
+def seen(library, monkeypatch):
+    return stand_in_for_the_cpu(library, monkeypatch)
+
+
+def define(also=lambda x, out: out):
+    settings, runs = types.SimpleNamespace(offset=1), []
+
+    @fly.kernel
+    def scale(x, out, factor: float):
+        out[fly.arange(8)] = x[fly.arange(8)] * factor + settings.offset
+
+    @fly.op("tests::replayed", "(x: f32[N], mut count: f32[N], factor: float) -> (out: f32[2, N])")
+    def op(x, count, factor, out):
+        scale[1](x, between := x.new_empty(len(x)), 1.0)
+        scale[1](between, count, 1.0)
+        scale[2](x.view(-1), out[1], factor)
+
+    @fly.replayed(environment=["TESTS_MODE"])
+    def run(x, count, *, factor=2.0):
+        runs.append(None)
+        return also(x, op(x, count, factor)), count
+
+    return run, runs, settings
+
+
+def last_launch(seen):
+    return struct.unpack_from("PPf", bytes(seen.parameters))
+
+
+def test_a_warm_call_repeats_the_launches_on_its_own_tensors(seen):
+    (run, runs, _), kept = define(), []
+    for _ in range(5):
+        x, count, before = torch.zeros(8), torch.zeros(8), seen.launches
+        out, same = run(x, count)
+        assert last_launch(seen) == (x.data_ptr(), out[1].data_ptr(), 2.0) and seen.launches == before + 3
+        assert same is count and count._version == 1 and (out.shape, out.dtype) == ((2, 8), torch.float32)
+        kept += [out, weakref.ref(x)]
+    assert len(runs) == 2 and len({out.data_ptr() for out in kept[::2]}) == 5
+    assert [reference() for reference in kept[1:-1:2]] == [None] * 4
+
+
+class Listing(TorchDispatchMode):
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        return function(*args, **kwargs or {})
+
+
+def test_whatever_could_change_the_launches_runs_the_host_code_again(seen, monkeypatch):
+    (run, runs, settings), x, count = define(), torch.zeros(8), torch.zeros(8)
+
+    def runs_again(*arguments, **keywords):
+        before = len(runs)
+        run(*arguments, **keywords)
+        return len(runs) > before
+
+    assert [runs_again(x, count) for _ in range(3)] == [True, True, False]
+    for other in (torch.zeros(9)[1:], torch.zeros(16)[::2], count, count[:], torch.zeros(8, requires_grad=True)):
+        assert runs_again(other, count.detach() if other.requires_grad else count) and not runs_again(x, count)
+    assert runs_again(x, count, factor=3.0) and last_launch(seen)[2] == 3.0
+    for mode in (Listing(), torch.device("cpu"), torch.autograd.profiler.profile()):
+        with mode:
+            assert all(runs_again(x, count) for _ in range(3))
+    with pytest.raises(ValueError, match="count must have shape"):
+        run(torch.zeros(4), count)
+    before = seen.launches
+    assert fly.explain(run, x, count) == [] and seen.launches == before
+    monkeypatch.setenv("TESTS_MODE", "1")
+    assert [runs_again(x, count) for _ in range(3)] == [True, True, False]
+    settings.offset = 2
+    assert [runs_again(x, count) for _ in range(2)] == [True, False]
+
+
+def test_nothing_is_replayed_while_another_gpu_is_current(seen, monkeypatch):
+    current = [1]
+    monkeypatch.setattr(interface, "torch_hooks", lambda: (lambda: current[0], lambda index: 0))
+    run, runs, _ = define()
+    for current[0] in (1, 1, 1, 0, 0, 1):
+        run(torch.zeros(8), torch.zeros(8))
+    assert len(runs) == 4
+
+
+@pytest.mark.parametrize(
+    ("also", "reason"),
+    [
+        (lambda x, out: out.zero_(), "it calls aten::zero_"),
+        (lambda x, out: out[1], "it returns something other than"),
+        (lambda x, out: [out], "it returns something other than"),
+        (lambda x, out: setattr(out, "mark", 1) or out, "it returns something other than"),
+        (lambda x, out: fly.overlaps(x, out) or out, "it asks whether tensors overlap"),
+        (lambda x, out: fly.kernel(lambda t: fly.store(t, 0, 1.0))[1](x[4:]), "neither new nor at the start"),
+    ],
+)
+def test_a_call_that_does_more_is_never_replayed(seen, caplog, also, reason):
+    caplog.set_level(logging.INFO, "flydsl")
+    run, runs, _ = define(also)
+    for _ in range(4):
+        run(torch.zeros(8), torch.zeros(8))
+    assert len(runs) == 4 and sum(reason in message for message in caplog.messages) == 1
+
+
+@pytest.mark.gpu
+def test_replays_are_right_on_any_stream_and_in_a_graph():
+    (run, runs, _), count, graph = define(), torch.zeros(8, device="cuda"), torch.cuda.CUDAGraph()
+    for _ in range(5):
+        torch.cuda.synchronize()
+        with torch.cuda.stream(torch.cuda.Stream()):
+            x = torch.randn(8, device="cuda")
+            assert torch.equal(run(x, count)[0][1], 2 * x + 1) and torch.equal(count, x + 1 + 1)
+    with torch.cuda.graph(graph):
+        out, _ = run(x, count)
+    x.normal_()
+    graph.replay()
+    assert torch.equal(out[1], 2 * x + 1) and len(runs) == 2
