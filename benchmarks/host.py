@@ -1,5 +1,6 @@
-"""What the host pays: a warm launch, the first compilation, and the start of a second process."""
+"""What the host pays: a warm launch, an eager handoff, the first compilation, and the start of a second process."""
 
+import itertools
 import os
 import statistics
 import subprocess
@@ -11,6 +12,7 @@ from collections.abc import Callable
 import torch
 
 import flydsl as fly
+from flydsl import kernels
 
 # Prints the seconds from after `import torch` to the first handoff's result, and the process's peak memory in GB.
 FIRST_CALL = """
@@ -67,6 +69,21 @@ def launches() -> None:
     )
 
 
+def handoff() -> None:
+    def untouched(dtype: torch.dtype, *shape: int) -> torch.Tensor:
+        return torch.empty(shape, dtype=torch.uint8, device="cuda").view(dtype)
+
+    def request() -> kernels.KimiK3MXFP4ExpertRequest:
+        weights = [untouched(torch.float4_e2m1fn_x2, 896, *shape) for shape in ((768, 1792), (3584, 192))]
+        weights += [untouched(torch.float8_e8m0fnu, *shape) for shape in ((688128, 112), (3211264, 16))]
+        return kernels.KimiK3MXFP4ExpertRequest(*inputs, *weights, w13_layout="gate_up_separated_preshuffled")
+
+    inputs = [x.cuda() for x in (torch.randn(1, 3584).bfloat16(), torch.randn(1, 896), torch.zeros(896).bfloat16())]
+    layers = itertools.cycle([request() for _ in range(4)])
+    eager = host_microseconds(lambda: kernels.kimi_k3_mxfp4_expert_handoff(next(layers)))
+    print(f"eager handoff, four layers in turn: {eager:.1f} us")
+
+
 def first_calls(device: str) -> None:
     with tempfile.TemporaryDirectory() as folder:
         # Python's own bytecode cache is on, as it is in an installed package. One run fills it.
@@ -84,4 +101,5 @@ if __name__ == "__main__":
     if torch.cuda.is_available():
         print(torch.cuda.get_device_name())
         launches()
+        handoff()
     first_calls("cuda" if torch.cuda.is_available() else "cpu")

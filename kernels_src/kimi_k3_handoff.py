@@ -34,6 +34,9 @@ class KimiK3MXFP4W13Layout(enum.StrEnum):
     GATE_UP_INTERLEAVED_PRESHUFFLED = enum.auto()
 
 
+Layout = KimiK3MXFP4W13Layout | str | None
+
+
 @dataclass(frozen=True)
 class KimiK3MXFP4ExpertMode:
     activation_dtype: torch.dtype
@@ -162,13 +165,19 @@ def _stages_op(
     _run_stages(hidden_states, topk_weights, topk_ids, (w1, w2, w1_scale, w2_scale), a8w4, reduction, out)
 
 
+def _marks(w1: torch.Tensor, w2: torch.Tensor, stated: Layout) -> tuple[bool, bool, Layout, Layout]:
+    """Whether each of the two is preshuffled, and the layouts that the caller and w1 claim."""
+    assumed, tag = stated is not None, getattr(w1, "kimi_k3_w13_layout", None)
+    return getattr(w1, "is_shuffled", assumed), getattr(w2, "is_shuffled", assumed), stated, tag
+
+
 def _refuse_experts(
     hidden_states: torch.Tensor,
     routing: list[TensorRule],
     weights: tuple[torch.Tensor, ...],
-    stated: KimiK3MXFP4W13Layout | str | None,
+    marks: tuple[bool, bool, Layout, Layout],
 ) -> str | None:
-    w1, w2, w1_scale, w2_scale = weights
+    (w1, w2, w1_scale, w2_scale), (*are_shuffled, stated, tag) = weights, marks
     if os.environ.get("AITER_DISABLE") == "1":
         return "AITER_DISABLE is 1"
     rules: list[TensorRule] = [
@@ -181,11 +190,10 @@ def _refuse_experts(
     ]
     if refusal := refuse_tensors(rules):
         return refusal
-    for name, tensor in (("w1", w1), ("w2", w2)):
-        if not getattr(tensor, "is_shuffled", stated is not None):
+    for name, is_shuffled in zip(("w1", "w2"), are_shuffled):
+        if not is_shuffled:
             return f"{name} must be preshuffled, and say so by a true `is_shuffled` attribute or by `w13_layout`"
     wanted, mode = kimi_k3_mxfp4_expert_mode().w13_layout.value, "A8W4" if _is_a8w4() else "A16W4"
-    tag = getattr(w1, "kimi_k3_w13_layout", None)
     if _is_a8w4() and stated is None and tag is None:
         return f"the A8W4 mode needs w13_layout or w1.kimi_k3_w13_layout to say '{wanted}'"
     for source, layout in (("w13_layout", stated), ("w1.kimi_k3_w13_layout", tag)):
@@ -195,20 +203,36 @@ def _refuse_experts(
     return None
 
 
-def _refuse_request(request: KimiK3MXFP4ExpertRequest) -> str | None:
-    if (request.situ_beta, request.situ_linear_beta) != BETAS:
-        return f"situ_beta and situ_linear_beta must be {BETAS}, got {request.situ_beta, request.situ_linear_beta}"
-    routing = routing_rules(request.router_logits, request.correction_bias, "router_logits")
-    return _refuse_experts(request.hidden_states, routing, _weights(request), request.w13_layout)
-
-
-def _weights(request: KimiK3MXFP4ExpertRequest) -> tuple[torch.Tensor, ...]:
-    return request.w1, request.w2, request.w1_scale, request.w2_scale
-
-
 def supports_kimi_k3_mxfp4_expert_handoff(request: KimiK3MXFP4ExpertRequest) -> bool:
     """Whether the handoff admits this request. Calling it on one that it does not gives the reason."""
-    return _refuse_request(request) is None
+    routing = routing_rules(request.router_logits, request.correction_bias, "router_logits")
+    weights = request.w1, request.w2, request.w1_scale, request.w2_scale
+    refusal = _refuse_experts(request.hidden_states, routing, weights, _marks(*weights[:2], request.w13_layout))
+    return refusal is None and (request.situ_beta, request.situ_linear_beta) == BETAS
+
+
+@fly.replayed(environment=("AITER_DISABLE", "AITER_SITUV2_A8W4"))
+def _handoff(
+    hidden_states: torch.Tensor,
+    router_logits: torch.Tensor,
+    correction_bias: torch.Tensor,
+    w1: torch.Tensor,
+    w2: torch.Tensor,
+    w1_scale: torch.Tensor,
+    w2_scale: torch.Tensor,
+    reduction: str,
+    w1_is_shuffled: bool,
+    w2_is_shuffled: bool,
+    stated: Layout,
+    tag: Layout,
+) -> tuple[torch.Tensor, ...]:
+    """A replay does not look at the tensors' attributes, so it is given what they say."""
+    check_reduction(reduction)
+    routing, weights = routing_rules(router_logits, correction_bias, "router_logits"), (w1, w2, w1_scale, w2_scale)
+    if refusal := _refuse_experts(hidden_states, routing, weights, (w1_is_shuffled, w2_is_shuffled, stated, tag)):
+        raise NotImplementedError(f"kimi_k3_mxfp4_expert_handoff: {refusal}")
+    raw = [tensor.view(torch.uint8) for tensor in weights]
+    return tuple(_handoff_op(hidden_states, router_logits, correction_bias, *raw, _is_a8w4(), reduction))
 
 
 def kimi_k3_mxfp4_expert_handoff(
@@ -218,13 +242,18 @@ def kimi_k3_mxfp4_expert_handoff(
 
     The result's bits are the same on every run, unless `reduction` is "atomic".
     """
-    check_reduction(reduction)
-    if refusal := _refuse_request(request):
-        raise NotImplementedError(f"kimi_k3_mxfp4_expert_handoff: {refusal}")
-    inputs = request.hidden_states, request.router_logits, request.correction_bias
-    outputs = _handoff_op(*inputs, *[tensor.view(torch.uint8) for tensor in _weights(request)], _is_a8w4(), reduction)
-    weights, ids, sorted_ids, sorted_weights, sorted_experts, num_valid, out = outputs
-    mode = kimi_k3_mxfp4_expert_mode()
+    if (betas := (request.situ_beta, request.situ_linear_beta)) != BETAS:
+        raise NotImplementedError(
+            f"kimi_k3_mxfp4_expert_handoff: situ_beta and situ_linear_beta must be {BETAS}, got {betas}"
+        )
+    w1, w2 = request.w1, request.w2
+    w1_is_shuffled, w2_is_shuffled, stated, tag = _marks(w1, w2, request.w13_layout)
+    weights, ids, sorted_ids, sorted_weights, sorted_experts, num_valid, out = _handoff(
+        *(request.hidden_states, request.router_logits, request.correction_bias),
+        *(w1, w2, request.w1_scale, request.w2_scale, reduction, w1_is_shuffled, w2_is_shuffled, stated, tag),
+    )
+    # An admitted layout tells the mode, and sooner than the environment does.
+    mode = _A16W4 if (stated or tag) in (None, _A16W4.w13_layout) else kimi_k3_mxfp4_expert_mode()
     return KimiK3MXFP4ExpertResult(
         ids, weights, sorted_ids, sorted_weights, sorted_experts, num_valid, out, mode.activation_dtype, mode.w13_layout
     )
@@ -249,7 +278,7 @@ def kimi_k3_mxfp4_expert_stages(
     ]
     weights = w1, w2, w1_scale, w2_scale
     check_reduction(reduction)
-    if refusal := _refuse_experts(hidden_states, routing, weights, w13_layout):
+    if refusal := _refuse_experts(hidden_states, routing, weights, _marks(w1, w2, w13_layout)):
         raise NotImplementedError(f"kimi_k3_mxfp4_expert_stages: {refusal}")
     out: torch.Tensor = _stages_op(
         hidden_states, topk_weights, topk_ids, *[tensor.view(torch.uint8) for tensor in weights], _is_a8w4(), reduction

@@ -55,8 +55,9 @@ def binder(name: str, signature: inspect.Signature, slow: Slow) -> Launch:
     return launch
 
 
-def _first_equal(*addresses: int) -> tuple[int, ...]:
-    return tuple(map(addresses.index, addresses))
+def _unusual(*addresses: int) -> tuple[int, ...]:
+    """How addresses fall short of being aligned, distinct and not null."""
+    return *[address and address & 15 | 16 for address in addresses], *map(addresses.index, addresses)
 
 
 class FastPath:
@@ -76,7 +77,7 @@ class FastPath:
         self._plans: dict[Hashable, _Plan] = {}
         self._latest: dict[Hashable, _Plan] = {}
         scope = {"_fly_plans": self._plans, "_fly_latest": self._latest, "_fly_behind": behind}
-        scope |= {"_fly_type": type, "_fly_len": len, "_fly_identity": identity, "_fly_first_equal": _first_equal}
+        scope |= {"_fly_type": type, "_fly_len": len, "_fly_identity": identity, "_fly_unusual": _unusual}
         tests, rest, geometry, pointers, passed = ["not _fly_unknown"], ["_fly_grid"], [], [], []
         self._tensors: list[str] = []
         for name, value in arguments.items():
@@ -87,7 +88,6 @@ class FastPath:
                 pointers.append(f"_fly_at_{name}")
                 passed.append(pointers[-1])
                 geometry += [f"{name}.{part}" for part in ("dtype", "shape", "stride()", "device", "is_neg()")]
-                rest.append(f"({pointers[-1]} := {name}.data_ptr()) and {pointers[-1]} & 15 | 16")
             elif isinstance(kind, ScalarKind):
                 passed.append(name)
                 if kind.passed_as.is_integer:
@@ -97,8 +97,8 @@ class FastPath:
                     name if type(value) in _SIMPLE or isinstance(value, enum.Enum) else f"_fly_identity({name})"
                 )
         listed, tensors = ", ".join(pointers), ", ".join(self._tensors)
-        if len(pointers) > 1:
-            rest.append(f"_fly_len({{{listed}}}) == {len(pointers)} or _fly_first_equal({listed})")
+        bits = " | ".join(f"({pointer} := {name}.data_ptr())" for pointer, name in zip(pointers, self._tensors))
+        rest.append(f"not ({bits}) & 15 and _fly_len({{0, {listed}}}) > {len(pointers)} or _fly_unusual({listed})")
         forwarded = ", ".join(
             f"{p.name}={p.name}" if p.kind is p.KEYWORD_ONLY else p.name for p in signature.parameters.values()
         )

@@ -282,7 +282,7 @@ def test_a_host_with_no_compiler_prepares_weights_and_serves_every_token_count(w
     variables = {"FLYDSL_BUNDLES": "b.zip", "FLYDSL_RUN_ONLY": "1", "FLYDSL_CACHE_DIR": "cache"}
     variables["PYTHONPATH"] = os.pathsep.join([str(Path(__file__).parent), os.environ.get("PYTHONPATH", "")])
     done = python(HANDOFF.format(library=library), tmp_path, env=os.environ | variables)
-    assert done.stdout == f"{2 * (4 + 3 * 3)} fly_down\n" and not (tmp_path / "cache").exists()
+    assert done.stdout == f"{2 * (4 + 3 * 2)} fly_down\n" and not (tmp_path / "cache").exists()
 
 
 def test_every_model_and_recipe_builds(without_lowering):

@@ -256,3 +256,18 @@ def test_a_graph_of_dependent_calls_replays_with_changed_inputs():
         before = result.expert_output.clone()
         graph.replay()
         assert torch.equal(result.expert_output, before)
+
+
+@pytest.mark.gpu
+def test_warm_eager_calls_follow_their_layers_and_keep_their_checks(monkeypatch):
+    models = [Model(torch.device("cuda")) for _ in range(2)]
+    requests = [model.request() for model in models]
+    expected = [model.expected(request) for model, request in zip(models, requests)]
+    for turn in range(8):
+        assert_matches(kernels.kimi_k3_mxfp4_expert_handoff(requests[turn % 2]), expected[turn % 2])
+    with pytest.raises(NotImplementedError, match="w2 must be preshuffled"):
+        unshuffled = tagged(requests[0].w2, is_shuffled=False)
+        kernels.kimi_k3_mxfp4_expert_handoff(dataclasses.replace(requests[0], w2=unshuffled))
+    monkeypatch.setenv("AITER_DISABLE", "1")
+    with pytest.raises(NotImplementedError, match="AITER_DISABLE"):
+        kernels.kimi_k3_mxfp4_expert_handoff(requests[0])

@@ -69,6 +69,8 @@ def kimi_k3_handoff() -> Step:
             )
             request = kernels.KimiK3MXFP4ExpertRequest(*inputs, *weights)
             kernels.kimi_k3_mxfp4_expert_handoff(request, reduction=reduction)
+            routing = empty("float32", 1, 16), empty("int32", 1, 16)
+            kernels.kimi_k3_mxfp4_expert_stages(inputs[0], *routing, *weights, reduction=reduction)
     return lambda tokens: None
 
 
