@@ -61,6 +61,16 @@ def test_a_warm_call_repeats_the_launches_on_its_own_tensors(seen):
     assert [reference() for reference in kept[1:-1:2]] == [None] * 4
 
 
+def test_inference_mode_is_replayed_but_not_a_view_that_turns_out_to_be_a_copy(seen):
+    fill = fly.kernel(lambda t: fly.store(t, 0, 1.0))
+    for also, expected in ((lambda x, out: out, 2), (lambda x, out: fill[1](out.T.flatten()), 4)):
+        run, runs, _ = define(also)
+        with torch.inference_mode():
+            for _ in range(4):
+                run(torch.zeros(8), torch.zeros(8))
+        assert len(runs) == expected
+
+
 class Listing(TorchDispatchMode):
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
         return function(*args, **kwargs or {})
