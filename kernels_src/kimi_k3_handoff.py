@@ -246,11 +246,11 @@ def kimi_k3_mxfp4_expert_handoff(
         raise NotImplementedError(
             f"kimi_k3_mxfp4_expert_handoff: situ_beta and situ_linear_beta must be {BETAS}, got {betas}"
         )
-    w1, w2 = request.w1, request.w2
+    w1, w2, w1_scale, w2_scale = request.w1, request.w2, request.w1_scale, request.w2_scale
+    x, logits, bias = request.hidden_states, request.router_logits, request.correction_bias
     w1_is_shuffled, w2_is_shuffled, stated, tag = _marks(w1, w2, request.w13_layout)
     weights, ids, sorted_ids, sorted_weights, sorted_experts, num_valid, out = _handoff(
-        *(request.hidden_states, request.router_logits, request.correction_bias),
-        *(w1, w2, request.w1_scale, request.w2_scale, reduction, w1_is_shuffled, w2_is_shuffled, stated, tag),
+        x, logits, bias, w1, w2, w1_scale, w2_scale, reduction, w1_is_shuffled, w2_is_shuffled, stated, tag
     )
     # An admitted layout tells the mode, and sooner than the environment does.
     mode = _A16W4 if (stated or tag) in (None, _A16W4.w13_layout) else kimi_k3_mxfp4_expert_mode()
