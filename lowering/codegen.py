@@ -22,6 +22,9 @@ _END_COLUMN = re.compile(r"(?<=\d) to :\d+(?=\))")  # line tables take only poin
 _LINE_TABLES = (
     "ensure-debug-info-scope-on-llvm-func{emission-kind=DebugDirectivesOnly}"  # more would stop ptxas optimising
 )
+# Three passes that take quadratic time in a long kernel. Symbolic addresses leave the first two little to do, and the
+# last option has CodeGenPrepare revisit only the blocks that it has changed.
+_LLVM_OPTIONS = ("-opt-disable=slsr,nary-reassociate", "-cgpp-huge-func=200")
 
 
 def to_llvm(program: ThreadProgram, target: Target) -> str:
@@ -92,7 +95,7 @@ def _initialize() -> None:
 def _machine(target: Target) -> Any:
     _initialize()
     backend = target.module("backend")
-    for option in backend.LLVM_OPTIONS:
+    for option in (*_LLVM_OPTIONS, *backend.LLVM_OPTIONS):
         llvmlite.set_option("flydsl", option)
     return llvmlite.Target.from_triple(backend.TRIPLE).create_target_machine(
         cpu=backend.processor(target), features=backend.FEATURES, opt=3, reloc="pic", codemodel="small"
