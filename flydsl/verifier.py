@@ -55,8 +55,8 @@ def verify(program: Program) -> None:
     _verify_block(program.body, set())
 
 
-def _verify_block(block: Block, outer: set[Value]) -> None:
-    visible = outer | set(block.arguments)
+def _verify_block(block: Block, visible: set[Value]) -> None:
+    visible.update(block.arguments)
     for op in block.ops:
         if not visible.issuperset(op.operands) or not _is_well_formed(op):
             raise AssertionError(f"malformed {op}")
@@ -65,6 +65,7 @@ def _verify_block(block: Block, outer: set[Value]) -> None:
         visible.update(op.results)
     if not visible.issuperset(block.yields):
         raise AssertionError("a block yields a value that it cannot see")
+    visible.difference_update(block.arguments, *(op.results for op in block.ops))
 
 
 def _types(values: list[Value]) -> list[tuple[dtypes.DType, tuple[int, ...]]]:

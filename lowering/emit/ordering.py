@@ -7,6 +7,7 @@ Afterwards shared buffers get their addresses, and the barriers that order nothi
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 import sys
 from collections.abc import Hashable, Iterator
@@ -56,8 +57,8 @@ class _Allocation:
     offset: int = 0
 
 
-# Accesses since the last barrier, each with whether it comes from an earlier iteration.
-_Pending = frozenset[tuple[_Access, bool]]
+# The accesses since the last barrier, by buffer and kind: the pattern that they all have, if any, and its fragility.
+_Pending = dict[tuple[Buffer, str], tuple[Hashable, bool]]
 
 
 class Ordering:
@@ -132,7 +133,7 @@ class Ordering:
     def finish(self, shared_limit: int, target_name: str) -> int:
         """Returns how much shared memory the kernel needs."""
         size = self._place_buffers(shared_limit, target_name)
-        self._place_barriers(self._root, frozenset())
+        self._place_barriers(self._root, {})
         for access in _accesses(self._root):
             if access.barrier is not None and not access.needs_barrier:
                 access.barrier.erase()
@@ -167,29 +168,40 @@ class Ordering:
             placed.append(new)
         return max((allocation.offset + allocation.size for allocation in placed), default=0)
 
-    def _place_barriers(self, events: list[_Access | _Control], pending: _Pending) -> _Pending:
+    def _place_barriers(self, events: list[_Access | _Control], pending: _Pending, again: bool = False) -> _Pending:
+        """`again`: the loops among these have already been checked against their own earlier iterations."""
         for event in events:
             if isinstance(event, _Access):
                 if event.barrier is not None:
-                    event.needs_barrier |= any(self._conflicts(earlier, event, stale) for earlier, stale in pending)
-                pending = (frozenset() if event.needs_barrier else pending) | {(event, False)}
+                    event.needs_barrier |= any(self._conflicts(*key, own, event) for key, (own, _) in pending.items())
+                new = {(event.buffer, event.kind): (event.pattern, event.fragile)}
+                pending = new if event.needs_barrier else _merged(pending, new)
             elif event.is_loop:
-                # A second pass sees what the first left pending. More barriers can only leave less.
-                again = frozenset((access, True) for access, _ in self._place_barriers(event.arms[0], pending))
-                last = self._place_barriers(event.arms[0], pending | again)
-                pending |= frozenset((access, True) for access, _ in last)
+                left = _aged(self._place_barriers(event.arms[0], pending, again))
+                if not again:  # a second pass sees what the first left pending; more barriers can only leave less
+                    left = _aged(self._place_barriers(event.arms[0], _merged(pending, left), True))
+                pending = _merged(pending, left)
             else:
-                pending = frozenset().union(*(self._place_barriers(arm, pending) for arm in event.arms))
+                pending = functools.reduce(_merged, [self._place_barriers(a, pending, again) for a in event.arms], {})
         return pending
 
-    def _conflicts(self, earlier: _Access, later: _Access, stale: bool) -> bool:
-        a, b = earlier.buffer, later.buffer
-        if a.space != b.space or (earlier.kind == later.kind != "write" and a.aliases == b.aliases):
+    def _conflicts(self, buffer: Buffer, kind: str, pattern: Hashable, later: _Access) -> bool:
+        other = later.buffer
+        if buffer.aliases == other.aliases and buffer.space == other.space:
+            return not kind == later.kind != "write" and (pattern is None or pattern != later.pattern)
+        if "global" in (buffer.space, other.space):
             return False
-        if a.aliases != b.aliases:
-            first, second = self._allocations.get(a), self._allocations.get(b)
-            return bool(first and second and -first.size < first.offset - second.offset < second.size)
-        return earlier.pattern is None or earlier.pattern != later.pattern or (stale and earlier.fragile)
+        first, second = self._allocations.get(buffer), self._allocations.get(other)
+        return bool(first and second and -first.size < first.offset - second.offset < second.size)
+
+
+def _merged(a: _Pending, b: _Pending) -> _Pending:
+    return a | {key: found if a.get(key, found) == found else (None, False) for key, found in b.items()}
+
+
+def _aged(pending: _Pending) -> _Pending:
+    """As a later iteration sees them."""
+    return {key: (None if fragile else pattern, False) for key, (pattern, fragile) in pending.items()}
 
 
 def _accesses(events: list[_Access | _Control]) -> Iterator[_Access]:

@@ -116,6 +116,8 @@ class Scalars:
             x = self.exact(value)
             return x.call("arith.shrsi" if signed else "arith.shrui", min(divisor.bit_length(), x.bits) - 1)
         x = self.integer(value, 32 if value.fits(32) and divisor < 1 << 31 else 64)
+        if remainder and not signed:  # LLVM would find this in the general form, but in quadratic time
+            return x.call("arith.remui", divisor)
         # For a negative x, ~x is not negative, and x // d == ~(~x // d).
         sign = x.call("arith.shrsi", x.bits - 1)
         quotient = (x ^ sign).call("arith.divui", divisor) ^ sign if signed else x.call("arith.divui", divisor)

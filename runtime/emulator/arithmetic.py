@@ -102,6 +102,7 @@ _PLAIN: dict[str, Callable[..., Any]] = {
     "arith.shli": operator.lshift,
     "arith.shrui": operator.rshift,
     "arith.divui": operator.floordiv,
+    "arith.remui": operator.mod,
     "arith.minui": np.minimum,
     "arith.maxui": np.maximum,
     "arith.select": np.where,
