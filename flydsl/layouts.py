@@ -172,6 +172,8 @@ class Layout:
 
     def project(self, shape: Shape) -> Layout:
         """The layout in which a tile of `shape` broadcasts to this one without moving."""
+        if len(shape) == len(self.axes) and 1 not in shape:
+            return self
         return Layout(tuple(() if size == 1 else factors for factors, size in zip(self.axes, shape)))
 
     def reshape(self, old: Shape, new: Shape) -> Layout | None:

@@ -43,7 +43,8 @@ def to_llvm(program: ThreadProgram, target: Target) -> str:
             llvm.GlobalOp(parse("!llvm.array<0 x i8>"), SHARED_SYMBOL, external, addr_space=3, alignment=1024)
         module.operation.verify()
         PassManager.parse(
-            "builtin.module(canonicalize, cse, loop-invariant-code-motion, convert-scf-to-cf, "
+            "builtin.module(canonicalize, cse, loop-invariant-code-motion, "
+            "convert-scf-to-cf{allow-pattern-rollback=false}, "  # its record of each split block is quadratic
             f"gpu.module({backend.passes(target)}), reconcile-unrealized-casts, {_LINE_TABLES})"
         ).run(module.operation)
         kernels = module.body.operations[0].operation

@@ -8,7 +8,6 @@ from collections.abc import Callable, Sequence
 
 from mlir import ir
 
-from flydsl.errors import CompileError
 from flydsl.ir import Op, Program, Slot
 from flydsl.lowering.arranging import arrange
 from flydsl.lowering.dot_layouts import Plan, compute_type, plan_dot
@@ -17,6 +16,7 @@ from flydsl.lowering.emit.context import Context
 from flydsl.lowering.emit.kernel import KernelEmitter
 from flydsl.lowering.emit.ordering import OutOfSharedMemory
 from flydsl.lowering.layout_inference import Layouts
+from flydsl.lowering.limits import check_threads, check_work
 from flydsl.lowering.pairs import pair_up
 from flydsl.lowering.partial_sums import plan_dots
 from flydsl.lowering.rings import Ring
@@ -38,7 +38,7 @@ def lower(program: Program, target: Target) -> ThreadProgram:
 def _lower(program: Program, target: Target, most_slots: int) -> ThreadProgram:
     options = program.options
     threads = -(-options.threads // target.wave) * target.wave
-    _check_limits(program, target, threads)
+    check_threads(program, target, threads)
 
     simplify(program)  # first, so that nothing dead claims a layout
     pair_up(program)
@@ -49,6 +49,7 @@ def _lower(program: Program, target: Target, most_slots: int) -> ThreadProgram:
     schedule(program, rings)
     verify(program)
     layouts = Layouts(program, target, threads, dots)
+    check_work(program, layouts)
     tensor_maps = arrange(program, rings, layouts)  # now that it is known which lanes read a staged tile together
 
     symbol, dependent = f"fly_{program.name}", options.dependent_launch and "dependent_launch" in target.features
@@ -80,19 +81,6 @@ def _dot_planner(target: Target, threads: int, blocks: int, rings: Sequence[Ring
         return own or plan_dot(op, target, threads)
 
     return plan
-
-
-def _check_limits(program: Program, target: Target, threads: int) -> None:
-    if threads > target.max_threads:
-        raise CompileError(
-            f"a block on {target.name} has at most {target.max_threads} threads, not {threads}", program.location
-        )
-    if threads * (program.options.blocks_per_sm or 1) > 2 * target.max_threads:
-        raise CompileError(
-            f"a multiprocessor of {target.name} holds {2 * target.max_threads} threads, which is fewer than "
-            f"blocks_per_sm={program.options.blocks_per_sm} blocks of {threads}",
-            program.location,
-        )
 
 
 def _parameter_type(slot: Slot) -> str:

@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import math
 from collections.abc import Hashable, Sequence
-from typing import Any
 
 from flydsl.ir import Op, Value
 from flydsl.lowering import integers
-from flydsl.lowering.affine import Affine
+from flydsl.lowering.affine import Affine, Atom
 from flydsl.lowering.coordinates import source_coordinates
 from flydsl.lowering.simplify import buffer_of
 from flydsl.verifier import ELEMENTWISE, REARRANGEMENTS
@@ -42,19 +41,21 @@ class Probe:
     def __init__(self, vector_atomics: bool = False) -> None:
         self._vector_atomics = vector_atomics
         self._known: dict[Hashable, Affine] = {}
-        self._varies: set[Any] = set()  # atoms that differ between the elements of a tile
+        self._varies: dict[Atom, bool] = {}  # whether an atom differs between the elements of a tile
 
     def element(self, value: Value, coordinates: Sequence[Affine | int], depth: int = 0) -> Affine:
         position = tuple(Affine() + coordinate for coordinate in coordinates)
         key = value, position
         if key not in self._known:
             found = self._evaluate(value, position, depth) if depth < _MAX_DEPTH else None
+            if found is not None and max(found.depth, len(found.terms)) > _MAX_DEPTH:
+                found = None
             self._known[key] = found or self._unknown(*value.dtype.limits, varies=bool(value.shape))
         return self._known[key]
 
     def _unknown(self, low: int, high: int, divisor: int = 1, varies: bool = False) -> Affine:
         made = Affine.leaf("opaque", (), low, high, divisor)
-        self._varies.update(atom for atom, _ in made.terms if varies)
+        self._varies.update((atom, varies) for atom, _ in made.terms)
         return made
 
     def _evaluate(self, value: Value, position: tuple[Affine, ...], depth: int) -> Affine | None:
@@ -145,7 +146,7 @@ class Probe:
         return None if unused else ((access.operands[0], shape, tuple(key)), fragile)
 
     def varies(self, index: Affine) -> bool:
-        return any(
-            atom in self._varies or any(isinstance(part, Affine) and self.varies(part) for part in atom.arguments)
-            for atom, _ in index.terms
-        )
+        for atom, _ in index.terms:
+            if atom not in self._varies:
+                self._varies[atom] = any(isinstance(part, Affine) and self.varies(part) for part in atom.arguments)
+        return any(self._varies[atom] for atom, _ in index.terms)

@@ -16,7 +16,7 @@ from flydsl.errors import CompileError, Location
 from flydsl.ir import Block, Op, Program, Value
 from flydsl.layouts import Shape
 
-MAX_OPS = 200_000
+MAX_OPS = 20_000
 MAX_TILE_ELEMENTS = 1 << 20
 MAX_NESTING = 48
 
@@ -86,6 +86,7 @@ def current() -> Builder:
     return builder
 
 
+@functools.cache
 def is_compiler_module(name: str) -> bool:
     """The shipped operators count as an author's code."""
     return name.partition(".")[0] == "flydsl" and not name.startswith("flydsl.kernels")

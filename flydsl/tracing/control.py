@@ -42,7 +42,10 @@ _MAX_STAGES = 16
 
 def static_range(*bounds: int) -> Iterable[int]:
     """Like `range`, but the loop is unrolled and its variable is a Python integer."""
-    return range(*(static_integer(bound, "each bound of fly.static_range") for bound in bounds))
+    numbers = range(*(static_integer(bound, "each bound of fly.static_range") for bound in bounds))
+    if numbers[builder.MAX_OPS :]:
+        raise CompileError(f"{numbers} unrolls to more than {builder.MAX_OPS:,} steps: use a run-time `range` loop")
+    return numbers
 
 
 def _truth(value: Any) -> Tile | bool:

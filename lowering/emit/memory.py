@@ -174,16 +174,18 @@ def check_overflow(context: Context, indices: Sequence[Elements], wanted: Elemen
     """Has the emulator report arithmetic that wrapped around on its way into an index. It costs a GPU nothing."""
     for index in indices:
         for value, mask in dict.fromkeys(each(lambda i, m: (i.variable, m), index, wanted).flat):
-            for atom in _overflows(value):
+            for atom in _overflows(value, set()):
                 exact, dtype, _ = atom.arguments
                 low, high = dtype.limits
                 fits = context.scalars.inside(exact - low, high - low + 1)
                 context.builder.create("fly.check_overflow", [mask & ~fits], dtype=dtype.name)
 
 
-def _overflows(value: Affine) -> Iterator[Atom]:
-    for atom, _ in value.terms:
+def _overflows(value: Affine, seen: set[Atom]) -> Iterator[Atom]:
+    for atom in (atom for atom, _ in value.terms if atom not in seen):
+        seen.add(atom)
         if atom.kind == "wrap" and atom.arguments[2] and atom.arguments[0].within(-(1 << 62), 1 << 62):
             yield atom
         if atom.kind in ("mul", "div") or (atom.kind == "wrap" and atom.arguments[2]):  # a remainder forgives
-            yield from (found for part in atom.arguments if isinstance(part, Affine) for found in _overflows(part))
+            for part in atom.arguments:
+                yield from _overflows(part, seen) if isinstance(part, Affine) else ()
