@@ -9,7 +9,7 @@ import math
 import numpy as np
 
 from . import formats
-from .formats import FLOATS, INTEGERS
+from .formats import FLOATS, INTEGERS, UNSIGNED
 
 _WORDS = ("i32", "u32", "i64", "u64")
 
@@ -97,6 +97,11 @@ def _view(draft, dtype, sizes, fill):
     """A tensor with these sizes, or a view of a flat one."""
     if dtype == "f4e2m1" or not sizes or draft.chance(0.8):
         return draft.tensor(dtype, sizes, fill)
+    if dtype != "bool" and fill in ("wild", "poison") and sizes[-1] * formats.bits(dtype) % 128 == 0:
+        other = draft.pick(UNSIGNED)
+        shape = (*sizes[:-1], sizes[-1] * formats.bits(dtype) // formats.bits(other))
+        if fill == "wild" or dtype in INTEGERS:  # the bits of a stored NaN are not fixed
+            return f"{draft.tensor(other, shape, fill, tidy=1, order=range(len(shape)))}.view(fly.{dtype})"
     flat = draft.tensor(dtype, (math.prod(sizes) + 8,), fill, tidy=1)
     if draft.chance(0.4):
         return f"{flat}.reshape{_subscript([str(size) for size in sizes])}"
@@ -131,6 +136,7 @@ def load(draft, shape=None, dtype=None, fill=None):
     options = _maybe_mask(draft, shape) if draft.tiles else ""
     options += f", other={draft.pick((1, 2))}" * (dtype != "bool" and draft.chance(0.2))
     options += f", cache={draft.pick(('stream', 'l2'))!r}" * draft.chance(0.15)
+    options += ", early=True" * draft.chance(0.15)
     return draft.let(f"fly.load({tensor}, {_subscript([text for text, _ in axes])}{options})")
 
 
@@ -138,7 +144,9 @@ def observe(draft, name, plainly=True):
     """Stores a variable in a new output."""
     draft.unread.discard(name)
     shape, dtype = draft.names[name].shape, draft.names[name].dtype
-    if dtype == "f4e2m1":
+    if dtype == "f4e2m1" and shape and shape[-1] % 2 == 0:
+        plainly = True  # so that the store covers whole bytes
+    elif dtype == "f4e2m1":
         name, dtype = f"{name}.to(fly.f16)", "f16"
     axes = [(along(shape, axis), size) if plainly else ramp(draft, shape, axis) for axis, size in enumerate(shape)]
     sizes = [reach if plainly else _near(draft, reach) for _, reach in axes]
@@ -186,6 +194,21 @@ def use_scratch(draft):
             draft.let(f"fly.atomic_{kind}({place}, {', '.join(values)}{options}{_ordering(draft)})")
         else:
             draft.write(f"fly.store({place}, {operand(draft, shape, dtype)}{options})")
+
+
+def slide(draft):
+    """Updates a window of a tensor in place. Whether that needs a barrier depends on how the window moves."""
+    size, dtype = draft.shape(1)[0], draft.dtype(("f32", "i32", "bf16", "i8"))
+    tensor, total = draft.tensor(dtype, (draft.blocks, 6 * size), "plain", tidy=0.8), "1"
+    starts = [f"{counter(draft)} * {draft.pick((1, size, size, size, max(size // 2, 1)))}" for _ in range(2)]
+    for _ in range(draft.between(1, 3)):
+        read, written = (f"{tensor}[block, {draft.pick(starts)} + fly.arange({size})]" for _ in range(2))
+        total = draft.let(f"{read} + {total}")
+        draft.write(f"{written} = {total}")
+
+
+def release(draft):
+    draft.write(f"fly.release_dependents(publish={draft.chance(0.5)})")
 
 
 def _ordering(draft):

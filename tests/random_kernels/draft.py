@@ -23,6 +23,7 @@ class Draft:
         self.random = random.Random(seed)
         self.pick = self.random.choice
         self.threads = self.pick((32, 64, 64, 96, 128, 128, 128, 192, 256, 256, 384, 512, 1024))
+        self.options = self.weighted({"": 6, ", dependent_launch=True": 3, ", blocks_per_sm=2": 1})
         self.blocks = self.pick((1, 2, 3))
         self.room = min(self.threads * self.pick((1, 2, 4, 8)), 2048)  # the most elements in a tile
         self.names = memory.namespace()
@@ -92,6 +93,9 @@ class Draft:
             sizes.append(self.pick([size for size in _SIZES if size * math.prod(sizes) <= self.room]))
         return tuple(self.random.sample(sizes, len(sizes)))
 
+    def stages(self):
+        return f"stages={self.pick((1, 2, 2, 3, 3, 4, 6))}" + f", ahead={self.between(1, 3)}" * self.chance(0.25)
+
     def scalar(self, value):
         name = self.fresh("n")
         self.arguments[name], self.names[name] = value, for_numpy(value)
@@ -126,7 +130,7 @@ class Draft:
         return "\n".join(
             [
                 "import flydsl as fly\n\n",
-                f"@fly.kernel(threads={self.threads})",
+                f"@fly.kernel(threads={self.threads}{self.options})",
                 f"def kernel({', '.join(self.arguments)}):",
                 *self.lines,
                 f"\n\nBLOCKS = {self.blocks}",

@@ -24,6 +24,14 @@ class Tensor:
     def reshape(self, *shape):
         return self.as_strided(shape, [math.prod(shape[axis + 1 :]) for axis in range(len(shape))])
 
+    def view(self, dtype):
+        """Of a tensor with plain axes, whose last is contiguous."""
+        *rows, (size, _) = (digit for (digit,) in self.digits)
+        old, new = formats.bits(self.dtype), formats.bits(dtype)
+        codes = self.codes[: len(self.codes) * old // 64 * 64 // old].view(formats.code_type(dtype))
+        shape, strides = [*(n for n, _ in rows), size * old // new], [*(n * old // new for _, n in rows), 1]
+        return Tensor(codes, dtype, shape, strides, self.offset * old // new)
+
     def places(self, indices, mask, *values):
         """Where each element lies, and whether it is accessed."""
         indices = indices if isinstance(indices, tuple) else (indices,)
@@ -49,7 +57,7 @@ def shared(shape, dtype):
     return Tensor(np.zeros(math.prod(shape), formats.code_type(dtype)), dtype, (), ()).reshape(*shape)
 
 
-def load(tensor, indices, *, mask=True, other=None, cache=None, check=True):
+def load(tensor, indices, *, mask=True, other=None, cache=None, early=False, check=True):
     place, inside = tensor.places(indices, mask)
     codes = np.where(inside, tensor.codes[place], 0).astype(tensor.codes.dtype)
     loaded = exactly(formats.decode(codes, tensor.dtype), tensor.dtype)
@@ -88,12 +96,13 @@ _ATOMICS = {
 def namespace():
     """The globals of a program that NumPy runs. `fly.block` is the block whose turn it is."""
 
-    def run_time_range(*bounds, stages=1):
+    def run_time_range(*bounds, stages=1, ahead=1):
         return (Tile(position, "i64") for position in range(*bounds))
 
     fly = types.SimpleNamespace(**vars(model), shared=shared, load=load, store=store, block=0)
     vars(fly).update({name: name for name in formats.ALL}, range=run_time_range, static_range=range)
     vars(fly).update({f"atomic_{name}": functools.partial(_atomic, combine) for name, combine in _ATOMICS.items()})
     fly.kernel = lambda **options: lambda function: function
+    fly.release_dependents = lambda publish: None
     fly.block_id = lambda axis: Tile(fly.block, "i64")
     return {"fly": fly, "range": run_time_range, "__name__": "model"}

@@ -11,6 +11,9 @@ def _problem(draft):
     """Sizes and types that leave each thread little to do, even where there is no matrix instruction for them."""
     a = draft.pick(_OPERANDS)
     b = a if draft.chance(0.6) else draft.pick(_OPERANDS)
+    if draft.threads % 128 == 0 and "f32" not in (a, b) and draft.chance(0.4):  # sizes that suit `wgmma`
+        sides = draft.pick((64, 64, 128)), draft.pick((8, 16, 24, 32, 64))
+        return *draft.random.sample(sides, 2), draft.pick((32, 64, 64, 128)), a, b
     while True:
         rows, columns, depth = draft.pick(_SIDES), draft.pick(_SIDES), draft.pick(_DEPTHS)
         work = rows * columns * depth * (8 if "f32" in (a, b) else 1)
@@ -67,13 +70,14 @@ def pipeline(draft, extra):
     sides, groups = [_side(draft, rows), _side(draft, columns)], [_group(draft, depth), _group(draft, depth)]
     total, start = draft.fresh("total"), draft.fresh("start")
     draft.write(f"{total} = fly.full({(rows, columns)}, {draft.between(0, 2)}, fly.f32)")
-    stop = draft.pick((length, draft.scalar(length), draft.scalar(length), f"{counter(draft)} * {depth}"))
+    stop = draft.pick((length, length, draft.scalar(length), draft.scalar(length), f"{counter(draft)} * {depth}"))
+    at = draft.fresh("at") if draft.chance(0.2) else start  # a counter in place of the loop's variable
     first = draft.pick((0, 0, 0, depth, f"block * {depth}"))
 
     def fetch(side, dtype, fill, group=1):
         (across, size), deep = (
             sides[side],
-            f"({start} // {group} + fly.arange({depth // group}))".replace(" // 1 ", " "),
+            f"({at} // {group} + fly.arange({depth // group}))".replace(" // 1 ", " "),
         )
         indices = [f"{across}[:, None]", deep] if side == 0 else [across, f"{deep}[:, None]"]
         sizes = [size, -(-length // group)]
@@ -83,9 +87,12 @@ def pipeline(draft, extra):
         shape = (rows, depth // group) if side == 0 else (depth // group, columns)
         options = f", mask={mask(draft, shape)}" if draft.chance(0.15) else ""
         options += ", cache='stream'" * draft.chance(0.2) + ", other=1" * (fill == "scales" or draft.chance(0.05))
+        options += ", early=True" * draft.chance(0.2)
         return f"fly.load({tensor}, ({', '.join(indices)}){options})"
 
-    with draft.inside(f"for {start} in fly.range({first}, {stop}, {depth}, stages={draft.between(1, 4)})", "staged"):
+    if at != start:
+        draft.write(f"{at} = block * 0 + {first}")
+    with draft.inside(f"for {start} in fly.range({first}, {stop}, {depth}, {draft.stages()})", "staged"):
         draft.names[start] = draft.names["block"]
         known = len(draft.tiles)
         a, b = (draft.let(fetch(side, dtype, "small")) for side, dtype in enumerate(types))
@@ -101,5 +108,7 @@ def pipeline(draft, extra):
             ("fly.dot({}, {}, {total}{})", "fly.dot({}, {}, {total}{})", "{total} + fly.dot({}, {}{})")
         )
         draft.write(f"{total} = {product.format(a, b, scales, total=total)}")
+        if at != start:
+            draft.write(f"{at} += {depth}")
         extra(known)
     draft.let(total)

@@ -12,6 +12,8 @@ _SIMPLE = {
     accesses.store: 2,
     accesses.use_scratch: 4,
     accesses.contend: 1,
+    accesses.slide: 2,
+    accesses.release: 0.3,
     expressions.binary: 9,
     expressions.unary: 3,
     expressions.positions: 3,
@@ -32,7 +34,7 @@ _SIMPLE = {
 def generate(seed):
     draft = Draft(seed)
     with np.errstate(all="ignore"):
-        if draft.chance(0.15):
+        if draft.chance(0.25):
             _pipeline(draft)
             _statements(draft, draft.between(0, 2))
         else:
@@ -64,7 +66,7 @@ def _condition(draft, depth=1):
 
 def _carried(draft):
     """Copies of some variables, for a branch or loop to assign to."""
-    return [draft.let(draft.read()) for _ in range(draft.pick((0, 1, 1, 2, 3)))]
+    return [draft.let(draft.read() or accesses.load(draft)) for _ in range(draft.pick((0, 1, 1, 2, 3)))]
 
 
 def _assign(draft, name):
@@ -119,7 +121,7 @@ def _loop(draft):
         draft.write(f"{index} = block * 0")
     header = {
         "for": f"for {index} in range({bounds})",
-        "staged": f"for {index} in fly.range({bounds}, stages={draft.between(2, 4)})",
+        "staged": f"for {index} in fly.range({bounds}, {draft.stages()})",
         "while": f"while {index} < {high}",
         "static": f"for {index} in fly.static_range(2)",
     }[form]
@@ -130,6 +132,9 @@ def _loop(draft):
             draft.write(f"{index} = fly.full((), {index}, fly.i64)", run=False)
         draft.counters += [index] * 2
         known = len(draft.tiles)
+        if form == "staged" and draft.chance(0.4):
+            draft.counters.append(draft.fresh("c"))
+            draft.write(f"{draft.counters[-1]} = {draft.tensor('i32', (6,), 'small')}[{index}]")
         if form == "staged":
             accesses.load(draft, draft.names[carried[0]].shape if carried else None)
         _body(draft, carried)
