@@ -118,7 +118,7 @@ class CudaDriver:
     def launcher(
         self, function: Any, program: ThreadProgram, grid: tuple[int, int, int], parameters: ParameterBlock
     ) -> Callable[..., None]:
-        index, pack, launch_kernel = self.index, parameters.changing.pack_into, self._cuda.cuLaunchKernelEx
+        index, launch_kernel = self.index, self._cuda.cuLaunchKernelEx
         current_device, current_stream = interface.torch_hooks()
         overlap = ctypes.pointer(_Attribute(_PROGRAMMATIC_STREAM_SERIALIZATION, 0, (1,)))
         function = c_void_p.from_param(function.value)  # or ctypes converts it on every call
@@ -129,25 +129,24 @@ class CudaDriver:
             block = (program.threads, 1, 1)
             config = _Config(grid, block, program.shared_bytes, None, overlap, program.dependent_launch)
             data, extra = parameters.allocate(_END_OF_EXTRA)
-            if maps:
-                return config, byref(config), data, maps.listings(data), None
-            return config, byref(config), data, None, byref(extra)
+            pack = functools.partial(parameters.changing.pack_into, data, 0)
+            return config, byref(config), pack, maps and maps.listings(data), None if maps else byref(extra)
 
         def launch(*values: Any) -> None:
             try:
-                config, reference, data, listings, extra = frame = idle.pop()
+                config, reference, pack, listings, extra = frame = idle.pop()
             except IndexError:
-                config, reference, data, listings, extra = frame = new_frame()
-            pack(data, 0, *values)
-            listing = listings and listings(values)
+                config, reference, pack, listings, extra = frame = new_frame()
+            pack(*values)
+            listing = maps and listings(maps.addresses(values))
             config.stream = current_stream(index)
             status = launch_kernel(reference, function, listing, extra) if current_device() == index else _NOT_CURRENT
-            if status in _WRONG_CONTEXT:  # another GPU is current, or this thread has yet to use one
-                with self._current():
-                    status = launch_kernel(reference, function, listing, extra)
-            idle.append(frame)
             if status:
+                if status in _WRONG_CONTEXT:  # another GPU is current, or this thread has yet to use one
+                    with self._current():
+                        status = launch_kernel(reference, function, listing, extra)
                 self._check(f"launching {program.symbol}", status)
+            idle.append(frame)
 
         return launch
 
@@ -158,11 +157,11 @@ class _TensorMaps:
     def __init__(self, driver: CudaDriver, maps: Sequence[TensorMap], parameters: ParameterBlock) -> None:
         self._driver, self._maps, self._geometry = driver, maps, [each.geometry(parameters.values) for each in maps]
         self._offsets = parameters.offsets
-        self._addresses = operator.itemgetter(*(each.slot for each in maps), maps[0].slot)  # always a tuple
+        self.addresses = operator.itemgetter(*(each.slot for each in maps), maps[0].slot)  # always a tuple
 
-    def listings(self, data: Any) -> Callable[[Sequence[Any]], Any]:
-        """From a launch's values to its list. A model's layers share a plan, and each comes round with its weights."""
-        others, addresses = [ctypes.addressof(data) + offset for offset in self._offsets], self._addresses
+    def listings(self, data: Any) -> Callable[[tuple[int, ...]], Any]:
+        """From a launch's `addresses` to its list. A model's layers share a plan, and each has its own weights."""
+        others = [ctypes.addressof(data) + offset for offset in self._offsets]
         encode = functools.lru_cache(_KEPT_MAPS)(self._encode)
 
         @functools.lru_cache(_KEPT_MAPS)
@@ -172,7 +171,7 @@ class _TensorMaps:
             listed.referents = encoded
             return byref(listed)
 
-        return lambda values: listing(addresses(values))
+        return listing
 
     def _encode(self, index: int, start: int) -> Any:
         storage = ctypes.create_string_buffer(2 * _MAP_BYTES)
