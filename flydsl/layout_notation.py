@@ -26,6 +26,8 @@ def _parser() -> lark.Lark:
 
 def parse_layout(text: str) -> Layout:
     """A thread factor with no `@stride` takes the digit above the thread factor to its right."""
+    if not isinstance(text, str):
+        raise CompileError(f"a layout is a string such as 'r2 t8@4, t4@1 r2', not {text!r}")
     try:
         tree = _parser().parse(text)
     except lark.UnexpectedInput as error:
@@ -41,4 +43,7 @@ def parse_layout(text: str) -> Layout:
             factors.append(Factor(size, (given[0] if given else stride) if node.data == "threads" else 0))
             stride = factors[-1].stride * size or stride
         axes.append(factors)
-    return Layout.of(reversed(axes))
+    layout = Layout.of(reversed(axes))
+    if any(factor.size * max(factor.stride, 1) >= 10**9 for factors in layout.axes for factor in factors):
+        raise CompileError(f"cannot read the layout {text!r}: it counts a billion registers or threads")
+    return layout

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import functools
+import keyword
 import operator
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -33,6 +34,8 @@ _GRAMMAR = r"""
 """
 _SCALARS = {"int": (int,), "float": (float, int), "bool": (bool,), "str": (str,)}
 _OPERATIONS = {"add": "+", "sub": "-", "mul": "*", "floordiv": "//"}
+_RESERVED = {*keyword.kwlist, "Ellipsis", "NoneType"}  # the last two by torch's schemas
+_MAX_NESTING = 50
 NO_DEFAULT: Any = ...
 
 Size = int | str | tuple[str, "Size", "Size"]  # a number, a name, or an operation on two sizes
@@ -65,7 +68,9 @@ def evaluate(size: Size, known: Mapping[str, Any]) -> Any:
     name, a, b = size[0], evaluate(size[1], known), evaluate(size[2], known)
     if name in ("cdiv", "floordiv") and b == 0:
         raise ValueError(f"the size {describe(size)} divides by zero")
-    return (a + b - 1) // b if name == "cdiv" else getattr(operator, name)(a, b)
+    if name == "cdiv":
+        return (a + b - 1 if b > 0 else a + b + 1) // b
+    return getattr(operator, name)(a, b)
 
 
 def describe(size: Size, nested: bool = False) -> str:
@@ -89,6 +94,8 @@ def _parser() -> lark.Lark:
 
 
 def parse_signature(text: str) -> Signature:
+    if not isinstance(text, str):
+        raise TypeError(f"a signature is a string such as '(x: f32[M]) -> (y: f32[M])', not {text!r}")
     try:
         inputs, outputs = _parser().parse(text).children
     except lark.UnexpectedInput as error:
@@ -98,10 +105,12 @@ def parse_signature(text: str) -> Signature:
     return signature
 
 
-def _size(node: Any) -> Size:
+def _size(node: Any, depth: int = 0) -> Size:
     if isinstance(node, lark.Token):
         return int(node) if node.type == "NUMBER" else str(node)
-    return str(node.data), _size(node.children[0]), _size(node.children[1])
+    if depth == _MAX_NESTING:
+        raise ValueError(f"a size in the signature has operations nested more than {_MAX_NESTING} deep")
+    return str(node.data), _size(node.children[0], depth + 1), _size(node.children[1], depth + 1)
 
 
 def _parameter(node: Any) -> Parameter:
@@ -143,6 +152,8 @@ def _check(signature: Signature) -> None:
     for before, parameter in zip((None, *everything), everything):
         name, is_output = parameter.name, parameter in signature.outputs
         own = {size for size in parameter.shape if isinstance(size, str) and not is_output}
+        if name in _RESERVED:
+            raise ValueError(f"the name {name} is reserved")
         if names.count(name) > 1:
             raise ValueError(f"the name {name} is used twice")
         if parameter.like and parameter.like not in tensors:

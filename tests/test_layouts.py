@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from flydsl import dtypes
 from flydsl.layout_notation import parse_layout
-from flydsl.layouts import Factor, Layout, canonical, divide, extent, fit
+from flydsl.layouts import Factor, Layout, canonical, divide, extent, fit, split_at_wave
 from flydsl.lowering.affine import Affine
 from flydsl.lowering.integers import wrap
 
@@ -78,6 +78,54 @@ def test_divide_and_fit(layout, size):
         assert extent(parts[0]) == size and canonical(parts[0] + parts[1]) == factors
     fitted = layout.replace(0, fit(factors, size))
     assert fitted.extents[0] >= size and fitted.suits(THREADS, 64)
+
+
+@given(layouts(), st.data())
+def test_a_permutation_moves_nothing(layout, data):
+    order = data.draw(st.permutations(range(len(layout.axes))))
+    permuted = layout.permute(order)
+    for axis, found in zip(order, holdings(permuted)):
+        assert np.array_equal(found, holdings(layout)[axis].transpose(0, *(1 + each for each in order)))
+    assert permuted.permute(np.argsort(order)) == layout
+
+
+@given(layouts(), st.data())
+def test_a_projection_broadcasts_without_moving(layout, data):
+    shape = tuple(data.draw(st.sampled_from([1, size])) for size in layout.extents)
+    projected = layout.project(shape)
+    assert projected.extents == shape and projected.project(shape) == projected
+    for size, small, large in zip(shape, holdings(projected), holdings(layout)):
+        assert np.all(small == large % size)
+
+
+@given(layouts(), st.data())
+def test_a_reshape_with_overhang_keeps_each_element_in_its_thread_and_register(layout, data):
+    old = tuple(data.draw(st.sampled_from([size, size, min(size, size // 2 + 2)])) for size in layout.extents)
+    new = [math.prod(old)]
+    for _ in range(data.draw(st.integers(0, 3))):
+        low = data.draw(st.sampled_from([n for n in range(1, new[0] + 1) if new[0] % n == 0]))
+        new[:1] = new[0] // low, low
+
+    def places(layout, shape):
+        threads, registers = layout.locate(np.unravel_index(np.arange(math.prod(shape)), shape))
+        return np.ravel_multi_index(np.broadcast_arrays(threads, *registers), (THREADS, *layout.registers))
+
+    if reshaped := layout.reshape(old, tuple(new)):
+        assert all(covered >= size for covered, size in zip(reshaped.extents, new))
+        assert np.array_equal(places(reshaped, new), places(layout, old))
+
+
+@given(layouts(), st.sampled_from([32, 64]))
+def test_splitting_at_the_wave_changes_no_digit(layout, wave):
+    factors = layout.axes[0]
+    split = split_at_wave(factors, wave)
+    assert canonical(split) == factors == canonical(factors)
+    assert not any(0 < factor.stride < wave < factor.stride * factor.size for factor in split)
+
+
+@given(layouts())
+def test_a_layout_already_fits_its_own_extent(layout):
+    assert fit(layout.axes[0], layout.extents[0]) == layout.axes[0]
 
 
 def value_of(expression, leaves):
