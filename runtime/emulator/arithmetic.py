@@ -14,6 +14,7 @@ from flydsl.runtime.emulator.program import Instruction, Lanes
 Model = Callable[..., Any]  # takes the instruction, then its operands
 
 HALVES = {"f16": np.float16, "bf16": ml_dtypes.bfloat16}
+_F16 = np.arange(1 << 16, dtype=np.uint16).view(np.float16).astype(np.float32)  # a look-up beats converting
 _FLOAT_PREDICATES = {1: operator.eq, 4: operator.lt, 5: operator.le, 13: operator.ne}
 
 
@@ -25,7 +26,7 @@ def unpack_halves(word: Lanes, dtype: str) -> list[Lanes]:
     """The two 16-bit floats of a word, the low one first, as f32."""
     if dtype == "bf16":
         return [(word << 16).view(np.float32), (word & 0xFFFF0000).view(np.float32)]
-    return [half.astype(np.uint16).view(np.float16).astype(np.float32) for half in (word, word >> 16)]
+    return [np.take(_F16, half) for half in (word & 0xFFFF, word >> 16)]
 
 
 def pack_halves(low: Lanes, high: Lanes, dtype: str) -> Lanes:
@@ -47,7 +48,8 @@ def fma(a: Lanes, b: Lanes, c: Lanes) -> Lanes:
     part = total - product
     error = (product - (total - part)) + (addend - part)
     adjust = (error != 0) & np.isfinite(error) & (total.view(np.uint64) & 1 == 0)
-    return np.where(adjust, np.nextafter(total, np.copysign(np.inf, error)), total).astype(np.float32)
+    rounded: Lanes = np.nextafter(total, np.copysign(np.inf, error), out=total, where=adjust).astype(np.float32)
+    return rounded
 
 
 def _flushed(x: Lanes) -> Lanes:

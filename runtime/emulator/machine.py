@@ -15,7 +15,7 @@ from flydsl.lowering.thread_program import ThreadProgram
 from flydsl.runtime.emulator import amd, arithmetic, memory, nvidia, waves
 from flydsl.runtime.emulator.asynchronous import AsynchronousUnits, MappedTensor
 from flydsl.runtime.emulator.memory import Pointer
-from flydsl.runtime.emulator.program import Instruction, Lanes, Region, chosen, read, scattered
+from flydsl.runtime.emulator.program import Instruction, Lanes, Region, chosen, expanded, read, scattered
 from flydsl.runtime.emulator.races import RaceDetector
 
 _MODELS = arithmetic.MODELS | nvidia.MODELS | amd.MODELS
@@ -108,7 +108,10 @@ class Blocks:
         values.update(zip(region.arguments, arguments))
         for op in region.instructions:
             made = handlers[op.name](op, *[values[number] for number in op.operands])
-            values.update(zip(op.results, made if isinstance(made, list) else [made]))
+            if isinstance(made, list):
+                values.update(zip(op.results, made))
+            elif op.results:
+                values[op.results[0]] = made
             for number in op.last_uses:
                 del values[number]
         return [values[number] for number in region.yields]
@@ -154,10 +157,10 @@ class Blocks:
             if np.any(lanes.any(1) != lanes.all(1)):
                 self.fail(op, ~self.active, f"only some lanes of a wave reach {op.name}")
         shape = max(len(operand) for operand in operands), self.shape[1]
-        spread = [np.broadcast_to(operand, shape).reshape(-1, self.wave) for operand in operands]
+        spread = [expanded(operand, shape).reshape(-1, self.wave) for operand in operands]
         made = _WAVE_MODELS[op.name](op, *spread)
         results = made if isinstance(made, list) else [made]
-        return [np.broadcast_to(result, spread[0].shape).reshape(shape) for result in results]
+        return [expanded(result, spread[0].shape).reshape(shape) for result in results]
 
     def _check_overflow(self, op: Instruction, overflowed: Lanes) -> list[Any]:
         if np.any(overflowed & self.active):

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -38,15 +40,16 @@ class Region:
     instructions: list[Instruction]
     yields: list[int]
 
-    def walk(self) -> list[Instruction]:
-        return [i for outer in self.instructions for i in (outer, *(i for r in outer.regions for i in r.walk()))]
+    def walk(self) -> Iterator[Instruction]:
+        for instruction in self.instructions:
+            yield instruction
+            for region in instruction.regions:
+                yield from region.walk()
 
-    def uses(self) -> set[int]:
-        return {*self.yields, *(number for instruction in self.instructions for number in _uses(instruction))}
 
-
-def _uses(instruction: Instruction) -> set[int]:
-    return set(instruction.operands).union(*(region.uses() for region in instruction.regions))
+def _uses(instruction: Instruction) -> list[int]:
+    inner = [number for region in instruction.regions for each in region.instructions for number in _uses(each)]
+    return [*instruction.operands, *inner, *(number for region in instruction.regions for number in region.yields)]
 
 
 def read(mlir: str) -> Region:
@@ -54,38 +57,47 @@ def read(mlir: str) -> Region:
     with new_context():
         module = ir.Module.parse(mlir)
         function = module.body.operations[0].regions[0].blocks[0].operations[0]
-        return _region(function.regions[0].blocks[0], defaultdict(itertools.count().__next__))
+        return _Reader().region(function.regions[0].blocks[0])
 
 
-def _region(block: Any, numbers: dict[Any, int]) -> Region:
-    *body, terminator = (_instruction(op.operation, numbers) for op in block.operations)
-    unseen = {number for instruction in body for number in instruction.results} - set(terminator.operands)
-    for instruction in reversed(body):
-        instruction.last_uses = list(unseen & {*_uses(instruction), *instruction.results})
-        unseen.difference_update(instruction.last_uses)
-    return Region([numbers[argument] for argument in block.arguments], body, terminator.operands)
+class _Reader:
+    """Each call into the bindings is slow, so types, attributes and locations are decoded once each."""
 
+    def __init__(self) -> None:
+        self.numbers: dict[Any, int] = defaultdict(itertools.count().__next__)
+        self.type = functools.cache(lambda kind: _TYPES.get(str(kind)))
+        self.value = functools.cache(lambda attribute: getattr(attribute, "value", None))
+        self.where: Any = None
+        self.location = Location("", 0)
 
-def _instruction(op: Any, numbers: dict[Any, int]) -> Instruction:
-    """The bindings end an iteration with a C++ exception, which is slow, so their lists are indexed instead."""
-    name, where, results = op.name, op.location, _listed(op.results)
-    attributes = {each.name: each.attr for each in _listed(op.attributes)}
-    attrs = {key: attribute.value for key, attribute in attributes.items() if hasattr(attribute, "value")}
-    types = [_TYPES.get(str(result.type)) for result in results]
-    if name == "arith.constant":
-        attrs["value"] = _constant(attributes["value"], types[0])
-    return Instruction(
-        name,
-        [numbers[value] for value in _listed(op.operands)],
-        [numbers[value] for value in results],
-        types,
-        attrs,
-        Location(where.filename, where.start_line, where.start_col, where.end_col),
-        [_region(region.blocks[0], numbers) for region in _listed(op.regions)],
-    )
+    def region(self, block: Any) -> Region:
+        *body, terminator = (self.instruction(op.operation) for op in block.operations)
+        unseen = {number for instruction in body for number in instruction.results} - set(terminator.operands)
+        for instruction in reversed(body):
+            used = _uses(instruction) if instruction.regions else instruction.operands
+            instruction.last_uses = list(unseen.intersection(used + instruction.results))
+            unseen.difference_update(instruction.last_uses)
+        return Region([self.numbers[argument] for argument in _listed(block.arguments)], body, terminator.operands)
+
+    def instruction(self, op: Any) -> Instruction:
+        name, where, results, numbers = op.name, op.location, _listed(op.results), self.numbers
+        if self.where is None or where != self.where:
+            self.where, self.location = (
+                where,
+                Location(where.filename, where.start_line, where.start_col, where.end_col),
+            )
+        types, attrs = [self.type(result.type) for result in results], {}
+        if name == "arith.constant":
+            attrs = {"value": _constant(op.attributes["value"], types[0])}
+        elif name.startswith("arith.cmp") or not name.startswith("arith."):  # the others have only flags
+            attrs = {each.name: self.value(each.attr) for each in _listed(op.attributes)}
+        regions = [self.region(each.blocks[0]) for each in _listed(op.regions)] if name.startswith("scf.") else []
+        operands = [numbers[value] for value in _listed(op.operands)]
+        return Instruction(name, operands, [numbers[value] for value in results], types, attrs, self.location, regions)
 
 
 def _listed(items: Any) -> list[Any]:
+    """The bindings end an iteration with a C++ exception, which is slow, so their lists are indexed instead."""
     return [items[index] for index in range(len(items))]
 
 
@@ -95,8 +107,12 @@ def _constant(attribute: Any, kind: Any) -> Lanes:
     return np.full((1, 1), attribute.value).astype(kind)
 
 
+def expanded(values: Lanes, shape: tuple[int, ...]) -> Lanes:
+    return values if values.shape == shape else np.broadcast_to(values, shape)  # which is slow even when it is idle
+
+
 def chosen(values: Lanes, enabled: Lanes) -> Lanes:
-    found: Lanes = np.broadcast_to(values, enabled.shape)[enabled]
+    found: Lanes = expanded(values, enabled.shape)[enabled]
     return found
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -27,8 +27,12 @@ def unpack(word: Lanes, dtype: str) -> list[Lanes]:
     if dtype not in _NARROW:
         return [word] if dtype == "f32" else unpack_halves(word, dtype)
     bits = 4 if dtype == "f4e2m1" else 8
-    values = np.arange(1 << bits, dtype=np.uint8).view(_NARROW[dtype]).astype(np.float32)
-    return [values[word >> shift & (1 << bits) - 1] for shift in range(0, 32, bits)]
+    return [np.take(_values(dtype), word >> shift & (1 << bits) - 1) for shift in range(0, 32, bits)]
+
+
+@functools.cache
+def _values(dtype: str) -> Lanes:
+    return np.arange(256, dtype=np.uint8).view(_NARROW[dtype]).astype(np.float32)
 
 
 def ballot(op: Instruction, flags: Lanes) -> Lanes:
@@ -64,15 +68,17 @@ class MatrixModel:
             places.append(row * columns + column)
         return places
 
+    @functools.cached_property
+    def _sources(self) -> Lanes:
+        """For each position of A and then of B, where it is among the lanes' elements."""
+        a_places, b_places, _ = self._places
+        return np.concatenate([np.argsort(a_places, None), a_places.size + np.argsort(b_places, None)])
+
     def __call__(self, op: Instruction, *registers: Lanes) -> list[Lanes]:
-        a_places, b_places, c_places = self._places
+        c_places, split = self._places[2], self.m * self.k
         inputs, sums = registers[: -len(c_places)], registers[-len(c_places) :]
-        values = [x for word in inputs for x in unpack(word, self.dtype)]
-        a = _assemble(values[: len(a_places)], a_places).reshape(-1, self.m, self.k)
-        b = _assemble(values[len(a_places) :], b_places).reshape(-1, self.k, self.n)
-        product = (a @ b).reshape(len(a), -1)
-        return [(product[:, places] + start).astype(np.float32) for places, start in zip(c_places, sums)]
-
-
-def _assemble(elements: Sequence[Lanes], places: Lanes) -> Lanes:
-    return np.take(np.concatenate(elements, 1), np.argsort(places, None), 1).astype(np.float64)
+        held = np.concatenate([x for word in inputs for x in unpack(word, self.dtype)], 1)
+        both = np.take(held, self._sources, 1).astype(np.float64)
+        product = both[:, :split].reshape(-1, self.m, self.k) @ both[:, split:].reshape(-1, self.k, self.n)
+        spread = np.take(product.reshape(len(both), -1), c_places, 1).swapaxes(0, 1)
+        return [(part + start).astype(np.float32) for part, start in zip(spread, sums)]
