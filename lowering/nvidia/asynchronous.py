@@ -67,17 +67,25 @@ def _pin(op: Primitive) -> list[Any]:
     return assembly("", ",".join(constraints), op.operands, op.types, memory=True)
 
 
+def _halves(descriptor: Any) -> list[Any]:
+    return [llvm.trunc(integer(32), part, 0) for part in (descriptor, llvm.lshr(descriptor, constant(32, 64)))]
+
+
 def _wgmma(op: Primitive) -> list[Any]:
+    """Descriptors are put together here, as ptxas 12.9 can lose the high half of one that a 64-bit addition makes."""
     attrs, count = op.attrs, len(op.types)
-    inputs, sums = op.operands[: attrs["a_registers"] + 1], op.operands[attrs["a_registers"] + 1 :]
+    (*a, b), sums = op.operands[: attrs["a_registers"] + 1], op.operands[attrs["a_registers"] + 1 :]
     is_fp8, in_registers = attrs["a"] in _TYPES, attrs["a_registers"] > 1
+    inputs = [*_halves(b), *(a if in_registers else _halves(a[0]))]
+    setup = f".reg .b64 a, b; mov.b64 b, {_numbers(count, 2)};"
+    setup += "" if in_registers else f" mov.b64 a, {_numbers(count + 2, 2)};"
     types = ".".join(_TYPES.get(attrs[side], attrs[side]) for side in "ab")
     transposed = [] if is_fp8 else [attrs[f"{side}_transposed"] for side in ("b" if in_registers else "ab")]
-    a = _numbers(count, 4) if in_registers else f"${count}"
-    operands = [_numbers(0, count), a, f"${count + len(inputs) - 1}", int(bool(sums)), 1, 1, *transposed]
-    text = f"wgmma.mma_async.sync.aligned.m64n{2 * count}k{32 if is_fp8 else 16}.f32.{types}"
+    operands = [_numbers(0, count), _numbers(count + 2, 4) if in_registers else "a", "b", int(bool(sums)), 1, 1]
+    name = f"wgmma.mma_async.sync.aligned.m64n{2 * count}k{32 if is_fp8 else 16}.f32.{types}"
+    text = f"{{ {setup} {name} {', '.join(map(str, operands + transposed))}; }}"
     constraints = ["=f"] * count + _letters(inputs) + [str(index) for index in range(len(sums))]
-    return assembly(f"{text} {', '.join(map(str, operands))};", ",".join(constraints), op.operands, op.types, True)
+    return assembly(text, ",".join(constraints), [*inputs, *sums], op.types, memory=True)
 
 
 EXPANSIONS: dict[str, Expansion] = {
