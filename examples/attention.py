@@ -6,17 +6,17 @@ import torch
 
 import flydsl as fly
 
-M = 128  # queries for each block
+M = 64  # queries for each block
 
 
-@fly.kernel(threads=256)
+@fly.kernel(threads=128, blocks_per_sm=3)  # so that one block's softmax hides behind the others' products
 def flash(q: fly.Tensor, k: fly.Tensor, v: fly.Tensor, out: fly.Tensor, N: fly.Constexpr, D: fly.Constexpr) -> None:
     # The last queries see the most keys, so their blocks go first.
     first, head, batch = (fly.num_blocks(0) - 1 - fly.block_id(0)) * M, fly.block_id(1), fly.block_id(2)
     rows, dims, scale = first + fly.arange(M)[:, None], fly.arange(D), math.log2(math.e) / math.sqrt(D)
     queries = q[batch, head, rows, dims]
     peak, total, acc = fly.full((M, 1), -math.inf), fly.zeros((M, 1)), fly.zeros((M, D))
-    for start in fly.range(0, first + M, N, stages=3):
+    for start in fly.range(0, first + M, N, stages=2):
         keys = start + fly.arange(N)
         scores = fly.dot(queries, k[batch, head, keys[:, None], dims].T)
         if start + N > first:  # on the diagonal; this also hides the keys past the end, which load as 0
@@ -31,8 +31,7 @@ def flash(q: fly.Tensor, k: fly.Tensor, v: fly.Tensor, out: fly.Tensor, N: fly.C
 @fly.op("example::flash", "(q: bf16[B, H, S, D], k: bf16[B, H, S, D], v: bf16[B, H, S, D]) -> (out: bf16[B, H, S, D])")
 def attention(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, out: torch.Tensor) -> None:
     batch, heads, seq, dim = q.shape
-    keys, resident = (64, 2) if dim <= 64 else (128, 1)  # two blocks' registers fit only with the smaller tiles
-    flash.options(blocks_per_sm=resident)[fly.cdiv(seq, M), heads, batch](q, k, v, out, N=keys, D=dim)
+    flash[fly.cdiv(seq, M), heads, batch](q, k, v, out, N=128 if dim <= 64 else 64, D=dim)
 
 
 if __name__ == "__main__":

@@ -7,7 +7,7 @@ import torch
 import flydsl as fly
 from flydsl import Constexpr, Tensor
 
-PARTS = 264  # blocks of the backward pass: two for each multiprocessor of an H100
+PARTS = 132  # blocks of the backward pass: one for each multiprocessor of an H100
 
 
 @fly.kernel(threads=128)
@@ -19,16 +19,17 @@ def forward(x: Tensor, w: Tensor, b: Tensor, y: Tensor, mean: Tensor, rstd: Tens
     y[row, cols] = fly.fma((v - m) * r, w[cols], b[cols]).to(y.dtype)
 
 
-@fly.kernel(threads=256, blocks_per_sm=2)
+@fly.kernel(threads=512)
 def backward(
     dy: Tensor, x: Tensor, w: Tensor, mean: Tensor, rstd: Tensor, dx: Tensor, parts: Tensor, N: Constexpr
 ) -> None:
     part, cols = fly.block_id(0), fly.arange(N)
     weight, dw, db = w[cols], fly.zeros(N), fly.zeros(N)
-    for row in fly.range(part, x.shape[0], fly.num_blocks(0), stages=4):
-        g, normed = dy[row, cols].to(fly.f32), (x[row, cols] - mean[row]) * rstd[row]
+    for row in fly.range(part, x.shape[0], fly.num_blocks(0), stages=6):
+        g, r = dy[row, cols].to(fly.f32), rstd[row]
+        normed = (x[row, cols] - mean[row]) * r
         slope, shift = fly.sum(g * weight * normed) / N, fly.sum(g * weight) / N
-        dx[row, cols] = ((g * weight - fly.fma(normed, slope, shift)) * rstd[row]).to(dx.dtype)
+        dx[row, cols] = ((g * weight - fly.fma(normed, slope, shift)) * r).to(dx.dtype)
         dw, db = fly.fma(g, normed, dw), db + g
     parts[0, part, cols], parts[1, part, cols] = dw, db
 

@@ -99,6 +99,7 @@ def _replayable(body: Block) -> list[Op]:
         return []
     for op in body.ops:
         is_steady = op.name == "load" and _is_global(op) and buffer_of(op).aliases not in written
+        is_steady = is_steady and "poll" not in op.attrs
         available = all(value in known or value.block is not body for value in op.operands)
         if available and (_is_pure(op) or is_steady or op.name in ("assume", "accessible", "reduce")):
             known.update(op.results)
@@ -126,7 +127,18 @@ def _stageable(body: Block, probe: Probe) -> list[Op]:
 
     loads = [op for op in _replayable(body) if op.name == "load" and op.result.shape and has_whole_bytes(op)]
     read = _read(body, loads)
-    return [load for load in loads if load in read]  # the others only give addresses
+    tiles = [load for load in loads if load in read]  # the others only give addresses
+    # Memory answers in order, so a scalar that was loaded directly would wait behind every copy that is under way.
+    scalars = [op for op in _replayable(body) if op.name == "load" and not op.result.shape and op in read]
+    return [*tiles, *(_as_tile(load, body) for load in scalars if tiles and load.result.dtype.bits >= 8)]
+
+
+def _as_tile(load: Op, body: Block) -> Op:
+    scalar = load.result
+    load.attrs["shape"], load.results = (1,), [Value(scalar.dtype, (1,), body, load)]
+    scalar.op = Op("reshape", [load.result], {}, load.location, [scalar])
+    body.ops.insert(body.ops.index(load) + 1, scalar.op)
+    return load
 
 
 def _read(body: Block, fetched: Sequence[Op]) -> set[Op]:
@@ -174,15 +186,15 @@ class _Writer:
     def step(self, name: str) -> None:
         self.ops.append(Op(name, [], {"ring": self.ring}, self.ring.loop.location))
 
-    def replay(self, values: Iterable[Value], turn: Value, in_loop: bool) -> tuple[dict[Value, Value], Value]:
-        """Makes the body's values as iteration `turn` would. Also returns whether there is such an iteration."""
+    def fetch(self, tiles: Sequence[StagedTile], turn: Value, slot: Value, in_loop: bool, name: str = "copy") -> None:
+        """Copies the tiles of iteration `turn`, if there is one."""
         (body,), trips = self.ring.loop.blocks, self.ring.loop.operands[0]
         wanted = self.value("lt", [turn, trips], dtypes.bool)
         # In the loop, the addresses are always those of a real iteration, so all that is known of one holds.
         real = self.value("min", [turn, self.value("sub", [trips, self.number(1)])]) if in_loop else turn
         replayable, new = _replayable(body), {body.arguments[0]: real}
         facts = [op for op in replayable if op.name == "assume" and in_loop]
-        needed = _needed([*values, *(value for op in facts for value in op.operands)], body)
+        needed = _needed((value for op in (*facts, *(tile.load for tile in tiles)) for value in op.operands), body)
         for op in (op for op in replayable if op in needed or op in facts):
             clone = Op(op.name, [new.get(value, value) for value in op.operands], dict(op.attrs), op.location)
             if op.name == "load":
@@ -190,11 +202,6 @@ class _Writer:
             clone.results = [Value(value.dtype, value.shape, self.block, clone) for value in op.results]
             new.update(zip(op.results, clone.results))
             self.ops.append(clone)
-        return new, wanted
-
-    def fetch(self, tiles: Sequence[StagedTile], turn: Value, slot: Value, in_loop: bool, name: str = "copy") -> None:
-        """Copies the tiles of iteration `turn`, if there is one."""
-        new, wanted = self.replay((value for tile in tiles for value in tile.load.operands), turn, in_loop)
         for tile in tiles:
             operands = [*(new.get(value, value) for value in tile.load.operands), wanted, slot]
             # A loop waits for the previous kernel before it starts, unless all its loads are early.
@@ -216,23 +223,6 @@ def _count_slots(before: _Writer, inside: _Writer, first: int) -> list[Value]:
     loop.operands += [before.number(first, word), before.number(0, word)]
     loop.results += [Value(word, (), before.block, loop) for _ in carried]
     return carried
-
-
-def _carry_scalars(before: _Writer, inside: _Writer) -> list[Op]:
-    """Loads each scalar that the body reads one iteration ahead, and has the loop carry it. Returns those loads."""
-    loop, body = inside.ring.loop, inside.block
-    read = _read(body, [tile.load for tile in inside.ring.tiles])
-    loads = [op for op in _replayable(body) if op.name == "load" and not op.result.shape and op in read]
-    if values := [load.result for load in loads]:
-        first, _ = before.replay(values, before.number(0), in_loop=False)
-        following, _ = inside.replay(values, inside.value("add", [body.arguments[0], inside.number(1)]), in_loop=True)
-        loop.operands += [first[value] for value in values]
-        loop.results += [Value(value.dtype, (), before.block, loop) for value in values]
-        body.arguments += values
-        body.yields += [following[value] for value in values]
-    for value in values:
-        value.op = None
-    return loads
 
 
 def _schedule(ring: Ring, outer: Block, will_wait: bool) -> None:
@@ -258,8 +248,8 @@ def _schedule(ring: Ring, outer: Block, will_wait: bool) -> None:
     if ring.ahead < ring.slots:
         inside.fetch(ring.tiles, later, refilled, in_loop=True)
 
-    carried, staged = _carry_scalars(before, inside), {tile.load: tile for tile in ring.tiles}
-    for op in (op for op in body.ops if op not in carried):
+    staged = {tile.load: tile for tile in ring.tiles}
+    for op in body.ops:
         if op in staged:
             op.result.op = op = Op("staged", [slot, parity], {"tile": staged[op]}, op.location, op.results)
         inside.ops.append(op)

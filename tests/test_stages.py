@@ -46,6 +46,22 @@ def test_a_short_loop_gets_a_slot_for_each_iteration(most_devices, stages, ahead
     assert torch.equal(out, torch.stack([first, first * 32 + second]))
 
 
+def test_scalars_are_staged_with_the_tiles(most_devices):
+    @fly.kernel
+    def weighted(x, picks, weights, out):
+        total, cols = fly.zeros(200), fly.arange(200)
+        for step in fly.range(picks.shape[0], stages=3):
+            pick = picks[step]  # both an address and a value
+            total += x[pick, cols] * weights[pick] + pick
+        out[cols] = total
+
+    x, weights = (torch.randint(-9, 9, shape, device=most_devices) for shape in ((6, 200), (6,)))
+    picks, out = torch.randint(6, (7,), device=most_devices), poisoned(200, torch.float32, most_devices)
+    weighted[1](x.float(), picks, weights.half(), out)
+    assert torch.equal(out.long(), (x[picks] * weights[picks, None] + picks[:, None]).sum(0))
+    assert "stages 8 bytes of picks" in fly.compile(weighted, x.float(), picks, weights.half(), out).report
+
+
 def matrix(rows, columns, dtype, device, transposed=False):
     made = to_device(torch.randn((columns, rows) if transposed else (rows, columns)).to(dtype), device)
     return made.T if transposed else made
