@@ -57,7 +57,9 @@ def gate_up(
     if zeroed is not None and is_first:
         zeroed[fly.block_id(2), fly.arange(work.matrices.depth)] = 0
     if expert_map is None or counts:  # with a map, most routes belong to other ranks
-        work.run(inputs, w1, w1_scale, bias, expert, fly.block_id(0) % work.blocks, hidden, (token, route))
+        work.run(
+            inputs, w1, w1_scale, bias, expert, fly.block_id(0) % work.blocks, hidden, token * fly.num_blocks(1) + route
+        )
 
 
 @fly.kernel(threads=512, blocks_per_sm=2, dependent_launch=True)
@@ -74,11 +76,14 @@ def down(
     quantized: fly.Constexpr[fly.DType | None],
     topk: fly.Constexpr[int],
     atomic: fly.Constexpr[bool],
+    polls: fly.Constexpr[bool],
+    one_token: fly.Constexpr[bool],
 ) -> None:
     """One block for 16 outputs of every route, which it sums in their order; or else for 256 outputs of one route."""
     height = BAND * BAND if atomic else BAND
     rows = fly.block_id(0) % fly.cdiv(matrices.rows, height) * height + fly.arange(height)[:, None]
-    token, routes = fly.block_id(2), fly.arange(1 if atomic else topk)[:, None, None]
+    # Knowing the token spares the last steps a wait for strides that have not been read before.
+    token, routes = 0 if one_token else fly.block_id(2), fly.arange(1 if atomic else topk)[:, None, None]
     routes = routes + fly.block_id(1) if atomic else routes
     # Everything but `hidden` is on its way while `gate_up` still runs.
     chosen = fly.load(ids, (token, routes), early=True, check=False)
@@ -87,7 +92,8 @@ def down(
     weights, scales = matrices.mx_rows(w2, w2_scale, expert, rows, early=True)
     results, shares = fly.shared((topk, BAND, 1)), fly.shared((topk, 1, 1))
     shares[...] = fly.where(counts, weight, 0)  # a dropped route's weight may be anything
-    inputs, factors = fly.load(hidden, (token, routes, fly.arange(matrices.depth)[:, None]), check=False), None
+    places = (token * topk + routes) * matrices.depth + fly.arange(matrices.depth)[:, None]
+    inputs, factors = fly.load(hidden, places, poll=polls, check=False), None
     fly.release_dependents()
     if quantized is not None:
         inputs, factors = (part[..., None] for part in quantize_mx(inputs[..., 0], quantized, "F"))
@@ -99,7 +105,7 @@ def down(
     results[...], total = fly.where(counts, products, 0), fly.zeros((BAND, 1))
     for route in fly.static_range(topk):
         total = fly.fma(shares[route, 0, 0], results[route, :, :], total)
-    out[token, rows] = total.to(out.dtype)
+    fly.store(out, (token, rows), total.to(out.dtype), check=False)
 
 
 def run_direct_experts(
@@ -128,7 +134,7 @@ def run_direct_experts(
         router.alone()
     if is_sorted:
         order, _, _, count = sort_routes(ids, route_weights, first.matrices.experts, 1, expert_map=expert_map)
-    hidden = x.new_empty(tokens, topk, inner, dtype=torch.float32 if quantized else x.dtype)
+    hidden = x.new_empty(tokens * topk * inner, dtype=torch.float32 if quantized else x.dtype)
     work = GateUp(first.matrices, activation, quantized, blocks[0].bands)
     options = {"threads": 32 * blocks[0].warps, "blocks_per_sm": blocks[0].blocks_per_sm}
     if work.bands:  # with so few registers, it leaves room for a block of `down`
@@ -143,4 +149,5 @@ def run_direct_experts(
     grid = (fly.cdiv(width, BAND * BAND), topk, tokens) if atomic else (width // BAND, 1, tokens)
     threads, is_light = 512 if atomic else 32 * topk * blocks[1].warps, inner <= 384 * blocks[1].warps
     tuned = down.options(threads=threads, blocks_per_sm=max(1024 // threads, 1) if is_light else None)  # 64 registers
-    tuned[grid](hidden, ids, expert_map, route_weights, *second[1:], out, second.matrices, quantized, topk, atomic)
+    constants = second.matrices, quantized, topk, atomic, work.bands > 0, tokens == 1
+    tuned[grid](hidden, ids, expert_map, route_weights, *second[1:], out, *constants)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import flydsl as fly
@@ -18,7 +19,8 @@ Inputs = tuple[fly.Tile, fly.Tile | None]  # a token, and its scales if it is qu
 class GateUp(NamedTuple):
     """With no `bands`, a block asks for a band of gates and one of ups at once, and holds them in registers.
 
-    Otherwise it streams that many of each through shared memory, and decodes one while the next ones arrive.
+    Otherwise it streams that many of each through shared memory, and decodes one while the next ones arrive. It then
+    reserves its results, so that `down` can start on each route as it is ready.
     """
 
     matrices: Matrices
@@ -47,14 +49,21 @@ class GateUp(NamedTuple):
         expert: fly.Tile,
         part: fly.Tile,
         hidden: fly.Tensor,
-        place: tuple[fly.Tile | int, fly.Tile],
+        route: fly.Tile,
     ) -> None:
-        """Also releases `down`, which reads the routing early: so that must be complete, or published."""
+        """`hidden` is flat, and `route` counts every token's.
+
+        This releases `down`, which reads the routing early: so that must be complete, or published.
+        """
         first, rows = part * self.height, part * self.height + fly.arange(self.height)
-        gate, up = (self._streamed if self.bands else self._at_once)(token, w1, w1_scale, expert, first)
+        places = route * self.matrices.rows + rows
+        if self.bands:
+            gate, up = self._streamed(token, w1, w1_scale, expert, first, lambda: fly.reserve(hidden, places))
+        else:
+            gate, up = self._at_once(token, w1, w1_scale, expert, first)
         if bias is not None:
             gate, up = gate + bias[expert, rows], up + bias[expert, self.matrices.rows + rows]
-        fly.store(hidden, (*place, rows), self.activation(gate, up).to(hidden.dtype), check=False)
+        fly.store(hidden, places, self.activation(gate, up).to(hidden.dtype), check=False)
 
     def _prepared(self, token: fly.Tile) -> Inputs:
         return (token, None) if self.quantized is None else quantize_mx(token, self.quantized, "R")
@@ -70,16 +79,24 @@ class GateUp(NamedTuple):
 
     @fly.func
     def _streamed(
-        self, token: fly.Tile, w1: fly.Tensor, w1_scale: fly.Tensor, expert: fly.Tile, first: fly.Tile
+        self,
+        token: fly.Tile,
+        w1: fly.Tensor,
+        w1_scale: fly.Tensor,
+        expert: fly.Tile,
+        first: fly.Tile,
+        reserve: Callable[[], None],
     ) -> list[fly.Tile]:
         """A wave keeps its stretch of the token for every band, and waits for no other until all are done."""
         matrices, stretches, turns = self.matrices, self.matrices.depth // STRETCH, 2 * self.bands
         inputs, factors = (t if t is None else t.reshape(stretches, -1, 1) for t in self._prepared(token))
         assert inputs is not None
         stretch, row, column = axes(stretches, BAND, STRETCH)
-        words, sums = matrices.scale_words(w1_scale), fly.shared((2, self.height, stretches))
+        words, sums = matrices.scale_words(w1_scale), fly.shared((turns, BAND, stretches))
         # With more under way, the multiprocessors that memory serves last fall too far behind to catch up.
         for turn in fly.range(turns, stages=turns, ahead=2):
+            if turn == 0:  # while there is nothing else to do
+                reserve()
             if turn == self.bands - 1:  # any sooner, and the next stage's weights would hold these up
                 fly.release_dependents()
             part, start = turn % 2, turn // 2 * BAND
@@ -88,7 +105,9 @@ class GateUp(NamedTuple):
             band, (half, group) = matrices.stored_row(part, first + start) // BAND, axes(2, 4)
             loaded = words[expert, band // 2, stretch[..., None], group, row[..., None]]
             scales = matrices.scale_in(loaded, band % 2, half).reshape(stretches, BAND, STRETCH // GROUP)
-            sums[part, start + row, stretch] = fly.dot(weights, inputs, a_scale=scales, b_scale=factors)
+            sums[turn, row, stretch] = fly.dot(weights, inputs, a_scale=scales, b_scale=factors)
         # Each row is summed within a wave.
         layout = f"r{fly.cdiv(self.height, 4 * stretches)} t{stretches} t4, r{fly.cdiv(stretches, 8)} t8"
-        return [fly.sum(fly.with_layout(sums[part, :, :], layout), axis=1) for part in (0, 1)]
+        rows = fly.arange(self.height)[:, None]
+        parts = (sums[rows // BAND * 2 + part, rows % BAND, fly.arange(stretches)] for part in (0, 1))
+        return [fly.sum(fly.with_layout(each, layout), axis=1) for each in parts]

@@ -106,7 +106,7 @@ def route_gate_up(
         fly.release_dependents(publish=True)
     else:
         expert = fly.clamp(fly.max(fly.where(fly.arange(TOPK) == route, ids, 0)), 0, EXPERTS - 1)
-        work.run(inputs, w1, w1_scale, None, expert, part, hidden, (0, route))
+        work.run(inputs, w1, w1_scale, None, expert, part, hidden, route)
 
 
 def router(*tensors: torch.Tensor) -> Router:
@@ -167,6 +167,7 @@ def kimi_k3_route_sort_dispatch(
     return KimiK3RouteSortDispatch.FLYDSL_GFX950_B1 if supported else KimiK3RouteSortDispatch.UNSUPPORTED
 
 
+@fly.replayed()
 def kimi_k3_b1_route_sort(
     logits: torch.Tensor, correction_bias: torch.Tensor, *, model_dim: int
 ) -> tuple[torch.Tensor, ...]:

@@ -10,6 +10,7 @@ import torch
 import flydsl as fly
 from flydsl.kernels.activations import Activation, SiLU
 from flydsl.kernels.experts import native_fp8, prepare_experts
+from flydsl.kernels.sorting import MAX_BLOCK_SIZE, sort_routes
 from flydsl.kernels.stages import Stage, stages_of
 
 _KIMI_K3 = {"experts": 896, "topk": 16, "width": 3584, "inner": 384, "weights": "mxfp4", "dtype": "bfloat16"}
@@ -65,17 +66,22 @@ def example(
     inner: int,
     weights: Literal["mxfp4", "fp8", "bf16"],
     dtype: Literal["bfloat16", "float16"],
+    block: int | None = None,
 ) -> list[tuple[Any, ...]]:
-    """Calls with even routing, each to other experts."""
+    """Calls with even routing, each to other experts. With a `block` size, the caller has sorted the routes."""
     if not 0 < topk <= experts:
         raise ValueError(f"topk must be from 1 to experts, got {topk} of {experts}")
+    if block is not None and not 0 < block <= MAX_BLOCK_SIZE:
+        raise ValueError(f"block must be from 1 to {MAX_BLOCK_SIZE}, got {block}")
     layers = _layers(device, experts, width, inner, weights)
     read = min(tokens * topk, experts) * sum(stage.weights[0].nbytes for stage in layers[0])
     calls = []
     for index in range(min(max(fly.cdiv(2 * _COLD_BYTES, read), 2), 32) if device.type == "cuda" else 2):
         x = torch.randn(tokens, width, device=device).to(getattr(torch, dtype))
         ids = torch.multinomial(torch.ones(tokens, experts, device=device), topk).int()
-        routing = torch.rand(tokens, topk, device=device), ids, None, None
+        shares = torch.rand(tokens, topk, device=device)
+        sorting = None if block is None else (sort_routes(ids, shares, experts, block), block)
+        routing = shares, ids, None, sorting
         calls.append((x, layers[index % len(layers)], *routing, SiLU(), torch.empty_like(x)))
     return calls
 
@@ -114,7 +120,7 @@ def reference(
     topk_weights: torch.Tensor,
     topk_ids: torch.Tensor,
     expert_map: None,
-    sorting: None,
+    sorting: object,
     activation: Activation,
     out: torch.Tensor,
 ) -> None:

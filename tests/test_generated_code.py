@@ -26,13 +26,28 @@ W2 = meta(torch.uint8, 896, 3584, 192), meta(torch.uint8, 896, 3584, 16)
 
 def shipped(target):
     f32, i32, bf16 = torch.float32, torch.int32, torch.bfloat16
-    ids, weights, hidden, x = meta(i32, 1, 16), meta(f32, 1, 16), meta(bf16, 1, 16, 384), meta(bf16, 1, 3584)
+    ids, weights, hidden, x = meta(i32, 1, 16), meta(f32, 1, 16), meta(bf16, 16 * 384), meta(bf16, 1, 3584)
     sorting = meta(i32, 512), meta(f32, 512), meta(i32, 16), meta(i32, 2)
     first = Matrices(fly.f4e2m1, 896, 2, 384, 3584)
     calls = [
         (route_sort, meta(f32, 1, 896), meta(bf16, 896), weights, ids, *sorting, x),
         (GATE_UP, x, ids, None, None, None, *W1, None, hidden, None, GateUp(first, SiTU(), None, 0)),
-        (down, hidden, ids, None, weights, *W2, None, x, Matrices(fly.f4e2m1, 896, 1, 3584, 384), None, 16, False),
+        (
+            down,
+            hidden,
+            ids,
+            None,
+            weights,
+            *W2,
+            None,
+            x,
+            Matrices(fly.f4e2m1, 896, 1, 3584, 384),
+            None,
+            16,
+            False,
+            False,
+            True,
+        ),
     ]
     return [fly.compile(*call, target=target) for call in calls]
 
@@ -101,7 +116,7 @@ def test_mxfp8_by_mxfp4_takes_gfx950s_scaled_instruction():
         None,
         *W1,
         None,
-        meta(torch.float32, 1, 16, 384),
+        meta(torch.float32, 16 * 384),
     )
     work = GateUp(Matrices(fly.f4e2m1, 896, 2, 384, 3584, True), SiTU(), fly.f8e4m3fn, 0)
     asm = fly.compile(GATE_UP, *inputs, None, work, target="gfx950").asm
@@ -185,3 +200,20 @@ def test_checks_that_are_provably_idle_are_dropped():
 
     mlir = fly.compile(guarded, meta(torch.float32, 10, 128), meta(torch.int32, 1)).mlir
     assert mlir.count("scf.if") == 1
+
+
+def test_the_upper_half_of_a_wgmma_descriptor_survives_ptxas():
+    """In a loop this short, LLVM counted descriptors in 64 bits, and ptxas then dropped their swizzle and stride."""
+
+    @fly.kernel
+    def product(a, b, out):
+        rows, total = fly.arange(64)[:, None], fly.zeros((64, 64))
+        for start in fly.range(0, 256, 64, stages=4):
+            total = fly.dot(a[rows, start + fly.arange(64)], b[rows, start + fly.arange(64)].T, total)
+        out[:64, :64] = total
+
+    compiled = fly.compile(
+        product, *(meta(dtype, 64, 256) for dtype in (torch.half, torch.half, torch.float32)), target="sm_90"
+    )
+    assert "wgmma.mma_async" in compiled.asm and not re.search(r"add\.s64.*, -?\d{11,};", compiled.asm)
+    assert (0x40000040).to_bytes(4, "little") in compiled.binary

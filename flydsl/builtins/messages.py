@@ -53,7 +53,8 @@ def record(values: Sequence[Any], is_failure: bool) -> None:
     if is_failure:
         atomic_max(trace.log, FAILED, len(messages))
     start = FIRST_RECORD + atomic_add(trace.log, USED, HEADING + sum(math.prod(tile.shape) for tile in tiles))
-    for value in (len(messages) - 1, *map(block_id, range(3)), *map(_bits, tiles)):
+    fields: list[Tile | int] = [len(messages) - 1, *map(block_id, range(3)), *map(_bits, tiles)]
+    for value in fields:
         shape = getattr(value, "shape", ())
         offsets = sum(positions_along(shape, axis) * math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
         store(trace.log, start + offsets, value)

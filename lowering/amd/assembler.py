@@ -30,7 +30,8 @@ def assemble(llvm_ir: str, assembly: str, target: Target) -> bytes:
 
 def resources(assembly: str, target: Target) -> Resources:
     fields = "vgpr_count", "private_segment_fixed_size"
-    return Resources(*(int(re.findall(rf"\.{field}: +(\d+)", assembly)[0]) for field in fields), ())
+    registers, spilled = (int(re.findall(rf"\.{field}: +(\d+)", assembly)[0]) for field in fields)
+    return Resources(registers, spilled, ())
 
 
 def identity() -> str:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import math
 import operator
 from collections.abc import Sequence
 from typing import Any
@@ -20,7 +19,7 @@ from flydsl.lowering.emit.context import Context, Elements, Fragment, array
 from flydsl.lowering.emit.conversions import narrow, widen
 from flydsl.lowering.emit.scalars import Element
 
-_MOST_TO_CHOOSE = 40  # words and sums in a thread; with more, a choice at run time leaves too few registers
+_MOST_TO_CHOOSE = 24  # words in a thread; with more, a choice at run time leaves too few registers
 
 
 def _registers(factors: Factors) -> int:
@@ -85,7 +84,7 @@ class _Product:
         if not (doubtful := [scalars.integer(code) for code in dict.fromkeys(codes) if code.high > one]):
             return builder.truth(True)
         words = sum(self.operands[side].size for side in sides) // FP4_WORD * (2 if dtypes.f16 in self.dtypes else 1)
-        if words + math.prod(self.plan.result.registers) > _MOST_TO_CHOOSE:
+        if words > _MOST_TO_CHOOSE or not self.plan.fold:  # a wider product has other work to hide the multiplies
             return builder.truth(False)
         is_large = functools.reduce(operator.or_, doubtful).compare("ugt", one)
         return builder.pure("fly.ballot", [is_large], f"i{self.context.wave}").compare("eq", 0)
