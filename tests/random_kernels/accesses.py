@@ -201,7 +201,8 @@ def slide(draft):
     size, dtype = draft.shape(1)[0], draft.dtype(("f32", "i32", "bf16", "i8"))
     tensor, total = draft.tensor(dtype, (draft.blocks, 6 * size), "plain", tidy=0.8), "1"
     starts = [f"{counter(draft)} * {draft.pick((1, size, size, size, max(size // 2, 1)))}" for _ in range(2)]
-    for _ in range(draft.between(1, 3)):
+    starts = starts[: draft.between(1, 2)]
+    for _ in range(draft.pick((1, 1, 2, 3))):
         read, written = (f"{tensor}[block, {draft.pick(starts)} + fly.arange({size})]" for _ in range(2))
         total = draft.let(f"{read} + {total}")
         draft.write(f"{written} = {total}")

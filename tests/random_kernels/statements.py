@@ -46,7 +46,7 @@ def generate(seed):
 
 def _statements(draft, count):
     for _ in range(count):
-        nested = {_branch: 5, _loop: 6, _pipeline: 0.3} if len(draft.enclosing) < 3 and len(draft.lines) < 30 else {}
+        nested = _NESTED if len(draft.enclosing) < 3 and len(draft.lines) < 30 else {}
         draft.weighted(_SIMPLE | nested)(draft)
 
 
@@ -142,9 +142,34 @@ def _loop(draft):
     draft.unread.update(carried)
 
 
+def _sweep(draft):
+    """A loop that only updates memory in place, so that no other statement's barrier hides a missing one."""
+    index, staged = draft.fresh("i"), draft.chance(0.5)
+    draft.names[index] = draft.names["block"]
+    bounds = f"{draft.pick((3, draft.scalar(4)))}, {draft.stages()}" if staged else "3"
+    with draft.inside(f"for {index} in fly.range({bounds})", "staged"):
+        draft.counters += [index] * 3
+        known = len(draft.tiles)
+        accesses.slide(draft)
+        draft.unread -= set(draft.tiles[known:])
+
+
+def _guard(draft):
+    """Both arms make comparisons that the condition decides, or just fails to."""
+    a, b = counter(draft), draft.pick((counter(draft), draft.between(0, 2)))
+    symbols = ("<", "<=", ">", ">=")
+    for header in (f"if {draft.pick(('', 'not '))}{a} {draft.pick(symbols)} {b}", "else"):
+        with draft.inside(header, "if"):
+            observe(draft, draft.let(f"{a} + fly.arange(-1, 2)[{draft.between(0, 2)}] {draft.pick(symbols)} {b}"))
+            observe(draft, draft.let(f"fly.stack([{', '.join(f'{a} {symbol} {b}' for symbol in symbols)}], 0)"))
+
+
 def _pipeline(draft):
     def extra(known):
         _statements(draft, draft.pick((0, 0, 0, 1, 2)))
         _observe_unread(draft, known)
 
     products.pipeline(draft, extra)
+
+
+_NESTED = {_branch: 5, _guard: 1.5, _loop: 6, _sweep: 2, _pipeline: 0.3}
