@@ -23,9 +23,9 @@ def test_a_disagreement_is_noticed(monkeypatch):
 
 
 def test_shrinking_keeps_a_valid_program_that_still_fails():
-    text = next(each for each in map(generate, range(99)) if "fly.cumsum" in each and each.count("\n") > 50)
-    smaller = shrink(text, lambda each: "fly.cumsum" in each)
-    assert "fly.cumsum" in smaller and len(smaller) < len(text) / 3
+    text = next(each for each in map(generate, range(99)) if "fly.sum" in each and each.count("\n") > 50)
+    smaller = shrink(text, lambda each: "fly.sum" in each)
+    assert "fly.sum" in smaller and len(smaller) < len(text) / 3
     check.check(smaller, "sm_80")
 
 
