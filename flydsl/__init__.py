@@ -17,9 +17,8 @@ from flydsl.builtins.arithmetic import (
     trunc,
     where,
 )
-from flydsl.builtins.dependents import release_dependents, reserve
 from flydsl.builtins.gather import take_along_axis
-from flydsl.builtins.grid import block_id, num_blocks
+from flydsl.builtins.grid import block_id, num_blocks, release_dependents
 from flydsl.builtins.maths import cos, erf, exp, exp2, log, log2, rsqrt, sigmoid, sin, tanh
 from flydsl.builtins.matmul import dot
 from flydsl.builtins.memory import (
@@ -83,7 +82,7 @@ __all__ = [  # noqa: RUF022  (grouped by subject)
     "CompileError", "KernelError", "ToolchainError",
     "DType", "bool", "i8", "i16", "i32", "i64", "u8", "u16", "u32", "u64",
     "f16", "bf16", "f32", "f8e4m3fn", "f8e4m3fnuz", "f8e5m2", "e8m0", "f4e2m1",
-    "block_id", "num_blocks", "range", "static_range", "release_dependents", "reserve",
+    "block_id", "num_blocks", "range", "static_range", "release_dependents",
     "arange", "zeros", "full", "broadcast_to", "concatenate", "stack", "take_along_axis", "with_layout",
     "shared", "load", "store",
     "atomic_add", "atomic_min", "atomic_max", "atomic_and", "atomic_or", "atomic_xor", "atomic_exchange", "atomic_cas",

@@ -29,7 +29,7 @@ ACCESSES = {"load", "store", "atomic"}
 # operands, prefetch is a hint that such a copy will follow.
 STAGING = {"prepare_ring", "open_ring", "next_slot", "commit", "copy", "prefetch"}
 
-EFFECTS = {"store", "atomic", "assume", "publish", "release_dependents"} | STAGING
+EFFECTS = {"store", "atomic", "assume", "release_dependents"} | STAGING
 
 OTHERS = {
     "constant",  # value=

@@ -76,7 +76,6 @@ def down(
     quantized: fly.Constexpr[fly.DType | None],
     topk: fly.Constexpr[int],
     atomic: fly.Constexpr[bool],
-    polls: fly.Constexpr[bool],
     one_token: fly.Constexpr[bool],
 ) -> None:
     """One block for 16 outputs of every route, which it sums in their order; or else for 256 outputs of one route."""
@@ -93,7 +92,7 @@ def down(
     results, shares = fly.shared((topk, BAND, 1)), fly.shared((topk, 1, 1))
     shares[...] = fly.where(counts, weight, 0)  # a dropped route's weight may be anything
     places = (token * topk + routes) * matrices.depth + fly.arange(matrices.depth)[:, None]
-    inputs, factors = fly.load(hidden, places, poll=polls, check=False), None
+    inputs, factors = fly.load(hidden, places, check=False), None
     fly.release_dependents()
     if quantized is not None:
         inputs, factors = (part[..., None] for part in quantize_mx(inputs[..., 0], quantized, "F"))
@@ -149,5 +148,5 @@ def run_direct_experts(
     grid = (fly.cdiv(width, BAND * BAND), topk, tokens) if atomic else (width // BAND, 1, tokens)
     threads, is_light = 512 if atomic else 32 * topk * blocks[1].warps, inner <= 384 * blocks[1].warps
     tuned = down.options(threads=threads, blocks_per_sm=max(1024 // threads, 1) if is_light else None)  # 64 registers
-    constants = second.matrices, quantized, topk, atomic, work.bands > 0, tokens == 1
+    constants = second.matrices, quantized, topk, atomic, tokens == 1
     tuned[grid](hidden, ids, expert_map, route_weights, *second[1:], out, *constants)

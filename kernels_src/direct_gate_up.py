@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 import flydsl as fly
@@ -19,8 +18,7 @@ Inputs = tuple[fly.Tile, fly.Tile | None]  # a token, and its scales if it is qu
 class GateUp(NamedTuple):
     """With no `bands`, a block asks for a band of gates and one of ups at once, and holds them in registers.
 
-    Otherwise it streams that many of each through shared memory, and decodes one while the next ones arrive. It then
-    reserves its results, so that `down` can start on each route as it is ready.
+    Otherwise it streams that many of each through shared memory, and decodes one while the next ones arrive.
     """
 
     matrices: Matrices
@@ -56,14 +54,10 @@ class GateUp(NamedTuple):
         This releases `down`, which reads the routing early: so that must be complete, or published.
         """
         first, rows = part * self.height, part * self.height + fly.arange(self.height)
-        places = route * self.matrices.rows + rows
-        if self.bands:
-            gate, up = self._streamed(token, w1, w1_scale, expert, first, lambda: fly.reserve(hidden, places))
-        else:
-            gate, up = self._at_once(token, w1, w1_scale, expert, first)
+        gate, up = (self._streamed if self.bands else self._at_once)(token, w1, w1_scale, expert, first)
         if bias is not None:
             gate, up = gate + bias[expert, rows], up + bias[expert, self.matrices.rows + rows]
-        fly.store(hidden, places, self.activation(gate, up).to(hidden.dtype), check=False)
+        fly.store(hidden, route * self.matrices.rows + rows, self.activation(gate, up).to(hidden.dtype), check=False)
 
     def _prepared(self, token: fly.Tile) -> Inputs:
         return (token, None) if self.quantized is None else quantize_mx(token, self.quantized, "R")
@@ -79,13 +73,7 @@ class GateUp(NamedTuple):
 
     @fly.func
     def _streamed(
-        self,
-        token: fly.Tile,
-        w1: fly.Tensor,
-        w1_scale: fly.Tensor,
-        expert: fly.Tile,
-        first: fly.Tile,
-        reserve: Callable[[], None],
+        self, token: fly.Tile, w1: fly.Tensor, w1_scale: fly.Tensor, expert: fly.Tile, first: fly.Tile
     ) -> list[fly.Tile]:
         """A wave keeps its stretch of the token for every band, and waits for no other until all are done."""
         matrices, stretches, turns = self.matrices, self.matrices.depth // STRETCH, 2 * self.bands
@@ -95,8 +83,6 @@ class GateUp(NamedTuple):
         words, sums = matrices.scale_words(w1_scale), fly.shared((turns, BAND, stretches))
         # With more under way, the multiprocessors that memory serves last fall too far behind to catch up.
         for turn in fly.range(turns, stages=turns, ahead=2):
-            if turn == 0:  # while there is nothing else to do
-                reserve()
             if turn == self.bands - 1:  # any sooner, and the next stage's weights would hold these up
                 fly.release_dependents()
             part, start = turn % 2, turn // 2 * BAND

@@ -99,7 +99,6 @@ def _replayable(body: Block) -> list[Op]:
         return []
     for op in body.ops:
         is_steady = op.name == "load" and _is_global(op) and buffer_of(op).aliases not in written
-        is_steady = is_steady and "poll" not in op.attrs
         available = all(value in known or value.block is not body for value in op.operands)
         if available and (_is_pure(op) or is_steady or op.name in ("assume", "accessible", "reduce")):
             known.update(op.results)

@@ -45,7 +45,6 @@ def shipped(target):
             None,
             16,
             False,
-            False,
             True,
         ),
     ]

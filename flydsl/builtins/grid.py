@@ -5,6 +5,7 @@ from __future__ import annotations
 from flydsl import dtypes
 from flydsl.builtins.operands import static_axis
 from flydsl.tile import Tile, emit
+from flydsl.tracing import builder
 
 
 def block_id(axis: int = 0) -> Tile:
@@ -15,3 +16,11 @@ def block_id(axis: int = 0) -> Tile:
 def num_blocks(axis: int = 0) -> Tile:
     """The size of the grid, as i64."""
     return emit("num_blocks", [], dtypes.i64, (), axis=static_axis(axis, 3))
+
+
+def release_dependents(*, publish: bool = False) -> None:
+    """Lets the next kernel start, if it uses dependent launch, once every block has got here or finished.
+
+    With `publish`, that kernel's early loads see what this block has stored so far.
+    """
+    builder.current().append("release_dependents", [], [], publish=bool(publish))

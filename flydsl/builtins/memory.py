@@ -118,11 +118,6 @@ def _flag(value: object, what: str) -> bool:
     return value
 
 
-def check_pollable(tensor: Tensor) -> None:
-    if not hasattr(tensor, "_view") or tensor._buffer.space != "global" or tensor.dtype.bits < 16:
-        raise CompileError(f"only a tensor argument with elements of 16 bits or more can be polled, not {tensor!r}")
-
-
 def load(
     tensor: Tensor,
     indices: Any,
@@ -131,19 +126,14 @@ def load(
     other: Operand | None = None,
     cache: Cache = "default",
     early: bool = False,
-    poll: bool = False,
     check: bool = True,
 ) -> Tile:
     """`tensor[indices]`, with `other` (or zero bits) where the mask is false or an index is outside its axis.
 
     `cache="stream"` marks data that is read once, and `"l2"` bypasses the first-level cache. An `early` load does
-    not wait for the previous kernel under dependent launch, and with `poll` it waits only for the elements, which
-    that kernel must `reserve`. `check=False` waives the bounds checks.
+    not wait for the previous kernel under dependent launch. `check=False` waives the bounds checks.
     """
     attrs = {"cache": _choice(cache, Cache, "cache"), "early": _flag(early, "early"), "check": _flag(check, "check")}
-    if _flag(poll, "poll"):
-        check_pollable(tensor)
-        attrs |= {"early": True, "poll": True}
     (loaded,) = _access("load", tensor, indices, mask, [], **attrs)
     if other is None:
         return loaded

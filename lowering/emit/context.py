@@ -84,7 +84,7 @@ class Fragment:
 class Context:
     def __init__(self, builder: Builder, target: Target, threads: int, dependent_launch: bool) -> None:
         self.builder, self.target, self.threads, self.wave = builder, target, threads, target.wave
-        self.scalars, self.dependent_launch = Scalars(builder), dependent_launch
+        self.scalars = Scalars(builder)
         self.primitives: Primitives = target.module("primitives").Primitives(builder, target)
         self.ordering = Ordering(builder, dependent_launch)
         self.thread = symbol(builder.pure("fly.thread_id", [], "i32"), 0, threads - 1)

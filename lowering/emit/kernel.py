@@ -14,7 +14,7 @@ from flydsl.layouts import Layout
 from flydsl.lowering.affine import Affine
 from flydsl.lowering.coordinates import source_coordinates
 from flydsl.lowering.dot_layouts import DotPlan
-from flydsl.lowering.emit import control, dependents, elementwise, matrix, memory, moves, reductions
+from flydsl.lowering.emit import control, elementwise, matrix, memory, moves, reductions
 from flydsl.lowering.emit.builder import Reg
 from flydsl.lowering.emit.context import Context, Elements, Fragment, array, each
 from flydsl.lowering.emit.rings import RingEmitter
@@ -100,8 +100,12 @@ class KernelEmitter:
             control.emit_loop(self, op)
         elif op.name == "assume":
             control.assume(self, op.operands[0], True)
-        elif op.name in ("publish", "release_dependents"):
-            dependents.signal(self.context, op.name)
+        elif op.name == "release_dependents":
+            if "dependent_launch" in self.context.target.features:
+                if op.attrs["publish"]:
+                    self.builder.create("fly.fence", scope="device")
+                    self.builder.create("gpu.barrier")
+                self.builder.create("fly.release_dependents")
         elif op.name in STAGING or op.name == "staged":
             getattr(self.rings, op.name)(op)
         elif op.name == "view":
@@ -197,14 +201,8 @@ class KernelEmitter:
         if op.name == "store":
             memory.store(context, places, values[0], site, context.is_first_replica(layout))
             return None
-
-        def load() -> Fragment:
-            loaded = memory.load(context, places, layout.registers, site, memory.cache_of(op))
-            return Fragment(op.result.dtype, shape, layout, loaded)
-
-        if "poll" in op.attrs and context.dependent_launch:
-            return dependents.poll(context, Fragment(op.result.dtype, shape, layout, np.empty(layout.registers)), load)
-        return load()
+        loaded = memory.load(context, places, layout.registers, site, memory.cache_of(op))
+        return Fragment(op.result.dtype, shape, layout, loaded)
 
     def _note(self, op: Op, layout: Layout, kind: str) -> int:
         every_replica = op.name == "load" and layout.replicas(self.context.threads)
