@@ -1,5 +1,8 @@
 """A tile language for GPU kernels. `docs/language.md` is the reference."""
 
+import typing as _typing
+
+from flydsl import hints as _hints
 from flydsl.builtins.arithmetic import absolute as abs
 from flydsl.builtins.arithmetic import (
     cdiv,
@@ -94,3 +97,13 @@ __all__ = [  # noqa: RUF022  (grouped by subject)
     "print", "static_assert", "draw_layout",
 ]
 # fmt: on
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]
+
+
+if not _typing.TYPE_CHECKING:  # or a type checker would take any name
+
+    def __getattr__(name: str) -> _typing.NoReturn:
+        raise _hints.no_attribute("module 'flydsl'", name, _hints.MODULE)

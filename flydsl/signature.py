@@ -21,12 +21,13 @@ _GRAMMAR = r"""
     outputs: (parameter ("," parameter)* ","?)?
     parameter: [MUT] NAME ":" types [shape] [OPTIONAL] ["=" LITERAL]
     types: NAME ("|" NAME)* | NAME "." "dtype" -> like
-    shape: "[" (sum ("," sum)*)? "]"
+    shape: "[" ((LEADING | sum) ("," sum)*)? "]"
     ?sum: product | sum "+" product -> add | sum "-" product -> sub
     ?product: atom | product "*" atom -> mul | product "//" atom -> floordiv
     ?atom: NAME | NUMBER | "(" sum ")" | "cdiv" "(" sum "," sum ")" -> cdiv
     MUT: "mut"
     OPTIONAL: "?"
+    LEADING: "..."
     NAME: /[A-Za-z_][A-Za-z0-9_]*/
     NUMBER: /[0-9]{1,18}/
     LITERAL: /None|True|False|"[\w .-]*"|'[\w .-]*'|-?(0|[1-9][0-9]{0,17})(\.[0-9]*)?(e-?[0-9]{1,2})?/
@@ -35,6 +36,8 @@ _GRAMMAR = r"""
 _SCALARS = {"int": (int,), "float": (float, int), "bool": (bool,), "str": (str,)}
 _OPERATIONS = {"add": "+", "sub": "-", "mul": "*", "floordiv": "//"}
 _RESERVED = {*keyword.kwlist, "Ellipsis", "NoneType"}  # the last two by torch's schemas
+_TOKENS = {"NAME": "a name", "NUMBER": "a number", "LITERAL": "a default value", "$END": "the end"}
+_EXAMPLE = "(x: f16|f32[..., N], n: int = 2) -> (y: x.dtype[..., cdiv(N, n)])"
 _MAX_NESTING = 50
 NO_DEFAULT: Any = ...
 
@@ -48,6 +51,7 @@ class Parameter:
     dtypes: tuple[DType, ...]  # what a tensor may have; empty for any
     like: str | None  # the tensor whose type it shares
     shape: tuple[Size, ...]
+    leading: bool  # any number of axes come before `shape`, the same in each tensor that has them
     optional: bool
     mutated: bool
     default: Any
@@ -95,14 +99,24 @@ def _parser() -> lark.Lark:
 
 def parse_signature(text: str) -> Signature:
     if not isinstance(text, str):
-        raise TypeError(f"a signature is a string such as '(x: f32[M]) -> (y: f32[M])', not {text!r}")
+        raise TypeError(f"a signature is a string such as '{_EXAMPLE}', not {text!r}")
     try:
         inputs, outputs = _parser().parse(text).children
     except lark.UnexpectedInput as error:
-        raise ValueError(f"cannot read the signature at column {error.column}:\n{error.get_context(text)}") from None
+        raise ValueError(_unreadable(text, error)) from None
     signature = Signature(*(tuple(map(_parameter, part.children)) for part in (inputs, outputs)))  # type: ignore[union-attr]
     _check(signature)
     return signature
+
+
+def _unreadable(text: str, error: lark.UnexpectedInput) -> str:
+    accepted = error.interactive_parser.accepts()
+    *others, last = sorted(_TOKENS.get(name) or repr(_parser().get_terminal(name).pattern.value) for name in accepted)
+    expected = f"expected {', '.join(others)}{' or ' * bool(others)}{last}"
+    if isinstance(error, lark.UnexpectedToken) and error.token.type == "$END":
+        return f"the signature stops short: {expected}\n{text}\nA signature looks like {_EXAMPLE}"
+    place = f"cannot read the signature at column {error.column}"
+    return f"{place}: {expected}\n{error.get_context(text)}A signature looks like {_EXAMPLE}"
 
 
 def _size(node: Any, depth: int = 0) -> Size:
@@ -122,12 +136,15 @@ def _parameter(node: Any) -> Parameter:
             f"{name} has the type {'|'.join(listed)}: expected {', '.join(_SCALARS)}, or a tensor such as f32[M, N] "
             f"of {', '.join(dtypes.BY_NAME)} or any"
         )
+    sizes = [] if shape is None else shape.children
+    leading = sizes[:1] == ["..."]
     parameter = Parameter(
         str(name),
         scalar=listed[0] if shape is None else None,
         dtypes=() if like or shape is None or "any" in listed else tuple(dtypes.BY_NAME[each] for each in listed),
         like=listed[0] if like else None,
-        shape=() if shape is None else tuple(map(_size, shape.children)),
+        shape=tuple(map(_size, sizes[leading:])),
+        leading=leading,
         optional=bool(optional) or literal == "None",
         mutated=bool(mutated),
         default=NO_DEFAULT if literal is None else ast.literal_eval(literal),
@@ -160,6 +177,8 @@ def _check(signature: Signature) -> None:
             raise ValueError(f"{name} takes its type from {parameter.like}, which is not a required tensor input")
         if unknown := set().union(*map(names_in, parameter.shape)) - sizes - own:
             raise ValueError(f"{name} uses the size {min(unknown)}, which no required input gives on its own")
+        if parameter.leading and not any(p.leading for p in present):
+            raise ValueError(f"{name} has the leading axes `...`, which no required input gives")
         if is_output and (
             parameter.optional or parameter.mutated or not (parameter.like or len(parameter.dtypes) == 1)
         ):

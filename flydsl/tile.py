@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NoReturn, TypeAlias
+from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias
 
+from flydsl import hints
 from flydsl.dtypes import DType
 from flydsl.errors import CompileError
 from flydsl.ir import Value
@@ -67,6 +68,11 @@ class Tile:
     def __setitem__(self, subscript: Any, value: Any) -> NoReturn:
         raise CompileError("tiles cannot be changed in place: use fly.where(condition, new, old), or fly.shared")
 
+    if not TYPE_CHECKING:  # or a type checker would take any name
+
+        def __getattr__(self, name: str) -> NoReturn:
+            raise hints.no_attribute("a tile", name, hints.TILE)
+
     def __len__(self) -> int:
         if not self.shape:
             raise CompileError("a scalar has no elements to count or unpack")
@@ -111,8 +117,11 @@ class Tile:
     def __invert__(self) -> Tile:
         return arithmetic.invert(self)
 
-    def __pow__(self, exponent: int) -> Tile:
+    def __pow__(self, exponent: float) -> Tile:
         return arithmetic.power(self, exponent)
+
+    def __rpow__(self, base: Operand) -> NoReturn:
+        raise CompileError("** takes a compile-time exponent: write 1 << n, fly.exp2(x) or fly.exp(x * fly.log(base))")
 
     def __matmul__(self, other: Tile) -> Tile:
         return matmul.dot(self, other)

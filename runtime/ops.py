@@ -13,7 +13,7 @@ from torch._subclasses.fake_tensor import is_fake
 
 from flydsl import dtypes
 from flydsl.runtime import gradients, rehearsal
-from flydsl.signature import NO_DEFAULT, Parameter, Signature, describe, evaluate, parse_signature
+from flydsl.signature import NO_DEFAULT, Parameter, Signature, Size, describe, evaluate, parse_signature
 
 DEFINITIONS: dict[str, Definition] = {}  # of every op, by its name
 
@@ -98,6 +98,7 @@ class Definition:
         self.check_kinds({name: value for name, value in values.items() if value is None})  # torch lets None through
         sizes = {p.name: values[p.name] for p in self.inputs if p.scalar == "int"}
         first, device = tensors[0][0].name, tensors[0][1].device
+        sizes["..."] = next((_in_elements(t)[: max(t.ndim - len(p.shape), 0)] for p, t in tensors if p.leading), [])
         for parameter, tensor in tensors:
             allowed = [values[parameter.like].dtype] if parameter.like else list(map(_torch_dtype, parameter.dtypes))
             if allowed and tensor.dtype not in allowed:
@@ -105,31 +106,33 @@ class Definition:
                 raise TypeError(f"{self.name}: {parameter.name} must be {wanted}, got {tensor.dtype}")
             if tensor.device != device:
                 raise ValueError(f"{self.name}: {parameter.name} is on {tensor.device}, but {first} is on {device}")
-            for size, actual in zip(parameter.shape, _in_elements(tensor)):
-                if isinstance(size, str) and tensor.ndim == len(parameter.shape):
+            for size, actual in zip(shape := _shape(parameter, sizes), _in_elements(tensor)):
+                if isinstance(size, str) and tensor.ndim == len(shape):
                     sizes.setdefault(size, actual)
-        for parameter, tensor in sorted(tensors, key=lambda pair: pair[1].ndim == len(pair[0].shape)):
-            actual = _in_elements(tensor)
-            if len(actual) != len(parameter.shape) or any(
-                evaluate(s, sizes) != n for s, n in zip(parameter.shape, actual)
-            ):
+        for parameter, tensor in sorted(tensors, key=lambda pair: pair[1].ndim == len(_shape(pair[0], sizes))):
+            shape, actual = _shape(parameter, sizes), _in_elements(tensor)
+            if len(actual) != len(shape) or any(evaluate(size, sizes) != n for size, n in zip(shape, actual)):
                 raise ValueError(self._wrong_shape(parameter, tensor, sizes))
         return [self._output(parameter, values, sizes) for parameter in self.outputs], device
 
     def _wrong_shape(self, parameter: Parameter, tensor: torch.Tensor, sizes: dict[str, Any]) -> str:
-        wanted = f"[{', '.join(map(describe, parameter.shape))}]"
-        known = ", ".join(f"{name} = {sizes[name]}" for name in sizes if re.search(rf"\b{name}\b", wanted))
+        wanted = f"[{', '.join(['...'] * parameter.leading + [describe(size) for size in parameter.shape])}]"
+        known = ", ".join(f"{name} = {sizes[name]}" for name in sizes if name in re.findall(r"[\w.]+", wanted))
         unit = " in FP4 elements, two to a byte" if tensor.dtype is torch.float4_e2m1fn_x2 else ""
         wanted += f" with {known}" if known else ""
         return f"{self.name}: {parameter.name} must have shape {wanted}, got {_in_elements(tensor)}{unit}"
 
     def _output(self, parameter: Parameter, values: dict[str, Any], sizes: dict[str, Any]) -> _Output:
         dtype = values[parameter.like].dtype if parameter.like else _torch_dtype(parameter.dtypes[0])
-        shape = [evaluate(size, sizes) for size in parameter.shape]
+        shape = [evaluate(size, sizes) for size in _shape(parameter, sizes)]
         is_packed = dtype is torch.float4_e2m1fn_x2
         if any(size < 0 for size in shape) or (is_packed and (not shape or shape[-1] % 2 != 0)):
             raise ValueError(f"{self.name}: the output {parameter.name} cannot have shape {shape} and type {dtype}")
         return [*shape[:-1], shape[-1] // 2] if is_packed else shape, dtype
+
+
+def _shape(parameter: Parameter, sizes: dict[str, Any]) -> tuple[Size, ...]:
+    return (*sizes["..."], *parameter.shape) if parameter.leading else parameter.shape
 
 
 def _torch_dtype(dtype: dtypes.DType) -> Any:

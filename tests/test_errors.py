@@ -3,6 +3,7 @@
 import inspect
 import linecache
 import math
+import re
 import traceback
 
 import pytest
@@ -10,6 +11,7 @@ import torch
 from harness import python
 
 import flydsl as fly
+from flydsl import hints
 
 MISTAKES = {}
 
@@ -82,7 +84,7 @@ def literal_too_large(x):
     x[0, 0].to(fly.u8) + 300  # here
 
 
-@mistake("must be known at compile time")
+@mistake(r"the stop of fly.arange must be known at compile time, and x.shape\[1\] is not")
 def run_time_shape(x):
     fly.arange(x.shape[1])  # here
 
@@ -227,6 +229,69 @@ def test_mistake_is_reported_at_its_line(name, target, monkeypatch):
     assert str(caught.value).startswith(f"{__file__}:{where.line}: ") and str(caught.value).endswith("^")
     assert len(traceback.extract_tb(caught.tb)) <= 3 and caught.value.__cause__ is None
     assert (x == 1).all()
+
+
+OUTSIDE = torch.ones(16)
+
+# Each takes a tensor, a tile and a run-time integer.
+HABITS = [
+    (lambda x, v, n: fly.program_id(0), "no attribute 'program_id': write fly.block_id(axis)"),
+    (lambda x, v, n: v.to(fly.float32), "write fly.f32"),
+    (lambda x, v, n: v.sum(), "a tile has no attribute 'sum': it is a function, fly.sum(x, ...)"),
+    (lambda x, v, n: v.float(), "write x.to(fly.f32)"),
+    (lambda x, v, n: v.astype(fly.f16), "write x.to(dtype)"),
+    (lambda x, v, n: v.colour, "a tile has no attribute 'colour'"),
+    (lambda x, v, n: fly.max(v, v), "write fly.maximum(a, b)"),
+    (lambda x, v, n: fly.max(v, 0.0), "write fly.maximum(a, b)"),
+    (lambda x, v, n: fly.min(n, 5), "write fly.minimum(a, b)"),
+    (lambda x, v, n: fly.sum(v, 1), "no axis 1 among 1 axis"),
+    (lambda x, v, n: fly.load(x + fly.arange(4)), "neither a pointer nor its elements: index it"),
+    (lambda x, v, n: v * OUTSIDE, "from outside the kernel: pass it as an argument"),
+    (lambda x, v, n: v + None, "got None"),
+    (lambda x, v, n: x[[0, 1]], "a list is not a subscript"),
+    (lambda x, v, n: x.reshape(128)[0, 0], "x has 1 axis, and takes one index for each axis: got 2"),
+    (lambda x, v, n: fly.arange(n), "annotate the parameter n as fly.Constexpr"),
+    (lambda x, v, n: fly.zeros(n + 1), "make it a fly.Constexpr argument or a literal"),
+    (lambda x, v, n: fly.arange(n, n + 4), "write start + fly.arange(N)"),
+    (lambda x, v, n: v**1.5, "fly.exp(y * fly.log(x))"),
+    (lambda x, v, n: 2**v, "fly.exp2(x)"),
+]
+
+
+@fly.kernel
+def indulge(x, n, habit: fly.Constexpr):
+    habit(x, x[0, fly.arange(16)], n)
+
+
+@pytest.mark.parametrize(("habit", "advice"), HABITS)
+def test_a_habit_from_elsewhere_gets_advice(habit, advice):
+    with pytest.raises(fly.CompileError, match=re.escape(advice)) as caught:
+        indulge[1](torch.ones(8, 16), 4, habit)
+    assert caught.value.location[:2] == (__file__, habit.__code__.co_firstlineno)
+
+
+def test_the_module_shows_its_public_names_and_advises_on_others():
+    assert set(dir(fly)) == {*fly.__all__, "__version__"} and all(hasattr(fly, name) for name in dir(fly))
+    with pytest.raises(AttributeError, match=r"write @fly\.kernel"):
+        fly.jit  # noqa: B018
+
+
+def test_advice_names_only_what_exists_and_concerns_only_what_does_not():
+    advice = " ".join([*hints.MODULE.values(), *hints.TILE.values()])
+    assert set(re.findall(r"\bfly\.(\w+)", advice)) <= set(fly.__all__)
+    assert not hints.MODULE.keys() & fly.__all__ and not hints.TILE.keys() & dir(fly.Tile)
+
+
+def test_lists_of_indices_and_half_powers_are_no_mistakes(device):
+    @fly.kernel
+    def roots(x, n):
+        cols = fly.arange(16)
+        fly.store(x, [1, cols], fly.load(x, [0, cols]) ** 0.5 * n**-0.5)
+        fly.atomic_add(x, [1, cols], 1.0)
+
+    x = torch.rand(2, 16, device=device)
+    roots[1](x, 64)
+    torch.testing.assert_close(x[1], x[0].sqrt() / 8 + 1)
 
 
 def test_the_caret_is_under_the_expression():

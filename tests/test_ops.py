@@ -76,7 +76,13 @@ def test_bad_arguments_are_named(change, error, message):
 @pytest.mark.parametrize(
     ("signature", "message"),
     [
-        ("(x: f32[M] -> ()", "cannot read the signature at column 12"),
+        ("(x: f32[M] -> ()", r"cannot read the signature at column 12: expected '\)', ',', '=' or '\?'"),
+        ("(Tensor x) -> Tensor", "column 9: expected ':'"),
+        ("(x: f32[M]) -> f32[M]", r"(?s)column 16: expected '\('.*A signature looks like"),
+        ("(x: f32[*B, N]) -> ()", r"expected '\(', '...', '\]', 'cdiv', a name or a number"),
+        ("(x: f32[M, ...]) -> ()", "column 12: expected"),
+        ("(x: f32[M])", "stops short: expected '->'"),
+        ("(x: f32[M], y: f32[...]?) -> (z: f32[M])", "y has the leading axes"),
         ("(x: float32[M]) -> ()", "x has the type float32"),
         ("(x: f32[M]) -> (y: f32[N])", "y uses the size N"),
         ("(x: f32[2 * M]) -> ()", "x uses the size M"),
@@ -98,6 +104,30 @@ def test_any_text_gives_a_signature_or_a_value_error(pieces):
         assert parse_signature(f"(a: f32[M], b{''.join(pieces)}) -> ()").inputs[0].name == "a"
     except ValueError as error:
         assert str(error)
+
+
+@fly.op("tests::sums", "(x: f32[..., N], start: f32[...]? = None) -> (out: f32[...], copy: f32[..., 1, N])")
+def sums(x, start, out, copy):
+    out.copy_(x.sum(-1) + (0 if start is None else start))
+    copy.copy_(x[..., None, :])
+
+
+@pytest.mark.parametrize("leading", [(), (3,), (2, 0), (2, 3, 4)])
+def test_leading_axes_are_any_in_number(leading):
+    x, start = torch.randn(*leading, 5), torch.randn(leading)
+    out, copy = sums(x, start)
+    assert torch.equal(out, x.sum(-1) + start) and copy.shape == (*leading, 1, 5)
+
+
+def test_leading_axes_must_agree_and_may_be_symbolic():
+    with pytest.raises(ValueError, match=r"start must have shape \[...\] with ... = \[2, 3\], got \[6\]"):
+        sums(torch.ones(2, 3, 5), torch.ones(6))
+    with pytest.raises(ValueError, match=r"x must have shape \[..., N\].*got \[\]"):
+        sums(torch.ones(()))
+    compiled = torch.compile(lambda x: sums(x)[0] + 1, backend="aot_eager", fullgraph=True, dynamic=True)
+    with torch._dynamo.config.patch(error_on_recompile=True):
+        for shape in ((2, 3, 5), (4, 6, 7)):
+            assert torch.equal(compiled(torch.ones(shape)), torch.full(shape[:2], shape[2] + 1.0))
 
 
 def test_the_function_must_match_the_signature():

@@ -104,10 +104,17 @@ def invert(x: Tile) -> Tile:
 
 
 def power(x: Tile, exponent: Any) -> Tile:
+    if isinstance(exponent, float) and abs(exponent) == 0.5:
+        from flydsl.builtins.maths import rsqrt  # it builds on this module
+
+        return sqrt(x) if exponent > 0 else rsqrt(x)
     if isinstance(exponent, float) and exponent.is_integer():
         x, exponent = x.to(float_dtype([x])), int(exponent)
     if not is_static_integer(exponent) or not 1 <= exponent <= 64:
-        raise CompileError("** takes a compile-time integer from 1 to 64: otherwise use fly.sqrt, or fly.exp and log")
+        raise CompileError(
+            "** takes 0.5, -0.5 or a compile-time integer from 1 to 64: otherwise write "
+            "1 / x ** n, or fly.exp(y * fly.log(x))"
+        )
     (wide,) = _widened([x], arithmetic_dtype([x]))
     return functools.reduce(lambda product, _: product * wide, range(exponent - 1), wide).to(x.dtype)
 

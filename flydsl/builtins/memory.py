@@ -8,7 +8,15 @@ from typing import TYPE_CHECKING, Any, Literal, Protocol, get_args
 from flydsl import dtypes
 from flydsl.builtins.arithmetic import as_mask, where
 from flydsl.builtins.casts import convert_losslessly
-from flydsl.builtins.operands import as_tile, broadcast_shape, natural_dtype, static_integer, with_rank
+from flydsl.builtins.operands import (
+    as_tile,
+    broadcast_shape,
+    count_axes,
+    is_tensor,
+    natural_dtype,
+    static_integer,
+    with_rank,
+)
 from flydsl.builtins.shapes import arange, expand_ellipsis, static_slice
 from flydsl.dtypes import DType
 from flydsl.errors import CompileError
@@ -26,6 +34,8 @@ Scope = Literal["block", "device", "system"]
 
 def unambiguous(subscript: Any) -> Any:
     """Refuses `x[rows, cols]`, which pairs the indices up where most authors mean every combination."""
+    if isinstance(subscript, list):  # to NumPy it is several positions along one axis
+        raise CompileError("a list is not a subscript: write x[i, j] for two axes, or index one axis with a tile")
     items = subscript if isinstance(subscript, tuple) else ()
     if len({item._value for item in items if isinstance(item, Tile) and item.ndim == 1}) > 1 and all(
         item.ndim <= 1 for item in items if isinstance(item, Tile)
@@ -39,12 +49,12 @@ def unambiguous(subscript: Any) -> Any:
 
 def _indices(tensor: Tensor, subscript: Any) -> list[Tile]:
     """One index for each axis."""
-    if not hasattr(tensor, "_view"):
+    if not is_tensor(tensor):
         raise CompileError(f"expected a tensor argument or a shared tile, got {tensor!r}")
-    items = expand_ellipsis(subscript, tensor.ndim)
+    items = expand_ellipsis(tuple(subscript) if isinstance(subscript, list) else subscript, tensor.ndim)
     if len(items) != tensor.ndim:
         raise CompileError(
-            f"{tensor._buffer.name} has {tensor.ndim} axes and takes an index for each, not {len(items)}"
+            f"{tensor._buffer.name} has {count_axes(tensor.ndim)}, and takes one index for each axis: got {len(items)}"
         )
     for item in items:
         if not isinstance(item, slice) and (item is None or not natural_dtype(item).is_integer):

@@ -13,6 +13,7 @@ from flydsl.dtypes import DType
 from flydsl.errors import CompileError
 from flydsl.layouts import Shape
 from flydsl.tile import Operand, Tile, emit
+from flydsl.tracing import builder
 
 
 def is_literal(value: object) -> bool:
@@ -25,10 +26,25 @@ def is_static_integer(value: object) -> bool:
 
 def static_integer(value: Any, what: str) -> int:
     if isinstance(value, Tile):
-        raise CompileError(f"{what} must be known at compile time: make it a fly.Constexpr argument or a literal")
+        raise CompileError(f"{what} must be known at compile time{_how_to_know(value)}")
     if not is_static_integer(value):
         raise CompileError(f"{what} must be an integer, not {value!r}")
     return int(value)
+
+
+def _how_to_know(value: Tile) -> str:
+    op = value._value.op
+    if op is not None and op.name == "parameter":
+        slot = builder.current().program.slots[op.attrs["slot"]]
+        if slot.part == "value":
+            return f": annotate the parameter {slot.argument} as fly.Constexpr"
+        if slot.part == "size":
+            return f", and {slot.argument}.shape[{slot.axis}] is not: pass it as a fly.Constexpr argument"
+    return ": make it a fly.Constexpr argument or a literal"
+
+
+def count_axes(rank: int) -> str:
+    return "1 axis" if rank == 1 else f"{rank} axes"
 
 
 def static_shape(shape: Any) -> Shape:
@@ -41,7 +57,7 @@ def static_shape(shape: Any) -> Shape:
 def static_axis(axis: Any, rank: int) -> int:
     number = static_integer(axis, "an axis")
     if not -rank <= number < rank:
-        raise CompileError(f"there is no axis {number} among {rank} axes")
+        raise CompileError(f"there is no axis {number} among {count_axes(rank)}")
     return number % rank
 
 
@@ -55,9 +71,20 @@ def natural_dtype(value: object) -> DType:
         return dtypes.i32 if -(1 << 31) <= int(value) < 1 << 31 else dtypes.i64
     if isinstance(value, numbers.Real):
         return dtypes.f32
-    name = type(value).__name__
-    hint = ": pass tensors as arguments, and load from them with x[indices]" if name == "Tensor" else ""
-    raise CompileError(f"expected a tile or a number, got a {name}{hint}")
+    raise CompileError(f"expected a tile or a number, got {_describe(value)}")
+
+
+def is_tensor(value: object) -> bool:
+    """Whether it is a `fly.Tensor`, whose module builds on this one."""
+    return hasattr(value, "_view")
+
+
+def _describe(value: Any) -> str:
+    if is_tensor(value):
+        return "a tensor, which is neither a pointer nor its elements: index it, as in x[row, cols]"
+    if hasattr(value, "data_ptr"):
+        return "a torch tensor from outside the kernel: pass it as an argument, and index that"
+    return "None" if value is None else f"a value of type {type(value).__name__}"
 
 
 def constant(value: Any, dtype: DType) -> Tile:

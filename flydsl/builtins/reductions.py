@@ -44,14 +44,24 @@ def prod(x: Tile, axis: Axes = None, *, keepdims: bool = False) -> Tile:
     return _reduce("mul", x, axis, keepdims)
 
 
+def _extreme(kind: str, x: Tile, axis: Axes, keepdims: bool) -> Tile:
+    x = as_tile(x)
+    if isinstance(axis, Tile | float) or (isinstance(axis, int) and not x.shape):
+        raise CompileError(
+            f"fly.{kind} reduces one tile, and its second argument is a compile-time axis: "
+            f"to compare two values, write fly.{kind}imum(a, b)"
+        )
+    return _reduce(kind, x, axis, keepdims).to(x.dtype)
+
+
 def max(x: Tile, axis: Axes = None, *, keepdims: bool = False) -> Tile:
     """NaN if any element is NaN."""
-    return _reduce("max", x, axis, keepdims).to(as_tile(x).dtype)
+    return _extreme("max", x, axis, keepdims)
 
 
 def min(x: Tile, axis: Axes = None, *, keepdims: bool = False) -> Tile:
     """NaN if any element is NaN."""
-    return _reduce("min", x, axis, keepdims).to(as_tile(x).dtype)
+    return _extreme("min", x, axis, keepdims)
 
 
 def any(x: Tile, axis: Axes = None, *, keepdims: bool = False) -> Tile:

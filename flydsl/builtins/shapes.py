@@ -12,6 +12,7 @@ from flydsl.builtins.casts import convert
 from flydsl.builtins.operands import (
     as_tile,
     broadcast_shape,
+    count_axes,
     natural_dtype,
     static_axis,
     static_integer,
@@ -27,8 +28,11 @@ from flydsl.tile import Operand, Tile, emit
 
 def arange(start: int, stop: int | None = None, step: int = 1, *, dtype: DType = dtypes.i32) -> Tile:
     """The integers of a compile-time range. Add a scalar to start at a run-time position."""
-    bounds = [static_integer(n, "each bound of fly.arange") for n in ((0, start) if stop is None else (start, stop))]
-    numbers = range(bounds[0], bounds[1], static_integer(step, "the step of fly.arange"))
+    start, stop = (0, start) if stop is None else (start, stop)
+    if isinstance(start, Tile):
+        raise CompileError("fly.arange cannot start at a run-time value: write start + fly.arange(N)")
+    named = {"start": start, "stop": stop, "step": step}
+    numbers = range(*(static_integer(number, f"the {name} of fly.arange") for name, number in named.items()))
     if not numbers:
         raise CompileError(f"{numbers} is empty, and a tile has at least one element")
     dtype = dtypes.as_dtype(dtype)
@@ -74,7 +78,7 @@ def reshape(x: Tile, shape: Sequence[int]) -> Tile:
 def permute(x: Tile, order: Sequence[int]) -> Tile:
     axes = tuple(static_axis(axis, x.ndim) for axis in order)
     if sorted(axes) != list(range(x.ndim)):
-        raise CompileError(f"{tuple(order)} is not an order of the {x.ndim} axes of shape {x.shape}")
+        raise CompileError(f"{tuple(order)} is not an order of the {count_axes(x.ndim)} of shape {x.shape}")
     if axes == tuple(range(x.ndim)):
         return x
     return emit("permute", [x], x.dtype, tuple(x.shape[axis] for axis in axes), order=axes)

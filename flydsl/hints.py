@@ -1,0 +1,102 @@
+"""What to write instead of a name from Triton, torch or NumPy. `docs/porting.md` has the same advice as tables."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+
+def _each(advice: Mapping[str, str]) -> dict[str, str]:
+    return {name: text for names, text in advice.items() for name in names.split()}
+
+
+_TYPES = {
+    **{f"{kind}{bits}": f"{kind[0]}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)},
+    **_each({"float32 float": "f32", "float16 half": "f16", "bfloat16": "bf16", "int1": "bool"}),
+    **_each({"int": "i32", "long": "i64", "float8e4nv float8_e4m3fn": "f8e4m3fn"}),
+    **_each({"float8e4b8 float8_e4m3fnuz": "f8e4m3fnuz", "float8e5 float8_e5m2": "f8e5m2"}),
+}
+
+# Elsewhere these are both functions and methods.
+_OPERATIONS = _each(
+    {
+        "astype cast type": "write x.to(dtype)",
+        "bitcast": "write x.view(dtype)",
+        "trans transpose t": "write x.T, or x.permute(...)",
+        "expand_dims unsqueeze": "write x[:, None]",
+        "ravel flatten squeeze": "write x.reshape(...)",
+        "expand": "write fly.broadcast_to(x, shape)",
+        "split unbind": "unpack the first axis, as in `a, b = x`, or slice",
+        "flip": "write x[::-1]",
+        "mean": "write fly.sum(x) / count",
+        "softmax": "write e = fly.exp(x - fly.max(x)), and then e / fly.sum(e)",
+        "sort argsort": "fly.topk(x, k) gives the k largest in order, and their positions",
+        "gather": "write x[indices], or fly.take_along_axis",
+        "masked_fill": "write fly.where(condition, value, x)",
+        "relu": "write fly.maximum(x, 0)",
+        "clip": "write fly.clamp(x, low, high)",
+        "pow": "write x ** n, or fly.exp(y * fly.log(x))",
+        "matmul": "write fly.dot(a, b), or a @ b",
+        "float64 double f64": "the widest float is fly.f32",
+    }
+)
+
+MODULE = {
+    **{name: f"write fly.{ours}" for name, ours in _TYPES.items()},
+    **_OPERATIONS,
+    **_each(
+        {
+            "jit": "write @fly.kernel, or @fly.func for a helper",
+            "language math": "everything is in the one module, as in fly.exp2",
+            "kernels": "write `from flydsl import kernels`",
+            "constexpr": "write fly.Constexpr",
+            "program_id block_idx": "write fly.block_id(axis)",
+            "num_programs grid_dim": "write fly.num_blocks(axis)",
+            "thread_idx thread_id": "a kernel is written for a whole block, and fly.arange(n) spreads over its threads",
+            "range_constexpr": "write fly.static_range",
+            "Config heuristics": "fly.autotune takes lists of values, in `stages`",
+            "testing": "time a kernel with torch.utils.benchmark, or in a CUDA graph",
+            "zeros_like": "write fly.zeros(x.shape, x.dtype)",
+            "ones ones_like full_like": "write fly.full(shape, value, dtype)",
+            "reshape permute view": "it is a method, as in x.reshape(...), x.permute(...) and x.view(dtype)",
+            "cat": "write fly.concatenate",
+            "join": "write fly.stack([a, b], axis=-1)",
+            "dot_scaled": "write fly.dot(a, b, a_scale=..., b_scale=...)",
+            "atomic_xchg": "write fly.atomic_exchange",
+            "histogram": "count with fly.atomic_add on a fly.shared tile",
+            "reduce": "the reductions are fly.sum, prod, min, max, any, all, argmin and argmax",
+            "associative_scan": "the scans are fly.cumsum, cumprod, cummin and cummax",
+            "rand randn randint": "there are no random numbers: pass a tensor of them",
+            "next_power_of_2": "a tile may have any size",
+            "make_block_ptr make_tensor_descriptor advance": "index the tensor, as in x[rows[:, None], cols]",
+            "multiple_of max_contiguous assume": "leave it out: alignment is taken from the arguments of each launch",
+            "debug_barrier barrier syncthreads": "leave it out: the compiler places the barriers",
+            "device_print": "write fly.print",
+            "static_print": "Python's print runs at compile time",
+            "device_assert": "Python's assert tests run-time values",
+        }
+    ),
+}
+
+_FUNCTIONS = (
+    "sum prod min max any all argmin argmax cumsum cumprod cummin cummax topk dot abs clamp minimum maximum "
+    "floor ceil trunc round sqrt rsqrt exp exp2 log log2 sigmoid tanh erf sin cos isnan isinf broadcast_to"
+)
+
+TILE = {
+    **{name: f"write x.to(fly.{ours})" for name, ours in {**_TYPES, "bool": "bool"}.items()},
+    **{name: f"it is a function, fly.{name}(x, ...)" for name in _FUNCTIONS.split()},
+    **_OPERATIONS,
+    **_each(
+        {
+            "size numel": "its sizes are in x.shape",
+            "item": "a scalar tile serves as a number, and its value is not known until the kernel runs",
+            "clone contiguous": "leave it out: a tile is a value, and never changes",
+        }
+    ),
+}
+
+
+def no_attribute(owner: str, name: str, advice: Mapping[str, str]) -> AttributeError:
+    message = f"{owner} has no attribute {name!r}"
+    # An error that comes with its name gets no guess from Python at a similar spelling.
+    return AttributeError(f"{message}: {advice[name]}", name=name) if name in advice else AttributeError(message)
