@@ -44,8 +44,13 @@ def _work(ops: list[Op], layouts: Layouts) -> list[int]:
     counts = []
     for op in reversed(ops):
         if op.blocks:
-            count = sum(math.prod(layouts.carried[result].registers) for result in op.results)
-        elif op in layouts.spaces:
+            held = [math.prod(layouts.carried[result].registers) for result in op.results]
+            for values in (op.operands[1:], *(block.yields for block in op.blocks)):
+                for value, count in zip(values, held):
+                    wanted[value] = max(wanted[value], count)
+            counts.append(sum(held))
+            continue
+        if op in layouts.spaces:
             count = sum(math.prod(layout.registers) for layout in layouts.spaces[op])
         else:
             count = max([1, *(wanted[result] for result in op.results)])

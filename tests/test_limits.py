@@ -76,3 +76,14 @@ def test_a_long_chain_survives_the_retries_of_a_pipelined_loop():
         x[0, fly.arange(128)] = total
 
     assert compiled(body).mlir.count("arith.mulf") == 1500
+
+
+def test_a_loop_may_carry_many_small_tiles():
+    def body(x):
+        totals = [fly.zeros(256) for _ in fly.static_range(400)]
+        for row in range(x.shape[0]):
+            v = x[row, fly.arange(256)]
+            totals = [total + v for total in totals]
+        x[0, fly.arange(256)] = sum(totals[1:], totals[0])
+
+    assert compiled(body).mlir.count("arith.addf") == 2 * (400 + 399)

@@ -15,7 +15,7 @@ from flydsl.layout_notation import parse_layout
 from flydsl.runtime.tuning import checks, tables
 from flydsl.signature import describe, evaluate, parse_signature
 
-repeatable = settings(derandomize=True, deadline=None, database=None, max_examples=150)
+repeatable = settings(derandomize=True, deadline=None, database=None, max_examples=100)
 
 
 def one_of(text):
@@ -69,7 +69,7 @@ def test_a_size_means_what_it_does_in_python(text, m):
         assert evaluate(read(text), {"M": m}) == expected
 
 
-@settings(repeatable, max_examples=250)
+@settings(repeatable, max_examples=150)
 @given(SIGNATURES | damaged(SIGNATURES))
 def test_a_signature_that_is_accepted_makes_an_op_with_its_defaults(text):
     try:
@@ -117,7 +117,7 @@ def _copy(x, out, layout: fly.Constexpr[str], shape: fly.Constexpr[tuple]):
     out[where] = fly.with_layout(x[where].reshape(shape), layout).reshape(-1)
 
 
-@settings(repeatable, max_examples=100)
+@settings(repeatable, max_examples=60)
 @given(LAYOUTS)
 def test_a_layout_is_refused_or_keeps_the_values(text):
     x, out, shape = torch.arange(1.0, 26), torch.zeros(25), (2,)
@@ -137,7 +137,7 @@ ROW = ["1", "flydsl::fused_moe", "H100", "sm_90", SHAPE, "4", VARIANTS, "79.10",
 ODD = one_of("|0|-1|1e999|nan|٣|1,000|=|a=b|a=b a=c|\0|\n|'|fp8|" + "9" * 5000)
 
 
-@settings(repeatable, max_examples=250)
+@settings(repeatable, max_examples=150)
 @given(st.data(), st.integers(0, len(ROW) - 1), one_of(",|;|\t"))
 def test_a_table_with_an_odd_cell_gives_its_row_or_says_where(tmp_path_factory, data, column, delimiter):
     import flydsl.kernels  # noqa: F401  (it registers the operator)

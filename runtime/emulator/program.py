@@ -86,7 +86,8 @@ class _Reader:
                 where,
                 Location(where.filename, where.start_line, where.start_col, where.end_col),
             )
-        types, attrs = [self.type(result.type) for result in results], {}
+        types = [self.type(result.type) for result in results]
+        attrs: dict[str, Any] = {}
         if name == "arith.constant":
             attrs = {"value": _constant(op.attributes["value"], types[0])}
         elif name.startswith("arith.cmp") or not name.startswith("arith."):  # the others have only flags

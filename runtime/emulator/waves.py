@@ -31,7 +31,7 @@ def unpack(word: Lanes, dtype: str) -> list[Lanes]:
 
 
 @functools.cache
-def _values(dtype: str) -> Lanes:
+def _values(dtype: str) -> Any:
     return np.arange(256, dtype=np.uint8).view(_NARROW[dtype]).astype(np.float32)
 
 
