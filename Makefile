@@ -12,14 +12,7 @@ test: $(VENV)/.installed
 	$(BIN)/python -m pytest -q --numprocesses auto --maxprocesses 8
 
 bench: $(VENV)/.installed
-	$(BIN)/python benchmarks/kimi_k3_batch1.py
-	$(BIN)/python benchmarks/routing.py
-	$(BIN)/python benchmarks/experts.py
-	$(BIN)/python benchmarks/latent_projection.py
-	$(BIN)/python benchmarks/decode_step.py
-	$(BIN)/python benchmarks/deepseek.py
-	$(BIN)/python benchmarks/dense.py
-	$(BIN)/python benchmarks/host.py
+	$(BIN)/python benchmarks/run.py
 
 # mypy and import-linter do not follow the mapping of folders to packages, so they get a tree of links that does.
 lint: $(VENV)/.installed

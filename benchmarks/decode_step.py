@@ -10,6 +10,7 @@ import sys
 from pathlib import Path
 
 import torch
+from figures import record
 from timing import microseconds, relative_error
 
 from flydsl import kernels
@@ -47,16 +48,16 @@ def measure(state, layers, tokens):
     time, out = microseconds(layer, LAYERS, replays=9)
     error = relative_error(out[-2:], layer_reference.layer(CONFIG, state, hidden_states[-1, -2:], zeros[-2:]))
     assert error < 1e-2, f"an error of {error}"
-    print(f"{tokens:6} {time:9.1f} {time * LAYERS:9.0f} {time * LAYERS / tokens:9.0f} {error:9.1e}")
+    rows = {"A layer": time, "A step": time * LAYERS, "A token": time * LAYERS / tokens}
+    for row, value in ({"A token, rolled back": rows["A token"]} if os.environ.get("FLYDSL_DISABLE") else rows).items():
+        record(f"{LAYERS} layers: tokens", row, tokens, value)
 
 
 def main():
     torch.manual_seed(0)
     state = layer_reference.random_checkpoint(CONFIG, "cuda")
     layers = as_many_as_fit(state)
-    print(f"{torch.cuda.get_device_name()}, {len(layers)} sets of weights")
-    print(f"rolled back: {os.environ.get('FLYDSL_DISABLE') or 'nothing'}")
-    print("tokens  µs/layer   µs/step  µs/token     error")
+    print(f"{len(layers)} sets of weights")
     for tokens in TOKENS:
         measure(state, layers, tokens)
 

@@ -1,10 +1,10 @@
 """DeepSeek-V4's insert and attention with 16 heads in fp16, beside their baselines."""
 
 import functools
-from concurrent.futures import ThreadPoolExecutor
+import importlib
 
 import torch
-import triton_deepseek as baseline
+from figures import optional, record
 from timing import fastest, microseconds, relative_error
 
 from flydsl import kernels
@@ -12,7 +12,7 @@ from flydsl.kernels import dsv4_tuning
 
 HEADS, WINDOW, TOKENS, CALLS = 16, 128, (1, 16, 64), 32
 # The compressed list's length, its width, and its cache's block size.
-LAYERS = {"C4": (320, 512, 64), "C128": (10, 32, 2), "SWA": None, "C128, 256K context": (2048, 2048, 2)}
+LAYERS = {"C4": (320, 512, 64), "C128": (10, 32, 2), "SWA": None, "C128 at 256K": (2048, 2048, 2)}
 GPU = torch.device("cuda")
 
 
@@ -36,16 +36,21 @@ def in_triton(function, inputs, overlap):
     return lambda setting: lambda i: function(*inputs[i % len(inputs)], setting, overlap)
 
 
-def compare(name: str, ours, theirs, settings, inputs, check) -> None:
-    """`check` takes a function that runs the call, having first spoilt its outputs."""
-    makers = [in_triton(theirs, inputs, overlap) for overlap in (False, True)]
-    with ThreadPoolExecutor(16) as pool:  # compiles them side by side
-        list(pool.map(lambda call: call(0), [make(setting) for setting in settings for make in makers]))
-    best = [fastest(settings, make, CALLS, cold=True) for make in makers]
-    calls = [lambda i: ours(*inputs[i % len(inputs)]), *(make(setting) for make, setting in zip(makers, best))]
-    times = [check(call, functools.partial(microseconds, call, CALLS, cold=True)) for call in calls]
-    row = "".join(f"{time:9.2f}" for time in [microseconds(calls[0], CALLS)[0], *times])
-    print(f"{name:20}{len(inputs[0][0]):7}{row}   {' '.join(str(tuple(each)) for each in best)}", flush=True)
+def compare(name: str, ours, theirs, inputs, check) -> None:
+    """`theirs` picks a function and its settings from the baselines. `check` takes a function that runs the call."""
+    tokens = len(inputs[0][0])
+    row = f"{name}, {tokens} token{'s' * (tokens > 1)}"
+
+    def timed(column: str, call) -> None:
+        record("DeepSeek-V4", row, column, check(call, functools.partial(microseconds, call, CALLS, cold=True)))
+
+    timed("flydsl", own := lambda i: ours(*inputs[i % len(inputs)]))
+    for column, overlap in (("Triton", False), ("Triton with dependent launch", True)):
+        with optional(column):
+            function, settings = theirs(importlib.import_module("triton_deepseek"))
+            make = in_triton(function, inputs, overlap)
+            timed(column, make(fastest(settings, make, CALLS, cold=True)))
+    record("DeepSeek-V4", row, "flydsl, from L2", microseconds(own, CALLS)[0])
 
 
 def insert(tokens: int) -> None:
@@ -63,7 +68,7 @@ def insert(tokens: int) -> None:
     def ours(*arguments):
         return kernels.qnorm_rope_kv_insert(*arguments, cache.shape[1])
 
-    compare("insert", ours, baseline.insert, baseline.INSERT_SETTINGS, inputs, check)
+    compare("Insert", ours, lambda baseline: (baseline.insert, baseline.INSERT_SETTINGS), inputs, check)
 
 
 def attention(name: str, tokens: int) -> None:
@@ -77,18 +82,18 @@ def attention(name: str, tokens: int) -> None:
         assert relative_error(out, expected) < 1e-3, name
         return time
 
-    def work(config: baseline.Config) -> tuple:
-        splits = baseline.count_splits(last[0], last[2], last[8], config)
-        return *config[:3], splits, splits > 1 and config.merged
+    def theirs(baseline):
+        def work(config) -> tuple:
+            splits = baseline.count_splits(last[0], last[2], last[8], config)
+            return *config[:3], splits, splits > 1 and config.merged
 
-    distinct = list({work(config): config for config in baseline.CONFIGS}.values())
-    compare(name, kernels.sparse_mla_decode, baseline.attend, distinct, inputs, check)
+        return baseline.attend, list({work(config): config for config in baseline.CONFIGS}.values())
+
+    compare(name, kernels.sparse_mla_decode, theirs, inputs, check)
 
 
 def main() -> None:
     torch.manual_seed(0)
-    print(f"{torch.cuda.get_device_name()}, in us. Inputs come from HBM, except in the warm column.")
-    print(f"{'':20} tokens     warm   flydsl   Triton  overlap   Triton's best settings")
     for tokens in TOKENS:
         insert(tokens)
     for name in LAYERS:

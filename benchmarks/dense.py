@@ -4,6 +4,7 @@ import sys
 from pathlib import Path
 
 import torch
+from figures import record
 from timing import microseconds, relative_error
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "examples"))
@@ -12,7 +13,6 @@ from gemm import matmul
 SIZE, SETS = 4096, 4
 
 if __name__ == "__main__":
-    print(torch.cuda.get_device_name())
     a, b = torch.randn(2, SETS, SIZE, SIZE, device="cuda").bfloat16()
     for name, right in (("a @ b", b), ("a @ b.T", b.mT)):
         expected, times = a[-1].double() @ right[-1].double(), {matmul: [], torch.matmul: []}
@@ -20,5 +20,5 @@ if __name__ == "__main__":
             time, out = microseconds(lambda i: function(a[i % SETS], right[i % SETS]), 16, 9)  # noqa: B023
             assert relative_error(out, expected) < 3e-3
             times[function].append(time)
-        ours, theirs = (sorted(each)[1] for each in times.values())
-        print(f"{name}: {ours:.1f} µs, cuBLAS {theirs:.1f} µs, {theirs / ours:.2f} of its speed")
+        for column, each in zip(("flydsl", "torch"), times.values()):
+            record(f"bf16 at {SIZE}³", f"`{name}`", column, sorted(each)[1])

@@ -1,5 +1,6 @@
 """The examples beside Triton and torch. Name some, as in `examples.py softmax attention`, to time only those."""
 
+import contextlib
 import statistics
 import sys
 from collections.abc import Callable, Iterator
@@ -9,6 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 import triton_examples
+from figures import optional, record
 from timing import microseconds, relative_error
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -105,15 +107,16 @@ def compare(case: Case) -> None:
     expected = outputs(
         case.reference(*(x.double() if torch.is_tensor(x) and x.is_floating_point() else x for x in last))
     )
-    times: dict[str, list[float]] = {name: [] for name in case.functions}
+    times: dict[str, list[float]] = {}
     for name, function in [*case.functions.items()] * 3:  # in turn, as the clock drops when the card warms up
-        time, result = microseconds(lambda i: function(*case.inputs[i % SETS]), CALLS, 9)  # noqa: B023
-        for actual, wanted in zip(outputs(result), expected, strict=True):
-            error = relative_error(actual, wanted)
-            assert error <= case.tolerance, f"{case.name}: {name} has a relative error of {error:.1e}"
-        times[name].append(time)
-    figures = ", ".join(f"{name} {statistics.median(each):.1f}" for name, each in times.items())
-    print(f"{case.name}: {figures} µs", flush=True)
+        with contextlib.nullcontext() if name == "flydsl" else optional(name):
+            time, result = microseconds(lambda i: function(*case.inputs[i % SETS]), CALLS, 9)  # noqa: B023
+            for actual, wanted in zip(outputs(result), expected, strict=True):
+                error = relative_error(actual, wanted)
+                assert error <= case.tolerance, f"{case.name}: {name} has a relative error of {error:.1e}"
+            times.setdefault(name, []).append(time)
+    for name, each in times.items():
+        record("Example", case.name, name, statistics.median(each))
 
 
 EXAMPLES = {
@@ -127,7 +130,6 @@ EXAMPLES = {
 if __name__ == "__main__":
     if unknown := set(sys.argv[1:]) - set(EXAMPLES):
         sys.exit(f"No example is named {', '.join(sorted(unknown))}: choose from {', '.join(EXAMPLES)}.")
-    print(torch.cuda.get_device_name())
     for example in sys.argv[1:] or EXAMPLES:
         for case in EXAMPLES[example]():
             compare(case)

@@ -5,10 +5,10 @@ import sys
 from pathlib import Path
 
 import torch
-import triton_batch1
-import triton_experts
+from figures import optional, record
 from timing import fastest, microseconds, read_floor, relative_error
 
+import flydsl as fly
 from flydsl import kernels
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
@@ -24,7 +24,7 @@ MODELS = {
     "DeepSeek-V4 MXFP4, f16": (256, 6, 4096, 512, torch.float16, LIMITED, (1, 16, 64)),
     "DeepSeek-V4 MXFP4, bf16": (256, 6, 4096, 512, torch.bfloat16, LIMITED, (1, 16, 64)),
 }
-FP8 = torch.float8_e4m3fn
+FP8 = torch.float8_e4m3fnuz if fly.target_of("cuda") == "gfx942" else torch.float8_e4m3fn
 
 
 def random_weights(name):
@@ -33,7 +33,9 @@ def random_weights(name):
     matrices, scales = [], []
     for rows, depth in ((2 * inner, width), (width, inner)):
         if "FP8" in name:
-            matrices.append(torch.stack([(torch.randn(rows, depth) * 60).to(FP8) for _ in range(experts)]))
+            matrices.append(
+                torch.stack([(torch.randn(rows, depth) * 60).clamp(-240, 240).to(FP8) for _ in range(experts)])
+            )
             scales.append((torch.rand(experts, rows // 128, depth // 128) + 0.5) / 60 / depth**0.5)
         else:
             matrices.append(torch.randint(0, 256, (experts, rows, depth // 2), dtype=torch.uint8))
@@ -48,6 +50,8 @@ def random_inputs(name, tokens):
 
 
 def tuned_for_one_token(inputs, w1, w2, w1_scale, w2_scale):
+    import triton_batch1
+
     def gate_up(x, _, ids, setting):
         return triton_batch1.gate_up(x, ids, w1, w1_scale, setting, limit=10.0)
 
@@ -66,35 +70,37 @@ def measure(name, weights, experts, tokens):
     checked = [part[-4:] for part in inputs[-1]]
     expected = reference.moe(*checked, formula, *weights, fp8=FP8 if "FP8" in name else None)
 
-    def timed(function, tolerance):
+    def timed(row, function, tolerance):
         time, out = microseconds(lambda i: function(*inputs[i]), calls, replays=9)
         error = relative_error(out[-4:], expected)
         assert error < tolerance, f"an error of {error}"
-        return time, error
+        record(f"{name}: tokens", row, tokens, time)
+        return time
 
-    def ours(reduction):
-        return timed(
-            lambda x, *routes: kernels.fused_moe(x, experts, *routes, activation=activation, reduction=reduction), 0.03
-        )
+    def ours(row, reduction):
+        options = {"activation": activation, "reduction": reduction}
+        return timed(row, lambda x, *routes: kernels.fused_moe(x, experts, *routes, **options), 0.03)
 
     touched = sum(len(ids.unique()) for *_, ids in inputs) / calls * sum(tensor[0].nbytes for tensor in weights)
-    (time, error), floor = ours("auto"), read_floor(int(touched), 4 if tokens > 4 else 32)
-    line = f"{tokens:6} {touched / 1e6:6.0f} {time:8.1f} {time / floor:6.2f} {error:8.1e}"
-    line += "".join(f" {ours(reduction)[0]:8.1f}" for reduction in ("ordered", "atomic"))
-    if tokens >= 4096:
-        choice = triton_experts.tuned(inputs[0], weights)
-        line += f" {timed(lambda *given: triton_experts.experts(*given, weights, *choice), 0.05)[0]:8.1f}  {choice}"
-    elif tokens == 1 and "DeepSeek" in name:
-        line += f" {timed(tuned_for_one_token(inputs, *weights), 0.01)[0]:8.1f}"
-    print(line)
+    ours("flydsl", "auto")
+    record(f"{name}: tokens", "Reading the weights", tokens, read_floor(int(touched), 4 if tokens > 4 else 32))
+    for reduction in () if "DeepSeek" in name else ("ordered", "atomic"):
+        ours(f'`reduction="{reduction}"`', reduction)
+    with optional("Triton"):
+        if tokens >= 4096:
+            import triton_experts
+
+            choice = triton_experts.tuned(inputs[0], weights)
+            timed("Triton", lambda *given: triton_experts.experts(*given, weights, *choice), 0.05)
+        elif tokens == 1 and "DeepSeek" in name:
+            timed("Triton", tuned_for_one_token(inputs, *weights), 0.01)
 
 
 if __name__ == "__main__":
     torch.set_default_device("cuda")
-    print(torch.cuda.get_device_name())
+    torch.manual_seed(0)
     for name in MODELS:
         weights = random_weights(name)
         experts = kernels.prepare_experts(*weights)
-        print(f"{name}\ntokens     MB       µs /floor    error  ordered   atomic   Triton")
         for tokens in map(int, sys.argv[1:] or MODELS[name][6]):
             measure(name, weights, experts, tokens)

@@ -10,9 +10,12 @@ import time
 from collections.abc import Callable
 
 import torch
+from figures import optional, record
 
 import flydsl as fly
 from flydsl import kernels
+
+EAGER, LAUNCH = "Host time, µs", "A warm launch with three tensors"
 
 # Prints the seconds from after `import torch` to the first handoff's result, and the process's peak memory in GB.
 FIRST_CALL = """
@@ -50,7 +53,7 @@ def host_microseconds(call: Callable[[], object]) -> float:
     return statistics.median(times)
 
 
-def launches() -> None:
+def time_triton(a: torch.Tensor, b: torch.Tensor, out: torch.Tensor) -> float:
     import triton
     import triton.language as tl
 
@@ -59,14 +62,16 @@ def launches() -> None:
         i = tl.program_id(0) * 1024 + tl.arange(0, 1024)
         tl.store(out + i, tl.load(a + i) + tl.load(b + i))
 
+    return host_microseconds(lambda: triton_add[(1,)](a, b, out))
+
+
+def launches() -> None:
     a, b, out = (torch.randn(1024, device="cuda") for _ in range(3))
-    ours = host_microseconds(lambda: add[1](a, b, out))
+    record(EAGER, LAUNCH, "flydsl", host_microseconds(lambda: add[1](a, b, out)))
     assert torch.equal(out, a + b)
-    theirs = host_microseconds(lambda: triton_add[(1,)](a, b, out))
-    native = host_microseconds(lambda: torch.add(a, b, out=out))
-    print(
-        f"warm launch: flydsl {ours:.1f} us, Triton {theirs:.1f} us ({ours / theirs:.2f}x), torch.add {native:.1f} us"
-    )
+    with optional("Triton"):
+        record(EAGER, LAUNCH, "Triton", time_triton(a, b, out))
+    record(EAGER, LAUNCH, "`torch.add`", host_microseconds(lambda: torch.add(a, b, out=out)))
 
 
 def handoff() -> None:
@@ -81,7 +86,7 @@ def handoff() -> None:
     inputs = [x.cuda() for x in (torch.randn(1, 3584).bfloat16(), torch.randn(1, 896), torch.zeros(896).bfloat16())]
     layers = itertools.cycle([request() for _ in range(4)])
     eager = host_microseconds(lambda: kernels.kimi_k3_mxfp4_expert_handoff(next(layers)))
-    print(f"eager handoff, four layers in turn: {eager:.1f} us")
+    record(EAGER, "An eager handoff, with four layers in turn", "flydsl", eager)
 
 
 def first_calls(device: str) -> None:
@@ -89,17 +94,18 @@ def first_calls(device: str) -> None:
         # Python's own bytecode cache is on, as it is in an installed package. One run fills it.
         base = os.environ | {"PYTHONPYCACHEPREFIX": f"{folder}/bytecode", "PYTHONDONTWRITEBYTECODE": ""}
         base |= {"CUDA_CACHE_DISABLE": "1"}
-        for name, cache, run_only in ((None, "spare", "0"), ("empty cache", "kept", "0"), ("warm cache", "kept", "1")):
+        runs = (None, "spare", "0"), ("With an empty cache", "kept", "0"), ("In a second process", "kept", "1")
+        for name, cache, run_only in runs:
             settings = base | {"FLYDSL_CACHE_DIR": f"{folder}/{cache}", "FLYDSL_RUN_ONLY": run_only}
             printed = subprocess.check_output([sys.executable, "-c", FIRST_CALL, device], env=settings, cwd=folder)
             seconds, memory = map(float, printed.split())
             if name:
-                print(f"import and first handoff on {device}, {name}: {seconds:.2f} s, {memory:.1f} GB of host memory")
+                for column, value in (("Seconds", seconds), ("GB of host memory", memory)):
+                    record("From `import torch` to the first handoff's result", name, column, value)
 
 
 if __name__ == "__main__":
     if torch.cuda.is_available():
-        print(torch.cuda.get_device_name())
         launches()
         handoff()
     first_calls("cuda" if torch.cuda.is_available() else "cpu")

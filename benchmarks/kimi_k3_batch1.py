@@ -1,8 +1,8 @@
 """Kimi-K3 at one token: route-sort, and the handoff from logits to output, beside their baselines."""
 
 import torch
-import triton_batch1 as baseline
-from timing import fastest, microseconds, read_floor, relative_error
+from figures import optional, record
+from timing import Call, fastest, microseconds, read_floor, relative_error
 
 from flydsl import kernels
 
@@ -51,13 +51,6 @@ def main() -> None:
     hidden = (4 * (gate / 4).tanh() * gate.sigmoid() * 25 * (up / 25).tanh()).bfloat16()
     expected = scores[ids] / scores[ids].sum() @ (values_of(w2[ids], s2[ids]) @ hidden.double()[..., None])[..., 0]
 
-    warps = fastest(baseline.ROUTE_SETTINGS, lambda warps: lambda i: baseline.route_sort(logits[i], bias, warps))
-    weights, routes = zip(*(baseline.route_sort(row, bias, warps) for row in logits))
-    first = fastest(baseline.GATE_UP_SETTINGS, lambda s: lambda i: baseline.gate_up(x, routes[i], w1, s1, s))
-    second = fastest(
-        baseline.DOWN_SETTINGS, lambda s: lambda i: baseline.down(hidden, routes[i], weights[i], w2, s2, s)
-    )
-
     def fused(i: int) -> torch.Tensor:
         request = kernels.KimiK3MXFP4ExpertRequest(x, logits[i], bias, *shuffled)
         return kernels.kimi_k3_mxfp4_expert_handoff(request).expert_output
@@ -66,26 +59,38 @@ def main() -> None:
         weights, ids, *_ = torch_route_sort(logits[i], bias)
         return kernels.kimi_k3_mxfp4_expert_stages(x, weights[None], ids[None], *shuffled)
 
-    def in_triton(i: int) -> torch.Tensor:
-        weights, ids = baseline.route_sort(logits[i], bias, warps)
-        return baseline.down(baseline.gate_up(x, ids, w1, s1, first), ids, weights, w2, s2, second)
-
-    print(f"{torch.cuda.get_device_name()}; Triton's best settings are {warps}, {first} and {second}")
-    for name, call in {
-        "flydsl": lambda i: kernels.kimi_k3_b1_route_sort(logits[i], bias, model_dim=WIDTH),
-        "Triton": lambda i: baseline.route_sort(logits[i], bias, warps),
-        "torch": lambda i: torch_route_sort(logits[i], bias),
-    }.items():
+    def time_routing(name: str, call: Call) -> None:
         time, outputs = microseconds(call, CALLS)
         assert torch.equal(outputs[1].flatten().long(), ids), name
-        print(f"route-sort, {name:32} {time:7.2f} us")
-    for name, call in {"flydsl": fused, "Triton": in_triton, "torch routing, flydsl experts": unfused}.items():
+        record("One token", "Route-sort", name, time)
+
+    def time_handoff(name: str, call: Call) -> None:
         time, out = microseconds(call, CALLS)
-        error = relative_error(out[0], expected)
-        assert error < 4e-3, (name, error)
-        print(f"handoff,    {name:32} {time:7.2f} us, relative error {error:.1e}")
+        assert (error := relative_error(out[0], expected)) < 4e-3, (name, error)
+        record("One token", "Handoff", name, time)
+
+    time_routing("flydsl", lambda i: kernels.kimi_k3_b1_route_sort(logits[i], bias, model_dim=WIDTH))
+    time_handoff("flydsl", fused)
+    with optional("Triton"):
+        import triton_batch1 as baseline
+
+        warps = fastest(baseline.ROUTE_SETTINGS, lambda warps: lambda i: baseline.route_sort(logits[i], bias, warps))
+        weights, routes = zip(*(baseline.route_sort(row, bias, warps) for row in logits))
+        first = fastest(baseline.GATE_UP_SETTINGS, lambda s: lambda i: baseline.gate_up(x, routes[i], w1, s1, s))
+        second = fastest(
+            baseline.DOWN_SETTINGS, lambda s: lambda i: baseline.down(hidden, routes[i], weights[i], w2, s2, s)
+        )
+
+        def in_triton(i: int) -> torch.Tensor:
+            weights, ids = baseline.route_sort(logits[i], bias, warps)
+            return baseline.down(baseline.gate_up(x, ids, w1, s1, first), ids, weights, w2, s2, second)
+
+        time_routing("Triton", lambda i: baseline.route_sort(logits[i], bias, warps))
+        time_handoff("Triton", in_triton)
+    time_routing("torch routing", lambda i: torch_route_sort(logits[i], bias))
+    time_handoff("torch routing", unfused)
     size = sum(tensor[:TOPK].numel() for tensor in (w1, s1, w2, s2))
-    print(f"reading the same {size / 1e6:.1f} MB {'':19} {read_floor(size, CALLS):7.2f} us")
+    record("One token", "Handoff", "Reading the weights", read_floor(size, CALLS))
 
 
 if __name__ == "__main__":

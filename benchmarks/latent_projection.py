@@ -4,9 +4,9 @@ import sys
 from pathlib import Path
 
 import torch
+from figures import record
 from timing import microseconds, read_floor, relative_error
 
-import flydsl as fly
 from flydsl.kernels import kimi3_latent_projection_add3
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
@@ -15,6 +15,7 @@ import reference
 WIDTH, COLUMNS, EPS = 3584, 7168, 1e-5
 COPIES = 16  # of the weights, taken in turn so that they come from HBM
 TOKENS = 1, 2, 4, 8, 16, 64, 256, 4096
+TABLE = "3584 → 7168: tokens"
 
 
 def random(*shape):
@@ -33,23 +34,22 @@ def measure(weights, gamma, tokens):
     def in_torch(weight):
         return torch.nn.functional.rms_norm(x, [WIDTH], gamma, EPS) @ weight.T + prefix + shared
 
-    def timed(function):
+    def timed(row, function):
         time, out = microseconds(lambda i: function(weights[i % COPIES]), COPIES * (4 if tokens <= 64 else 1), 15)
         error = relative_error(out[-16:], expected)
         assert error < 4e-3, f"an error of {error}"
-        return f"{time:9.2f}"
+        record(TABLE, row, tokens, time)
 
-    forced = [timed(ours(path)) if tokens <= 16 else " " * 9 for path in ("fused", "composed")]
-    (decision,) = fly.explain(ours("auto"), weights[0])
-    print(f"{tokens:6}", timed(ours("auto")), *forced, timed(in_torch), *decision.variants.values())
+    for path in ("auto", "fused", "composed") if tokens <= 16 else ("auto",):
+        timed(f'`"{path}"`', ours(path))
+    timed("torch: `rms_norm`, a product and two adds", in_torch)
 
 
 def main(counts):
     weights, gamma = [random(COLUMNS, WIDTH) / WIDTH**0.5 for _ in range(COPIES)], random(WIDTH)
-    print(f"{torch.cuda.get_device_name()}: reading the weights takes {read_floor(weights[0].nbytes, 64):.2f} µs")
-    print("tokens      auto     fused  composed     torch")
     for tokens in counts:
         measure(weights, gamma, tokens)
+    record(TABLE, "Reading the weights", 1, read_floor(weights[0].nbytes, 64))
 
 
 if __name__ == "__main__":

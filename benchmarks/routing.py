@@ -1,6 +1,7 @@
 """Routing and sorting from 1 token to 16,384, for Kimi-K3 and MiniMax-M2.5, beside the same steps in torch."""
 
 import torch
+from figures import record
 from timing import microseconds
 
 from flydsl import kernels
@@ -51,10 +52,10 @@ def measure(tokens: int, experts: int, topk: int) -> dict[str, float]:
     weights, ids = zip(*(torch_route(batch, bias, topk) for batch in logits))
     times = {}
 
-    times["route"], outputs = microseconds(lambda i: kernels.moe_route(logits[i], bias, topk=topk), calls)
+    times["`moe_route`"], outputs = microseconds(lambda i: kernels.moe_route(logits[i], bias, topk=topk), calls)
     check_route(outputs, logits[-1], bias)
 
-    for name, routes in {"sort": ids, "sort, skewed": [batch[:1].repeat(tokens, 1) for batch in ids]}.items():
+    for name, routes in {"`moe_sorting`": ids, "`moe_sorting`, skewed": [x[:1].repeat(tokens, 1) for x in ids]}.items():
 
         def sort(i: int, routes: Tensors = routes) -> Tensors:
             return kernels.moe_sorting(routes[i], weights[i], experts, 0, torch.bfloat16, BLOCK, accumulate=False)
@@ -69,7 +70,7 @@ def measure(tokens: int, experts: int, topk: int) -> dict[str, float]:
         routing = torch_route(logits[i], bias, topk)
         return *routing, *torch_sort(*routing, experts)
 
-    for name, call, replays in (("route and sort", fused, 31), ("the same in torch", in_torch, 5)):
+    for name, call, replays in (("`moe_route_sort`", fused, 31), ("The same in torch", in_torch, 5)):
         times[name], outputs = microseconds(call, calls, replays)
         check_route(outputs, logits[-1], bias)
         check_sort(outputs[2:], *outputs[:2], experts)
@@ -78,12 +79,10 @@ def measure(tokens: int, experts: int, topk: int) -> dict[str, float]:
 
 def main() -> None:
     torch.manual_seed(0)
-    print(f"{torch.cuda.get_device_name()}; microseconds a call")
     for model, (experts, topk) in MODELS.items():
-        columns = [measure(tokens, experts, topk) for tokens in TOKENS]
-        print(f"{model + ', tokens':22}", *(f"{tokens:8}" for tokens in TOKENS))
-        for name in columns[0]:
-            print(f"  {name:20}", *(f"{column[name]:8.2f}" for column in columns))
+        for tokens in TOKENS:
+            for name, time in measure(tokens, experts, topk).items():
+                record(f"{model}, {topk} of {experts}: tokens", name, tokens, time)
 
 
 if __name__ == "__main__":

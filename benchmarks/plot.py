@@ -1,0 +1,60 @@
+"""The headline figures as a picture."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import matplotlib
+from figures import Figure, spelled
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure as Canvas
+
+COLOURS = {"flydsl": "#0b6bcb", "Triton": "#e08a1e", "Reading the weights": "#9aa0a6"}
+Values = dict[tuple[str, str, str], float]
+
+
+def _handoff(axes: Axes, values: Values) -> None:
+    bars = {name: values[key] for name in COLOURS if (key := ("One token", "Handoff", name)) in values}
+    drawn = axes.barh([name.replace(" the", "\nthe") for name in bars], bars.values(), color=[*map(COLOURS.get, bars)])
+    axes.bar_label(drawn, [*map(spelled, bars.values())], padding=3)
+    axes.set(title="Kimi-K3, one token: logits to output", xlabel="µs", xmargin=0.15)
+    axes.invert_yaxis()
+
+
+def _experts(axes: Axes, values: Values, model: str) -> None:
+    for name, colour in COLOURS.items():
+        keys = [key for key in values if key[0].startswith(model) and key[1] == name]
+        style = "--" if name.startswith("Reading") else "o-"
+        tokens = [int(key[2].replace(",", "")) for key in keys]
+        axes.plot(tokens, [values[key] for key in keys], style, color=colour, label=name, markersize=4)
+    axes.set(title=f"{model} experts", xlabel="tokens", ylabel="µs")
+    if any(key[0].startswith(model) for key in values):
+        axes.set(xscale="log", yscale="log")
+    axes.legend(frameon=False)
+
+
+def _against_triton(axes: Axes, values: Values) -> None:
+    ratios = {
+        row.removesuffix(", 1 token"): values[table, row, "Triton"] / time
+        for (table, row, column), time in values.items()
+        if column == "flydsl" and (table, row, "Triton") in values and row.endswith(", 1 token")
+    }
+    drawn = axes.barh([name.split(",")[0] for name in ratios][:4], [*ratios.values()][:4], color=COLOURS["flydsl"])
+    axes.bar_label(drawn, fmt="%.2f×", padding=3)
+    axes.axvline(1, color=COLOURS["Triton"])
+    axes.set(title="DeepSeek-V4, one token", xlabel="times as fast as Triton", xmargin=0.2)
+    axes.invert_yaxis()
+
+
+def draw(figures: Sequence[Figure], machine: str, path: Path) -> None:
+    values = {figure[:3]: figure.value for figure in figures}
+    with matplotlib.rc_context({"font.size": 9, "svg.fonttype": "none", "svg.hashsalt": "", "axes.titlesize": 10}):
+        canvas = Canvas((9, 5.4), layout="constrained")
+        first, second, third, fourth = canvas.subplots(2, 2).flat
+        _handoff(first, values)
+        _against_triton(second, values)
+        _experts(third, values, "Kimi-K3 MXFP4")
+        _experts(fourth, values, "MiniMax-M2.5 FP8")
+        for axes in canvas.axes:
+            axes.spines[["top", "right"]].set_visible(False)
+        canvas.suptitle(machine, fontsize=9)
+        canvas.savefig(path, metadata={"Date": None, "Creator": None} if path.suffix == ".svg" else None)

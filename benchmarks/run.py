@@ -1,0 +1,73 @@
+"""Runs the benchmarks on the GPU at hand, and writes their tables and a plot."""
+
+import argparse
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import figures
+
+HERE = Path(__file__).parent
+BENCHMARKS = (
+    "kimi_k3_batch1", "experts", "routing", "latent_projection", "decode_step", "deepseek", "examples", "dense", "host"
+)  # fmt: skip
+_DESCRIBE = "import torch; print(f'{torch.cuda.get_device_name()}, torch {torch.__version__}')"
+
+
+def measure(name: str, folder: Path) -> bool:
+    """Each has a process of its own, and so all of the GPU's memory."""
+    log = folder / f"{name}.jsonl"
+    log.write_text("")
+    return (
+        subprocess.run([sys.executable, HERE / f"{name}.py"], env=os.environ | {figures.LOG: str(log)}).returncode == 0
+    )
+
+
+def report(folder: Path, into_docs: bool) -> None:
+    import plot
+
+    machine, logs = (folder / "machine.txt").read_text().strip(), [folder / f"{name}.jsonl" for name in BENCHMARKS]
+    results = {log.stem: figures.read(log) for log in logs if log.exists()}
+    tables = {name: figures.markdown(found) for name, found in results.items()}
+    sections = (f"## {name}\n\n{text}\n" for name, text in tables.items())
+    (folder / "results.md").write_text("\n".join([f"# {machine}\n", *sections]))
+    plot.draw([figure for found in results.values() for figure in found], machine, folder / "speed.svg")
+    print(f"wrote results.md and speed.svg in {folder}")
+    if into_docs:
+        page = HERE.parent / "docs" / "performance.md"
+        marked = re.compile(r"<!-- (\w+) -->\n(.*?)\n<!-- end -->", re.DOTALL)
+        page.write_text(
+            marked.sub(lambda m: f"<!-- {m[1]} -->\n{tables.get(m[1], m[2])}\n<!-- end -->", page.read_text())
+        )
+        shutil.copy(folder / "speed.svg", page.parent)
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", metavar="NAME", help=f"by default all: {', '.join(BENCHMARKS)}")
+    parser.add_argument("--output", type=Path, default=HERE.parent / "build" / "bench", metavar="FOLDER")
+    parser.add_argument("--report-only", action="store_true", help="use the figures that the folder has")
+    parser.add_argument("--docs", action="store_true", help="also put the tables and the plot in docs/")
+    options, failed = parser.parse_args(), []
+    if unknown := set(options.names) - set(BENCHMARKS):
+        parser.error(f"there is no benchmark called {min(unknown)}: there are {', '.join(BENCHMARKS)}")
+    if not options.report_only:
+        machine = subprocess.run([sys.executable, "-c", _DESCRIBE], capture_output=True, text=True)
+        if machine.returncode:
+            parser.error("the benchmarks need a GPU, and torch finds none")
+        options.output.mkdir(parents=True, exist_ok=True)
+        (options.output / "machine.txt").write_text(machine.stdout)
+        failed = [name for name in options.names or BENCHMARKS if not measure(name, options.output)]
+    elif not (options.output / "machine.txt").exists():
+        parser.error(f"{options.output} has no figures")
+    report(options.output, options.docs and not failed)
+    if failed:
+        print(f"these failed, so their tables are incomplete: {', '.join(failed)}", file=sys.stderr)
+    return int(bool(failed))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
