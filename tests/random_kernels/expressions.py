@@ -225,3 +225,31 @@ def topk(draft):
     pair = draft.fresh("best")
     draft.write(f"{pair} = fly.topk({x}, {draft.between(1, min(shape[axis], 20))}, {axis})")
     draft.let(f"{pair}[0]"), draft.let(f"{pair}[1]")
+
+
+def extremes(draft):
+    """Chains of integer arithmetic near the ends of each type's range, where the compiler's proofs are thinnest."""
+    size = draft.pick((2, 8, 33))
+
+    def leaf(dtype):
+        edge = draft.pick((1, -1)) * ((1 << draft.pick((0, 4, 7, 15, 31, 31, 32, 62))) - draft.pick((0, 1, 16)))
+        wild = f"{draft.tensor(draft.pick(INTEGERS), (size,), 'wild')}[fly.arange({size})]" if draft.chance(0.4) else ""
+        return typed(draft, wild or draft.pick((f"fly.arange({size})", "block", None)) or draft.scalar(edge), dtype)
+
+    def term(dtype, depth):
+        if not depth:
+            return leaf(dtype)
+        if draft.chance(0.2):
+            return typed(draft, term(draft.pick(INTEGERS), depth - 1), dtype)
+        a = term(dtype, depth - 1)
+        b = _literal(draft, dtype) if draft.chance(0.5) else term(dtype, draft.between(0, depth - 1))
+        forms = [f"({a} {symbol} {b})" for symbol in ("+", "+", "-", "-", "*", "*", "//", "%", "&", "|", "^")]
+        forms += [f"({a} {symbol} {draft.pick((b, draft.between(0, bits(dtype))))})" for symbol in ("<<", ">>")]
+        forms += [f"({b} - {a})", f"(-{a})", f"fly.abs({a})", f"fly.minimum({a}, {b})", f"fly.maximum({a}, {b})"]
+        forms += [f"fly.where({a} {symbol} {b}, {_literal(draft, dtype)}, {a})" for symbol in _COMPARISONS[::2]]
+        return draft.pick(forms)
+
+    dtype = draft.pick((*INTEGERS, "i64", "i64", "u64", "i32"))
+    a, b = (draft.let(term(dtype, draft.between(1, 3))) for _ in range(2))
+    draft.let(draft.pick((*(f"{a} {symbol} {b}" for symbol in _COMPARISONS), f"{a}.to(fly.f32)")))
+    draft.unread.update((a, b))

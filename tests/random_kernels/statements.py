@@ -17,6 +17,7 @@ _SIMPLE = {
     expressions.binary: 9,
     expressions.unary: 3,
     expressions.positions: 3,
+    expressions.extremes: 3,
     expressions.select: 2,
     expressions.cast: 4,
     expressions.reshape: 4,
