@@ -8,7 +8,6 @@ import torch
 from figures import optional, record
 from timing import fastest, microseconds, read_floor, relative_error
 
-import flydsl as fly
 from flydsl import kernels
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
@@ -24,7 +23,7 @@ MODELS = {
     "DeepSeek-V4 MXFP4, f16": (256, 6, 4096, 512, torch.float16, LIMITED, (1, 16, 64)),
     "DeepSeek-V4 MXFP4, bf16": (256, 6, 4096, 512, torch.bfloat16, LIMITED, (1, 16, 64)),
 }
-FP8 = torch.float8_e4m3fnuz if fly.target_of("cuda") == "gfx942" else torch.float8_e4m3fn
+FP8 = torch.float8_e4m3fn
 
 
 def random_weights(name):
@@ -33,9 +32,7 @@ def random_weights(name):
     matrices, scales = [], []
     for rows, depth in ((2 * inner, width), (width, inner)):
         if "FP8" in name:
-            matrices.append(
-                torch.stack([(torch.randn(rows, depth) * 60).clamp(-240, 240).to(FP8) for _ in range(experts)])
-            )
+            matrices.append(torch.stack([(torch.randn(rows, depth) * 60).to(FP8) for _ in range(experts)]))
             scales.append((torch.rand(experts, rows // 128, depth // 128) + 0.5) / 60 / depth**0.5)
         else:
             matrices.append(torch.randint(0, 256, (experts, rows, depth // 2), dtype=torch.uint8))
@@ -68,7 +65,7 @@ def measure(name, weights, experts, tokens):
     calls, (activation, formula) = 64 if tokens == 1 else 32 if tokens <= 64 else 4, MODELS[name][5]
     inputs = [random_inputs(name, tokens) for _ in range(calls)]
     checked = [part[-4:] for part in inputs[-1]]
-    expected = reference.moe(*checked, formula, *weights, fp8=FP8 if "FP8" in name else None)
+    expected = reference.moe(*checked, formula, *weights, fp8=experts.w1.dtype if "FP8" in name else None)
 
     def timed(row, function, tolerance):
         time, out = microseconds(lambda i: function(*inputs[i]), calls, replays=9)

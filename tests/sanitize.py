@@ -1,0 +1,153 @@
+"""Runs every shipped kernel under compute-sanitizer's memcheck and racecheck: `python tests/sanitize.py`."""
+
+import itertools
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import torch
+
+import flydsl as fly
+from flydsl import kernels
+from flydsl.kernels import dsv4_tuning
+from flydsl.kernels.dsv4_decode import run_decode
+
+FP4, E8M0, BF16 = torch.float4_e2m1fn_x2, torch.float8_e8m0fnu, torch.bfloat16
+
+
+def name_of(kernel):
+    return f"{kernel.__module__}.{kernel.__name__}"
+
+
+SHIPPED = {
+    name_of(value)
+    for name, module in list(sys.modules.items())
+    if name.startswith("flydsl.kernels.")
+    for value in vars(module).values()
+    if isinstance(value, fly.Kernel)
+}
+
+
+def codes(*shape, low=0, high=256):
+    return torch.randint(low, high, shape, dtype=torch.uint8)
+
+
+def normal(*shape, dtype=BF16):
+    return torch.randn(shape).to(dtype)
+
+
+def handoff():
+    weights = codes(896, 768, 1792).view(FP4), codes(896, 3584, 192).view(FP4)
+    scales = [codes(*shape, low=118, high=123).view(E8M0) for shape in ((896 * 768, 112), (896 * 3584, 16))]
+    logits, bias = torch.randn(1, 896), normal(896) / 100
+    logits[0, [0, -1]] = 9
+    for a8w4, reduction in (("0", "ordered"), ("0", "atomic"), ("1", "ordered")):
+        os.environ["AITER_SITUV2_A8W4"] = a8w4
+        layout = kernels.kimi_k3_mxfp4_expert_mode().w13_layout
+        request = kernels.KimiK3MXFP4ExpertRequest(normal(1, 3584), logits, bias, *weights, *scales, w13_layout=layout)
+        kernels.kimi_k3_mxfp4_expert_handoff(request, reduction=reduction)
+    for row in (logits, logits * torch.nan):
+        kernels.kimi_k3_b1_route_sort(row, bias, model_dim=3584)
+
+
+def routing():
+    for tokens, (experts, topk) in itertools.product((1, 7, 300, 2100), ((896, 16), (256, 8))):
+        logits, bias = torch.randn(tokens, experts), normal(experts)
+        logits[tokens // 2 :: 5] = torch.nan
+        weights, ids = kernels.moe_route(logits, bias, topk=topk)
+        kernels.moe_route_sort(logits, bias, topk=topk, block_size=16)
+        kernels.moe_sorting(torch.where(ids % 5 == 0, -1, ids), weights, experts, 64, BF16, 32)
+    kernels.moe_sorting(ids, weights, experts, 64, BF16, 32, expert_mask=torch.randint(2, (experts,)).int())
+
+
+def experts():
+    def matrices(form, rows, depth):
+        if form == "mxfp4":
+            return kernels.mxfp4_quantize(normal(24, rows, depth) / 16)
+        values = normal(24, rows, depth, dtype=torch.float8_e4m3fn if form == "fp8" else BF16)
+        return values, torch.rand(24, rows // 128, depth // 128) if form == "fp8" else None
+
+    for form in ("mxfp4", "fp8", "bf16"):
+        (w1, w1_scale), (w2, w2_scale) = matrices(form, 256, 1024), matrices(form, 1024, 128)
+        prepared = kernels.prepare_experts(w1, w2, w1_scale, w2_scale)
+        for tokens, reduction in ((1, "ordered"), (9, "atomic"), (700, "ordered")):
+            x, weights, ids = normal(tokens, 1024), torch.rand(tokens, 2), torch.randint(-1, 25, (tokens, 2)).int()
+            kernels.fused_moe(x, prepared, weights, ids, activation="silu", reduction=reduction)
+        sorting = kernels.moe_sorting(ids, weights, 24, 1024, BF16, 32)
+        kernels.fused_moe(x, prepared, weights, ids, activation="silu", sorting=sorting, block_size=32)
+    kernels.mxfp4_dequantize(*matrices("mxfp4", 33, 96))
+
+
+def layer():
+    sizes = {"hidden_dim": 136, "latent_dim": 96, "intermediate_dim": 64, "shared_intermediate_dim": 40}
+    config = kernels.KimiK3MoEConfig(num_experts=12, topk=3, **sizes)
+    module, weight = kernels.KimiK3MoE(config, device=torch.get_default_device()), normal(1000, 3584)
+    for tokens in (1, 13, 70):
+        module(normal(tokens, 136), normal(tokens, 136))
+        for solution in ("fused", "composed")[tokens > 16 :]:
+            inputs = normal(tokens, 3584), weight, normal(tokens, 1000), normal(tokens, 1000)
+            kernels.kimi3_latent_projection_add3(*inputs, norm_weight=normal(3584), eps=1e-5, solution=solution)
+
+
+def deepseek():
+    cache = dsv4_tuning.random_cache(torch.get_default_device(), 640, 64)
+    for tokens, heads in ((1, 16), (5, 7), (70, 16)):
+        q, slots = normal(tokens, heads, 512, dtype=torch.half), torch.randint(-2, 700, (tokens,))
+        kv = normal(tokens, 512, dtype=torch.half)
+        kernels.qnorm_rope_kv_insert(q, kv, cache, slots, slots, torch.rand(600, 64), 1e-6, 64)
+        lists = [
+            (cache, torch.randint(-2, 700, (tokens, width)).int(), torch.randint(width + 9, (tokens,)).int())
+            for width in (128, 512)
+        ]
+        out = torch.empty_like(q)
+        kernels.sparse_mla_decode(q, *lists[0], 0.04, torch.randn(heads), out, *lists[1])
+        if tokens == 1:  # no table or heuristic picks this variant
+            run_decode(q, *lists[0], 0.04, torch.randn(heads), out, *lists[1], tiling="d_split")
+
+
+GROUPS = {group.__name__: group for group in (handoff, routing, experts, layer, deepseek)}
+
+
+def check(tool, group):
+    """Returns the kernels that were launched, or None if anything was found."""
+    command = [
+        "compute-sanitizer",
+        f"--tool={tool}",
+        "--kernel-name",
+        "kns=fly_",
+        "--error-exitcode=1",
+        "--print-limit=5",
+    ]
+    apart = os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}  # so that memcheck knows where each tensor ends
+    done = subprocess.run([*command, sys.executable, __file__, group], capture_output=True, text=True, env=apart)
+    said = done.stdout + done.stderr if done.returncode else done.stdout.splitlines()[-1]
+    print(f"{tool}, {group}: {said}", flush=True)
+    return None if done.returncode else set(done.stdout.split())
+
+
+def main():
+    jobs = list(itertools.product(("memcheck", "racecheck"), GROUPS))
+    with ThreadPoolExecutor(len(jobs)) as pool:
+        launched = list(pool.map(check, *zip(*jobs)))
+    if None in launched:
+        sys.exit("not clean")
+    if missed := SHIPPED - set().union(*launched):
+        sys.exit(f"never launched: {', '.join(sorted(missed))}")
+    print(f"all {len(SHIPPED)} kernels are clean")
+
+
+def launch(group, device):
+    launched, usual = set(), fly.Kernel.__getitem__
+    fly.Kernel.__getitem__ = lambda kernel, grid: launched.add(name_of(kernel)) or usual(kernel, grid)
+    torch.set_default_device(device)
+    GROUPS[group]()
+    return launched
+
+
+if __name__ == "__main__":
+    if sys.argv[1:]:
+        print(*launch(sys.argv[1], "cuda"))
+        torch.cuda.synchronize()
+    else:
+        main()
