@@ -110,7 +110,7 @@ def parse_signature(text: str) -> Signature:
 
 
 def _unreadable(text: str, error: lark.UnexpectedInput) -> str:
-    accepted = error.interactive_parser.accepts()
+    accepted = error.interactive_parser.accepts()  # type: ignore[no-untyped-call]
     *others, last = sorted(_TOKENS.get(name) or repr(_parser().get_terminal(name).pattern.value) for name in accepted)
     expected = f"expected {', '.join(others)}{' or ' * bool(others)}{last}"
     if isinstance(error, lark.UnexpectedToken) and error.token.type == "$END":
