@@ -44,8 +44,8 @@ def insert(
     token, part = fly.block_id(0), fly.block_id(1) - (kv is not None)
     group = fly.arange(GROUPS)[:, None]
     dims = group * GROUP + fly.arange(GROUP)
+    fly.release_dependents()
     position = fly.load(positions, token, check=False)
-    fly.release_dependents()  # after a load, so that the next kernel may read early what was complete before this one
     if kv is not None and (q is None or part < 0):
         slot = fly.load(slots, token, other=-1)
         row = fly.with_layout(fly.load(kv, (token, dims), check=False), "t8@16, t16@1 r4").to(fly.f32)

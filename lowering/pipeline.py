@@ -60,10 +60,7 @@ def _lower(program: Program, target: Target, most_slots: int) -> ThreadProgram:
         module, entry = _declare(builder, symbol, types)
         builder.begin(entry)
         context = Context(builder, target, threads, dependent)
-        parameters = builder.wrap(entry.arguments, types)
-        if dependent:
-            builder.create("fly.fetch_parameters", parameters[: len(program.slots)])
-        KernelEmitter(context, layouts, parameters).emit_block(program.body)
+        KernelEmitter(context, layouts, builder.wrap(entry.arguments, types)).emit_block(program.body)
         # Last, because changes of layout bring shared memory and accesses of their own.
         shared_bytes = context.ordering.finish(target.shared_bytes, target.name)
         builder.create("llvm.return")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from typing import Any
 
 from mlir import ir
@@ -20,7 +19,6 @@ TRIPLE = "nvptx64-nvidia-cuda"
 FEATURES = "+ptx81"
 LLVM_OPTIONS = ("-nvptx-short-ptr",)
 
-_PARAMETER_STRETCH = 32  # bytes: half a line, as parameters do not start on one
 _EVERY_LANE = 0xFFFFFFFF
 _TENSOR_MAP = "{llvm.byval = !llvm.array<128 x i8>, llvm.align = 64 : i64, nvvm.grid_constant}"
 _SCOPES = {"block": "cta", "device": "gpu", "system": "sys"}
@@ -135,29 +133,6 @@ def _widen_fp8(op: Primitive) -> Any:
     return assembly("cvt.rn.f16x2.e4m3x2 $0, $1;", "=r,h", [llvm.trunc(integer(16), op.operands[0], 0)], op.types)
 
 
-def _fetch_parameters(op: Primitive) -> None:
-    """The first read of each line of parameters misses the constant cache. Here that overlaps the previous kernel.
-
-    PTX has no prefetch for them, so a word of each line feeds a test that ptxas cannot remove and that does nothing.
-    """
-    lines, offset = {}, 0
-    for value in op.operands:
-        size = 4 if str(value.type) in ("i32", "f32") else 8
-        offset += -offset % size + size
-        lines[(offset - size) // _PARAMETER_STRETCH] = value
-    words = [_low_word(value) for value in lines.values()]
-    if words:
-        text = "{ .reg .pred p; setp.eq.b32 p, $0, 0x5bd1e995; @p nanosleep.u32 0; }"
-        assembly(text, "r", [functools.reduce(llvm.xor, words)], [], memory=True)
-
-
-def _low_word(value: Any) -> Any:
-    kind = str(value.type)
-    if kind in ("i32", "f32"):
-        return llvm.bitcast(integer(32), value)
-    return llvm.trunc(integer(32), value, 0) if kind == "i64" else llvm.ptrtoint(integer(32), value)
-
-
 def _register(name: str) -> Expansion:
     return lambda op: intrinsic(f"llvm.nvvm.read.ptx.sreg.{name}.{'xyz'[op.attrs.get('axis', 0)]}", [], integer(32))
 
@@ -175,7 +150,6 @@ EXPANSIONS: dict[str, Expansion] = {
     "fly.store": _store,
     "fly.atomic": _atomic,
     "fly.fence": lambda op: assembly(f"fence.acq_rel.{_SCOPES[op.attrs['scope']]};", "", [], [], memory=True),
-    "fly.fetch_parameters": _fetch_parameters,
     "fly.wait_for_producer": lambda op: assembly("griddepcontrol.wait;", "", [], [], memory=True),
     "fly.release_dependents": lambda op: assembly("griddepcontrol.launch_dependents;", "", [], [], memory=True),
     "fly.exp2": _approximation("ex2"),

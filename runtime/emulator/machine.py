@@ -22,8 +22,7 @@ _MODELS = arithmetic.MODELS | nvidia.MODELS | amd.MODELS
 _WAVE_MODELS = {"fly.ballot": waves.ballot} | nvidia.WAVE_MODELS | amd.WAVE_MODELS
 _ACCESSES = ("fly.load", "fly.store", "fly.atomic", "nv.copy", "nv.ldmatrix")
 _READS = ("fly.load", "nv.copy", "nv.ldmatrix")  # of the memory that their first operand names
-# Kernels run one at a time, and their threads in step.
-_IDLE = ("fly.fence", "fly.fetch_parameters", "fly.wait_for_producer", "fly.release_dependents")
+_IDLE = ("fly.fence", "fly.wait_for_producer", "fly.release_dependents")  # kernels run one at a time, in step
 _THREADS_AT_ONCE = 1 << 15
 _SHARED_BYTES_AT_ONCE = 1 << 22
 _ANY_ATOMIC = -1
@@ -88,7 +87,7 @@ class Blocks:
         self.handlers: dict[str, Callable[..., Any]] = {
             **_MODELS,
             **dict.fromkeys(_WAVE_MODELS, self._across_wave),
-            **dict.fromkeys(_IDLE, lambda op, *operands: []),
+            **dict.fromkeys(_IDLE, lambda op: []),
             "scf.if": self._if,
             "scf.while": self._while,
             "gpu.barrier": self._barrier,
