@@ -31,8 +31,10 @@ def dot(context: Context, plan: DotPlan, shape: Shape, inputs: Sequence[Fragment
     sums = start.elements if len(shape) > len(a.shape) else start.elements[None]
     product = _Product(context, plan, [a, b], dict(zip(plan.scales, scales)))
     context.note(f"multiplies by {plan.instruction.name.partition('.')[2]}")
-    arms = [functools.partial(product.accumulate, sums, small) for small in (True, False)]
-    made = context.builder.branch(product.has_small_scales(), ["f32"] * sums.size, *arms)
+    is_small = product.has_small_scales()
+    ways = True, False if is_small.constant is None else None
+    arms = [functools.partial(product.accumulate, sums, way) for way in ways]
+    made = context.builder.branch(is_small, ["f32"] * sums.size, *arms)
     return Fragment(dtypes.f32, shape, plan.result, array(made, plan.result.registers))
 
 
@@ -72,7 +74,7 @@ class _Product:
         whole_words = self.instruction.dtype is dtypes.bf16 and plan.run >= FP4_WORD
         self.decodes = [whole_words and dtype is dtypes.f4e2m1 for dtype in self.dtypes]
         self.known: dict[tuple[int, ...], list[Reg]] = {}
-        self.small_scales = False
+        self.small_scales: bool | None = None
 
     def has_small_scales(self) -> Reg:
         """Whether the wave can take the target's shorter way of decoding FP4, as none of its scales is above 1."""
@@ -135,7 +137,7 @@ class _Product:
         self.known[key] = regs
         return regs
 
-    def accumulate(self, start: Elements, small_scales: bool) -> list[Reg]:
+    def accumulate(self, start: Elements, small_scales: bool | None) -> list[Reg]:
         """Adds the products to `start`, whose first axis is the part of the fold that is in registers."""
         plan, instruction, sums = self.plan, self.instruction, start.copy()
         self.known, self.small_scales = {}, small_scales

@@ -38,7 +38,7 @@ class Primitives:
     def widen_fp8(self, word: Reg) -> Reg | None:
         return word.call("nv.cvt.f16x2.e4m3x2") if self._target.generation >= 90 else None
 
-    def decode_fp4(self, word: Reg, scale: Reg | None, is_small: bool) -> list[Reg]:
+    def decode_fp4(self, word: Reg, scale: Reg | None, is_small: bool | None) -> list[Reg]:
         """Puts the bits of values j and j + 4 into a bf16 pair, where they read 2^126 too small, and multiplies.
 
         That way 0.5 is a subnormal in both formats. bf16 wants the sign six places further from the magnitude than
@@ -50,7 +50,7 @@ class Primitives:
             return [pair.call("fly.multiply_pairs", factor, dtype="bf16") for pair in _tiny_pairs(word)]
         # Negated twice, the general way shares no step with the short one beside it. ptxas would hoist shared steps
         # out of the choice between them, and run out of registers for their results.
-        negated = scale is not None and "small_scales" in self._target.features
+        negated = is_small is not None
         return [_scaled(pair, scale, negated) for pair in _tiny_pairs(word ^ 0x88888888 if negated else word)]
 
 
