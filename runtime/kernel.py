@@ -97,7 +97,10 @@ class Kernel:
         return f"<kernel {self._name}>"
 
     def _launch_slowly(self, grid: Any, arguments: dict[str, Any]) -> None:
-        self._launch(grid, arguments)
+        try:
+            self._launch(grid, arguments)
+        except CompileError as error:
+            raise error.with_traceback(None) from None
 
     def _launch(self, grid: Any, arguments: dict[str, Any]) -> tuple[_Ready, Launch] | None:
         """Returns what it launched, if anything."""
