@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping
 
 
@@ -94,6 +95,57 @@ TILE = {
         }
     ),
 }
+
+
+TENSOR = {
+    **dict.fromkeys(TILE, "a tensor is memory, so load a tile first, as in x[row, cols]"),
+    **_each(
+        {
+            "size numel": "its sizes are in x.shape",
+            "T t permute transpose": "swap the indices, transpose the loaded tile, or pass x.T from the host",
+            "data_ptr": "there are no pointers: index it, as in x[row, cols]",
+        }
+    ),
+}
+
+_REDUCTIONS = "sum|prod|min|max|any|all|argmin|argmax|cumsum|cumprod|cummin|cummax|topk|concatenate|stack"
+
+# By the builtin, and then by what Python's complaint about the call mentions.
+_CALLS = {
+    _REDUCTIONS: {
+        "'dim'": "write axis=",
+        "'keep_dims'|'keepdim'": "write keepdims=",
+        "'return_indices'": "fly.argmax and fly.argmin give the positions",
+        "'reverse'": "reverse the tile with x[::-1], before and after",
+    },
+    "range": {"'num_stages'": "write stages=", "'loop_unroll_factor'": "fly.static_range unrolls"},
+    "Tile.to": {"'bitcast'": "write x.view(dtype)"},
+    "dot": {"'(out_dtype|allow_tf32|input_precision)'": "the result is f32, and f32 is never rounded to TF32"},
+    "load": {
+        "'(eviction_policy|cache_modifier)'": 'write cache="stream" or cache="l2"',
+        "'(boundary_check|padding_option)'": "every index is checked, and `other` is what one outside its axis loads",
+        "positional": "write x[row, cols], or fly.load(x, (row, cols), mask=..., other=...)",
+    },
+    "store": {
+        "'(eviction_policy|cache_modifier|cache)'": "only loads take a hint for the cache",
+        "positional": "write x[row, cols] = value, or fly.store(x, (row, cols), value, mask=...)",
+    },
+    r"atomic_\w+": {
+        "'sem'": "write order=",
+        "positional": "the tensor and its indices come apart, as in fly.atomic_add(x, (row, cols), value, mask=...)",
+    },
+}
+
+
+def with_advice(complaint: str) -> str:
+    """Adds to the text of Python's own error, if a builtin was used as Triton's or torch's would be."""
+    if "'DType' object has no attribute 'element_ty'" in complaint:
+        return f"{complaint}: a tensor's dtype is already that of its elements"
+    for functions, cases in _CALLS.items():
+        for mention, advice in cases.items():
+            if re.match(rf"TypeError: ({functions})\(\) .*({mention})", complaint):
+                return f"{complaint}: {advice}"
+    return complaint
 
 
 def no_attribute(owner: str, name: str, advice: Mapping[str, str]) -> AttributeError:

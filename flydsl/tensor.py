@@ -5,9 +5,9 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
-from flydsl import dtypes
+from flydsl import dtypes, hints
 from flydsl.builtins import memory
 from flydsl.builtins.arithmetic import minimum
 from flydsl.builtins.casts import convert
@@ -141,6 +141,19 @@ class Tensor:
                 "fly.atomic_add(t, i, v), or `t[i] = t[i] + v` if they never do"
             )
         memory.store(self, memory.unambiguous(subscript), value)
+
+    if not TYPE_CHECKING:  # or a type checker would take any name
+
+        def __getattr__(self, name: str) -> NoReturn:
+            raise hints.no_attribute("a tensor", name, hints.TENSOR)
+
+    def __add__(self, offset: Any) -> NoReturn:
+        raise CompileError("a tensor is neither a pointer nor its elements: index it, as in x[row, cols]")
+
+    __radd__ = __add__
+
+    def __len__(self) -> NoReturn:
+        raise CompileError("len() cannot give a run-time size: write x.shape[0]")
 
     def __iter__(self) -> NoReturn:
         raise CompileError("cannot iterate over a tensor: loop over range(x.shape[0]) and index it")

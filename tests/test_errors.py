@@ -140,7 +140,7 @@ def carried_shape_changes(x):
         y = fly.concatenate([y, y])  # here
 
 
-@mistake("`y` is f32 and no value on the two sides")
+@mistake("`y` is assigned on only one side")
 def assigned_on_one_side(x):
     if x[0, 0] > 0:
         y = x[0, 1]
@@ -255,6 +255,21 @@ HABITS = [
     (lambda x, v, n: fly.arange(n, n + 4), "write start + fly.arange(N)"),
     (lambda x, v, n: v**1.5, "fly.exp(y * fly.log(x))"),
     (lambda x, v, n: 2**v, "fly.exp2(x)"),
+    (lambda x, v, n: x + 4, "neither a pointer nor its elements"),
+    (lambda x, v, n: x.size(0), "its sizes are in x.shape"),
+    (lambda x, v, n: x.sum(), "load a tile first"),
+    (lambda x, v, n: len(x), "write x.shape[0]"),
+    (lambda x, v, n: x.dtype.element_ty, "already that of its elements"),
+    (lambda x, v, n: fly.sum(v, dim=0), "write axis="),
+    (lambda x, v, n: fly.max(v, keep_dims=True), "write keepdims="),
+    (lambda x, v, n: fly.range(n, num_stages=3), "write stages="),
+    (lambda x, v, n: v.to(fly.i32, bitcast=True), "write x.view(dtype)"),
+    (lambda x, v, n: fly.dot(v, v, allow_tf32=True), "never rounded to TF32"),
+    (lambda x, v, n: fly.load(x[0, 0], mask=n > 0), "fly.load(x, (row, cols), mask="),
+    (lambda x, v, n: fly.load(x, (0, 0), eviction_policy="evict_first"), 'write cache="stream"'),
+    (lambda x, v, n: fly.store(x, (0, 0), 1, cache="stream"), "only loads take a hint"),
+    (lambda x, v, n: fly.atomic_add(x[0, 0], 1), "fly.atomic_add(x, (row, cols), value"),
+    (lambda x, v, n: fly.atomic_add(x, (0, 0), 1, sem="relaxed"), "write order="),
 ]
 
 
@@ -277,7 +292,7 @@ def test_the_module_shows_its_public_names_and_advises_on_others():
 
 
 def test_advice_names_only_what_exists_and_concerns_only_what_does_not():
-    advice = " ".join([*hints.MODULE.values(), *hints.TILE.values()])
+    advice = " ".join([*hints.MODULE.values(), *hints.TILE.values(), *hints.TENSOR.values()])
     assert set(re.findall(r"\bfly\.(\w+)", advice)) <= set(fly.__all__)
     assert not hints.MODULE.keys() & fly.__all__ and not hints.TILE.keys() & dir(fly.Tile)
 

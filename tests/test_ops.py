@@ -4,6 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import flydsl as fly
+from flydsl.cli import main
 from flydsl.signature import parse_signature
 
 
@@ -189,3 +190,13 @@ def test_a_bare_launch_breaks_a_compiled_graph_cleanly():
     assert [compiled(torch.full((8,), value))[0].item() for value in (1.0, 2.0, 3.0)] == [9, 13, 17]
     with pytest.raises(torch._dynamo.exc.Unsupported, match=r"wrap its launch in @fly\.op"):
         torch.compile(lambda x: double[1](x, x), backend="aot_eager", fullgraph=True)(torch.ones(8))
+
+
+@fly.op("tests::copied", "(x: f32[..., N]) -> (out: f32[..., N])")
+def copied(x, out):
+    fly.kernel(lambda x, out: fly.store(out, (0, 0), x[0, 0]))[1](x, out)
+
+
+def test_a_command_gives_leading_axes_as_one(capsys):
+    assert main(["inspect", "tests::copied N=8", "--tokens", "3"]) == 0
+    assert "stores 4 bytes of out" in capsys.readouterr().out

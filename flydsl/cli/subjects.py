@@ -123,7 +123,10 @@ def _call_example(operator: Tuned, fields: Mapping[str, Any], tokens: int) -> No
 
 
 def _call_op(name: str, fields: Mapping[str, Any], tokens: int) -> None:
-    """The fields are sizes, scalars, and the types of tensors. An optional tensor is passed if its type is given."""
+    """The fields are sizes, scalars, and the types of tensors. An optional tensor is passed if its type is given.
+
+    Leading axes, `...`, become one axis of tokens.
+    """
     known = {field: tokens if value == "tokens" else value for field, value in fields.items()}
     inputs = {parameter.name: parameter for parameter in DEFINITIONS[name].inputs}
     sizes = {size for parameter in inputs.values() for size in parameter.shape if isinstance(size, str)}
@@ -145,7 +148,8 @@ def _call_op(name: str, fields: Mapping[str, Any], tokens: int) -> None:
             return None
         if parameter.scalar:
             return known[parameter.name]
-        shape, dtype = [evaluate(size, known) for size in parameter.shape], type_of(parameter)
+        shape = [tokens] * parameter.leading + [evaluate(size, known) for size in parameter.shape]
+        dtype = type_of(parameter)
         return empty(dtype.torch_name, *([*shape[:-1], shape[-1] // 2] if dtype is dtypes.f4e2m1 else shape))
 
     try:

@@ -157,6 +157,8 @@ def _trace_if(condition: Tile, variables: Variables, then: Body, otherwise: Body
             if name not in (None, RESULT) and any(returned):
                 ends[returned.index(True)].values[index] = Missing.IGNORED
                 forms.append(variables.join(ends[0].values[index], ends[0], ends[1].values[index], ends[1]))
+            elif a is Missing.UNBOUND or b is Missing.UNBOUND:
+                forms.append(_give_up(name, "is assigned on only one side of a run-time branch"))
             else:
                 forms.append(_give_up(name, f"is {mismatch} on the two sides of a run-time branch"))
     for block, end in zip(blocks, ends):

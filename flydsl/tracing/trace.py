@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from flydsl import dtypes
+from flydsl import dtypes, hints
 from flydsl.builtins.messages import LOG, NeedsLog
 from flydsl.dtypes import DType
 from flydsl.errors import CompileError, Location
@@ -119,4 +119,4 @@ def _as_compile_error(error: Exception, builder: Builder) -> CompileError:
     named = re.search(r"variable '(\w+)'", str(error)) if isinstance(error, NameError) else None
     if named and (reason := builder.unbound.get(named[1])):
         return CompileError(f"`{named[1]}` {reason}: give it one type and shape, starting before that", location)
-    return CompileError(traceback.format_exception_only(error)[-1].strip(), location)
+    return CompileError(hints.with_advice(traceback.format_exception_only(error)[-1].strip()), location)
