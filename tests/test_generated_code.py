@@ -62,6 +62,28 @@ def test_gfx950_uses_matrix_units_hardware_fp4_wide_loads_and_no_scratch():
         assert compiled.asm.count("global_load_dwordx4") >= vectors
         assert compiled.asm.count("v_cvt_scalef32_pk_bf16_fp4") == 16 * vectors
         assert compiled.asm.count("v_mfma_f32_16x16x32_bf16") == 4 * vectors
+        assert compiled.asm.rindex("global_load") < compiled.asm.index("v_mfma")
+
+
+@fly.kernel(threads=256)
+def scaled_product(a, b, scales, out):
+    rows, total = fly.arange(64)[:, None], fly.zeros((64, 64))
+    for start in fly.range(0, a.shape[1], 128, stages=2):
+        depth, factors = start + fly.arange(128), scales[rows, start // 128]
+        total = fly.dot(a[rows, depth], b[rows, depth].T, total, a_scale=factors)
+    out[rows, fly.arange(64)] = total
+
+
+def test_gfx950_multiplies_while_it_loads_and_reduces_without_shared_memory():
+    a, b, scales, out = (
+        *(meta(torch.float8_e4m3fn, 64, 1024) for _ in "ab"),
+        *(meta(torch.float32, 64, 64) for _ in "ab"),
+    )
+    asm = fly.compile(scaled_product, a, b, scales, out, target="gfx950").asm
+    after_loads = asm[asm.rindex("global_load") :]
+    assert after_loads.count("v_mfma") == 4 and "vmcnt" not in after_loads[: after_loads.rindex("v_mfma")]
+    routing = shipped("gfx950")[0].asm
+    assert "v_permlane32_swap" in routing and "_dpp" in routing and "ds_bpermute" not in routing
 
 
 @pytest.mark.parametrize("target", ["sm_80", "sm_90"])

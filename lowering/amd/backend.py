@@ -61,6 +61,20 @@ def _dpp(op: Primitive) -> Any:
     return intrinsic("llvm.amdgcn.update.dpp", [llvm.mlir_poison(integer(32)), *op.operands, *settings], integer(32))
 
 
+def _swap_rows(op: Primitive) -> list[Any]:
+    operands, pair = [*op.operands, *[constant(0, 1)] * 2], llvm.StructType.get_literal(op.types)
+    swapped = intrinsic(f"llvm.amdgcn.permlane{op.attrs['lanes']}.swap", operands, pair)
+    return [llvm.extractvalue(kind, swapped, [index]) for index, kind in enumerate(op.types)]
+
+
+def _scheduling_barrier(op: Primitive) -> None:
+    """The optimiser moves no load past the empty assembly, and the scheduler nothing past the intrinsic."""
+    for value in op.operands:  # one at a time, as they may not all fit the registers
+        llvm.InlineAsmOp(None, [value], "", "v", has_side_effects=True)
+    llvm.InlineAsmOp(None, [], "", "~{memory}", has_side_effects=True)
+    intrinsic("llvm.amdgcn.sched.barrier", [constant(0)])
+
+
 def _decode_fp4(op: Primitive) -> Any:
     operands = [*op.operands, constant(op.attrs["byte"])]
     return llvm.bitcast(
@@ -111,6 +125,8 @@ EXPANSIONS: dict[str, Expansion] = {
     "fly.ballot": _direct("ballot"),
     "amd.ds_bpermute": _direct("ds.bpermute"),
     "amd.dpp": _dpp,
+    "amd.permlane_swap": _swap_rows,
+    "amd.scheduling_barrier": _scheduling_barrier,
     "amd.cvt.scalef32.pk.bf16.fp4": _decode_fp4,
     "amd.perm": _direct("perm"),
     **{i.name: _scaled_mfma if i.scaled else _mfma for target in TARGETS for i in target.matrix_instructions},

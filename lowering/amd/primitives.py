@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from flydsl.dtypes import DType
 from flydsl.lowering.emit.builder import Builder, Reg
 from flydsl.lowering.target import Target
@@ -12,13 +14,17 @@ _DPP = {1: (0xB1,), 2: (0x4E,), 4: (0x141, 0x1B), 8: (0x128,)}
 
 class Primitives:
     def __init__(self, builder: Builder, target: Target) -> None:
-        self._builder, self._converts_fp4 = builder, target.generation >= 950
+        self._builder = builder
+        self._converts_fp4 = self._swaps_rows = target.generation >= 950
         self.fp4_order = tuple(range(8)) if self._converts_fp4 else (0, 2, 4, 6, 1, 3, 5, 7)
 
     def exchange(self, word: Reg, lane: Reg) -> Reg:
         return (lane << 2).call("amd.ds_bpermute", word)
 
     def butterfly(self, word: Reg, distance: int) -> Reg:
+        if distance not in _DPP and self._swaps_rows:  # one result is this lane's own word, and one the other's
+            first, second = self._builder.effect("amd.permlane_swap", [word, word], ["i32"] * 2, lanes=distance)
+            return first ^ second ^ word
         if distance not in _DPP:
             return self.exchange(word, (self._builder.pure("fly.thread_id", [], "i32") & 63) ^ distance)
         for control in _DPP[distance]:
@@ -27,6 +33,9 @@ class Primitives:
 
     def reduce_wave(self, kind: str, word: Reg, signed: bool) -> Reg | None:
         return None
+
+    def issue_now(self, values: Sequence[Reg] = ()) -> None:
+        self._builder.create("amd.scheduling_barrier", values)
 
     def narrow_to_fp8(self, low: Reg, high: Reg, dtype: DType) -> Reg | None:
         return None  # whether the hardware saturates depends on a mode bit

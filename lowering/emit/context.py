@@ -36,6 +36,9 @@ class Primitives(Protocol):
     def reduce_wave(self, kind: str, word: Reg, signed: bool) -> Reg | None:
         """The reduction of an i32 over the wave, if one instruction does it."""
 
+    def issue_now(self, values: Sequence[Reg] = ()) -> None:
+        """Keeps the loads so far, and whatever makes these values, from being put off until they are needed."""
+
     def narrow_to_fp8(self, low: Reg, high: Reg, dtype: DType) -> Reg | None:
         """Two f32 as the low bytes of a word, if the hardware converts them by the language's rules."""
 

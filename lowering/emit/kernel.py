@@ -202,6 +202,8 @@ class KernelEmitter:
             memory.store(context, places, values[0], site, context.is_first_replica(layout))
             return None
         loaded = memory.load(context, places, layout.registers, site, memory.cache_of(op))
+        if op.attrs["cache"] == "stream":  # it comes from far, so as much as possible should be under way
+            context.primitives.issue_now()
         return Fragment(op.result.dtype, shape, layout, loaded)
 
     def _note(self, op: Op, layout: Layout, kind: str) -> int:

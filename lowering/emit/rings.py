@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from flydsl.lowering.emit.kernel import KernelEmitter
 
 _BARRIER_BYTES = 8
+_RESULT_ROWS = 4  # that one matrix instruction gives a thread
 
 
 @dataclass
@@ -95,6 +96,10 @@ class RingEmitter:
         if ring.lagging and op in ring.loop.blocks[0].ops:
             self.builder.create("nv.wgmma.commit")
             self.builder.create("nv.wgmma.wait", pending=1)
+        if state.stores and op in ring.loop.blocks[0].ops:  # the stores wait for their loads, so products go first
+            dots = (each.result for each in ring.loop.blocks[0].ops if each.name == "dot")
+            sums = (self.emitter.defined[value][0].elements[..., ::_RESULT_ROWS, :] for value in dots)
+            self.context.primitives.issue_now([reg for each in sums for reg in each.flat])
         while state.stores:
             state.stores.pop()()
         if self._is_async(ring):
@@ -167,6 +172,7 @@ class RingEmitter:
             context.note(f"stages {tile.bytes:,} bytes of {name} through registers")
             source = memory.Places(source.memory, source.offsets, each(Reg.__and__, source.masks, copier))
             values = memory.load(context, source, layout.registers, site, memory.cache_of(op))
+            context.primitives.issue_now()
             state.stores.append(functools.partial(memory.store, context, target, values, state.writing, copier))
 
     def _copy_async(self, source: memory.Places, target: memory.Places, pieces: Sequence[_Piece], site: int) -> None:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from flydsl import dtypes
 from flydsl.dtypes import DType
 from flydsl.lowering.emit.builder import Builder, Reg
@@ -28,6 +30,9 @@ class Primitives:
         if kind == "mul" or self._target.generation < 80:
             return None
         return word.call("nv.redux", kind=kind if signed or kind == "add" else f"u{kind}")
+
+    def issue_now(self, values: Sequence[Reg] = ()) -> None:
+        pass  # PTX has no way to tell ptxas
 
     def narrow_to_fp8(self, low: Reg, high: Reg, dtype: DType) -> Reg | None:
         name = {dtypes.f8e4m3fn: "e4m3", dtypes.f8e5m2: "e5m2"}.get(dtype)

@@ -29,6 +29,16 @@ def _dpp(op: Instruction, word: Lanes) -> Lanes:
     return from_lanes(word, lane - lane % width + (width - 1 - lane % width))
 
 
+def _swap_rows(op: Instruction, first: Lanes, second: Lanes) -> list[Lanes]:
+    """v_permlane16_swap and 32: the first's odd runs of lanes change places with the second's even ones.
+
+    As Rust's `core::arch::amdgpu` documents the intrinsics.
+    """
+    lane = np.arange(64)
+    is_odd, other = lane & op.attrs["lanes"] != 0, lane ^ op.attrs["lanes"]
+    return [np.where(is_odd, from_lanes(second, other), first), np.where(is_odd, second, from_lanes(first, other))]
+
+
 def _decode_fp4(op: Instruction, word: Lanes, scale: Lanes) -> Lanes:
     """v_cvt_scalef32_pk_bf16_fp4: one byte's two values, times the scale's exponent field read as e8m0.
 
@@ -80,10 +90,15 @@ def _permute(op: Instruction, upper: Lanes, lower: Lanes, selector: Lanes) -> An
     return sum((both >> 8 * (selector >> shift & 7) & 0xFF).astype(np.uint32) << shift for shift in range(0, 32, 8))
 
 
-MODELS: dict[str, Model] = {"amd.cvt.scalef32.pk.bf16.fp4": _decode_fp4, "amd.perm": _permute}
+MODELS: dict[str, Model] = {
+    "amd.cvt.scalef32.pk.bf16.fp4": _decode_fp4,
+    "amd.perm": _permute,
+    "amd.scheduling_barrier": lambda op, *values: [],
+}
 WAVE_MODELS: dict[str, Model] = {
     "amd.ds_bpermute": lambda op, address, word: from_lanes(word, address >> 2 & 63),
     "amd.dpp": _dpp,
+    "amd.permlane_swap": _swap_rows,
     "amd.mfma.scale.16x16x128": _scaled_mfma,
     **{
         f"amd.mfma.16x16x{depth}.{dtype}": _mfma(dtype, depth)
