@@ -45,11 +45,11 @@ def along(shape, axis, text=None):
 
 
 def counter(draft):
-    """A scalar from about -3 to 10."""
+    """A scalar from about -3 to 10, of a type that holds any size that it is multiplied by."""
     if draft.chance(0.7):
         return draft.pick(draft.counters[-3:])
     if draft.chance(0.5) and (name := draft.read(lambda tile: not tile.shape)):
-        return f"({typed(draft, name, draft.pick(formats.SIGNED))} % {draft.between(2, 6)})"
+        return f"({typed(draft, name, draft.pick(formats.SIGNED[1:]))} % {draft.between(2, 6)})"
     return draft.scalar(draft.between(-2, 6))
 
 
