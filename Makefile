@@ -9,7 +9,7 @@ demo: $(VENV)/.installed
 	$(BIN)/python examples/handoff.py
 
 test: $(VENV)/.installed
-	$(BIN)/python -m pytest -q --numprocesses auto --maxprocesses 8
+	$(BIN)/python -m pytest -q --numprocesses auto --maxprocesses 8 --dist worksteal
 
 bench: $(VENV)/.installed
 	$(BIN)/python benchmarks/run.py

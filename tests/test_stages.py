@@ -192,7 +192,7 @@ def test_stages_shrink_to_fit_shared_memory():
 def test_stages_leave_room_for_what_else_the_loop_needs(monkeypatch):
     @fly.kernel(threads=256)
     def column_sums(x, out):
-        for turn in fly.range(3, stages=16):
+        for turn in fly.range(x.shape[0], stages=16):
             out[turn, :64, :128] = fly.cumsum(x[turn, :128, :64], axis=0).T
 
     monkeypatch.setenv("FLYDSL_TARGET", "gfx942")
