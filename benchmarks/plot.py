@@ -33,15 +33,15 @@ def _experts(axes: Axes, values: Values, model: str) -> None:
 
 
 def _against_triton(axes: Axes, values: Values) -> None:
-    ratios = {
-        row.removesuffix(", 1 token"): values[table, row, "Triton"] / time
-        for (table, row, column), time in values.items()
-        if column == "flydsl" and (table, row, "Triton") in values and row.endswith(", 1 token")
-    }
-    drawn = axes.barh([name.split(",")[0] for name in ratios][:4], [*ratios.values()][:4], color=COLOURS["flydsl"])
+    ratios = {}
+    for name in ("Insert", "C4", "C128", "SWA"):
+        times = {key[2]: time for key, time in values.items() if key[:2] == ("DeepSeek-V4", f"{name}, 1 token")}
+        if theirs := [time for column, time in times.items() if column.startswith("Triton")]:
+            ratios[name] = min(theirs) / times["flydsl"]
+    drawn = axes.barh([*ratios], [*ratios.values()], color=COLOURS["flydsl"])
     axes.bar_label(drawn, fmt="%.2f×", padding=3)
     axes.axvline(1, color=COLOURS["Triton"])
-    axes.set(title="DeepSeek-V4, one token", xlabel="times as fast as Triton", xmargin=0.2)
+    axes.set(title="DeepSeek-V4, one token", xlabel="times as fast as the faster Triton version", xmargin=0.2)
     axes.invert_yaxis()
 
 
