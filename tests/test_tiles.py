@@ -143,19 +143,15 @@ def test_explicit_layouts_convert_to_one_another(device, first):
 
 @pytest.mark.parametrize(
     ("shape", "k", "threads"),
-    [((896,), 16, 448), ((1009,), 5, 128), ((4099,), 40, 256), ((6, 64), 8, 64), ((9,), 9, 32), ((300,), 200, 128)],
+    [((896,), 16, 448), ((1009,), 5, 128), ((4099,), 40, 256), ((6, 64), 8, 64), ((9,), 9, 32), ((300,), 200, 128), ((3, 500), 7, 64)],
     ids=str,
 )
 def test_topk_orders_ties_by_position_and_nan_last(device, shape, k, threads):
     size = shape[-1]
     spoiled = torch.where(torch.rand(shape) < 0.5, torch.randint(-1, 2, shape) * -0.0, math.nan)
     spoiled[..., 1], spoiled[..., size // 2] = -math.inf, math.inf
-    mostly_ties = [spoiled, torch.full(shape, math.nan)]  # the time grows with their square, too much for the emulator
-    for x in [
-        torch.randn(shape),
-        torch.randint(0, 9, shape).float(),
-        *mostly_ties * (size < 2000 or device.type != "cpu"),
-    ]:
+    ordered, tied = torch.randn(shape).sort().values, torch.randint(0, 9, shape).float()
+    for x in (torch.randn(shape), ordered, tied, spoiled, torch.full(shape, math.nan)):
         keys = torch.where(x.isnan(), -math.inf, x.double().clamp(min=-1e300))
         order = keys.sort(descending=True, stable=True).indices[..., :k]
 

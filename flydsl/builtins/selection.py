@@ -26,6 +26,7 @@ from flydsl.tracing import builder
 from flydsl.tracing.rewrite import func
 
 _MAX_PAIRS = 1 << 14  # comparisons in one tile
+_MAX_RANKED = 192  # elements of a row, as the time to rank them grows with their square
 _LANES = 32
 
 
@@ -66,19 +67,39 @@ def _may_be_best(keys: Tile, k: int) -> Tile:
 
 
 @func
+def _is_best(keys: Tile, k: int) -> Tile:
+    """Finds the k-th largest key a bit at a time. That is slower than the bound, but lets just `k` elements pass."""
+
+    def count(passes: Tile) -> Tile:
+        return reductions.sum(passes, axis=1, keepdims=True)
+
+    least, bit = zeros((keys.shape[0], 1), keys.dtype), zeros((), keys.dtype) + (1 << keys.dtype.bits - 1)
+    while bit != 0:
+        least = where(count(keys >= least | bit) >= k, least | bit, least)
+        bit >>= 1
+    above, tied = keys > least, keys == least
+    return above | tied & (reductions.cumsum(tied.to(i32), axis=1) + count(above) <= k)
+
+
+@func
 def _best_positions(keys: Tile, k: int) -> Tile:
     rows, size = keys.shape
     row = arange(rows)[:, None]
     counts, best = shared((rows, 1), i32), shared((rows, k), i32)
     kept_keys, kept_positions = shared((rows, size), keys.dtype), shared((rows, size), i32)
 
-    counts[...] = 0
-    keep = _may_be_best(keys, k)
-    slots = atomic_add(counts, (row, 0), 1, mask=keep)
-    store(kept_keys, (row, slots), keys, mask=keep, check=False)
-    store(kept_positions, (row, slots), arange(size), mask=keep, check=False)
+    def keep(mask: Tile) -> Tile:
+        slots = atomic_add(counts, (row, 0), 1, mask=mask)
+        store(kept_keys, (row, slots), keys, mask=mask, check=False)
+        store(kept_positions, (row, slots), arange(size), mask=mask, check=False)
+        return load(counts, (row, 0))
 
-    count = clamp(counts[...], 0, size)  # changes nothing, but shows that 32 bits will do
+    counts[...] = 0
+    count, too_many = keep(_may_be_best(keys, k)), max(2 * k, _MAX_RANKED)
+    if size > too_many and reductions.max(count) > too_many:  # ties, or a row that is already in order
+        counts[...] = 0
+        count = keep(_is_best(keys, k))
+    count = clamp(count, 0, size)  # changes nothing, but shows that 32 bits will do
     most = reductions.max(count)
     chunk = min(32 if rows * 32**2 <= _MAX_PAIRS else 8, size)
 
