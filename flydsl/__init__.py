@@ -37,6 +37,8 @@ from flydsl.builtins.memory import (
     store,
 )
 from flydsl.builtins.messages import print, static_assert
+from flydsl.builtins.ranges import staged_range as range
+from flydsl.builtins.ranges import static_range
 from flydsl.builtins.reductions import all, any, argmax, argmin, cummax, cummin, cumprod, cumsum, max, min, prod, sum
 from flydsl.builtins.selection import topk
 from flydsl.builtins.shapes import arange, broadcast_to, concatenate, full, stack, with_layout, zeros
@@ -72,8 +74,6 @@ from flydsl.runtime.tuning.dispatch import autotune, explain
 from flydsl.runtime.tuning.variants import Call, Variant
 from flydsl.tensor import Tensor, shared
 from flydsl.tile import Tile
-from flydsl.tracing.control import staged_range as range
-from flydsl.tracing.control import static_range
 from flydsl.tracing.rewrite import func
 
 __version__ = "0.1.0"

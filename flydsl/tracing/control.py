@@ -3,18 +3,16 @@
 from __future__ import annotations
 
 import builtins
-import dataclasses
 import functools
 import operator
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
-from typing import Any, NoReturn
+from collections.abc import Callable, Sequence
+from typing import Any
 
 from flydsl import dtypes
 from flydsl.builtins import messages, reductions
 from flydsl.builtins.arithmetic import cdiv, maximum, minimum
 from flydsl.builtins.casts import convert
-from flydsl.builtins.operands import natural_dtype, static_integer
+from flydsl.builtins.ranges import Range, plain_range
 from flydsl.errors import CompileError
 from flydsl.ir import Block, Op, Value
 from flydsl.tile import Tile
@@ -37,15 +35,6 @@ from flydsl.tracing.variables import (
 Body = Callable[[], Any]
 
 _ENDLESS = 1 << 48  # trips of a `while` loop: more than any machine will run
-_MAX_STAGES = 16
-
-
-def static_range(*bounds: int) -> Iterable[int]:
-    """Like `range`, but the loop is unrolled and its variable is a Python integer."""
-    numbers = range(*(static_integer(bound, "each bound of fly.static_range") for bound in bounds))
-    if numbers[builder.MAX_OPS :]:
-        raise CompileError(f"{numbers} unrolls to more than {builder.MAX_OPS:,} steps: use a run-time `range` loop")
-    return numbers
 
 
 def _truth(value: Any) -> Tile | bool:
@@ -188,49 +177,10 @@ def _rebuild_all(forms: Sequence[Form], values: Sequence[Value]) -> list[Any]:
     return [rebuild(form, remaining) for form in forms]
 
 
-@dataclass
-class _Range:
-    start: Any
-    stop: Any
-    step: Any = 1
-    stages: int = 1
-    ahead: int = 1
-
-    def __iter__(self) -> NoReturn:
-        raise CompileError("fly.range can only be what a `for` statement in a kernel or a @fly.func loops over")
-
-
-def _range(*bounds: Any) -> _Range:
-    if not 1 <= len(bounds) <= 3:
-        raise CompileError(f"range takes 1 to 3 arguments, not {len(bounds)}")
-    for bound in bounds:
-        if not natural_dtype(bound).is_integer or (isinstance(bound, Tile) and bound.shape):
-            raise CompileError(f"the bounds of range must be integer scalars, not {bound!r}")
-    wide: list[Any] = [bound.to(dtypes.i64) if isinstance(bound, Tile) else int(bound) for bound in bounds]
-    if len(wide) == 3 and not isinstance(wide[2], Tile) and wide[2] == 0:
-        raise CompileError("the step of range must not be zero")
-    return _Range(0, *wide) if len(wide) == 1 else _Range(*wide)
-
-
-def staged_range(*bounds: Any, stages: int = 1, ahead: int = _MAX_STAGES) -> Any:
-    """Like `range`, with the loop's tile loads fetched into `stages` slots of shared memory before they are needed.
-
-    They run as many iterations ahead as the slots allow, or `ahead` at most.
-    """
-    if (ahead := static_integer(ahead, "ahead")) < 1:
-        raise CompileError(f"ahead must be at least 1, not {ahead}")
-    if not 1 <= (stages := static_integer(stages, "stages")) <= _MAX_STAGES:
-        raise CompileError(f"stages must be from 1 to {_MAX_STAGES}, not {stages}")
-    return dataclasses.replace(_range(*bounds), stages=stages, ahead=ahead)
-
-
-staged_range.__name__ = staged_range.__qualname__ = "range"
-
-
 def traceable(function: Any) -> Any:
     """Our version of Python's `range`, `min` or `max`."""
     if function is range:
-        return _range
+        return plain_range
     if function not in (builtins.min, builtins.max):
         return function
 
@@ -244,7 +194,7 @@ def traceable(function: Any) -> Any:
 
 
 def for_loop(items: Any, body: Callable[[Any], None], flags: Sequence[str]) -> None:
-    if not isinstance(items, _Range):
+    if not isinstance(items, Range):
         for item in items:
             builder.current().spend()
             if _clear(flags, body) is False:
