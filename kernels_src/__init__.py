@@ -4,17 +4,16 @@ from flydsl.kernels.activations import SiLU, SiTU, SwiGLU
 from flydsl.kernels.dsv4_decode import sparse_mla_decode
 from flydsl.kernels.dsv4_insert import qnorm_rope_kv_insert
 from flydsl.kernels.experts import PreparedExperts, prepare_experts
-from flydsl.kernels.kimi_k3_handoff import (
+from flydsl.kernels.kimi_k3_handoff import kimi_k3_mxfp4_expert_handoff, kimi_k3_mxfp4_expert_stages
+from flydsl.kernels.kimi_k3_layer import KimiK3MoE, KimiK3MoEConfig
+from flydsl.kernels.kimi_k3_request import (
     KimiK3MXFP4ExpertMode,
     KimiK3MXFP4ExpertRequest,
     KimiK3MXFP4ExpertResult,
     KimiK3MXFP4W13Layout,
-    kimi_k3_mxfp4_expert_handoff,
     kimi_k3_mxfp4_expert_mode,
-    kimi_k3_mxfp4_expert_stages,
     supports_kimi_k3_mxfp4_expert_handoff,
 )
-from flydsl.kernels.kimi_k3_layer import KimiK3MoE, KimiK3MoEConfig
 from flydsl.kernels.kimi_k3_route import (
     KimiK3RouteSortDispatch,
     kimi_k3_b1_route_sort,

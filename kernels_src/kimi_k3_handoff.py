@@ -2,24 +2,31 @@
 
 from __future__ import annotations
 
-import enum
-import os
-from dataclasses import dataclass
-
 import torch
 
 import flydsl as fly
 from flydsl.kernels.activations import SiTU
-from flydsl.kernels.admission import TensorRule, refuse_tensors
+from flydsl.kernels.admission import TensorRule
 from flydsl.kernels.direct_experts import Router, run_direct_experts
 from flydsl.kernels.experts import native_fp8
+from flydsl.kernels.kimi_k3_request import (
+    A16W4,
+    BETAS,
+    ENVIRONMENT,
+    KimiK3MXFP4ExpertRequest,
+    KimiK3MXFP4ExpertResult,
+    KimiK3MXFP4W13Layout,
+    Layout,
+    is_a8w4,
+    kimi_k3_mxfp4_expert_mode,
+    marks_of,
+    refuse_experts,
+)
 from flydsl.kernels.kimi_k3_route import EXPERTS, ROUTING_OUTPUTS, TOPK, router, routing_rules
 from flydsl.kernels.moe import run_experts
 from flydsl.kernels.mxfp4 import GROUP
 from flydsl.kernels.stages import check_reduction, settled, stages_of
 
-WIDTH, INNER = 3584, 384  # the latent width, and one rank's share of the intermediate width
-BETAS = 4.0, 25.0
 _ACTIVATION = SiTU(*BETAS)
 
 # The ops take any widths, and bytes: much of torch, `opcheck` included, cannot handle FP4 tensors.
@@ -27,62 +34,6 @@ _WEIGHT_INPUTS = f"""
     w1: u8[{EXPERTS}, 4 * J, D // 2], w2: u8[{EXPERTS}, D, J],
     w1_scale: u8[{EXPERTS} * 4 * J, cdiv(D, 256) * 8], w2_scale: u8[{EXPERTS} * D, cdiv(J, 128) * 8],
     a8w4: bool = False, reduction: str = 'auto'"""
-
-
-class KimiK3MXFP4W13Layout(enum.StrEnum):
-    GATE_UP_SEPARATED_PRESHUFFLED = enum.auto()
-    GATE_UP_INTERLEAVED_PRESHUFFLED = enum.auto()
-
-
-Layout = KimiK3MXFP4W13Layout | str | None
-
-
-@dataclass(frozen=True)
-class KimiK3MXFP4ExpertMode:
-    activation_dtype: torch.dtype
-    gate_mode: str
-    w13_layout: KimiK3MXFP4W13Layout
-
-
-@dataclass(frozen=True)
-class KimiK3MXFP4ExpertRequest:
-    hidden_states: torch.Tensor
-    router_logits: torch.Tensor
-    correction_bias: torch.Tensor
-    w1: torch.Tensor
-    w2: torch.Tensor
-    w1_scale: torch.Tensor
-    w2_scale: torch.Tensor
-    situ_beta: float = BETAS[0]
-    situ_linear_beta: float = BETAS[1]
-    # States that w1 and w2 are preshuffled, and how, for tensors that have lost the attributes that say so.
-    w13_layout: KimiK3MXFP4W13Layout | str | None = None
-
-
-@dataclass(frozen=True)
-class KimiK3MXFP4ExpertResult:
-    expert_ids: torch.Tensor
-    routing_weights: torch.Tensor
-    stage1_sorted_token_ids: torch.Tensor
-    stage1_sorted_weights: torch.Tensor
-    sorted_expert_ids: torch.Tensor
-    num_valid_ids: torch.Tensor
-    expert_output: torch.Tensor
-    activation_dtype: torch.dtype
-    w13_layout: KimiK3MXFP4W13Layout
-
-
-_A16W4 = KimiK3MXFP4ExpertMode(torch.bfloat16, "separated", KimiK3MXFP4W13Layout.GATE_UP_SEPARATED_PRESHUFFLED)
-_A8W4 = KimiK3MXFP4ExpertMode(torch.float8_e4m3fn, "interleave", KimiK3MXFP4W13Layout.GATE_UP_INTERLEAVED_PRESHUFFLED)
-
-
-def _is_a8w4() -> bool:
-    return os.environ.get("AITER_SITUV2_A8W4") == "1"
-
-
-def kimi_k3_mxfp4_expert_mode() -> KimiK3MXFP4ExpertMode:
-    """The mode that the environment selects now."""
-    return _A8W4 if _is_a8w4() else _A16W4
 
 
 def _run_stages(
@@ -165,53 +116,7 @@ def _stages_op(
     _run_stages(hidden_states, topk_weights, topk_ids, (w1, w2, w1_scale, w2_scale), a8w4, reduction, out)
 
 
-def _marks(w1: torch.Tensor, w2: torch.Tensor, stated: Layout) -> tuple[bool, bool, Layout, Layout]:
-    """Whether each of the two is preshuffled, and the layouts that the caller and w1 claim."""
-    assumed, tag = stated is not None, getattr(w1, "kimi_k3_w13_layout", None)
-    return getattr(w1, "is_shuffled", assumed), getattr(w2, "is_shuffled", assumed), stated, tag
-
-
-def _refuse_experts(
-    hidden_states: torch.Tensor,
-    routing: list[TensorRule],
-    weights: tuple[torch.Tensor, ...],
-    marks: tuple[bool, bool, Layout, Layout],
-) -> str | None:
-    (w1, w2, w1_scale, w2_scale), (*are_shuffled, stated, tag) = weights, marks
-    if os.environ.get("AITER_DISABLE") == "1":
-        return "AITER_DISABLE is 1"
-    rules: list[TensorRule] = [
-        ("hidden_states", hidden_states, torch.bfloat16, (1, WIDTH)),
-        *routing,
-        ("w1", w1, torch.float4_e2m1fn_x2, (EXPERTS, 2 * INNER, WIDTH // 2)),
-        ("w2", w2, torch.float4_e2m1fn_x2, (EXPERTS, WIDTH, INNER // 2)),
-        ("w1_scale", w1_scale, torch.float8_e8m0fnu, (EXPERTS * 2 * INNER, WIDTH // GROUP)),
-        ("w2_scale", w2_scale, torch.float8_e8m0fnu, (EXPERTS * WIDTH, 16)),  # 12 columns, padded
-    ]
-    if refusal := refuse_tensors(rules):
-        return refusal
-    for name, is_shuffled in zip(("w1", "w2"), are_shuffled):
-        if not is_shuffled:
-            return f"{name} must be preshuffled, and say so by a true `is_shuffled` attribute or by `w13_layout`"
-    wanted, mode = kimi_k3_mxfp4_expert_mode().w13_layout.value, "A8W4" if _is_a8w4() else "A16W4"
-    if _is_a8w4() and stated is None and tag is None:
-        return f"the A8W4 mode needs w13_layout or w1.kimi_k3_w13_layout to say '{wanted}'"
-    for source, layout in (("w13_layout", stated), ("w1.kimi_k3_w13_layout", tag)):
-        layout = getattr(layout, "value", layout)
-        if layout is not None and layout != wanted:
-            return f"{source} must be '{wanted}' in the {mode} mode, got '{layout}'"
-    return None
-
-
-def supports_kimi_k3_mxfp4_expert_handoff(request: KimiK3MXFP4ExpertRequest) -> bool:
-    """Whether the handoff admits this request. Calling it on one that it does not gives the reason."""
-    routing = routing_rules(request.router_logits, request.correction_bias, "router_logits")
-    weights = request.w1, request.w2, request.w1_scale, request.w2_scale
-    refusal = _refuse_experts(request.hidden_states, routing, weights, _marks(*weights[:2], request.w13_layout))
-    return refusal is None and (request.situ_beta, request.situ_linear_beta) == BETAS
-
-
-@fly.replayed(environment=("AITER_DISABLE", "AITER_SITUV2_A8W4"))
+@fly.replayed(environment=ENVIRONMENT)
 def _handoff(
     hidden_states: torch.Tensor,
     router_logits: torch.Tensor,
@@ -229,10 +134,10 @@ def _handoff(
     """A replay does not look at the tensors' attributes, so it is given what they say."""
     check_reduction(reduction)
     routing, weights = routing_rules(router_logits, correction_bias, "router_logits"), (w1, w2, w1_scale, w2_scale)
-    if refusal := _refuse_experts(hidden_states, routing, weights, (w1_is_shuffled, w2_is_shuffled, stated, tag)):
+    if refusal := refuse_experts(hidden_states, routing, weights, (w1_is_shuffled, w2_is_shuffled, stated, tag)):
         raise NotImplementedError(f"kimi_k3_mxfp4_expert_handoff: {refusal}")
     raw = [tensor.view(torch.uint8) for tensor in weights]
-    return tuple(_handoff_op(hidden_states, router_logits, correction_bias, *raw, _is_a8w4(), reduction))
+    return tuple(_handoff_op(hidden_states, router_logits, correction_bias, *raw, is_a8w4(), reduction))
 
 
 def kimi_k3_mxfp4_expert_handoff(
@@ -248,12 +153,12 @@ def kimi_k3_mxfp4_expert_handoff(
         )
     w1, w2, w1_scale, w2_scale = request.w1, request.w2, request.w1_scale, request.w2_scale
     x, logits, bias = request.hidden_states, request.router_logits, request.correction_bias
-    w1_is_shuffled, w2_is_shuffled, stated, tag = _marks(w1, w2, request.w13_layout)
+    w1_is_shuffled, w2_is_shuffled, stated, tag = marks_of(w1, w2, request.w13_layout)
     weights, ids, sorted_ids, sorted_weights, sorted_experts, num_valid, out = _handoff(
         x, logits, bias, w1, w2, w1_scale, w2_scale, reduction, w1_is_shuffled, w2_is_shuffled, stated, tag
     )
     # An admitted layout tells the mode, and sooner than the environment does.
-    mode = _A16W4 if (stated or tag) in (None, _A16W4.w13_layout) else kimi_k3_mxfp4_expert_mode()
+    mode = A16W4 if (stated or tag) in (None, A16W4.w13_layout) else kimi_k3_mxfp4_expert_mode()
     return KimiK3MXFP4ExpertResult(
         ids, weights, sorted_ids, sorted_weights, sorted_experts, num_valid, out, mode.activation_dtype, mode.w13_layout
     )
@@ -278,9 +183,9 @@ def kimi_k3_mxfp4_expert_stages(
     ]
     weights = w1, w2, w1_scale, w2_scale
     check_reduction(reduction)
-    if refusal := _refuse_experts(hidden_states, routing, weights, _marks(w1, w2, w13_layout)):
+    if refusal := refuse_experts(hidden_states, routing, weights, marks_of(w1, w2, w13_layout)):
         raise NotImplementedError(f"kimi_k3_mxfp4_expert_stages: {refusal}")
     out: torch.Tensor = _stages_op(
-        hidden_states, topk_weights, topk_ids, *[tensor.view(torch.uint8) for tensor in weights], _is_a8w4(), reduction
+        hidden_states, topk_weights, topk_ids, *[tensor.view(torch.uint8) for tensor in weights], is_a8w4(), reduction
     )
     return out
