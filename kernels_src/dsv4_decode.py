@@ -10,6 +10,7 @@ import flydsl as fly
 from flydsl.kernels import dsv4_tuning
 from flydsl.kernels.dsv4_attention import HEADS, LOG2_E, Tiling, attend, attend_group, merge
 from flydsl.kernels.dsv4_cache import DIM, GROUPS, ROW_BYTES, as_blocks
+from flydsl.kernels.targets import wave_lanes
 
 _NAME = "sparse_mla_decode"
 _MAX_SPLITS = 128
@@ -105,7 +106,7 @@ def run_decode(
             attend_group[tokens, chunks, groups * GROUPS](*inputs, parts, *outputs, rows)
     else:
         splits = max(min(blocks // (tokens * groups), chunks, _MAX_SPLITS), 1)
-        wave = 64 if fly.target_of(q.device).startswith("gfx") else 32
+        wave = wave_lanes(fly.target_of(q.device))
         launch, options = _KERNELS[tiling.depths][tokens, splits, groups], (tiling, splits < chunks, wave)
         if splits == 1:
             launch(*inputs, attn_sink, out, None, *options)

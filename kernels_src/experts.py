@@ -11,6 +11,7 @@ import flydsl as fly
 from flydsl.kernels import fp8
 from flydsl.kernels.mxfp4 import GROUP
 from flydsl.kernels.shuffles import repack_scales, repack_weights
+from flydsl.kernels.targets import native_fp8
 
 SEPARATED, INTERLEAVED = "gate_up_separated_preshuffled", "gate_up_interleaved_preshuffled"
 
@@ -23,11 +24,6 @@ _FORMATS = {
 }
 _SCALE_TYPES = {"mxfp4": (torch.float8_e8m0fnu, *_BYTES), "fp8": (torch.float32, torch.float8_e8m0fnu), "bf16": ()}
 _NAMES = ("w1", "w2", "w1_scale", "w2_scale", "w1_bias", "w2_bias")
-
-
-def native_fp8(device: torch.device) -> torch.dtype:
-    """The e4m3 format that a device's matrix units take."""
-    return torch.float8_e4m3fnuz if fly.target_of(device) == "gfx942" else torch.float8_e4m3fn
 
 
 def _check_types(tensors: dict[str, Any]) -> str:

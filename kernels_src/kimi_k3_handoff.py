@@ -8,7 +8,6 @@ import flydsl as fly
 from flydsl.kernels.activations import SiTU
 from flydsl.kernels.admission import TensorRule
 from flydsl.kernels.direct_experts import Router, run_direct_experts
-from flydsl.kernels.experts import native_fp8
 from flydsl.kernels.kimi_k3_request import (
     A16W4,
     BETAS,
@@ -26,6 +25,7 @@ from flydsl.kernels.kimi_k3_route import EXPERTS, ROUTING_OUTPUTS, TOPK, router,
 from flydsl.kernels.moe import run_experts
 from flydsl.kernels.mxfp4 import GROUP
 from flydsl.kernels.stages import check_reduction, settled, stages_of
+from flydsl.kernels.targets import native_fp8
 
 _ACTIVATION = SiTU(*BETAS)
 

@@ -14,9 +14,9 @@ import flydsl as fly
 from flydsl.kernels.admission import TensorRule, refuse_tensors
 from flydsl.kernels.direct_experts import Router
 from flydsl.kernels.direct_gate_up import GateUp
+from flydsl.kernels.sorting import SLOT_SHIFT
 
 EXPERTS, TOPK, BLOCK_M = 896, 16, 32
-SLOT_SHIFT = 24  # a sorted entry is slot << 24 | token
 
 ROUTING_OUTPUTS = f"""
     topk_weights: f32[1, {TOPK}], topk_ids: i32[1, {TOPK}],

@@ -9,9 +9,10 @@ import torch
 
 import flydsl as fly
 from flydsl.kernels.activations import Activation, SiLU
-from flydsl.kernels.experts import native_fp8, prepare_experts
+from flydsl.kernels.experts import prepare_experts
 from flydsl.kernels.sorting import MAX_BLOCK_SIZE, sort_routes
 from flydsl.kernels.stages import Stage, stages_of
+from flydsl.kernels.targets import native_fp8
 
 _KIMI_K3 = {"experts": 896, "topk": 16, "width": 3584, "inner": 384, "weights": "mxfp4", "dtype": "bfloat16"}
 _MINIMAX = {"experts": 256, "topk": 8, "width": 3072, "inner": 768, "weights": "fp8", "dtype": "bfloat16"}

@@ -7,6 +7,7 @@ from functools import cache, partial
 from typing import NamedTuple
 
 import flydsl as fly
+from flydsl.kernels.targets import wave_lanes
 
 UNSORTED, GIVEN = 0, -1  # in place of a block size: no sort is needed, or the caller has sorted
 _ROUTE_BY_ROUTE = UNSORTED, 1  # as the direct kernels take them
@@ -93,7 +94,7 @@ def tile_rows(block_size: int, weights: str, target: str) -> int:
 
 
 def threads(tiling: Tiling, target: str) -> int:
-    return tiling.waves * (64 if target.startswith("gfx") else 32)
+    return tiling.waves * wave_lanes(target)
 
 
 def _cost(size: int, call: fly.Call) -> int:
