@@ -16,7 +16,7 @@ import flydsl as fly
 from flydsl import cli
 from flydsl.cli import tune
 from flydsl.runtime import settings
-from flydsl.runtime.tuning import catalogue, dispatch, tables, trial
+from flydsl.runtime.tuning import catalogue, dispatch, sheets, tables, trial
 
 HEADER = "version,operator,device,target,shape,tokens,variants,us,fallback_us,error,tag\n"
 
@@ -355,7 +355,7 @@ def test_a_table_that_cannot_be_written_costs_the_command_no_measurement(timed, 
     define([])
     command = ["tune", "test::add", "--shape", "width=96", "--tokens", "2"]
     with monkeypatch.context() as patch:
-        patch.setattr(tables, "replace_file", full)
+        patch.setattr(sheets, "replace_file", full)
         assert cli.main(command) == 1 and "No space left" in capsys.readouterr().err
     assert cli.main(command) == 0 and len(timed) == 4 + 4 + 4  # only the finalists again
 

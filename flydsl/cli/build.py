@@ -19,7 +19,7 @@ from flydsl.runtime import settings
 from flydsl.runtime.bundles import archive
 from flydsl.runtime.bundles.building import Recorder, compile_entries
 from flydsl.runtime.devices import target_of
-from flydsl.runtime.tuning.tables import whole_number
+from flydsl.runtime.tuning.sheets import whole_number
 
 _USUAL_TOKENS = "1-256"
 _MAX_COUNTS = 1 << 20

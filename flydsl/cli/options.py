@@ -11,7 +11,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import TypeAlias
 
-from flydsl.runtime.tuning.tables import whole_number
+from flydsl.runtime.tuning.sheets import whole_number
 
 Commands: TypeAlias = "argparse._SubParsersAction[argparse.ArgumentParser]"
 

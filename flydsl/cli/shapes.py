@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from flydsl.runtime.tuning.checks import check_fields, operator_named
 from flydsl.runtime.tuning.dispatch import OPERATORS, Tuned
-from flydsl.runtime.tuning.tables import read_sheet, whole_number
+from flydsl.runtime.tuning.sheets import read_sheet, whole_number
 from flydsl.runtime.tuning.variants import Shape, read_pairs, shape_of
 
 _OWN_COLUMNS = ("operator", "shape", "tokens")

@@ -11,7 +11,8 @@ from pathlib import Path
 
 from flydsl.runtime.tuning import tables
 from flydsl.runtime.tuning.dispatch import OPERATORS, Tuned
-from flydsl.runtime.tuning.tables import Problem, Row, Sheet
+from flydsl.runtime.tuning.sheets import Problem, Sheet
+from flydsl.runtime.tuning.tables import Row
 from flydsl.runtime.tuning.variants import Admission, Shape, shape_of, spell
 
 

@@ -1,0 +1,127 @@
+"""CSV files as people and spreadsheets save them: tuning tables, and lists of shapes to tune.
+
+Reading forgives what a spreadsheet does to a file, and refuses what could be read in two ways.
+"""
+
+from __future__ import annotations
+
+import csv
+import io
+import math
+import os
+import re
+from collections.abc import Collection
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+from flydsl.runtime.files import replace_file
+
+MAX_BYTES = 64 << 20
+_TITLE_LINES = 50  # that may stand above the header
+
+
+class Problem(NamedTuple):
+    path: Path
+    line: int
+    column: int
+    message: str
+
+    def __str__(self) -> str:
+        return f"{self.path}:{self.line}:{self.column}: {self.message}"
+
+
+@dataclass
+class Sheet:
+    """A CSV file's cells. Columns are known by their names, in lower case."""
+
+    path: Path
+    records: dict[int, list[str]]  # by the line on which each starts
+    header_line: int
+    delimiter: str = ","
+    has_mark: bool = False  # a byte-order mark, without which a spreadsheet would not take the file for UTF-8
+
+    @property
+    def header(self) -> list[str]:
+        return _names(self.records[self.header_line])
+
+    def body(self) -> dict[int, list[str]]:
+        """The records below the header that are not blank, nor the header again."""
+        header, below = self.header, ((line, cells) for line, cells in self.records.items() if line > self.header_line)
+        return {line: cells for line, cells in below if "".join(cells).strip() and _names(cells) != header}
+
+    def problem(self, line: int, column: str, message: str) -> Problem:
+        return Problem(self.path, line, self.header.index(column) + 1, f"{column}: {message}")
+
+    def cells(self, record: list[str]) -> dict[str, str]:
+        return {name: cell.strip() for name, cell in zip(self.header, record)}
+
+    def save(self) -> None:
+        text = io.StringIO(newline="")
+        csv.writer(text, delimiter=self.delimiter, lineterminator="\n").writerows(self.records.values())
+        replace_file(self.path, text.getvalue().encode("utf-8-sig" if self.has_mark else "utf-8"))
+
+
+def _names(cells: list[str]) -> list[str]:
+    return [re.sub(r"[\s-]+", "_", cell.strip().lower()) for cell in cells]
+
+
+def read_sheet(path: Path, *kinds: Collection[str]) -> Sheet:
+    """Each kind is the columns that a file of that kind needs. Raises ValueError if the whole cannot be read."""
+    try:
+        with open(path, "rb") as file:
+            data = b"" if (size := os.fstat(file.fileno()).st_size) > MAX_BYTES else file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise ValueError(f"{path}: cannot be read: {error.strerror}") from None
+    if max(size, len(data)) > MAX_BYTES:
+        raise ValueError(f"{path}: is over the limit of {MAX_BYTES >> 20} MB for a table")
+    try:
+        text = data.decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise ValueError(f"{path}:{line}:1: is not UTF-8 text: save it as 'CSV UTF-8'") from None
+    top = text[: 1 << 16].splitlines()[:_TITLE_LINES]
+    options = [(set(_names(line.replace('"', "").split(mark))), mark) for line in top for mark in ",;\t"]
+    choices = [(*option, kind) for option in options or [(set(), ",")] for kind in kinds]
+    names, delimiter, required = max(choices, key=lambda choice: len(choice[0] & set(choice[2])) / len(choice[2]))
+    reader, records, line = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, strict=True), {}, 1
+    try:
+        for cells in reader:
+            records[line], line = cells, reader.line_num + 1
+    except csv.Error as error:
+        raise ValueError(f"{path}:{line}:1: is not valid CSV: {error}") from None
+    header_line = next((line for line, cells in records.items() if set(_names(cells)) == names), 1)
+    header = _names(records.get(header_line, []))
+    if missing := [name for name in required if name not in header]:
+        raise ValueError(
+            f"{path}:{header_line}:1: the header lacks the column{'s' * (len(missing) > 1)} {', '.join(missing)}"
+        )
+    for index, name in enumerate(header):
+        if name and name in header[:index]:
+            raise ValueError(f"{path}:{header_line}:{index + 1}: the column {name} appears twice")
+    return Sheet(path, records, header_line, delimiter, data.startswith(b"\xef\xbb\xbf"))
+
+
+def whole_number(text: str) -> int:
+    if not (match := re.fullmatch(r"([0-9]{1,15})([.,]00?)?", text)) or not int(match[1]):
+        raise ValueError(f"expected a positive whole number with no separators, got {text[:60]!r}")
+    return int(match[1])
+
+
+def measurement(text: str, delimiter: str) -> float | None:
+    if not text:
+        return None
+    foreign = r"\." if delimiter == ";" else ","
+    if re.fullmatch(rf"[1-9][0-9]{{0,2}}{foreign}[0-9]{{3}}", text):
+        raise ValueError(f"{text!r} could be thousands or a fraction: write it with no separator, or other decimals")
+    plain = re.fullmatch(r"([0-9]+[.,]?[0-9]*|[.,][0-9]+)([eE][+-]?[0-9]+)?", text)
+    if not plain or not math.isfinite(value := float(text.replace(",", "."))):
+        raise ValueError(f"expected a number that is not negative, with no unit or separators, got {text[:60]!r}")
+    return value
+
+
+def as_text(text: str) -> str:
+    """A spreadsheet would take a cell that does not look like a word for a formula, a number, a date or a truth."""
+    months = r"(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*[\s\d./,-]*"
+    is_word = text[:1].isalpha() and not re.fullmatch(f"true|false|{months}", text, re.IGNORECASE)
+    return text if is_word or not text else f"'{text}"
