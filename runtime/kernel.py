@@ -47,6 +47,9 @@ class _Ready(NamedTuple):
     loaded: Loaded
 
 
+_Note = Callable[[_Ready, Launch], None]
+
+
 class Kernel:
     """A function that runs once for each block of a grid: `kernel[grid](*arguments)`."""
 
@@ -96,14 +99,14 @@ class Kernel:
     def __repr__(self) -> str:
         return f"<kernel {self._name}>"
 
-    def _launch_slowly(self, grid: Any, arguments: dict[str, Any]) -> None:
+    def _launch_slowly(self, grid: Any, arguments: dict[str, Any], note: _Note | None = None) -> None:
+        """`note` is told what was launched, if anything."""
         try:
-            self._launch(grid, arguments)
+            self._launch(grid, arguments, note)
         except CompileError as error:
             raise error.with_traceback(None) from None
 
-    def _launch(self, grid: Any, arguments: dict[str, Any]) -> tuple[_Ready, Launch] | None:
-        """Returns what it launched, if anything."""
+    def _launch(self, grid: Any, arguments: dict[str, Any], note: _Note | None) -> None:
         if builder.is_tracing():
             self()
         kinds = checks.classify(self._roles, arguments)
@@ -112,16 +115,13 @@ class Kernel:
         target = device.target()
         sizes = checks.check_grid(grid, target, self._options.threads)
         if 0 in sizes:
-            return None
-        try:
-            if rehearsal.recorder:
-                with locks.compiling:
-                    rehearsal.recorder(self, kinds, target)
-                if where.type == "meta":
-                    return None
-            ready = self._prepare(kinds, target.without(settings.disabled()), device, where)
-        except CompileError as error:
-            raise error.with_traceback(None) from None
+            return
+        if rehearsal.recorder:
+            with locks.compiling:
+                rehearsal.recorder(self, kinds, target)
+            if where.type == "meta":
+                return
+        ready = self._prepare(kinds, target.without(settings.disabled()), device, where)
         ready.contract.check(self._name, arguments)
         slots = ready.contract.slots
         with messages.logged(self._name, ready.contract.messages, where) as log:
@@ -131,7 +131,8 @@ class Kernel:
                 valid = device.while_valid(ready.dependencies.unchanged)
                 self._paths.path(arguments, kinds).remember(grid, arguments, valid, launch)
             launch(*(checks.slot_value(slot, arguments) for slot in slots if slot.part in ("pointer", "value")))
-        return ready, launch
+        if note:
+            note(ready, launch)
 
     def _prepare(self, kinds: Mapping[str, Kind], target: Target, device: Cpu | Gpu, where: torch.device) -> _Ready:
         key = where, target.identity, *kinds.values()

@@ -179,14 +179,15 @@ class _Replayer:
 
 
 def _launch_and_note(launches: list[Any], kernel: Any, grid: Any, arguments: Any) -> None:
-    if launched := kernel._launch(grid, arguments):
-        ready, launch = launched
+    def note(ready: Any, launch: Launch) -> None:
         if ready.contract.messages:
             rehearsal.forbid_replay(f"{kernel!r} prints or asserts")
             return
         slots = (slot for slot in ready.contract.slots if slot.part in ("pointer", "value"))
         values = [arguments[s.argument] if s.part == "pointer" else slot_value(s, arguments) for s in slots]
         launches.append((launch, values, ready.dependencies))
+
+    kernel._launch_slowly(grid, arguments, note)
 
 
 def _is_plain(tensors: Sequence[torch.Tensor]) -> bool:
