@@ -81,6 +81,11 @@ class Slot(NamedTuple):
     dtype: DType
     axis: int = 0
 
+    @property
+    def is_geometry(self) -> bool:
+        """A launch's plan fixes the sizes and strides. Each call passes the rest."""
+        return self.part in ("size", "stride")
+
 
 class Message(NamedTuple):
     """What a `fly.print` or a failed assertion says."""

@@ -187,7 +187,7 @@ def device_of(kernel: str, arguments: Mapping[str, Any]) -> torch.device:
 
 def slot_value(slot: Slot, arguments: Mapping[str, Any]) -> Any:
     value = arguments[slot.argument]
-    if slot.part in ("size", "stride"):
+    if slot.is_geometry:
         return _geometry(value)[slot.part == "stride"][slot.axis]
     return value.data_ptr() if slot.part == "pointer" else float(value) if slot.dtype.is_float else int(value)
 

@@ -57,7 +57,7 @@ class _Emulated:
     def bind(self, grid: Grid, slots: Sequence[Slot], arguments: Mapping[str, Any]) -> Launch:
         from flydsl.runtime.emulator.machine import HostTensor
 
-        fixed = [slot_value(slot, arguments) for slot in slots if slot.part in ("size", "stride")]
+        fixed = [slot_value(slot, arguments) for slot in slots if slot.is_geometry]
         spans = {slot.argument: span_bytes(arguments[slot.argument]) for slot in slots if slot.part == "pointer"}
 
         def parameter(slot: Slot, value: Any) -> Any:
@@ -138,7 +138,7 @@ class _OnGpu:
 
     def bind(self, grid: Grid, slots: Sequence[Slot], arguments: Mapping[str, Any]) -> Launch:
         formats, values = "".join(map(_format, slots)), [slot_value(slot, arguments) for slot in slots]
-        changing = struct.Struct("".join(_format(slot) for slot in slots if slot.part in ("pointer", "value")))
+        changing = struct.Struct("".join(_format(slot) for slot in slots if not slot.is_geometry))
         return self._driver.launcher(self._function, self._program, grid, ParameterBlock(formats, values, changing))
 
 

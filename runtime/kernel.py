@@ -130,7 +130,7 @@ class Kernel:
             if not log and not rehearsal.recorder and not rehearsal.current.get():
                 valid = device.while_valid(ready.dependencies.unchanged)
                 self._paths.path(arguments, kinds).remember(grid, arguments, valid, launch)
-            launch(*(checks.slot_value(slot, arguments) for slot in slots if slot.part in ("pointer", "value")))
+            launch(*(checks.slot_value(slot, arguments) for slot in slots if not slot.is_geometry))
         if note:
             note(ready, launch)
 

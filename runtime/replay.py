@@ -183,7 +183,7 @@ def _launch_and_note(launches: list[Any], kernel: Any, grid: Any, arguments: Any
         if ready.contract.messages:
             rehearsal.forbid_replay(f"{kernel!r} prints or asserts")
             return
-        slots = (slot for slot in ready.contract.slots if slot.part in ("pointer", "value"))
+        slots = (slot for slot in ready.contract.slots if not slot.is_geometry)
         values = [arguments[s.argument] if s.part == "pointer" else slot_value(s, arguments) for s in slots]
         launches.append((launch, values, ready.dependencies))
 
