@@ -21,6 +21,7 @@ from flydsl.cli.recipes import MODELS, RECIPES, Step, empty
 from flydsl.errors import CompileError, ToolchainError
 from flydsl.runtime.bundles.building import Recorder
 from flydsl.runtime.ops import DEFINITIONS
+from flydsl.runtime.tuning.checks import check_literal
 from flydsl.runtime.tuning.dispatch import OPERATORS, Tuned
 from flydsl.signature import NO_DEFAULT, Parameter, evaluate
 
@@ -94,9 +95,7 @@ def _check_fields(name: str, recipe: Callable[..., Step], fields: Mapping[str, A
     except TypeError as error:
         raise ValueError(f"{name} has the fields {', '.join(signature.parameters) or 'none'}: {error}") from None
     for field, value in fields.items():
-        hint = hints.get(field)
-        if typing.get_origin(hint) is typing.Literal and value not in typing.get_args(hint):
-            raise ValueError(f"{field} must be one of {', '.join(map(str, typing.get_args(hint)))}, got {value}")
+        check_literal(field, value, hint := hints.get(field))
         if hint is int and (type(value) is not int or value < (field != "extra")):
             raise ValueError(f"{field} must be a positive whole number, got {value}")
 

@@ -38,8 +38,13 @@ def check_fields(operator: Tuned, shape: Shape) -> None:
     with contextlib.suppress(NameError, TypeError):  # there is no example, or its annotations are not for run time
         hints = typing.get_type_hints(operator.example)
     for name, value in shape:
-        if typing.get_origin(hints.get(name)) is typing.Literal and value not in typing.get_args(hints[name]):
-            raise ValueError(f"{name} must be one of {', '.join(map(str, typing.get_args(hints[name])))}, got {value}")
+        check_literal(name, value, hints.get(name))
+
+
+def check_literal(name: str, value: object, hint: object) -> None:
+    """Any other kind of annotation admits every value."""
+    if typing.get_origin(hint) is typing.Literal and value not in (choices := typing.get_args(hint)):
+        raise ValueError(f"{name} must be one of {', '.join(map(str, choices))}, got {value}")
 
 
 def _unreachable(row: Row) -> tuple[str, str] | None:
