@@ -67,6 +67,11 @@ def divide(factors: Factors, low: int) -> tuple[Factors, Factors] | None:
     return (factors, ()) if low == 1 else None
 
 
+def cover(factors: Sequence[Factor], size: int) -> Factors:
+    """Adds as many registers as it takes to reach `size`."""
+    return canonical([*factors, Factor(-(-size // extent(factors)))])
+
+
 def fit(factors: Iterable[Factor], size: int) -> Factors:
     """Drops, shrinks or adds leading factors so as to cover `size` with little overhang."""
     kept: list[Factor] = []

@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Iterator
 
 from flydsl.ir import Op
-from flydsl.layouts import Factor, Layout, Shape, extent, split_at_wave
+from flydsl.layouts import Factor, Layout, Shape, cover, extent, split_at_wave
 from flydsl.lowering.probe import Probe, shape_of
 from flydsl.lowering.simplify import buffer_of
 
@@ -35,7 +35,7 @@ def spread(shape: Shape, threads: int, runs: Shape, distance: Callable[[int, int
         if options:
             axes[-min(options)[-1]].append(Factor(prime, stride))
         stride *= prime
-    return Layout.of([*factors, Factor(-(-size // extent(factors)))] for factors, size in zip(axes, shape))
+    return Layout.of(cover(factors, size) for factors, size in zip(axes, shape))
 
 
 def plain_layout(shape: Shape, threads: int) -> Layout:

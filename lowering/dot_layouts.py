@@ -19,7 +19,7 @@ from typing import Protocol
 from flydsl import dtypes
 from flydsl.dtypes import DType
 from flydsl.ir import Op
-from flydsl.layouts import Factor, Factors, Layout, canonical, divide, extent
+from flydsl.layouts import Factor, Factors, Layout, canonical, cover, divide, extent
 from flydsl.lowering.access_layouts import prime_factors
 from flydsl.lowering.target import MatrixInstruction, Target
 
@@ -142,10 +142,6 @@ def _share_out(counts: list[int], waves: int, wave: int) -> list[list[Factor]]:
     return shares
 
 
-def _cover(factors: list[Factor], size: int) -> Factors:
-    return canonical([*factors, Factor(-(-size // extent(factors)))])
-
-
 def plan_dot(op: Op, target: Target, threads: int, given_step: Factors = ()) -> DotPlan:
     """`given_step` dictates how both operands lie along the depth of one instruction."""
     *batch, rows, columns = op.result.shape
@@ -162,15 +158,15 @@ def plan_dot(op: Op, target: Target, threads: int, given_step: Factors = ()) -> 
     *batch_waves, row_waves, column_waves, split = _share_out(
         [-(-size // each) for size, each in zip(sizes, tile)], threads // target.wave, target.wave
     )
-    leading = [_cover(waves, size) for waves, size in zip(batch_waves, batch)]
+    leading = [cover(waves, size) for waves, size in zip(batch_waves, batch)]
     a_rows, c_rows = (
-        _cover([*_divide(factors, _power_of_two(rows))[0], *row_waves], rows)
+        cover([*_divide(factors, _power_of_two(rows))[0], *row_waves], rows)
         for factors in (instruction.a_rows, instruction.c_rows)
     )
     (b_used, b_idle), (c_used, c_idle) = (
         _divide(factors, _power_of_two(columns)) for factors in (instruction.b_columns, instruction.c_columns)
     )
-    b_columns, c_columns = (_cover([*used, *column_waves], columns) for used in (b_used, c_used))
+    b_columns, c_columns = (cover([*used, *column_waves], columns) for used in (b_used, c_used))
     stretch = extent([*span, *split])
     steps = -(-depth // stretch)
     can_fold = not (given_step or (summed and 1 in groups)) and extent(span) == extent(step)
@@ -182,8 +178,8 @@ def plan_dot(op: Op, target: Target, threads: int, given_step: Factors = ()) -> 
     folds = halves * _power_of_two(steps) if can_fold else 1
     b_halves, b_steps = _divide(_divide(b_idle, folds)[0], halves)
     depths = (
-        _cover([*span, *split], depth),
-        _cover([Factor(run // halves), *b_halves, *span[1:], *split, *b_steps], depth),
+        cover([*span, *split], depth),
+        cover([Factor(run // halves), *b_halves, *span[1:], *split, *b_steps], depth),
     )
     fold = _divide(c_idle, folds)[0]
     partials = [canonical([*fold, *split])] if fold or split else []
