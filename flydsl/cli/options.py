@@ -11,6 +11,10 @@ from pathlib import Path
 from types import ModuleType
 from typing import TypeAlias
 
+import torch
+
+from flydsl.lowering.target import target_named
+from flydsl.runtime.devices import target_of
 from flydsl.runtime.tuning.sheets import whole_number
 
 Commands: TypeAlias = "argparse._SubParsersAction[argparse.ArgumentParser]"
@@ -25,6 +29,18 @@ def _counts(text: str) -> list[int]:
 
 def add_tokens(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--tokens", type=_counts, default=[], metavar="N,N", help="token counts")
+
+
+def add_target(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--target", metavar="NAME", help="by default, that of the GPU at hand, or else sm_90")
+
+
+def device_at_hand() -> torch.device:
+    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
+def chosen_target(options: argparse.Namespace) -> str:
+    return target_named(options.target or target_of(device_at_hand()), "--target").name
 
 
 def add_imports(parser: argparse.ArgumentParser) -> None:
