@@ -143,7 +143,15 @@ def test_explicit_layouts_convert_to_one_another(device, first):
 
 @pytest.mark.parametrize(
     ("shape", "k", "threads"),
-    [((896,), 16, 448), ((1009,), 5, 128), ((4099,), 40, 256), ((6, 64), 8, 64), ((9,), 9, 32), ((300,), 200, 128), ((3, 500), 7, 64)],
+    [
+        ((896,), 16, 448),
+        ((1009,), 5, 128),
+        ((4099,), 40, 256),
+        ((6, 64), 8, 64),
+        ((9,), 9, 32),
+        ((300,), 200, 128),
+        ((3, 500), 7, 64),
+    ],
     ids=str,
 )
 def test_topk_orders_ties_by_position_and_nan_last(device, shape, k, threads):
