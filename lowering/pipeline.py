@@ -73,11 +73,7 @@ def _lower(program: Program, target: Target, most_slots: int) -> ThreadProgram:
 def _dot_planner(target: Target, threads: int, blocks: int, rings: Sequence[Ring]) -> Callable[[Op], Plan]:
     def plan(op: Op) -> Plan:
         op.attrs["compute"] = compute_type(op, target)
-        own = (
-            rings
-            and target.reads_staged_operands
-            and target.module("staged_dots").plan(op, target, threads, blocks, rings)
-        )
+        own = target.has_own_dots and target.module("dots").plan(op, target, threads, blocks, rings)
         return own or plan_dot(op, target, threads)
 
     return plan

@@ -56,7 +56,7 @@ class Target:
     matrix_instructions: tuple[MatrixInstruction, ...]
     features: frozenset[str] = frozenset()  # each can be rolled back by its name
     exclusive: frozenset[str] = frozenset()  # the features that later generations lack
-    reads_staged_operands: bool = False  # its package has a module `staged_dots`
+    has_own_dots: bool = False  # its package has a module `dots`
     max_threads: int = 1024
 
     def without(self, features: Iterable[str]) -> Target:

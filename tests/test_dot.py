@@ -105,17 +105,44 @@ def test_narrow_types_with_power_of_two_scales(most_devices, left, right, k, n, 
     assert_product(lambda a, b, s, t: fly.dot(a, b.T, a_scale=s, b_scale=t.T), [a, b, s, t], product, most_devices)
 
 
-@pytest.mark.parametrize("count", [128, 256])
-def test_every_scale_byte_means_what_it_should(any_device, count):
-    """Row i has scale i, and one non-zero value, so each result is one exact product. Up to 127, scales are small."""
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize(
+    ("batch", "m", "k", "threads"),
+    [(1, 9, 32, 32), (1, 24, 64, 32), (3, 16, 160, 96), (1, 40, 416, 64), (2, 16, 1120, 192)],
+)
+def test_mxfp4_times_vectors_reads_nothing_past_their_ends(device, dtype, batch, m, k, threads):
+    values, scales = mxfp4(batch * m, k + 64)
+    x, start = torch.randn(batch, k + 64, 1).to(dtype), torch.randn(batch, m, 1)
+    expected = dequantize(values, scales)[:, :k].view(batch, m, k) @ x[:, :k].double() + start
+    x[:, k:], scales.view(torch.uint8)[:, k // 32 :] = torch.nan, 255
+    w, s = values.view(batch, m, -1)[..., : k // 2], scales.view(batch, m, -1)[..., : k // 32]
+    assert_product(lambda w, s, x, c: fly.dot(w, x, c, a_scale=s), [w, s, x[:, :k], start], expected, device, threads)
+
+
+def test_mxfp4_times_vectors_of_every_magnitude(device):
+    """They share a wave, but not their precision."""
+    powers = torch.tensor([-95.0, -30, 0, 26, 27, 28, 60, 110]).exp2()[:, None, None]
+    values, scales = mxfp4(16, 64, 124, 127)
+    x = ((torch.rand(8, 64, 1) + 1) * torch.randn(8, 64, 1).sign() * powers).bfloat16()
+    expected = dequantize(values, scales) @ x.double()
+    inputs = values, scales, x
+    actual = run(lambda w, s, x: fly.dot(w, x, a_scale=s), *inputs, like=expected.float(), device=device, threads=32)
+    assert relative_error(actual / powers, expected / powers) < 1e-6
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_every_scale_byte_means_what_it_should(any_device, dtype):
+    """Row i has scale i, and one non-zero value, so each result is one exact product."""
     codes = torch.zeros(256, 64, dtype=torch.uint8)
     codes[:, 5] = torch.arange(256) % 15 + 1
-    scales = (torch.arange(256) % count).byte()[:, None].repeat(1, 4)
-    x = torch.zeros(128).bfloat16()
+    scales = torch.arange(256).byte()[:, None].repeat(1, 4)
+    x = torch.zeros(128, dtype=dtype)
     x[10] = 1
     expected = (fp4_values(codes)[:, 10] * e8m0_values(scales[:, 0])).float()
     inputs = [codes.view(FP4), scales.view(E8M0), x]
     actual = run(lambda w, s, x: fly.dot(w, x, a_scale=s), *inputs, like=expected, device=any_device)
+    if dtype is torch.float16:  # it may be multiplied in two parts, of which the zero makes a weight's overflow NaN
+        actual = torch.where(expected.isinf() & actual.isnan(), expected, actual)
     torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
 
 

@@ -43,7 +43,7 @@ class Primitives:
     def widen_fp8(self, word: Reg) -> Reg | None:
         return None
 
-    def decode_fp4(self, word: Reg, scale: Reg | None, is_small: bool | None) -> list[Reg]:
+    def decode_fp4(self, word: Reg, scale: Reg | None) -> list[Reg]:
         if not self._converts_fp4:
             return _look_up_fp4(word, scale or word.like(127))
         factor = ((scale or word.like(127)) << 23).bitcast("f32")  # the instruction reads just the exponent, as e8m0

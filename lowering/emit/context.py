@@ -45,11 +45,8 @@ class Primitives(Protocol):
     def widen_fp8(self, word: Reg) -> Reg | None:
         """The two e4m3fn values in the low bytes of a word as an f16 pair, if the hardware converts them."""
 
-    def decode_fp4(self, word: Reg, scale: Reg | None, is_small: bool | None) -> list[Reg]:
-        """A word of eight FP4 values, times their e8m0 scale, as four words of bf16 pairs.
-
-        A small scale is at most 1. `is_small` is None unless the wave has looked at its scales.
-        """
+    def decode_fp4(self, word: Reg, scale: Reg | None) -> list[Reg]:
+        """A word of eight FP4 values, times their e8m0 scale, as four words of bf16 pairs."""
 
 
 def array(items: Iterable[Any], shape: Sequence[int]) -> Elements:

@@ -160,7 +160,7 @@ class KernelEmitter:
         if op.name == "dot":
             if isinstance(plan := self.layouts.dots[op], DotPlan):
                 return matrix.dot(context, plan, shape, inputs)
-            made: Fragment = context.target.module("staged_dots").emit(self, op, plan, inputs)
+            made: Fragment = context.target.module("dots").emit(self, op, plan, inputs)
             return made
         first = inputs[0]
         if op.name == "with_layout":

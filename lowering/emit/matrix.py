@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,11 +14,9 @@ from flydsl.layouts import Factors, Layout, Shape, extent
 from flydsl.lowering.affine import Affine
 from flydsl.lowering.dot_layouts import FP4_WORD, DotPlan
 from flydsl.lowering.emit.builder import Reg
-from flydsl.lowering.emit.context import Context, Elements, Fragment, array
+from flydsl.lowering.emit.context import Context, Elements, Fragment
 from flydsl.lowering.emit.conversions import narrow, widen
 from flydsl.lowering.emit.scalars import Element
-
-_MOST_TO_CHOOSE = 24  # words in a thread; with more, a choice at run time leaves too few registers
 
 
 def _registers(factors: Factors) -> int:
@@ -28,14 +25,10 @@ def _registers(factors: Factors) -> int:
 
 def dot(context: Context, plan: DotPlan, shape: Shape, inputs: Sequence[Fragment]) -> Fragment:
     a, b, start, *scales = inputs
-    sums = start.elements if len(shape) > len(a.shape) else start.elements[None]
     product = _Product(context, plan, [a, b], dict(zip(plan.scales, scales)))
+    sums = start.elements if len(shape) > len(a.shape) else start.elements[None]
     context.note(f"multiplies by {plan.instruction.name.partition('.')[2]}")
-    is_small = product.has_small_scales()
-    ways = True, False if is_small.constant is None else None
-    arms = [functools.partial(product.accumulate, sums, way) for way in ways]
-    made = context.builder.branch(is_small, ["f32"] * sums.size, *arms)
-    return Fragment(dtypes.f32, shape, plan.result, array(made, plan.result.registers))
+    return Fragment(dtypes.f32, shape, plan.result, product.accumulate(sums.copy()).reshape(plan.result.registers))
 
 
 def as_operand(context: Context, elements: Sequence[Any], dtype: DType, compute: DType) -> list[Reg]:
@@ -74,22 +67,6 @@ class _Product:
         whole_words = self.instruction.dtype is dtypes.bf16 and plan.run >= FP4_WORD
         self.decodes = [whole_words and dtype is dtypes.f4e2m1 for dtype in self.dtypes]
         self.known: dict[tuple[int, ...], list[Reg]] = {}
-        self.small_scales: bool | None = None
-
-    def has_small_scales(self) -> Reg:
-        """Whether the wave can take the target's shorter way of decoding FP4, as none of its scales is above 1."""
-        builder, scalars = self.context.builder, self.context.scalars
-        sides = [side for side, scale in self.plan.scales.items() if scale.on_operand and self.decodes[side]]
-        if not sides or "small_scales" not in self.context.target.features:
-            return builder.truth(False)
-        one, codes = dtypes.encode(1.0, dtypes.e8m0), [code for side in sides for code in self.scales[side].flat]
-        if not (doubtful := [scalars.integer(code) for code in dict.fromkeys(codes) if code.high > one]):
-            return builder.truth(True)
-        words = sum(self.operands[side].size for side in sides) // FP4_WORD * (2 if dtypes.f16 in self.dtypes else 1)
-        if words > _MOST_TO_CHOOSE or not self.plan.fold:  # a wider product has other work to hide the multiplies
-            return builder.truth(False)
-        is_large = functools.reduce(operator.or_, doubtful).compare("ugt", one)
-        return builder.pure("fly.ballot", [is_large], f"i{self.context.wave}").compare("eq", 0)
 
     def _prepared(self, fragment: Fragment, filler: int) -> Elements:
         elements = fragment.elements
@@ -120,7 +97,7 @@ class _Product:
             for index, word in enumerate(context.scalars.pack(elements, dtype)):
                 scale = self._scale(side, row, step * length + index * FP4_WORD) if scaled else None
                 code = None if scale is None else context.scalars.register(scale, dtypes.e8m0)
-                regs += context.primitives.decode_fp4(word, code, self.small_scales)
+                regs += context.primitives.decode_fp4(word, code)
         else:
             if scaled:
                 factors = (self._scale(side, row, step * length + index) for index in range(length))
@@ -137,10 +114,9 @@ class _Product:
         self.known[key] = regs
         return regs
 
-    def accumulate(self, start: Elements, small_scales: bool | None) -> list[Reg]:
-        """Adds the products to `start`, whose first axis is the part of the fold that is in registers."""
-        plan, instruction, sums = self.plan, self.instruction, start.copy()
-        self.known, self.small_scales = {}, small_scales
+    def accumulate(self, sums: Elements) -> Elements:
+        """Adds the products to `sums`, whose first axis is the part of the fold that is in registers."""
+        plan, instruction = self.plan, self.instruction
         steps = self.operands[0].shape[-1] // plan.run
         groups = [scale.group for scale in plan.scales.values() if not scale.on_operand]
         # A chain of instructions runs for as long as its sum needs neither scaling nor picking out of the fold.
@@ -163,7 +139,7 @@ class _Product:
                     if (step + 1) % chain == 0:
                         for place, value in dict(zip(places, open_chains[i, j])).items():
                             sums[place] = self._close(sums[place], value, place, step) if groups or plan.fold else value
-        return list(sums.flat)
+        return sums
 
     def _step(self, batch: tuple[int, ...], i: int, j: int, step: int, sums: list[Reg]) -> list[Reg]:
         instruction = self.instruction

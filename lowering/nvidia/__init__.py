@@ -36,7 +36,7 @@ def _target(generation: int, shared_kib: int, *features: str) -> Target:
         matrix_instructions=(*((_mma(bf16), _mma(f16)) if generation >= 80 else (_quad_pair_mma(),)), scalar_fma(32)),
         features=frozenset(features),
         exclusive=frozenset({"wgmma"}),
-        reads_staged_operands=generation >= 80,
+        has_own_dots=generation >= 80,
     )
 
 
@@ -47,6 +47,6 @@ def processor(target: Target) -> str:
 
 TARGETS = (
     _target(70, 96),
-    _target(80, 163, "async_copy", "small_scales"),
-    _target(90, 227, "async_copy", "dependent_launch", "small_scales", "tma", "vector_atomics", "wgmma"),
+    _target(80, 163, "async_copy", "fp4_vectors"),
+    _target(90, 227, "async_copy", "dependent_launch", "fp4_vectors", "tma", "vector_atomics", "wgmma"),
 )

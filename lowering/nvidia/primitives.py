@@ -9,7 +9,7 @@ from flydsl.dtypes import DType
 from flydsl.lowering.emit.builder import Builder, Reg
 from flydsl.lowering.target import Target
 
-_BOTH_EXPONENTS = 0x00800080  # one step of the exponent, in each half of a bf16 pair
+BOTH_EXPONENTS = 0x00800080  # one step of the exponent, in each half of a bf16 pair
 _PAIR_BITS = 0x81C081C0  # where a bf16 pair has the bits of two FP4 values
 _CHOOSE = 0xCA  # lop3's table for `b if a else c`
 
@@ -43,23 +43,21 @@ class Primitives:
     def widen_fp8(self, word: Reg) -> Reg | None:
         return word.call("nv.cvt.f16x2.e4m3x2") if self._target.generation >= 90 else None
 
-    def decode_fp4(self, word: Reg, scale: Reg | None, is_small: bool | None) -> list[Reg]:
-        """Puts the bits of values j and j + 4 into a bf16 pair, where they read 2^126 too small, and multiplies.
-
-        That way 0.5 is a subnormal in both formats. bf16 wants the sign six places further from the magnitude than
-        FP4 has it: one bitwise choice between two shifts of the word opens that gap for two values in each half, and
-        a shift and a mask then pick each out. A small scale can take the 2^126 in, which saves a multiply.
-        """
-        if scale is not None and is_small:
-            factor = (scale + 126) * _BOTH_EXPONENTS
-            return [pair.call("fly.multiply_pairs", factor, dtype="bf16") for pair in _tiny_pairs(word)]
-        # Negated twice, the general way shares no step with the short one beside it. ptxas would hoist shared steps
-        # out of the choice between them, and run out of registers for their results.
-        negated = is_small is not None
-        return [_scaled(pair, scale, negated) for pair in _tiny_pairs(word ^ 0x88888888 if negated else word)]
+    def decode_fp4(self, word: Reg, scale: Reg | None) -> list[Reg]:
+        return [_scaled(pair, scale) for pair in tiny_pairs(word, dtypes.bf16)]
 
 
-def _tiny_pairs(word: Reg) -> list[Reg]:
+def tiny_pairs(word: Reg, dtype: DType) -> list[Reg]:
+    """Puts the bits of FP4 values j and j + 4 into a pair, where they read 2^126 too small in bf16, or 2^14 in f16.
+
+    That way 0.5 is a subnormal in both formats. The sign must go six places, or three, further from the magnitude than
+    FP4 has it: one bitwise choice between two shifts of the word opens that gap for two values in each half, and
+    a shift and a mask then pick each out.
+    """
+    if dtype is dtypes.f16:
+        shifted = (word << 1, word << 4), (word >> 3, word)
+        halves = [word.like(0x0E0E0E0E).call("nv.lop3", a, b, table=_CHOOSE) for a, b in shifted]
+        return [half << shift & 0x8E008E00 for shift in (8, 0) for half in halves]
     shifted = (word << 2, word << 8), (word >> 6, word)
     halves = [word.like(0x01DC01DC).call("nv.lop3", a, b, table=_CHOOSE) for a, b in shifted]
     return [half << shift & _PAIR_BITS for half in halves for shift in (4, 0)]
@@ -70,10 +68,11 @@ def decode_fp4_pair(byte: Reg, scale: Reg | None) -> Reg:
     return _scaled(((byte & 0xFF) * (1 << 6 | 1 << 18) & 0x03C003C0) * (1 << 6 | 1) & _PAIR_BITS, scale)
 
 
-def _scaled(tiny: Reg, scale: Reg | None, negated: bool = False) -> Reg:
-    pair = tiny.call("fly.multiply_pairs", (negated << 8 | 127 + 126) * _BOTH_EXPONENTS, dtype="bf16")
+def _scaled(tiny: Reg, scale: Reg | None) -> Reg:
+    """Merging the two multiplies would overflow for scales above 2."""
+    pair = tiny.call("fly.multiply_pairs", (127 + 126) * BOTH_EXPONENTS, dtype="bf16")
     if scale is None:
         return pair
     # A top mantissa bit turns the exponent 0 into 2^-127, and 255 into NaN.
-    factor = scale * _BOTH_EXPONENTS | (scale - 1).compare("uge", 254).select(scale.like(0x00400040), 0)
+    factor = scale * BOTH_EXPONENTS | (scale - 1).compare("uge", 254).select(scale.like(0x00400040), 0)
     return pair.call("fly.multiply_pairs", factor, dtype="bf16")

@@ -1,4 +1,4 @@
-"""Dots whose operands are staged: `wgmma` where it serves, and else `mma.sync` fed by `ldmatrix`.
+"""Dots whose operands are staged, as `mma.sync` fed by `ldmatrix`.
 
 `ldmatrix` fills four registers in just the order that `mma.sync` takes them, and can transpose as it does.
 """
@@ -17,7 +17,6 @@ from flydsl.lowering.affine import Affine
 from flydsl.lowering.dot_layouts import DotPlan, Plan, plan_dot
 from flydsl.lowering.emit import matrix
 from flydsl.lowering.emit.context import Fragment
-from flydsl.lowering.nvidia import warpgroup_plans, warpgroups
 from flydsl.lowering.nvidia.shared_operands import SharedOperand, shared_operand
 from flydsl.lowering.rings import Ring
 from flydsl.lowering.target import Target
@@ -42,9 +41,7 @@ class _LoadedPlan:
         return [None, None, *self.product.inputs[2:]]
 
 
-def plan(op: Op, target: Target, threads: int, blocks_per_sm: int, rings: Sequence[Ring]) -> Plan | None:
-    if "wgmma" in target.features and (whole := warpgroup_plans.plan(op, threads, blocks_per_sm, rings)):
-        return whole
+def plan(op: Op, target: Target, threads: int, rings: Sequence[Ring]) -> Plan | None:
     values, compute = op.operands[:2], op.attrs["compute"]
     if len(op.result.shape) != 2 or compute.bits != 16 or any(value.dtype is not compute for value in values):
         return None
@@ -58,8 +55,6 @@ def plan(op: Op, target: Target, threads: int, blocks_per_sm: int, rings: Sequen
 
 
 def emit(emitter: KernelEmitter, op: Op, plan: Plan, inputs: Sequence[Fragment]) -> Fragment:
-    if isinstance(plan, warpgroup_plans.WarpgroupPlan):
-        return warpgroups.dot(emitter, op, plan, inputs)
     assert isinstance(plan, _LoadedPlan)
     sides = zip(op.operands, plan.operands, plan.product.operands, (2, 1))
     return matrix.dot(emitter.context, plan.product, op.result.shape, [*(_load(emitter, *s) for s in sides), *inputs])
