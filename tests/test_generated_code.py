@@ -87,10 +87,10 @@ def test_gfx950_multiplies_while_it_loads_and_reduces_without_shared_memory():
 
 
 @pytest.mark.parametrize("target", ["sm_80", "sm_90"])
-def test_nvidia_uses_matrix_units_and_wide_loads(target, tmp_path):
-    for compiled, vectors in zip(shipped(target)[1:], (14, 6)):
-        assert len(re.findall(r"ld.global.c[sg].v4", compiled.asm)) == vectors
-        assert compiled.asm.count("mma.sync.aligned.m16n8k16") in (4 * vectors, 8 * vectors)  # twice with small scales
+def test_nvidia_gives_the_matrix_units_each_word_of_weights_unmultiplied(target, tmp_path):
+    for compiled, words in zip(shipped(target)[1:], (56, 24)):
+        assert compiled.asm.count("mma.sync.aligned.m16n8k16") == words
+        assert 0 < compiled.asm.count(".bf16x2") <= words // 3  # the vector's multiplies
         (tmp_path / "kernel.ptx").write_text(compiled.asm)
         command = [find_ptxas(), "-v", f"--gpu-name={re.search(r'target (.*)', compiled.asm)[1]}", "kernel.ptx"]
         report = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True).stderr

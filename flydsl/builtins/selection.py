@@ -26,7 +26,6 @@ from flydsl.tracing import builder
 from flydsl.tracing.rewrite import func
 
 _MAX_PAIRS = 1 << 14  # comparisons in one tile
-_MAX_RANKED = 192  # elements of a row, as the time to rank them grows with their square
 _LANES = 32
 
 
@@ -67,55 +66,43 @@ def _may_be_best(keys: Tile, k: int) -> Tile:
 
 
 @func
-def _is_best(keys: Tile, k: int) -> Tile:
-    """Finds the k-th largest key a bit at a time. That is slower than the bound, but lets just `k` elements pass."""
-
-    def count(passes: Tile) -> Tile:
-        return reductions.sum(passes, axis=1, keepdims=True)
-
-    least, bit = zeros((keys.shape[0], 1), keys.dtype), zeros((), keys.dtype) + (1 << keys.dtype.bits - 1)
-    while bit != 0:
-        least = where(count(keys >= least | bit) >= k, least | bit, least)
-        bit >>= 1
-    above, tied = keys > least, keys == least
-    return above | tied & (reductions.cumsum(tied.to(i32), axis=1) + count(above) <= k)
-
-
-@func
 def _best_positions(keys: Tile, k: int) -> Tile:
     rows, size = keys.shape
-    row = arange(rows)[:, None]
-    counts, best = shared((rows, 1), i32), shared((rows, k), i32)
-    kept_keys, kept_positions = shared((rows, size), keys.dtype), shared((rows, size), i32)
-
-    def keep(mask: Tile) -> Tile:
-        slots = atomic_add(counts, (row, 0), 1, mask=mask)
-        store(kept_keys, (row, slots), keys, mask=mask, check=False)
-        store(kept_positions, (row, slots), arange(size), mask=mask, check=False)
-        return load(counts, (row, 0))
+    row, counts = arange(rows)[:, None], shared((rows, 1), i32)
+    kept_keys, kept_positions = kept = [shared((rows, size + 2 * k), dtype) for dtype in (keys.dtype, i32)]
 
     counts[...] = 0
-    count, too_many = keep(_may_be_best(keys, k)), max(2 * k, _MAX_RANKED)
-    if size > too_many and reductions.max(count) > too_many:  # ties, or a row that is already in order
-        counts[...] = 0
-        count = keep(_is_best(keys, k))
-    count = clamp(count, 0, size)  # changes nothing, but shows that 32 bits will do
+    keep = _may_be_best(keys, k)
+    slots = atomic_add(counts, (row, 0), 1, mask=keep)
+    store(kept_keys, (row, slots), keys, mask=keep, check=False)
+    store(kept_positions, (row, slots), arange(size), mask=keep, check=False)
+
+    count = clamp(counts[...], k, size)  # changes nothing, but shows that 32 bits will do
     most = reductions.max(count)
     chunk = min(32 if rows * 32**2 <= _MAX_PAIRS else 8, size)
+    window = cdiv(min(2 * k, size + 1), chunk) * chunk
 
-    def kept(first: Tile) -> tuple[Tile, Tile, Tile]:
-        slot = first + arange(chunk)
-        real = slot < count
-        return real, *(load(kept, (row, slot), mask=real, check=False) for kept in (kept_keys, kept_positions))  # type: ignore[return-value]
+    def read(place: Tile, first: Tile, winners: Tile) -> list[Tile]:
+        real, slot = (place < k) | (first + place < count), where(place < k, winners, first) + place
+        return [real, *(load(each, (row, slot), mask=real, check=False) for each in kept)]
 
-    for first in range(0, most, chunk):
-        real, key, position = (tile[:, :, None] for tile in kept(first))  # type: ignore[arg-type]
-        ahead = zeros((rows, chunk, chunk), i32)
-        for other in range(0, most, chunk):
-            rival, rival_key, rival_position = (tile[:, None, :] for tile in kept(other))  # type: ignore[arg-type]
-            ahead += rival & ((rival_key > key) | ((rival_key == key) & (rival_position < position)))
-        store(best, (row[:, :, None], reductions.sum(ahead, axis=2, keepdims=True)), position, mask=real)
-    return best[...]
+    # Ties can let a whole row pass. So a window slides over the survivors, and its best k, which are put past the end
+    # of the row, stand in for the start of the next.
+    winners = zeros((), i32)
+    for turn in range(clamp(cdiv(most - k, window - k), 1, size)):
+        first, next_winners = as_tile(turn * (window - k)).to(i32), as_tile(size + turn % 2 * k).to(i32)
+        end = window if window == chunk else clamp(most - first, 0, window)
+        for own in range(0, end, chunk):
+            real, key, position = (tile[:, :, None] for tile in read(own + arange(chunk), first, winners))
+            ahead = zeros((rows, chunk, chunk), i32)
+            for other in range(0, end, chunk):
+                rival, its_key, its_position = (t[:, None, :] for t in read(other + arange(chunk), first, winners))
+                ahead += rival & ((its_key > key) | ((its_key == key) & (its_position < position)))
+            rank = reductions.sum(ahead, axis=2, keepdims=True)
+            for each, value in zip(kept, (key, position)):
+                store(each, (row[:, :, None], next_winners + rank), value, mask=real & (rank < k), check=False)
+        winners = next_winners
+    return load(kept_positions, (row, winners + arange(k)), check=False)
 
 
 def _suits_lanes(x: Tile, k: int) -> bool:

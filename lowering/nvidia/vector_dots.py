@@ -109,7 +109,8 @@ def _group_sums(
     context: Context, plan: DotPlan, steps: Sequence[Sequence[Reg]], run: list[Reg], columns: int
 ) -> dict[tuple[int, int], Reg]:
     """By row and column. A step is a word of each of a thread's two rows, and only its own column is of use."""
-    zero, found = context.builder.constant(0, "f32"), {}
+    zero = context.builder.constant(0, "f32")
+    found: dict[tuple[int, int], Reg] = {}
     for step, words in enumerate(steps):
         pairs, sums = [tiny_pairs(word, plan.instruction.dtype) for word in words], [zero] * 4
         for first in (0, 2):
