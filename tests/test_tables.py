@@ -239,3 +239,8 @@ def test_aiters_tables_are_lists_of_shapes(golden_folder, capsys):
 )
 def test_a_wrong_command_says_why(arguments, message, capsys):
     assert cli.main(arguments) == 1 and message in capsys.readouterr().err
+
+
+def test_token_counts_may_be_ranges(capsys):
+    assert cli.main(["tune", "--list", "--model", "kimi_k3", "--tokens", "5-7,3,6", "fused_moe"]) == 0
+    assert [line.split()[1] for line in capsys.readouterr().out.splitlines()] == [f"tokens={n}" for n in (3, 5, 6, 7)]

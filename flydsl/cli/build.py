@@ -13,16 +13,14 @@ from typing import Any, NamedTuple
 import torch
 
 import flydsl
-from flydsl.cli.options import Commands, add_imports, load
+from flydsl.cli.options import Commands, add_imports, load, token_counts
 from flydsl.lowering.target import target_named
 from flydsl.runtime import settings
 from flydsl.runtime.bundles import archive
 from flydsl.runtime.bundles.building import Recorder, compile_entries
 from flydsl.runtime.devices import target_of
-from flydsl.runtime.tuning.sheets import whole_number
 
 _USUAL_TOKENS = "1-256"
-_MAX_COUNTS = 1 << 20
 
 
 class Request(NamedTuple):
@@ -55,20 +53,6 @@ def register(commands: Commands) -> None:
     parser.add_argument("--list", type=Path, metavar="FILE", help="only check this bundle, and say what is in it")
     add_imports(parser)
     parser.set_defaults(run=_run)
-
-
-def _counts(text: str) -> list[int]:
-    counts: set[int] = set()
-    for part in text.split(","):
-        first, dash, last = part.partition("-")
-        try:
-            listed = range(whole_number(first.strip()), whole_number((last if dash else first).strip()) + 1)
-        except ValueError as error:
-            raise ValueError(f"--tokens: {error}") from None
-        if not 0 < len(listed) <= _MAX_COUNTS:
-            raise ValueError(f"--tokens: a range must hold 1 to {_MAX_COUNTS:,} counts, got {part!r}")
-        counts.update(listed)
-    return sorted(counts)
 
 
 def _recorded(path: Path, fields: Any) -> Request:
@@ -108,7 +92,7 @@ def _record(request: Request) -> Recorder:
     from flydsl.cli.subjects import expand, record, resolve  # which imports the operators
 
     load(request.imports)
-    subjects, recorder, counts = expand(request.subjects), Recorder(), _counts(request.tokens)
+    subjects, recorder, counts = expand(request.subjects), Recorder(), token_counts(request.tokens)
     for subject in subjects:  # a mistake in the last should not wait for the others
         resolve(subject)
     with _progress("finding kernels", "call", len(request.targets) * len(subjects) * len(counts)) as bar:

@@ -18,17 +18,32 @@ from flydsl.runtime.devices import target_of
 from flydsl.runtime.tuning.sheets import whole_number
 
 Commands: TypeAlias = "argparse._SubParsersAction[argparse.ArgumentParser]"
+_MAX_COUNTS = 1 << 20
 
 
-def _counts(text: str) -> list[int]:
-    try:
-        return [whole_number(part.strip()) for part in text.split(",")]
-    except ValueError as error:
-        raise argparse.ArgumentTypeError(str(error)) from None
+def token_counts(text: str) -> list[int]:
+    """From counts and ranges, as in 1-4,16."""
+    counts: set[int] = set()
+    for part in text.split(","):
+        first, dash, last = part.partition("-")
+        try:
+            listed = range(whole_number(first.strip()), whole_number((last if dash else first).strip()) + 1)
+        except ValueError as error:
+            raise ValueError(f"--tokens: {error}") from None
+        if not 0 < len(listed) <= _MAX_COUNTS:
+            raise ValueError(f"--tokens: a range must hold 1 to {_MAX_COUNTS:,} counts, got {part!r}")
+        counts.update(listed)
+    return sorted(counts)
 
 
 def add_tokens(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--tokens", type=_counts, default=[], metavar="N,N", help="token counts")
+    def parse(text: str) -> list[int]:
+        try:
+            return token_counts(text)
+        except ValueError as error:  # whose message argparse would drop
+            raise argparse.ArgumentError(None, str(error)) from None
+
+    parser.add_argument("--tokens", type=parse, default=[], metavar="N,N-N", help="token counts and ranges")
 
 
 def add_target(parser: argparse.ArgumentParser) -> None:

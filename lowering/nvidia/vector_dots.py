@@ -2,8 +2,8 @@
 
 A few shifts and masks put an FP4 value's bits into an f16 or a bf16, where it reads too small by a power of two. Each
 group of 32 is summed like that, in a column of its own, and the sum is then scaled in f32. In bf16 the sum would
-underflow, so the vector is first raised by 2^100, unless the wave has an element too large for that. Its products are
-then exact down to 2^-23.
+underflow, so the vector is first raised by 2^100. If the wave has an element too large for that, it is left as it is,
+and sums keep nothing below 2^-23.
 """
 
 from __future__ import annotations
