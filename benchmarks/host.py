@@ -1,6 +1,8 @@
 """What the host pays: a warm launch, an eager handoff, the first compilation, and the start of a second process."""
 
+import dataclasses
 import itertools
+import operator
 import os
 import statistics
 import subprocess
@@ -87,6 +89,9 @@ def handoff() -> None:
     layers = itertools.cycle([request() for _ in range(4)])
     eager = host_microseconds(lambda: kernels.kimi_k3_mxfp4_expert_handoff(next(layers)))
     record(EAGER, "An eager handoff, with four layers in turn", "flydsl", eager)
+    read = operator.attrgetter(*(field.name for field in dataclasses.fields(kernels.KimiK3MXFP4ExpertResult)))
+    whole = host_microseconds(lambda: read(kernels.kimi_k3_mxfp4_expert_handoff(next(layers))))
+    record(EAGER, "The same, reading all six tensors of its routing", "flydsl", whole)
 
 
 def first_calls(device: str) -> None:

@@ -9,11 +9,11 @@ from flydsl.kernels.kimi_k3_layer import KimiK3MoE, KimiK3MoEConfig
 from flydsl.kernels.kimi_k3_request import (
     KimiK3MXFP4ExpertMode,
     KimiK3MXFP4ExpertRequest,
-    KimiK3MXFP4ExpertResult,
     KimiK3MXFP4W13Layout,
     kimi_k3_mxfp4_expert_mode,
     supports_kimi_k3_mxfp4_expert_handoff,
 )
+from flydsl.kernels.kimi_k3_result import KimiK3MXFP4ExpertResult
 from flydsl.kernels.kimi_k3_route import (
     KimiK3RouteSortDispatch,
     kimi_k3_b1_route_sort,

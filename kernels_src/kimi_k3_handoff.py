@@ -13,7 +13,6 @@ from flydsl.kernels.kimi_k3_request import (
     BETAS,
     ENVIRONMENT,
     KimiK3MXFP4ExpertRequest,
-    KimiK3MXFP4ExpertResult,
     KimiK3MXFP4W13Layout,
     Layout,
     is_a8w4,
@@ -21,7 +20,8 @@ from flydsl.kernels.kimi_k3_request import (
     marks_of,
     refuse_experts,
 )
-from flydsl.kernels.kimi_k3_route import EXPERTS, ROUTING_OUTPUTS, TOPK, router, routing_rules
+from flydsl.kernels.kimi_k3_result import PACKED_ROUTING, ROUTING, KimiK3MXFP4ExpertResult, result_of
+from flydsl.kernels.kimi_k3_route import EXPERTS, TOPK, router, routing_rules
 from flydsl.kernels.moe import run_experts
 from flydsl.kernels.mxfp4 import GROUP
 from flydsl.kernels.stages import check_reduction, settled, stages_of
@@ -71,7 +71,7 @@ def _run_stages(
 @fly.op(
     "flydsl::kimi_k3_mxfp4_expert_handoff",
     f"(hidden_states: bf16[1, D], router_logits: f32[1, {EXPERTS}], correction_bias: bf16[{EXPERTS}],"
-    f" {_WEIGHT_INPUTS}) -> ({ROUTING_OUTPUTS}, out: bf16[1, D])",
+    f" {_WEIGHT_INPUTS}) -> ({PACKED_ROUTING}, out: bf16[1, D])",
 )
 def _handoff_op(
     hidden_states: torch.Tensor,
@@ -83,15 +83,11 @@ def _handoff_op(
     w2_scale: torch.Tensor,
     a8w4: bool,
     reduction: str,
-    topk_weights: torch.Tensor,
-    topk_ids: torch.Tensor,
-    sorted_token_ids: torch.Tensor,
-    sorted_weights: torch.Tensor,
-    sorted_expert_ids: torch.Tensor,
-    num_valid_ids: torch.Tensor,
+    integers: torch.Tensor,
+    floats: torch.Tensor,
     out: torch.Tensor,
 ) -> None:
-    sorting = sorted_token_ids, sorted_weights, sorted_expert_ids, num_valid_ids
+    topk_weights, topk_ids, *sorting = (view(integers, floats) for view in ROUTING.values())
     routing = router(router_logits, correction_bias, topk_weights, topk_ids, *sorting)
     _run_stages(hidden_states, topk_weights, topk_ids, (w1, w2, w1_scale, w2_scale), a8w4, reduction, out, routing)
 
@@ -154,14 +150,12 @@ def kimi_k3_mxfp4_expert_handoff(
     w1, w2, w1_scale, w2_scale = request.w1, request.w2, request.w1_scale, request.w2_scale
     x, logits, bias = request.hidden_states, request.router_logits, request.correction_bias
     w1_is_shuffled, w2_is_shuffled, stated, tag = marks_of(w1, w2, request.w13_layout)
-    weights, ids, sorted_ids, sorted_weights, sorted_experts, num_valid, out = _handoff(
+    integers, floats, out = _handoff(
         x, logits, bias, w1, w2, w1_scale, w2_scale, reduction, w1_is_shuffled, w2_is_shuffled, stated, tag
     )
     # An admitted layout tells the mode, and sooner than the environment does.
     mode = A16W4 if (stated or tag) in (None, A16W4.w13_layout) else kimi_k3_mxfp4_expert_mode()
-    return KimiK3MXFP4ExpertResult(
-        ids, weights, sorted_ids, sorted_weights, sorted_experts, num_valid, out, mode.activation_dtype, mode.w13_layout
-    )
+    return result_of(integers, floats, out, mode)
 
 
 def kimi_k3_mxfp4_expert_stages(

@@ -1,4 +1,4 @@
-"""What a caller asks of Kimi-K3's handoff and gets back, and which requests it admits."""
+"""What a caller asks of Kimi-K3's handoff, and which requests it admits."""
 
 from __future__ import annotations
 
@@ -45,19 +45,6 @@ class KimiK3MXFP4ExpertRequest:
     situ_linear_beta: float = BETAS[1]
     # States that w1 and w2 are preshuffled, and how, for tensors that have lost the attributes that say so.
     w13_layout: KimiK3MXFP4W13Layout | str | None = None
-
-
-@dataclass(frozen=True)
-class KimiK3MXFP4ExpertResult:
-    expert_ids: torch.Tensor
-    routing_weights: torch.Tensor
-    stage1_sorted_token_ids: torch.Tensor
-    stage1_sorted_weights: torch.Tensor
-    sorted_expert_ids: torch.Tensor
-    num_valid_ids: torch.Tensor
-    expert_output: torch.Tensor
-    activation_dtype: torch.dtype
-    w13_layout: KimiK3MXFP4W13Layout
 
 
 A16W4 = KimiK3MXFP4ExpertMode(torch.bfloat16, "separated", KimiK3MXFP4W13Layout.GATE_UP_SEPARATED_PRESHUFFLED)

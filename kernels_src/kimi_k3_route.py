@@ -18,11 +18,6 @@ from flydsl.kernels.sorting import SLOT_SHIFT
 
 EXPERTS, TOPK, BLOCK_M = 896, 16, 32
 
-ROUTING_OUTPUTS = f"""
-    topk_weights: f32[1, {TOPK}], topk_ids: i32[1, {TOPK}],
-    sorted_token_ids: i32[{TOPK * BLOCK_M}], sorted_weights: f32[{TOPK * BLOCK_M}],
-    sorted_expert_ids: i32[{TOPK}], num_valid_ids: i32[2]"""
-
 
 def _choose(logit: fly.Tile, offset: fly.Tile) -> tuple[fly.Tensor, fly.Tile]:
     """Every expert's score, and the ids of the best."""
@@ -116,8 +111,10 @@ def router(*tensors: torch.Tensor) -> Router:
 
 @fly.op(
     "flydsl::kimi_k3_b1_route_sort",
-    f"(logits: f32[1, {EXPERTS}], correction_bias: bf16[{EXPERTS}], model_dim: int)"
-    f" -> ({ROUTING_OUTPUTS}, moe_buf: bf16[1, model_dim])",
+    f"""(logits: f32[1, {EXPERTS}], correction_bias: bf16[{EXPERTS}], model_dim: int) -> (
+        topk_weights: f32[1, {TOPK}], topk_ids: i32[1, {TOPK}],
+        sorted_token_ids: i32[{TOPK * BLOCK_M}], sorted_weights: f32[{TOPK * BLOCK_M}],
+        sorted_expert_ids: i32[{TOPK}], num_valid_ids: i32[2], moe_buf: bf16[1, model_dim])""",
 )
 def _route_sort_op(
     logits: torch.Tensor,

@@ -1,4 +1,6 @@
+import copy
 import dataclasses
+import io
 
 import pytest
 import reference
@@ -9,6 +11,7 @@ from torch.profiler import ProfilerActivity, profile
 import flydsl as fly
 from flydsl import kernels
 from flydsl.kernels.direct_experts import run_direct_experts
+from flydsl.kernels.kimi_k3_result import result_of
 from flydsl.kernels.stages import stages_of
 from flydsl.kernels.tilings import Direct
 
@@ -224,6 +227,31 @@ def test_compiles_whole_and_allocates_only_its_outputs(place):
         compiled(request)
     usage = [max(event.self_cpu_memory_usage, event.self_device_memory_usage, 0) for event in run.events()]
     assert 0 < sum(usage) < 32 << 10 and not any("copy" in event.name for event in run.events())
+
+
+def saved_and_loaded(result):
+    torch.save(dataclasses.asdict(result), file := io.BytesIO())
+    return kernels.KimiK3MXFP4ExpertResult(**torch.load(io.BytesIO(file.getvalue()), weights_only=False))
+
+
+@pytest.mark.parametrize("passed", [copy.copy, copy.deepcopy, dataclasses.replace, saved_and_loaded])
+def test_a_result_whose_routing_was_not_read_is_a_whole_dataclass(passed):
+    integers, floats = torch.arange(546, dtype=torch.int32), torch.arange(528.0)
+    result = passed(result_of(integers, floats, torch.ones(1, D), kernels.kimi_k3_mxfp4_expert_mode()))
+    *routing, _, _, layout = dataclasses.astuple(result)
+    assert [tuple(each.shape) for each in routing] == [(1, K), (1, K), (512,), (512,), (K,), (2,)]
+    for whole in (integers, floats):
+        assert torch.equal(torch.cat([each.flatten() for each in routing if each.dtype == whole.dtype]), whole)
+    assert result.expert_ids is result.expert_ids and layout == SEPARATED and not hasattr(result, "ids")
+    with pytest.raises(dataclasses.FrozenInstanceError):
+        result.num_valid_ids = None
+
+
+def test_compiled_code_reads_an_eager_result():
+    packed = torch.ones(546, dtype=torch.int32), torch.ones(528)
+    result = result_of(*packed, torch.ones(1, D), kernels.kimi_k3_mxfp4_expert_mode())
+    total = torch.compile(lambda r: (r.expert_ids + r.routing_weights).sum(), fullgraph=True, backend="eager")
+    assert total(result) == 2 * K
 
 
 def test_the_ops_pass_opcheck(device):
