@@ -29,6 +29,11 @@ def is_library(module: object) -> bool:
     )
 
 
+def _is_fixed(module: object) -> bool:
+    """The shipped operators have nothing that a user rebinds, and watching them would slow each of their launches."""
+    return is_library(module) or str(module).partition(".")[0] == "flydsl"
+
+
 def _names(code: types.CodeType) -> Iterator[str]:
     yield from code.co_names
     for constant in code.co_consts:
@@ -113,7 +118,7 @@ class Dependencies:
             if not value.is_inference():
                 self._require(f"{own}._version == {value._version}", "a tensor")
         elif isinstance(value, types.ModuleType | type):
-            if not is_library(value.__module__ if isinstance(value, type) else value.__name__):
+            if not _is_fixed(value.__module__ if isinstance(value, type) else value.__name__):
                 self._namespaces.append(vars(value))
                 self._pending += getattr(value, "__bases__", ())
         elif not is_compiler_module(type(value).__module__):
@@ -124,7 +129,7 @@ class Dependencies:
 
     def _visit_function(self, function: types.FunctionType) -> None:
         self._pending.append(getattr(function, "__wrapped__", None))
-        if is_library(function.__globals__.get("__name__")):
+        if _is_fixed(function.__globals__.get("__name__")):
             return
         names = dict.fromkeys(["__call__", "__init__", *_names(function.__code__)])
         self._attributes |= names

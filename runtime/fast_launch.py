@@ -27,19 +27,27 @@ _SIMPLE = (int, bool, str, type(None), dtypes.DType)  # values of these types ar
 _MAX_PLANS = 4096
 
 
-def _define(name: str, signature: inspect.Signature, body: str, scope: dict[str, Any]) -> Any:
-    """A function with the kernel's own signature after the grid, so that Python does the binding."""
-    parameters = [inspect.Parameter("_fly_grid", inspect.Parameter.POSITIONAL_ONLY)]
-    for parameter in signature.parameters.values():
-        parameters.append(parameter.replace(annotation=parameter.empty, default=parameter.empty))
-    parameters.append(inspect.Parameter("_fly_unknown", inspect.Parameter.VAR_KEYWORD))
-    exec(f"def launch{inspect.Signature(parameters)}:\n{body}", scope)
-    function = scope["launch"]
-    defaults = [p for p in signature.parameters.values() if p.default is not p.empty]
+def define(name: str, signature: inspect.Signature, body: str, scope: dict[str, Any]) -> Any:
+    """A function with that very signature, so that Python does the binding: `*args` and `**kwargs` are slow."""
+    parameters = signature.parameters.values()
+    bare = inspect.Signature([p.replace(annotation=p.empty, default=p.empty) for p in parameters])
+    exec(f"def _fly_defined{bare}:\n{body}", scope)
+    function, defaults = scope["_fly_defined"], [p for p in parameters if p.default is not p.empty]
     function.__defaults__ = tuple(p.default for p in defaults if p.kind is not p.KEYWORD_ONLY)
     function.__kwdefaults__ = {p.name: p.default for p in defaults if p.kind is p.KEYWORD_ONLY}
     function.__name__ = function.__qualname__ = name
     return function
+
+
+def forwarded(signature: inspect.Signature) -> str:
+    """The text of a call's arguments, which pass each parameter on."""
+    return ", ".join(f"{name}={name}" if p.kind is p.KEYWORD_ONLY else name for name, p in signature.parameters.items())
+
+
+def _as_launch(signature: inspect.Signature) -> inspect.Signature:
+    grid = inspect.Parameter("_fly_grid", inspect.Parameter.POSITIONAL_ONLY)
+    unknown = inspect.Parameter("_fly_unknown", inspect.Parameter.VAR_KEYWORD)
+    return inspect.Signature([grid, *signature.parameters.values(), unknown])
 
 
 def binder(name: str, signature: inspect.Signature, slow: Slow) -> Launch:
@@ -51,7 +59,7 @@ def binder(name: str, signature: inspect.Signature, slow: Slow) -> Launch:
         hint = f": {HINTS[keyword]}" if keyword in HINTS else ""
         raise TypeError(f"{name}() got an unexpected keyword argument {keyword!r}{hint}")
 
-    launch: Launch = _define(name, signature, body, {"_fly_slow": slow, "_fly_refuse": refuse})
+    launch: Launch = define(name, _as_launch(signature), body, {"_fly_slow": slow, "_fly_refuse": refuse})
     return launch
 
 
@@ -99,9 +107,6 @@ class FastPath:
         listed, tensors = ", ".join(pointers), ", ".join(self._tensors)
         bits = " | ".join(f"({pointer} := {name}.data_ptr())" for pointer, name in zip(pointers, self._tensors))
         rest.append(f"not ({bits}) & 15 and _fly_len({{0, {listed}}}) > {len(pointers)} or _fly_unusual({listed})")
-        forwarded = ", ".join(
-            f"{p.name}={p.name}" if p.kind is p.KEYWORD_ONLY else p.name for p in signature.parameters.values()
-        )
         # A replay passes the dispatcher by, so it needs the same dispatch keys too. A launch does not.
         body = f"""
  if {" and ".join(tests)}:
@@ -115,8 +120,8 @@ class FastPath:
   else:
    if _fly_valid():
     return _fly_launch({", ".join(passed + self._tensors * replays)})
- return _fly_behind(_fly_grid, {forwarded}, **_fly_unknown)"""
-        self.launch: Launch = _define(behind.__name__, signature, body, dict(scope))
+ return _fly_behind(_fly_grid, {forwarded(signature)}, **_fly_unknown)"""
+        self.launch: Launch = define(behind.__name__, _as_launch(signature), body, dict(scope))
         key = f"(({', '.join(rest)},), {', '.join(geometry)})"
         self._key = eval(f"lambda _fly_grid, {', '.join(arguments)}: {key}", dict(scope))
 

@@ -20,7 +20,7 @@ from flydsl.runtime.arguments import overlaps, slot_value
 from flydsl.runtime.dependencies import Dependencies
 from flydsl.runtime.devices import Gpu, open_device
 from flydsl.runtime.drivers import interface
-from flydsl.runtime.fast_launch import FastPaths, Launch
+from flydsl.runtime.fast_launch import FastPaths, Launch, define, forwarded
 from flydsl.runtime.tuning import catalogue
 
 P = ParamSpec("P")
@@ -216,6 +216,23 @@ def _overlap_in_part(tensors: Sequence[torch.Tensor]) -> bool:
     return any(a is b or (a.data_ptr() != b.data_ptr() and overlaps(a, b)) for a, b in pairs)
 
 
+_CALL = """
+ if _fly_is_compiling() or _fly_has_mode() or _fly_is_profiled() or _fly_rehearsed() or _fly_rehearsal.recorder:
+  return _fly_function({arguments})
+ _fly_state = {readings}, _fly_catalogue.generation, _fly_is_deterministic(), _fly_has_grad()
+ return _fly_paths.launch(_fly_state, {arguments})"""
+_CALL_SCOPE = settings.READING_SCOPE | {
+    "_fly_is_compiling": torch.compiler.is_compiling,
+    "_fly_has_mode": torch._C._is_torch_function_mode_enabled,
+    "_fly_is_profiled": torch._C._autograd._profiler_enabled,
+    "_fly_rehearsed": rehearsal.current.get,
+    "_fly_rehearsal": rehearsal,
+    "_fly_catalogue": catalogue,
+    "_fly_is_deterministic": torch._C._get_deterministic_algorithms,
+    "_fly_has_grad": torch.is_grad_enabled,
+}
+
+
 def replayed(*, environment: Sequence[str] = ()) -> Callable[[Callable[P, T]], Callable[P, T]]:
     """For host code that checks its arguments, allocates and launches, and whose time matters in eager mode.
 
@@ -224,25 +241,14 @@ def replayed(*, environment: Sequence[str] = ()) -> Callable[[Callable[P, T]], C
     """
     if isinstance(environment, str):
         raise TypeError("environment must be a list of names, not one name")
-    read_environment = settings.reader([*settings.DISPATCH_VARIABLES, *environment])
-    is_compiling, is_deterministic = torch.compiler.is_compiling, torch._C._get_deterministic_algorithms
-    has_function_mode, is_profiled = torch._C._is_torch_function_mode_enabled, torch._C._autograd._profiler_enabled
-    rehearsed, has_grad = rehearsal.current.get, torch.is_grad_enabled
+    readings = settings.readings([*settings.DISPATCH_VARIABLES, *environment])
 
     def decorate(function: Callable[P, T]) -> Callable[P, T]:
-        if any(p.kind in (p.VAR_POSITIONAL, p.VAR_KEYWORD) for p in inspect.signature(function).parameters.values()):
+        signature = inspect.signature(function)
+        if any(p.kind in (p.VAR_POSITIONAL, p.VAR_KEYWORD) for p in signature.parameters.values()):
             raise TypeError(f"{function.__name__} must name each of its parameters, to be replayed")
-        paths = _Replayer(function).paths
-
-        @functools.wraps(function)
-        def call(*args: P.args, **kwargs: P.kwargs) -> T:
-            if is_compiling() or has_function_mode() or is_profiled() or rehearsed() or rehearsal.recorder:
-                return function(*args, **kwargs)
-            result: T = paths.launch(
-                (read_environment(), catalogue.generation, is_deterministic(), has_grad()), *args, **kwargs
-            )
-            return result
-
-        return call
+        body = _CALL.format(arguments=forwarded(signature), readings=readings)
+        scope = _CALL_SCOPE | {"_fly_function": function, "_fly_paths": _Replayer(function).paths}
+        return functools.wraps(function)(define(function.__name__, signature, body, scope))
 
     return decorate

@@ -89,14 +89,16 @@ def overridden(**variables: str) -> Iterator[None]:
             os.environ.update({} if value is None else {name: value})
 
 
-def reader(names: Sequence[str]) -> Callable[[], object]:
-    """What it returns changes whenever one of the variables does. `os.environ.get` takes a microsecond for each."""
-    encoded, get = [*map(os.fsencode, names)], os.environ._data.get  # type: ignore[attr-defined]
-    return lambda: (*map(get, encoded),)
+READING_SCOPE = {"_fly_variable": os.environ._data.get}  # type: ignore[attr-defined]
+
+
+def readings(names: Sequence[str]) -> str:
+    """Code that reads the variables, in `READING_SCOPE`. `os.environ.get` takes a microsecond for each."""
+    return ", ".join(f"_fly_variable({os.fsencode(name)!r})" for name in names)
 
 
 DISPATCH_VARIABLES = "FLYDSL_DISABLE", "FLYDSL_TABLES", "FLYDSL_TARGET"  # which might give a call other variants
-dispatch_state = reader(DISPATCH_VARIABLES)
+dispatch_state: Callable[[], object] = eval(f"lambda: ({readings(DISPATCH_VARIABLES)})", dict(READING_SCOPE))
 
 
 def log_detail(message: str) -> None:

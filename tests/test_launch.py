@@ -1,4 +1,5 @@
 import concurrent.futures
+import ctypes
 
 import numpy as np
 import pytest
@@ -143,6 +144,26 @@ def test_a_graph_replays_with_changed_inputs_even_if_captured_on_the_first_call(
         x.normal_()
         graph.replay()
         assert torch.equal(out, 3 * x + 1)
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(bool(torch.version.hip), reason="needs NVIDIA's driver")
+def test_a_launch_finds_its_own_context_while_another_is_current():
+    """The other context stands in for another GPU's."""
+    x, out, driver = torch.ones(8, device="cuda"), torch.zeros(8, device="cuda"), ctypes.CDLL("libcuda.so.1")
+    other, streams = ctypes.c_void_p(), [torch.cuda.default_stream(), torch.cuda.Stream()]
+    axpy[1](x, out)
+    assert not driver.cuCtxCreate_v2(ctypes.byref(other), 0, 0) and not driver.cuCtxPopCurrent_v2(None)
+    for a, stream in enumerate(streams, 2):
+        torch.cuda.synchronize()
+        with torch.cuda.stream(stream):
+            driver.cuCtxPushCurrent_v2(other)
+            try:
+                axpy[1](x, out, float(a))
+            finally:
+                driver.cuCtxPopCurrent_v2(None)
+            assert out.tolist() == [a + 1] * 8
+    driver.cuCtxDestroy_v2(other)
 
 
 @pytest.mark.gpu

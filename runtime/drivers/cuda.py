@@ -24,8 +24,7 @@ _ERROR_LOG, _ERROR_LOG_SIZE, _LINE_INFO = 5, 6, 13  # CUjit_option
 _PTX = 1  # CUjitInputType
 _PROGRAMMATIC_STREAM_SERIALIZATION = 6  # CUlaunchAttributeID
 _END_OF_EXTRA = 0
-_NOT_CURRENT = 201  # CUDA_ERROR_INVALID_CONTEXT
-_WRONG_CONTEXT = (_NOT_CURRENT, 400)  # and CUDA_ERROR_INVALID_HANDLE
+_WRONG_CONTEXT = (201, 400)  # CUDA_ERROR_INVALID_CONTEXT and CUDA_ERROR_INVALID_HANDLE
 _MAP_BYTES = 128  # of a CUtensorMap
 _KEPT_MAPS = 256  # for each plan
 _BYTES, _NO_INTERLEAVE, _PROMOTE_TO_128_BYTES, _ZERO_FILL = 0, 0, 2, 0  # its data type and modes
@@ -119,7 +118,7 @@ class CudaDriver:
         self, function: Any, program: ThreadProgram, grid: tuple[int, int, int], parameters: ParameterBlock
     ) -> Callable[..., None]:
         index, launch_kernel = self.index, self._cuda.cuLaunchKernelEx
-        current_device, current_stream = interface.torch_hooks()
+        current_stream = interface.torch_hooks()[1]
         overlap = ctypes.pointer(_Attribute(_PROGRAMMATIC_STREAM_SERIALIZATION, 0, (1,)))
         function = c_void_p.from_param(function.value)  # or ctypes converts it on every call
         idle: list[tuple[Any, ...]] = []  # a launch has its structures to itself, as other threads may be launching
@@ -140,8 +139,7 @@ class CudaDriver:
             pack(*values)
             listing = maps and listings(maps.addresses(values))
             config.stream = current_stream(index)
-            status = launch_kernel(reference, function, listing, extra) if current_device() == index else _NOT_CURRENT
-            if status:
+            if status := launch_kernel(reference, function, listing, extra):
                 if status in _WRONG_CONTEXT:  # another GPU is current, or this thread has yet to use one
                     with self._current():
                         status = launch_kernel(reference, function, listing, extra)
