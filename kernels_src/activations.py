@@ -12,7 +12,7 @@ def _check(**settings: float | None) -> None:
     for name, value in settings.items():
         if name == "limit" and value is None:
             continue
-        if isinstance(value, bool) or not isinstance(value, int | float):
+        if isinstance(value, bool) or not isinstance(value, (int, float)):
             raise TypeError(f"{name} must be a number, got {type(value).__name__}")
         if not 0 < value < math.inf:
             raise ValueError(f"{name} must be positive and finite, got {value}")

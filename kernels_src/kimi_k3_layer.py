@@ -46,7 +46,7 @@ class KimiK3MoEConfig:
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
             value, is_size = getattr(self, field.name), field.type == "int"
-            if isinstance(value, bool) or not isinstance(value, int if is_size else int | float):
+            if isinstance(value, bool) or not isinstance(value, int if is_size else (int, float)):
                 raise TypeError(f"{field.name} must be {'an int' if is_size else 'a number'}, got {value!r}")
             if not 0 < value < math.inf:
                 raise ValueError(f"{field.name} must be positive and finite, got {value}")

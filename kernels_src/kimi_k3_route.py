@@ -175,7 +175,7 @@ def kimi_k3_b1_route_sort(
     """
     if refusal := refuse_tensors(routing_rules(logits, correction_bias, "logits")):
         raise NotImplementedError(f"kimi_k3_b1_route_sort: {refusal}")
-    if not isinstance(model_dim, int | torch.SymInt):
+    if not isinstance(model_dim, (int, torch.SymInt)):
         raise TypeError(f"model_dim must be an int, got {type(model_dim).__name__}")
     if model_dim <= 0 or model_dim % 2:
         raise ValueError(f"model_dim must be positive and even, got {model_dim}")

@@ -191,7 +191,7 @@ def kimi3_latent_projection_add3(
     _check("shared_output", shared_output, hidden_states, (tokens, columns))
     if norm_weight is not None:
         _check("norm_weight", norm_weight, hidden_states, (width,))
-        if isinstance(eps, bool) or not isinstance(eps, int | float) or not 0 < eps < math.inf:
+        if isinstance(eps, bool) or not isinstance(eps, (int, float)) or not 0 < eps < math.inf:
             raise ValueError(f"with norm_weight, eps must be a positive number, got {eps!r}")
     elif eps is not None:
         raise ValueError("eps belongs to the norm, but norm_weight was not given")

@@ -134,7 +134,7 @@ def _fused_moe_op(
 
 
 def _check_sorting(sorting: Sequence[torch.Tensor], block_size: int | None, has_map: bool) -> None:
-    if not isinstance(sorting, tuple | list) or len(sorting) not in (4, 5):
+    if not isinstance(sorting, (tuple, list)) or len(sorting) not in (4, 5):
         raise TypeError("sorting must be what moe_sorting returns, or its first four tensors")
     if not isinstance(block_size, int) or not 0 < block_size <= MAX_BLOCK_SIZE:
         raise ValueError(

@@ -2,6 +2,7 @@
 
 import math
 
+import numpy as np
 import pytest
 import torch
 from harness import check, run
@@ -24,7 +25,7 @@ def test_reductions_along_each_axis(device, shape, threads):
             results += [fly.sum(x > 0, axis), fly.any(x > 48, axis), fly.all(x < 49, axis)]
             return fly.stack([result.to(fly.f32) for result in results])
 
-        expected = torch.stack([torch.as_tensor(value).float() for value in expected])
+        expected = torch.stack([torch.from_numpy(np.array(value, np.float32)) for value in expected])
         check(reductions, x, expected=expected, device=device, threads=threads)
 
 
