@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterator
 
 from flydsl.ir import Op
 from flydsl.layouts import Factor, Layout, Shape, cover, extent, split_at_wave
-from flydsl.lowering.probe import Probe, shape_of
-from flydsl.lowering.simplify import buffer_of
+from flydsl.lowering.accesses import buffer_of, shape_of
+from flydsl.lowering.probe import Probe
 
 _SECTOR_BITS = 256  # the unit in which caches move memory
 _MAX_GATHERED_BYTES = 64 << 10

@@ -11,13 +11,11 @@ from typing import Any
 import numpy as np
 
 from flydsl.ir import Program, Value
+from flydsl.lowering.accesses import buffer_of, indices_of, written_buffers
 from flydsl.lowering.banks import cycles
 from flydsl.lowering.coordinates import numeric_coordinates, source_coordinates
 from flydsl.lowering.layout_inference import Layouts
-from flydsl.lowering.probe import indices_of
 from flydsl.lowering.rings import Arrangement, Ring, StagedTile
-from flydsl.lowering.simplify import buffer_of
-from flydsl.lowering.staging import written_buffers
 from flydsl.lowering.thread_program import TensorMap
 
 _BANK_BITS = (6, 5, 4)  # of a byte's address; the lower ones must stay, or 16-byte vectors would come apart

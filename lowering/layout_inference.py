@@ -17,8 +17,9 @@ from flydsl.errors import CompileError
 from flydsl.ir import Op, Program, Value
 from flydsl.layouts import Factor, Layout, Shape, divide, fit
 from flydsl.lowering.access_layouts import best_vector, plain_layout, preferred_layout, tolerates
+from flydsl.lowering.accesses import shape_of
 from flydsl.lowering.dot_layouts import Plan
-from flydsl.lowering.probe import Probe, shape_of
+from flydsl.lowering.probe import Probe
 from flydsl.lowering.target import Target
 from flydsl.verifier import ACCESSES, ELEMENTWISE, REARRANGEMENTS
 

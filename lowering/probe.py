@@ -7,34 +7,14 @@ from collections.abc import Hashable, Sequence
 
 from flydsl.ir import Op, Value
 from flydsl.lowering import integers
+from flydsl.lowering.accesses import buffer_of, indices_of, shape_of, view_of, view_parts
 from flydsl.lowering.affine import Affine, Atom
 from flydsl.lowering.coordinates import source_coordinates
-from flydsl.lowering.simplify import buffer_of
 from flydsl.verifier import ELEMENTWISE, REARRANGEMENTS
 
 VECTOR_BITS = 128
 _ATOMIC_BITS = 32  # 16-bit floats go in pairs
 _MAX_DEPTH = 40
-
-
-def view_parts(view: Op) -> tuple[Value, Value, list[Value], list[Value]]:
-    """Its offset, limit, sizes and strides."""
-    offset, limit, *rest = view.operands
-    return offset, limit, rest[: len(rest) // 2], rest[len(rest) // 2 :]
-
-
-def view_of(access: Op) -> Op:
-    view = access.operands[0].op
-    assert view is not None
-    return view
-
-
-def indices_of(access: Op) -> list[Value]:
-    return access.operands[2 : 2 + len(view_parts(view_of(access))[2])]
-
-
-def shape_of(op: Op) -> tuple[int, ...]:
-    return op.attrs.get("shape") or (op.result.shape if op.results else ())
 
 
 class Probe:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 
 from flydsl.ir import Block, Buffer, Op, Program, Value
+from flydsl.lowering.accesses import buffer_of
 from flydsl.verifier import ACCESSES, EFFECTS, ELEMENTWISE
 
 _SPECULATED_OPS = 24  # an `if` with no more scalar arithmetic than this becomes a select
@@ -13,14 +14,6 @@ _SPECULATED_OPS = 24  # an `if` with no more scalar arithmetic than this becomes
 def simplify(program: Program) -> None:
     _straighten(program.body, {})
     remove_dead(program.body)
-
-
-def buffer_of(op: Op) -> Buffer:
-    """The memory that a view or an access refers to."""
-    view = op if op.name == "view" else op.operands[0].op
-    assert view is not None
-    buffer: Buffer = view.attrs["buffer"]
-    return buffer
 
 
 def count_uses(block: Block) -> Counter[Value]:

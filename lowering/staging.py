@@ -20,9 +20,10 @@ from collections.abc import Iterable, Sequence
 from flydsl import dtypes
 from flydsl.dtypes import DType
 from flydsl.ir import Block, Op, Program, Value
+from flydsl.lowering.accesses import buffer_of, is_global, written_buffers
 from flydsl.lowering.probe import Probe
 from flydsl.lowering.rings import Ring, StagedTile
-from flydsl.lowering.simplify import buffer_of, count_uses, remove_dead
+from flydsl.lowering.simplify import count_uses, remove_dead
 from flydsl.lowering.target import Target
 from flydsl.verifier import ACCESSES, EFFECTS, ELEMENTWISE, REARRANGEMENTS
 
@@ -30,16 +31,8 @@ _PURE = ELEMENTWISE | REARRANGEMENTS | {"constant", "iota", "block_id", "num_blo
 _SPARE_BYTES = 2048  # of each block's shared memory: for the hardware's own use, barriers and alignment
 
 
-def written_buffers(block: Block) -> set[int]:
-    return {buffer_of(op).aliases for op in block.walk() if op.name in ("store", "atomic") and _is_global(op)}
-
-
-def _is_global(op: Op) -> bool:
-    return buffer_of(op).space == "global"
-
-
 def _is_pure(op: Op) -> bool:
-    return op.name in _PURE and (op.name != "view" or _is_global(op))
+    return op.name in _PURE and (op.name != "view" or is_global(op))
 
 
 def _blocks(program: Program) -> list[Block]:
@@ -48,7 +41,7 @@ def _blocks(program: Program) -> list[Block]:
 
 def find_rings(program: Program, target: Target, most_slots: int) -> list[Ring]:
     """Decides which loads are staged, and in how many slots."""
-    declared = {buffer_of(op) for op in program.body.walk() if op.name == "view" and not _is_global(op)}
+    declared = {buffer_of(op) for op in program.body.walk() if op.name == "view" and not is_global(op)}
     room = target.shared_bytes // (program.options.blocks_per_sm or 1) - _SPARE_BYTES
     room -= sum(buffer.max_bytes or 0 for buffer in declared)
     rings: list[Ring] = []
@@ -98,7 +91,7 @@ def _replayable(body: Block) -> list[Op]:
     if any(op.attrs.get("order") in ("acquire", "acq_rel") for op in body.walk()):  # it waits for what it loads
         return []
     for op in body.ops:
-        is_steady = op.name == "load" and _is_global(op) and buffer_of(op).aliases not in written
+        is_steady = op.name == "load" and is_global(op) and buffer_of(op).aliases not in written
         available = all(value in known or value.block is not body for value in op.operands)
         if available and (_is_pure(op) or is_steady or op.name in ("assume", "accessible", "reduce")):
             known.update(op.results)
@@ -155,7 +148,7 @@ def schedule(program: Program, rings: Sequence[Ring]) -> None:
     for ring in rings:
         earlier = itertools.takewhile(functools.partial(operator.is_not, ring.loop), program.body.walk())
         has_waited = any(
-            op.name in ACCESSES | {"copy"} and _is_global(op) and not op.attrs.get("early") for op in earlier
+            op.name in ACCESSES | {"copy"} and is_global(op) and not op.attrs.get("early") for op in earlier
         )
         outer = next(block for block in _blocks(program) if ring.loop in block.ops)
         _schedule(ring, outer, program.options.dependent_launch and not has_waited)

@@ -11,6 +11,7 @@ from flydsl import dtypes
 from flydsl.errors import CompileError
 from flydsl.ir import Block, Op, Value
 from flydsl.layouts import Layout
+from flydsl.lowering.accesses import indices_of, shape_of, view_parts
 from flydsl.lowering.affine import Affine
 from flydsl.lowering.coordinates import source_coordinates
 from flydsl.lowering.dot_layouts import DotPlan
@@ -20,7 +21,6 @@ from flydsl.lowering.emit.context import Context, Elements, Fragment, array, eac
 from flydsl.lowering.emit.rings import RingEmitter
 from flydsl.lowering.emit.scalars import Element, symbol
 from flydsl.lowering.layout_inference import SCALAR, Layouts
-from flydsl.lowering.probe import indices_of, shape_of, view_parts
 from flydsl.verifier import ACCESSES, ELEMENTWISE, REARRANGEMENTS, STAGING
 
 

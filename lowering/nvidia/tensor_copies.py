@@ -15,14 +15,13 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from flydsl.ir import Op, Value
+from flydsl.lowering.accesses import buffer_of, indices_of, view_of, view_parts
 from flydsl.lowering.affine import Affine
 from flydsl.lowering.coordinates import source_coordinates
 from flydsl.lowering.emit import memory
 from flydsl.lowering.emit.builder import Reg
 from flydsl.lowering.emit.context import array
-from flydsl.lowering.probe import indices_of, view_of, view_parts
 from flydsl.lowering.rings import Arrangement, Mode, StagedTile
-from flydsl.lowering.simplify import buffer_of
 from flydsl.lowering.thread_program import Quantity, TensorMap
 
 if TYPE_CHECKING:

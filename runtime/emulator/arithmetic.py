@@ -69,9 +69,9 @@ def _compare_integers(op: Instruction, a: Lanes, b: Lanes) -> Any:
 def _to_integer(op: Instruction, x: Lanes) -> Any:
     kind = np.dtype(f"{'i' if op.attrs['signed'] else 'u'}{np.dtype(op.types[0]).itemsize}")
     limits, whole = np.iinfo(kind), np.trunc(np.nan_to_num(x.astype(np.float64)))
-    inside = np.where((whole > limits.min) & (whole < float(limits.max + 1)), whole, 0).astype(kind)
+    fits = (whole > limits.min) & (whole < float(limits.max + 1))
     saturated = np.where(whole <= limits.min, kind.type(limits.min), kind.type(limits.max))
-    return np.where((whole > limits.min) & (whole < float(limits.max + 1)), inside, saturated).view(op.types[0])
+    return np.where(fits, np.where(fits, whole, 0).astype(kind), saturated).view(op.types[0])
 
 
 def _permute_bytes(op: Instruction, a: Lanes, b: Lanes) -> Any:
