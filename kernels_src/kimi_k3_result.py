@@ -19,10 +19,10 @@ from flydsl.kernels.kimi_k3_route import BLOCK_M, TOPK
 _END = TOPK + TOPK * BLOCK_M  # of the routes by slot and the sorted entries after them
 PACKED_ROUTING = f"integers: i32[{_END + TOPK + 2}], floats: f32[{_END}]"
 
-# In the order of route-sort's results.
+# In the order of route-sort's results, and with their strides, so that the same compiled kernels take them.
 ROUTING: dict[str, Callable[[torch.Tensor, torch.Tensor], torch.Tensor]] = {
-    "routing_weights": lambda integers, floats: floats[None, :TOPK],
-    "expert_ids": lambda integers, floats: integers[None, :TOPK],
+    "routing_weights": lambda integers, floats: floats[:TOPK].view(1, TOPK),
+    "expert_ids": lambda integers, floats: integers[:TOPK].view(1, TOPK),
     "stage1_sorted_token_ids": lambda integers, floats: integers[TOPK:_END],
     "stage1_sorted_weights": lambda integers, floats: floats[TOPK:],
     "sorted_expert_ids": lambda integers, floats: integers[_END:-2],
@@ -41,6 +41,9 @@ class KimiK3MXFP4ExpertResult:
     expert_output: torch.Tensor
     activation_dtype: torch.dtype
     w13_layout: KimiK3MXFP4W13Layout
+
+    def __dir__(self) -> set[str]:
+        return {*super().__dir__(), *ROUTING}
 
     if not TYPE_CHECKING:  # or a type checker would accept any name
 

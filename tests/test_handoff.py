@@ -240,6 +240,7 @@ def test_a_result_whose_routing_was_not_read_is_a_whole_dataclass(passed):
     result = passed(result_of(integers, floats, torch.ones(1, D), kernels.kimi_k3_mxfp4_expert_mode()))
     *routing, _, _, layout = dataclasses.astuple(result)
     assert [tuple(each.shape) for each in routing] == [(1, K), (1, K), (512,), (512,), (K,), (2,)]
+    assert all(each.stride() == torch.empty(each.shape).stride() for each in routing) and "expert_ids" in dir(result)
     for whole in (integers, floats):
         assert torch.equal(torch.cat([each.flatten() for each in routing if each.dtype == whole.dtype]), whole)
     assert result.expert_ids is result.expert_ids and layout == SEPARATED and not hasattr(result, "ids")
