@@ -164,7 +164,7 @@ def kimi_k3_route_sort_dispatch(
     return KimiK3RouteSortDispatch.FLYDSL_GFX950_B1 if supported else KimiK3RouteSortDispatch.UNSUPPORTED
 
 
-@fly.replayed()
+@fly.replayed
 def kimi_k3_b1_route_sort(
     logits: torch.Tensor, correction_bias: torch.Tensor, *, model_dim: int
 ) -> tuple[torch.Tensor, ...]:

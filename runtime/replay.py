@@ -10,13 +10,13 @@ import functools
 import inspect
 import itertools
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeVar, overload
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from flydsl.runtime import ops, rehearsal, settings, torch_hooks
-from flydsl.runtime.arguments import overlaps, slot_value
+from flydsl.runtime.arguments import identity, overlaps, slot_value
 from flydsl.runtime.dependencies import Dependencies
 from flydsl.runtime.devices import Gpu, open_device
 from flydsl.runtime.drivers import interface
@@ -136,10 +136,16 @@ class _Script:
 
 
 class _Replayer:
-    def __init__(self, function: Callable[..., Any]) -> None:
-        self._function, self._signature = function, inspect.signature(function)
+    def __init__(self, function: Callable[..., Any], signature: inspect.Signature) -> None:
+        self._function, self._signature = function, signature
         self._sightings: dict[Hashable, int] = {}  # how often a call like it has come this way
+        self._reasons: set[str] = set()
         self.paths = FastPaths(function.__name__, self._signature, self._call_slowly, replays=True)
+
+    def _decline(self, reason: str) -> None:
+        if reason not in self._reasons:
+            self._reasons.add(reason)
+            settings.log(f"{self._function.__name__} is not replayed: {reason}")
 
     def _call_slowly(self, state: Hashable, arguments: dict[str, Any]) -> Any:
         bound = inspect.BoundArguments(self._signature, arguments)
@@ -151,6 +157,9 @@ class _Replayer:
         try:
             count = self._sightings.get(key := path.key(state, arguments), 0)
         except TypeError:  # an argument cannot be hashed
+            return call()
+        if others := [name for name, value in arguments.items() if _may_change_unseen(value)]:
+            self._decline(f"its argument {others[0]} is an object that may change")
             return call()
         if len(self._sightings) >= _MAX_SIGHTINGS:
             self._sightings.clear()
@@ -173,7 +182,7 @@ class _Replayer:
             path.remember(state, arguments, lambda: current_device() == index and unchanged(), script.finish(result))
         except _Unrepeatable as reason:
             self._sightings[key] = _MAX_TAPES + 1
-            settings.log(f"{self._function.__name__} is not replayed: {reason}")
+            self._decline(str(reason))
         launches.clear()  # generated functions refer to it, and only the collector frees those
         return result
 
@@ -201,6 +210,18 @@ def _is_plain(tensors: Sequence[torch.Tensor]) -> bool:
         and not (each.is_nested or each.is_meta or (each.requires_grad and torch.is_grad_enabled()))
         for each in tensors
     )
+
+
+def _may_change_unseen(argument: Any) -> bool:
+    """Whether it holds an object, such as a module, that stays equal to itself whatever happens to its attributes."""
+
+    def has_object(part: Any) -> bool:
+        if type(part) is tuple:
+            return any(map(has_object, part))
+        hashing: Any = type(part).__hash__
+        return hashing is object.__hash__ and not isinstance(part, type | torch.dtype | None)
+
+    return not isinstance(argument, torch.Tensor) and has_object(identity(argument))
 
 
 def _current_gpu(device: torch.device) -> int | None:
@@ -233,7 +254,11 @@ _CALL_SCOPE = settings.READING_SCOPE | {
 }
 
 
-def replayed(*, environment: Sequence[str] = ()) -> Callable[[Callable[P, T]], Callable[P, T]]:
+@overload
+def replayed(function: Callable[P, T], /) -> Callable[P, T]: ...
+@overload
+def replayed(*, environment: Sequence[str] = ()) -> Callable[[Callable[P, T]], Callable[P, T]]: ...
+def replayed(function: Callable[..., Any] | None = None, /, *, environment: Sequence[str] = ()) -> Any:
     """For host code that checks its arguments, allocates and launches, and whose time matters in eager mode.
 
     What it does must depend only on its tensors' types, shapes, strides and devices, on its other arguments, and on
@@ -244,11 +269,13 @@ def replayed(*, environment: Sequence[str] = ()) -> Callable[[Callable[P, T]], C
     readings = settings.readings([*settings.DISPATCH_VARIABLES, *environment])
 
     def decorate(function: Callable[P, T]) -> Callable[P, T]:
-        signature = inspect.signature(function)
+        if not inspect.isroutine(function):
+            raise TypeError(f"fly.replayed takes a function, got {type(function).__name__}")
+        signature = inspect.signature(function, follow_wrapped=False)
         if any(p.kind in (p.VAR_POSITIONAL, p.VAR_KEYWORD) for p in signature.parameters.values()):
             raise TypeError(f"{function.__name__} must name each of its parameters, to be replayed")
         body = _CALL.format(arguments=forwarded(signature), readings=readings)
-        scope = _CALL_SCOPE | {"_fly_function": function, "_fly_paths": _Replayer(function).paths}
+        scope = _CALL_SCOPE | {"_fly_function": function, "_fly_paths": _Replayer(function, signature).paths}
         return functools.wraps(function)(define(function.__name__, signature, body, scope))
 
-    return decorate
+    return decorate if function is None else decorate(function)

@@ -1,5 +1,6 @@
 """`fly.replayed`. The mock driver runs nothing, so these compare what it is given."""
 
+import functools
 import logging
 import struct
 import types
@@ -127,6 +128,32 @@ def test_a_call_that_does_more_is_never_replayed(seen, caplog, also, reason):
     for _ in range(4):
         run(torch.zeros(8), torch.zeros(8))
     assert len(runs) == 4 and sum(reason in message for message in caplog.messages) == 1
+
+
+def test_an_argument_that_may_change_unseen_is_not_replayed_or_kept(seen, caplog):
+    caplog.set_level(logging.INFO, "flydsl")
+    fill = fly.kernel(lambda x, out, value: fly.store(out, 0, value))
+
+    @fly.replayed
+    def run(x, layers, dtype=torch.float32):
+        fill[1](x, torch.empty_like(x), layers[0].value)
+
+    layer = torch.nn.Module()
+    for layer.value in (1.0, 1.0, 1.0, 7.0):
+        run(torch.zeros(8), [layer])
+        assert last_launch(seen)[2] == layer.value
+    assert [message for message in caplog.messages if "not replayed" in message] == [
+        "run is not replayed: its argument layers is an object that may change"
+    ]
+    reference, layer = weakref.ref(layer), None
+    assert reference() is None
+
+
+def test_what_cannot_be_marked():
+    with pytest.raises(TypeError, match="takes a function, got Module"):
+        fly.replayed(torch.nn.Module())
+    with pytest.raises(TypeError, match="last_launch must name each of its parameters"):
+        fly.replayed(functools.wraps(last_launch)(lambda *args: None))
 
 
 @pytest.mark.gpu
