@@ -218,6 +218,19 @@ def test_a_bad_request_is_named_and_writes_nothing(mine, capsys, arguments, mess
     assert message in capsys.readouterr().err and not Path("b.zip").exists()
 
 
+def test_a_file_is_never_taken_for_another_of_its_name(mine, tmp_path, capsys):
+    (tmp_path / "other").mkdir()
+    for name in ("mine.py", "time.py"):
+        (tmp_path / "other" / name).write_text("def warm_up(device, tokens): pass")
+        assert build(f"other/{name}:warm_up") == 1 and "has a module of that name" in capsys.readouterr().err
+    assert build("nowhere/mine.py:warm_up") == 1 and "there is no file nowhere/mine.py" in capsys.readouterr().err
+
+
+def test_targets_add_up(mine, capsys):
+    assert build("mine.py:warm_up", "--target", "sm_80", tokens="1") == 0
+    assert "2 kernels for sm_80, 2 kernels for sm_90" in capsys.readouterr().out
+
+
 def test_tensor_maps_and_messages_come_back_as_they_were(tmp_path):
     @fly.kernel
     def product(a, b, out):

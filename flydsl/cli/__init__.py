@@ -11,6 +11,7 @@ import importlib
 import sys
 from collections.abc import Sequence
 
+import flydsl
 from flydsl.cli.options import load
 from flydsl.errors import CompileError, ToolchainError
 
@@ -28,6 +29,7 @@ _SUBCOMMANDS = (
 
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser("flydsl", description="Builds, tunes and inspects GPU kernels.")
+    parser.add_argument("--version", action="version", version=f"flydsl {flydsl.__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for name in _SUBCOMMANDS:
         importlib.import_module(f"{__name__}.{name}").register(commands)

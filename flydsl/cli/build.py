@@ -42,7 +42,7 @@ def register(commands: Commands) -> None:
         help="a model, 'OPERATOR NAME=VALUE ...', FILE.py:FUNCTION or 'FILE.py ARGUMENT ...'",
     )
     parser.add_argument("-o", "--output", type=Path, metavar="FILE")
-    parser.add_argument("--target", metavar="NAME,NAME", help="by default, that of the GPU at hand")
+    parser.add_argument("--target", action="append", metavar="NAME,NAME", help="by default, that of the GPU at hand")
     parser.add_argument("--tokens", metavar="N,N-N", help=f"token counts and ranges; by default {_USUAL_TOKENS}")
     parser.add_argument(
         "--rebuild",
@@ -68,7 +68,7 @@ def _request(options: argparse.Namespace) -> Request:
     before = Request([], [], _USUAL_TOKENS, [], [])
     if options.rebuild:
         before = _recorded(options.rebuild, archive.read(options.rebuild).request)
-    targets = options.target.split(",") if options.target else before.targets
+    targets = ",".join(options.target).split(",") if options.target else before.targets
     if not targets and not torch.cuda.is_available():
         raise ValueError("there is no GPU here, so --target must say which to build for")
     if not (subjects := options.subjects or before.subjects):

@@ -79,9 +79,13 @@ def load(modules: Sequence[str]) -> None:
 
 def import_named(module: str) -> ModuleType:
     """By its name or its file's."""
-    is_file = module.endswith(".py")
+    if (is_file := module.endswith(".py")) and not os.path.isfile(module):
+        raise ValueError(f"there is no file {module}")
     sys.path.insert(0, os.path.dirname(os.path.abspath(module)) if is_file else os.getcwd())
     try:
-        return importlib.import_module(Path(module).stem if is_file else module)
+        found = importlib.import_module(Path(module).stem if is_file else module)
     except ImportError as error:
         raise ValueError(f"cannot import {module}: {error}") from None
+    if is_file and os.path.realpath(other := getattr(found, "__file__", None) or "Python") != os.path.realpath(module):
+        raise ValueError(f"cannot import {module}, as {other} has a module of that name: rename it")
+    return found
