@@ -73,15 +73,16 @@ Flat = tuple[str, float, float, float | None]  # as an op can take it: a name, t
 
 
 def flatten(activation: Activation | str) -> Flat:
+    """A subclass is refused, as its own formula would be lost."""
     if isinstance(activation, str):
         if activation not in ("silu", "situ"):
             raise ValueError(f"activation must be 'silu', 'situ', or a SiLU, SwiGLU or SiTU value, got {activation!r}")
         activation = SiLU() if activation == "silu" else SiTU()
-    if isinstance(activation, SiLU):
+    if type(activation) is SiLU:
         return "silu", 0.0, 0.0, activation.limit
-    if isinstance(activation, SwiGLU):
+    if type(activation) is SwiGLU:
         return "swiglu", activation.alpha, 0.0, activation.limit
-    if isinstance(activation, SiTU):
+    if type(activation) is SiTU:
         return "situ", activation.beta, activation.linear_beta, activation.limit
     raise TypeError(f"activation must be a name, or a SiLU, SwiGLU or SiTU value, got {type(activation).__name__}")
 

@@ -345,6 +345,7 @@ def test_a_layout_is_never_guessed():
         ({"topk_ids": torch.zeros(4, 3).int()}, "topk_ids must have shape"),
         ({"activation": "gelu"}, "activation must be 'silu'"),
         ({"activation": torch.relu}, "activation must be a name"),
+        ({"activation": type("ReLU", (kernels.SiLU,), {})()}, "SiTU value, got ReLU"),
         ({"out": torch.zeros(4, 256)}, "out must be torch.bfloat16"),
         ({"expert_map": torch.zeros(5)}, "expert_map must be torch.int32"),
         ({"reduction": "fast"}, "reduction must be"),
