@@ -9,6 +9,7 @@ import torch
 
 import flydsl as fly
 from flydsl.cli import main
+from flydsl.lowering.nvidia import assembler
 
 
 @fly.kernel
@@ -63,6 +64,13 @@ def test_the_command_shows_each_stage(capsys):
         assert expected in capsys.readouterr().out
     assert main(["inspect", "kimi_k3_route_sort", "--kernel", "sort"]) == 1
     assert "there are route_sort" in capsys.readouterr().err
+
+
+def test_a_ptxas_that_lacks_the_target_is_named_with_the_remedy(monkeypatch):
+    monkeypatch.setattr(assembler, "processor", lambda target: "sm_10")
+    kernel = fly.compile(fly.kernel(lambda x: fly.store(x, 0, 1.0)), torch.zeros(1), target="sm_70")
+    with pytest.raises(fly.ToolchainError, match="ptxas does not support sm_70: pip install"):
+        _ = kernel.report
 
 
 def cells(picture):

@@ -20,12 +20,21 @@ def find_ptxas() -> str:
     raise ToolchainError("making a cubin with no GPU needs ptxas: pip install nvidia-cuda-nvcc-cu12")
 
 
+def _run(assembly: str, target: Target, option: str) -> tuple[bytes, str]:
+    try:
+        return run_on_file([find_ptxas(), f"--gpu-name={processor(target)}", option], assembly.encode())
+    except ToolchainError as error:
+        if "option 'gpu-name'" not in str(error):
+            raise
+    raise ToolchainError(f"{find_ptxas()} does not support {target.name}: pip install nvidia-cuda-nvcc-cu12")
+
+
 def assemble(llvm_ir: str, assembly: str, target: Target) -> bytes:
-    return run_on_file([find_ptxas(), f"--gpu-name={processor(target)}", "-lineinfo"], assembly.encode())[0]
+    return _run(assembly, target, "-lineinfo")[0]
 
 
 def resources(assembly: str, target: Target) -> Resources:
-    _, said = run_on_file([find_ptxas(), f"--gpu-name={processor(target)}", "--verbose"], assembly.encode())
+    _, said = _run(assembly, target, "--verbose")
     registers, spilled = (int(re.findall(each, said)[0]) for each in (r"Used (\d+) reg", r"(\d+) bytes spill stores"))
     return Resources(
         registers, spilled, tuple(re.findall(r"Potential Performance Loss: (.*?)(?: in the func.*)?$", said, re.M))
