@@ -83,7 +83,7 @@ def fit(factors: Iterable[Factor], size: int) -> Factors:
             sizes = (n for n in range(needed, factor.size + 1) if even % n == 0 or (n % even == factor.size % n == 0))
             factor = Factor(next(sizes) if factor.stride else needed, factor.stride)
         kept.append(factor)
-    return canonical((*kept, Factor(-(-size // extent(kept)))))
+    return cover(kept, size)
 
 
 def split_at_wave(factors: Factors, wave: int) -> Factors:

@@ -117,11 +117,12 @@ def _stageable(body: Block, probe: Probe) -> list[Op]:
             size % 2 == 0 and probe.distance(load, axis, 1) == 1 for axis, size in enumerate(load.result.shape)
         )
 
-    loads = [op for op in _replayable(body) if op.name == "load" and op.result.shape and has_whole_bytes(op)]
+    steady = [op for op in _replayable(body) if op.name == "load"]
+    loads = [load for load in steady if load.result.shape and has_whole_bytes(load)]
     read = _read(body, loads)
     tiles = [load for load in loads if load in read]  # the others only give addresses
     # Memory answers in order, so a scalar that was loaded directly would wait behind every copy that is under way.
-    scalars = [op for op in _replayable(body) if op.name == "load" and not op.result.shape and op in read]
+    scalars = [load for load in steady if not load.result.shape and load in read]
     return [*tiles, *(_as_tile(load, body) for load in scalars if tiles and load.result.dtype.bits >= 8)]
 
 

@@ -17,7 +17,7 @@ import numpy as np
 
 from flydsl import dtypes
 from flydsl.ir import Op, Value
-from flydsl.layouts import Factor, Layout, Shape, canonical, divide, extent
+from flydsl.layouts import Layout, Shape, cover, divide, extent
 from flydsl.lowering.affine import Affine
 from flydsl.lowering.dot_layouts import FP4_WORD, DotPlan, plan_dot, scale_groups
 from flydsl.lowering.emit.builder import Reg
@@ -52,8 +52,7 @@ def plan(op: Op, target: Target, threads: int) -> VectorPlan | None:
     product = plan_dot(Op("dot", operands, {**op.attrs, "compute": b.dtype}, op.location, op.results), target, threads)
     (scale,), (_, groups) = product.scales.values(), divide(product.operands[0].axes[-1], _GROUP) or ((), ())
     split = [factor for factor in groups if factor.stride]
-    rest = Factor(-(-extent(groups) // extent([*split, *product.fold])))
-    layout = Layout((*scale.layout.axes[:-1], canonical([*split, *product.fold, rest])))  # where the sums land
+    layout = Layout((*scale.layout.axes[:-1], cover([*split, *product.fold], extent(groups))))  # where the sums land
     return VectorPlan(dataclasses.replace(product, scales={0: dataclasses.replace(scale, layout=layout)}))
 
 
