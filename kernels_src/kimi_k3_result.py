@@ -1,7 +1,8 @@
 """What Kimi-K3's handoff gives back.
 
 Allocating the routing's six tensors takes an eager call longer than a launch does, and most callers read none of them.
-So they lie in one tensor of integers and one of floats, and each becomes a view when it is first read.
+So they lie in one tensor of integers and one of floats, and each becomes a view when it is first read. With a single
+tensor, `torch.save` would refuse the views for their different types.
 """
 
 from __future__ import annotations

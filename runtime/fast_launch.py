@@ -8,7 +8,8 @@ from __future__ import annotations
 
 import enum
 import inspect
-from collections.abc import Callable, Hashable, Mapping
+import itertools
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -25,6 +26,7 @@ _Plan = tuple[Callable[..., bool], Callable[[], bool], Launch]  # whether it fit
 
 _SIMPLE = (int, bool, str, type(None), dtypes.DType)  # values of these types are their own identity
 _MAX_PLANS = 4096
+_MAX_PAIRED = 4  # addresses, up to which comparing every pair is quicker than making a set
 
 
 def define(name: str, signature: inspect.Signature, body: str, scope: dict[str, Any]) -> Any:
@@ -68,6 +70,14 @@ def _unusual(*addresses: int) -> tuple[int, ...]:
     return *[address and address & 15 | 16 for address in addresses], *map(addresses.index, addresses)
 
 
+def _are_usual(pointers: Sequence[str], tensors: Sequence[str]) -> str:
+    """The text of a test that reads the tensors' addresses, and finds them aligned, distinct and not null."""
+    bits = " | ".join(f"({pointer} := {name}.data_ptr())" for pointer, name in zip(pointers, tensors))
+    if len(pointers) > _MAX_PAIRED:
+        return f"not ({bits}) & 15 and _fly_len({{0, {', '.join(pointers)}}}) > {len(pointers)}"
+    return " and ".join([f"not ({bits}) & 15", *pointers, *map(" != ".join, itertools.combinations(pointers, 2))])
+
+
 class FastPath:
     """A plan's key has two parts: the tensors' geometry, which is slow to read from Python, and the rest.
 
@@ -105,13 +115,13 @@ class FastPath:
                     name if type(value) in _SIMPLE or isinstance(value, enum.Enum) else f"_fly_identity({name})"
                 )
         listed, tensors = ", ".join(pointers), ", ".join(self._tensors)
-        bits = " | ".join(f"({pointer} := {name}.data_ptr())" for pointer, name in zip(pointers, self._tensors))
-        rest.append(f"not ({bits}) & 15 and _fly_len({{0, {listed}}}) > {len(pointers)} or _fly_unusual({listed})")
+        usual, unusual = ", ".join(rest), ", ".join([*rest, f"_fly_unusual({listed})"])  # one item makes no tuple
+        rest_of_key = f"(({usual}) if {_are_usual(pointers, self._tensors)} else ({unusual}))"
         # A replay passes the dispatcher by, so it needs the same dispatch keys too. A launch does not.
         body = f"""
  if {" and ".join(tests)}:
   try:
-   _fly_fits, _fly_valid, _fly_launch = _fly_latest[_fly_rest := ({", ".join(rest)},)]
+   _fly_fits, _fly_valid, _fly_launch = _fly_latest[_fly_rest := {rest_of_key}]
    if not _fly_fits({tensors}):
     _fly_fits, _fly_valid, _fly_launch = _fly_latest[_fly_rest] = _fly_plans[_fly_rest, {", ".join(geometry)}]
     {f"if not _fly_fits({tensors}): raise LookupError" * replays}
@@ -122,7 +132,7 @@ class FastPath:
     return _fly_launch({", ".join(passed + self._tensors * replays)})
  return _fly_behind(_fly_grid, {forwarded(signature)}, **_fly_unknown)"""
         self.launch: Launch = define(behind.__name__, _as_launch(signature), body, dict(scope))
-        key = f"(({', '.join(rest)},), {', '.join(geometry)})"
+        key = f"({rest_of_key}, {', '.join(geometry)})"
         self._key = eval(f"lambda _fly_grid, {', '.join(arguments)}: {key}", dict(scope))
 
     def key(self, grid: Any, arguments: Mapping[str, Any]) -> Any:
