@@ -11,7 +11,7 @@ demo: $(VENV)/.installed
 test: $(VENV)/.installed
 	$(BIN)/python -m pytest -q --numprocesses auto --maxprocesses 8 --dist worksteal
 
-bench: $(VENV)/.installed
+bench: $(VENV)/.benchmarks
 	$(BIN)/python benchmarks/run.py
 
 # mypy and import-linter do not follow the mapping of folders to packages, so they get a tree of links that does.
@@ -28,4 +28,10 @@ lint: $(VENV)/.installed
 $(VENV)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet --editable ".[dev]"
+	touch $@
+
+# This keeps the torch that an environment of your own has, such as ROCm's.
+$(VENV)/.benchmarks: pyproject.toml
+	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet --editable ".[bench]"
 	touch $@

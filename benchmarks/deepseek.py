@@ -1,6 +1,5 @@
 """DeepSeek-V4's insert and attention with 16 heads in fp16, beside their baselines."""
 
-import functools
 import importlib
 
 import torch
@@ -33,37 +32,36 @@ def attention_inputs(tokens: int, extra: tuple[int, int, int] | None) -> list[tu
 
 
 def in_triton(function, inputs, overlap):
-    return lambda setting: lambda i: function(*inputs[i % len(inputs)], setting, overlap)
+    return lambda setting: lambda i: function(*inputs[i], setting, overlap)
 
 
 def compare(name: str, ours, theirs, inputs, check) -> None:
-    """`theirs` picks a function and its settings from the baselines. `check` takes a function that runs the call."""
+    """`theirs` picks a function and its settings from the baselines. `check` takes a function that replays once."""
     tokens = len(inputs[0][0])
     row = f"{name}, {tokens} token{'s' * (tokens > 1)}"
 
     def timed(column: str, call) -> None:
-        record("DeepSeek-V4", row, column, check(call, functools.partial(microseconds, call, CALLS, cold=True)))
+        time = microseconds(call, CALLS, cold=True)[0]
+        check(lambda: microseconds(call, CALLS, replays=1)[1])
+        record("DeepSeek-V4", row, column, time)
 
-    timed("flydsl", own := lambda i: ours(*inputs[i % len(inputs)]))
+    timed("flydsl", lambda i: ours(*inputs[i]))
     for column, overlap in (("Triton", False), ("Triton with dependent launch", True)):
         with optional(column):
             function, settings = theirs(importlib.import_module("triton_deepseek"))
             make = in_triton(function, inputs, overlap)
             timed(column, make(fastest(settings, make, CALLS, cold=True)))
-    record("DeepSeek-V4", row, "flydsl, from L2", microseconds(own, CALLS)[0])
 
 
 def insert(tokens: int) -> None:
-    inputs = dsv4_tuning.insert_examples(GPU, tokens, heads=HEADS, dtype="float16")
-    q, kv, cache, *rest = inputs[0]
+    inputs = [dsv4_tuning.insert_examples(GPU, tokens, heads=HEADS, dtype="float16")[0] for _ in range(CALLS)]
+    q, kv, cache, *rest = inputs[-1]
 
-    def check(call, measure) -> float:
-        time = measure()[0]
+    def check(replay) -> None:
         q.normal_()  # replays have normalised it many times over
         expected = q.clone(), kv, cache.fill_(0xFF).clone()
         dsv4_tuning.insert_reference(*expected, *rest)
-        assert relative_error(call(0), expected[0]) < 1e-3 and torch.equal(cache, expected[2])
-        return time
+        assert relative_error(replay(), expected[0]) < 1e-3 and torch.equal(cache, expected[2])
 
     def ours(*arguments):
         return kernels.qnorm_rope_kv_insert(*arguments, cache.shape[1])
@@ -76,11 +74,9 @@ def attention(name: str, tokens: int) -> None:
     last, expected = inputs[-1], torch.empty(tokens, HEADS, 512, device=GPU)
     dsv4_tuning.decode_reference(*last[:6], expected, *last[7:])
 
-    def check(call, measure) -> float:
+    def check(replay) -> None:
         last[6].fill_(torch.nan)
-        time, out = measure()
-        assert relative_error(out, expected) < 1e-3, name
-        return time
+        assert relative_error(replay(), expected) < 1e-3, name
 
     def theirs(baseline):
         def work(config) -> tuple:

@@ -22,7 +22,7 @@ from layer_norm import layer_norm_backward, layer_norm_forward
 from softmax import softmax
 from transpose import transpose
 
-SETS, CALLS = 8, 16  # a set is at least 32 MB, so it has left L2 by the time that it is read again
+SETS, CALLS = 16, 16  # a set is at least 32 MB, so it has left every cache by the time that it is read again
 ROW_SHAPES = [(4096, 4096), (8192, 3584)]
 
 

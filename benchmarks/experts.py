@@ -49,34 +49,37 @@ def random_inputs(name, tokens):
 def tuned_for_one_token(inputs, w1, w2, w1_scale, w2_scale):
     import triton_batch1
 
-    def gate_up(x, _, ids, setting):
-        return triton_batch1.gate_up(x, ids, w1, w1_scale, setting, limit=10.0)
+    def gate_up(x, _, ids, setting, overlap=False):
+        return triton_batch1.gate_up(x, ids, w1, w1_scale, setting, overlap, limit=10.0)
 
-    def down(hidden, weights, ids, setting):
-        return triton_batch1.down(hidden, ids, weights, w2, w2_scale, setting)
+    def down(hidden, weights, ids, setting, overlap=False):
+        return triton_batch1.down(hidden, ids, weights, w2, w2_scale, setting, overlap)
+
+    def both(x, *routes, overlap):
+        return down(gate_up(x, *routes, first, overlap), *routes, second, overlap)
 
     first = fastest(triton_batch1.GATE_UP_SETTINGS, lambda setting: lambda i: gate_up(*inputs[i], setting))
     hidden = gate_up(*inputs[0], first)
     second = fastest(triton_batch1.DOWN_SETTINGS, lambda setting: lambda i: down(hidden, *inputs[i][1:], setting))
-    return lambda x, *routes: down(gate_up(x, *routes, first), *routes, second)
+    overlap = fastest((False, True), lambda overlap: lambda i: both(*inputs[i], overlap=overlap))
+    return functools.partial(both, overlap=overlap)
 
 
 def measure(name, weights, experts, tokens):
     calls, (activation, formula) = 64 if tokens == 1 else 32 if tokens <= 64 else 4, MODELS[name][5]
     inputs = [random_inputs(name, tokens) for _ in range(calls)]
-    checked = [part[-4:] for part in inputs[-1]]
-    expected = reference.moe(*checked, formula, *weights, fp8=experts.w1.dtype if "FP8" in name else None)
+    checked, is_fp8 = [part[-4:] for part in inputs[-1]], "FP8" in name
+    expected = functools.cache(lambda fp8: reference.moe(*checked, formula, *weights, fp8=fp8 if is_fp8 else None))
 
-    def timed(row, function, tolerance):
+    def timed(row, function, tolerance, fp8=FP8):
         time, out = microseconds(lambda i: function(*inputs[i]), calls, replays=9)
-        error = relative_error(out[-4:], expected)
+        error = relative_error(out[-4:], expected(fp8))
         assert error < tolerance, f"an error of {error}"
         record(f"{name}: tokens", row, tokens, time)
-        return time
 
     def ours(row, reduction):
-        options = {"activation": activation, "reduction": reduction}
-        return timed(row, lambda x, *routes: kernels.fused_moe(x, experts, *routes, **options), 0.03)
+        options, tolerance = {"activation": activation, "reduction": reduction}, 0.03 if is_fp8 else 0.01
+        timed(row, lambda x, *routes: kernels.fused_moe(x, experts, *routes, **options), tolerance, experts.w1.dtype)
 
     touched = sum(len(ids.unique()) for *_, ids in inputs) / calls * sum(tensor[0].nbytes for tensor in weights)
     ours("flydsl", "auto")

@@ -1,14 +1,20 @@
 """Kimi-K3 at one token: route-sort, and the handoff from logits to output, beside their baselines."""
 
+import sys
+from collections.abc import Callable
+from pathlib import Path
+
 import torch
 from figures import optional, record
 from timing import Call, fastest, microseconds, read_floor, relative_error
 
 from flydsl import kernels
 
+sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+import reference
+
 EXPERTS, TOPK, WIDTH, INNER = 896, 16, 3584, 384
 CALLS = 64  # each with its own logits, so that a replay reads far more weights than L2 holds
-FP4_VALUES = [0, 0.5, 1, 1.5, 2, 3, 4, 6, 0, -0.5, -1, -1.5, -2, -3, -4, -6]
 
 
 def random_mxfp4(rows: int, depth: int) -> tuple[torch.Tensor, torch.Tensor]:
@@ -19,10 +25,8 @@ def random_mxfp4(rows: int, depth: int) -> tuple[torch.Tensor, torch.Tensor]:
     )
 
 
-def values_of(codes: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
-    table = torch.tensor(FP4_VALUES, dtype=torch.float64, device="cuda")
-    values = table[torch.stack([codes & 15, codes >> 4], -1).flatten(-2).int()]
-    return values * torch.exp2(scales.double() - 127).repeat_interleave(32, -1)
+def with_or_without_overlap(call_with: Callable[[bool], Call]) -> Call:
+    return call_with(fastest((False, True), call_with))
 
 
 def torch_route_sort(logits: torch.Tensor, bias: torch.Tensor) -> tuple[torch.Tensor, ...]:
@@ -45,11 +49,9 @@ def main() -> None:
     shuffled = [kernels.shuffle_weight(w.view(torch.float4_e2m1fn_x2)) for w in (w1, w2)]
     shuffled += [kernels.e8m0_shuffle(s.flatten(0, 1)).view(torch.float8_e8m0fnu) for s in (s1, s2)]
 
-    scores = logits[-1, 0].double().sigmoid()
-    ids = (scores + bias).topk(TOPK).indices
-    gate, up = (values_of(w1[ids], s1[ids]) @ x[0].double()).chunk(2, -1)
-    hidden = (4 * (gate / 4).tanh() * gate.sigmoid() * 25 * (up / 25).tanh()).bfloat16()
-    expected = scores[ids] / scores[ids].sum() @ (values_of(w2[ids], s2[ids]) @ hidden.double()[..., None])[..., 0]
+    shares, ids = reference.route(logits[-1, 0], bias)
+    expected = reference.experts(x[0], shares, w1[ids], s1[ids], w2[ids], s2[ids])
+    routing = shares, ids, *torch_route_sort(logits[-1], bias)[2:]
 
     def fused(i: int) -> torch.Tensor:
         request = kernels.KimiK3MXFP4ExpertRequest(x, logits[i], bias, *shuffled)
@@ -61,7 +63,9 @@ def main() -> None:
 
     def time_routing(name: str, call: Call) -> None:
         time, outputs = microseconds(call, CALLS)
-        assert torch.equal(outputs[1].flatten().long(), ids), name
+        for actual, wanted in zip(outputs, routing):
+            tolerance = 1e-5 if wanted.is_floating_point() else 0
+            assert torch.allclose(actual.flatten().double(), wanted.flatten().double(), tolerance, 0), name
         record("One token", "Route-sort", name, time)
 
     def time_handoff(name: str, call: Call) -> None:
@@ -75,20 +79,24 @@ def main() -> None:
         import triton_batch1 as baseline
 
         warps = fastest(baseline.ROUTE_SETTINGS, lambda warps: lambda i: baseline.route_sort(logits[i], bias, warps))
-        weights, routes = zip(*(baseline.route_sort(row, bias, warps) for row in logits))
+        weights, routes = zip(*(baseline.route_sort(row, bias, warps)[:2] for row in logits))
+        hidden = torch.randn(TOPK, INNER).bfloat16().cuda()
         first = fastest(baseline.GATE_UP_SETTINGS, lambda s: lambda i: baseline.gate_up(x, routes[i], w1, s1, s))
         second = fastest(
             baseline.DOWN_SETTINGS, lambda s: lambda i: baseline.down(hidden, routes[i], weights[i], w2, s2, s)
         )
 
-        def in_triton(i: int) -> torch.Tensor:
-            weights, ids = baseline.route_sort(logits[i], bias, warps)
-            return baseline.down(baseline.gate_up(x, ids, w1, s1, first), ids, weights, w2, s2, second)
+        def in_triton(i: int, overlap: bool) -> torch.Tensor:
+            weights, ids, *_ = baseline.route_sort(logits[i], bias, warps, overlap)
+            hidden = baseline.gate_up(x, ids, w1, s1, first, overlap)
+            return baseline.down(hidden, ids, weights, w2, s2, second, overlap)
 
-        time_routing("Triton", lambda i: baseline.route_sort(logits[i], bias, warps))
-        time_handoff("Triton", in_triton)
-    time_routing("torch routing", lambda i: torch_route_sort(logits[i], bias))
-    time_handoff("torch routing", unfused)
+        route = with_or_without_overlap(lambda overlap: lambda i: baseline.route_sort(logits[i], bias, warps, overlap))
+        time_routing("Triton", route)
+        time_handoff("Triton", with_or_without_overlap(lambda overlap: lambda i: in_triton(i, overlap)))
+    with optional("torch routing"):
+        time_routing("torch routing", lambda i: torch_route_sort(logits[i], bias))
+        time_handoff("torch routing", unfused)
     size = sum(tensor[:TOPK].numel() for tensor in (w1, s1, w2, s2))
     record("One token", "Handoff", "Reading the weights", read_floor(size, CALLS))
 

@@ -8,6 +8,7 @@ from figures import Figure, spelled
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure as Canvas
 
+BENCHMARKS = {"kimi_k3_batch1", "deepseek", "experts"}  # that it shows
 COLOURS = {"flydsl": "#0b6bcb", "Triton": "#e08a1e", "Reading the weights": "#9aa0a6"}
 Values = dict[tuple[str, str, str], float]
 

@@ -1,8 +1,8 @@
 """Routing and sorting from 1 token to 16,384, for Kimi-K3 and MiniMax-M2.5, beside the same steps in torch."""
 
 import torch
-from figures import record
-from timing import microseconds
+from figures import optional, record
+from timing import Call, microseconds
 
 from flydsl import kernels
 
@@ -70,10 +70,14 @@ def measure(tokens: int, experts: int, topk: int) -> dict[str, float]:
         routing = torch_route(logits[i], bias, topk)
         return *routing, *torch_sort(*routing, experts)
 
-    for name, call, replays in (("`moe_route_sort`", fused, 31), ("The same in torch", in_torch, 5)):
+    def timed(name: str, call: Call, replays: int) -> None:
         times[name], outputs = microseconds(call, calls, replays)
         check_route(outputs, logits[-1], bias)
         check_sort(outputs[2:], *outputs[:2], experts)
+
+    timed("`moe_route_sort`", fused, 31)
+    with optional("torch"):
+        timed("The same in torch", in_torch, 5)
     return times
 
 

@@ -18,22 +18,33 @@ _DESCRIBE = "import torch; print(f'{torch.cuda.get_device_name()}, torch {torch.
 
 
 def measure(name: str, folder: Path) -> bool:
-    """Each has a process of its own, and so all of the GPU's memory."""
-    log = folder / f"{name}.jsonl"
-    log.write_text("")
-    return (
-        subprocess.run([sys.executable, HERE / f"{name}.py"], env=os.environ | {figures.LOG: str(log)}).returncode == 0
-    )
+    """Each has a process of its own, and so all of the GPU's memory. One that fails leaves no table."""
+    log, partial = folder / f"{name}.jsonl", folder / f"{name}.partial"
+    log.unlink(missing_ok=True)
+    partial.write_text("")
+    if subprocess.run([sys.executable, HERE / f"{name}.py"], env=os.environ | {figures.LOG: str(partial)}).returncode:
+        return False
+    partial.replace(log)
+    return True
+
+
+def claim(folder: Path, machine: str) -> None:
+    """A folder has the figures of one machine."""
+    folder.mkdir(parents=True, exist_ok=True)
+    if not (label := folder / "machine.txt").exists() or label.read_text() != machine:
+        for name in BENCHMARKS:
+            (folder / f"{name}.jsonl").unlink(missing_ok=True)
+    label.write_text(machine)
 
 
 def report(folder: Path, into_docs: bool) -> None:
-    import plot
-
     machine, logs = (folder / "machine.txt").read_text().strip(), [folder / f"{name}.jsonl" for name in BENCHMARKS]
     results = {log.stem: figures.read(log) for log in logs if log.exists()}
     tables = {name: figures.markdown(found) for name, found in results.items()}
     sections = (f"## {name}\n\n{text}\n" for name, text in tables.items())
     (folder / "results.md").write_text("\n".join([f"# {machine}\n", *sections]))
+    import plot  # only now, so that the tables do not depend on matplotlib
+
     plot.draw([figure for found in results.values() for figure in found], machine, folder / "speed.svg")
     print(f"wrote results.md and speed.svg in {folder}")
     if into_docs:
@@ -42,7 +53,8 @@ def report(folder: Path, into_docs: bool) -> None:
         page.write_text(
             marked.sub(lambda m: f"<!-- {m[1]} -->\n{tables.get(m[1], m[2])}\n<!-- end -->", page.read_text())
         )
-        shutil.copy(folder / "speed.svg", page.parent)
+        if results.keys() >= plot.BENCHMARKS:
+            shutil.copy(folder / "speed.svg", page.parent)
 
 
 def main() -> int:
@@ -57,15 +69,14 @@ def main() -> int:
     if not options.report_only:
         machine = subprocess.run([sys.executable, "-c", _DESCRIBE], capture_output=True, text=True)
         if machine.returncode:
-            parser.error("the benchmarks need a GPU, and torch finds none")
-        options.output.mkdir(parents=True, exist_ok=True)
-        (options.output / "machine.txt").write_text(machine.stdout)
+            parser.error(f"the benchmarks need torch and a GPU: {machine.stderr.strip().splitlines()[-1]}")
+        claim(options.output, machine.stdout)
         failed = [name for name in options.names or BENCHMARKS if not measure(name, options.output)]
     elif not (options.output / "machine.txt").exists():
         parser.error(f"{options.output} has no figures")
-    report(options.output, options.docs and not failed)
+    report(options.output, options.docs)
     if failed:
-        print(f"these failed, so their tables are incomplete: {', '.join(failed)}", file=sys.stderr)
+        print(f"these failed, so their tables are missing: {', '.join(failed)}", file=sys.stderr)
     return int(bool(failed))
 
 

@@ -22,7 +22,7 @@ def microseconds(call: Call, calls: int = 64, replays: int = 31, cold: bool = Fa
     with torch.cuda.graph(graph):
         for index in range(calls):
             result = call(index)
-    times, ballast = [], torch.empty(cold << 25, device="cuda")
+    times, ballast = [], torch.empty(cold << 27, device="cuda")  # twice the largest cache, which is AMD's
     for _ in range(replays):
         if cold:
             ballast.sum()

@@ -5,6 +5,7 @@ import itertools
 import torch
 import triton
 import triton.language as tl
+from triton_overlap import launched, start
 
 ROUTE_SETTINGS = [1, 2, 4, 8, 16]  # warps
 # Rows, depth, warps and stages.
@@ -13,7 +14,10 @@ DOWN_SETTINGS = list(itertools.product([64, 128, 256], [128], [4, 8], [3]))
 
 
 @triton.jit
-def _route_sort(logits, bias, weights, ids, sorted_ids, sorted_weights, sorted_experts, num_valid):
+def _route_sort(
+    logits, bias, weights, ids, sorted_ids, sorted_weights, sorted_experts, num_valid, OVERLAP: tl.constexpr
+):
+    start(OVERLAP)
     expert, slot = tl.arange(0, 1024), tl.arange(0, 16)
     real = expert < 896
     choice = tl.sigmoid(tl.load(logits + expert, real)) + tl.load(bias + expert, real).to(tl.float32)
@@ -64,8 +68,10 @@ def _gate_up(
     ROWS: tl.constexpr,
     DEPTH: tl.constexpr,
     LIMIT: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ):
     """SiLU with a LIMIT, or else SiTU."""
+    start(OVERLAP)
     route, both = tl.program_id(1), tl.arange(0, 2 * ROWS)
     rows = tl.load(ids + route).to(tl.int64) * 2 * INNER + tl.program_id(0) * ROWS + both // 2 + both % 2 * INNER
     gate, up = tl.split(_matrix_vector(w1, w1_scale, x, rows, 2 * ROWS, WIDTH, DEPTH).reshape(ROWS, 2))
@@ -89,7 +95,9 @@ def _down(
     INNER: tl.constexpr,
     ROWS: tl.constexpr,
     DEPTH: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ):
+    start(OVERLAP)
     route, columns = tl.program_id(1), tl.program_id(0) * ROWS + tl.arange(0, ROWS)
     rows = tl.load(ids + route).to(tl.int64) * WIDTH + columns
     value = _matrix_vector(w2, w2_scale, hidden + route * INNER, rows, ROWS, INNER, DEPTH)
@@ -97,34 +105,31 @@ def _down(
 
 
 @triton.jit
-def _sum_routes(routes, out, WIDTH: tl.constexpr, TOPK: tl.constexpr):
+def _sum_routes(routes, out, WIDTH: tl.constexpr, TOPK: tl.constexpr, OVERLAP: tl.constexpr):
+    start(OVERLAP)
     route, columns = tl.arange(0, 16)[:, None], tl.program_id(0) * 128 + tl.arange(0, 128)
     tl.store(out + columns, tl.sum(tl.load(routes + route * WIDTH + columns[None, :], route < TOPK, 0.0), 0))
 
 
-def route_sort(logits, bias, warps):
-    """Returns the weights and the ids."""
+def route_sort(logits, bias, warps, overlap=False):
     f32, i32 = torch.float32, torch.int32
     sizes = [(16, f32), (16, i32), (512, i32), (512, f32), (16, i32), (2, i32)]
     outputs = [torch.empty(size, dtype=dtype, device="cuda") for size, dtype in sizes]
-    _route_sort[(1,)](logits, bias, *outputs, num_warps=warps)
-    return outputs[:2]
+    _route_sort[(1,)](logits, bias, *outputs, num_warps=warps, **launched(overlap))
+    return outputs
 
 
-def gate_up(x, ids, w1, w1_scale, setting, limit=0.0):
+def gate_up(x, ids, w1, w1_scale, setting, overlap=False, limit=0.0):
     (rows, depth, warps, stages), width, inner = setting, x.shape[1], w1.shape[1] // 2
-    hidden, sizes = x.new_empty(ids.numel(), inner), (width, inner, rows, depth, limit)
-    _gate_up[inner // rows, ids.numel()](x, ids, w1, w1_scale, hidden, *sizes, num_warps=warps, num_stages=stages)
+    hidden, options = x.new_empty(ids.numel(), inner), {"num_warps": warps, "num_stages": stages, **launched(overlap)}
+    _gate_up[inner // rows, ids.numel()](x, ids, w1, w1_scale, hidden, width, inner, rows, depth, limit, **options)
     return hidden
 
 
-def down(hidden, ids, weights, w2, w2_scale, setting):
-    (rows, depth, warps, stages), width, topk = setting, w2.shape[1], ids.numel()
-    routes, out, sizes = (
-        weights.new_empty(topk, width),
-        hidden.new_empty(1, width),
-        (width, 2 * w2.shape[2], rows, depth),
-    )
-    _down[width // rows, topk](hidden, ids, weights, w2, w2_scale, routes, *sizes, num_warps=warps, num_stages=stages)
-    _sum_routes[(width // 128,)](routes, out, width, topk)
+def down(hidden, ids, weights, w2, w2_scale, setting, overlap=False):
+    (rows, depth, warps, stages), width, inner, topk = setting, w2.shape[1], 2 * w2.shape[2], ids.numel()
+    routes, out = weights.new_empty(topk, width), hidden.new_empty(1, width)
+    options = {"num_warps": warps, "num_stages": stages, **launched(overlap)}
+    _down[width // rows, topk](hidden, ids, weights, w2, w2_scale, routes, width, inner, rows, depth, **options)
+    _sum_routes[(width // 128,)](routes, out, width, topk, **launched(overlap))
     return out

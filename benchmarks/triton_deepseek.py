@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 import triton
 import triton.language as tl
-from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+from triton_overlap import launched, start
 
 
 class Config(NamedTuple):
@@ -27,13 +27,6 @@ CONFIGS = [Config(*t, *rest) for t in TILINGS for rest in itertools.product((0, 
 
 
 @triton.jit
-def _start(OVERLAP: tl.constexpr):
-    if OVERLAP:
-        gdc_wait()
-        gdc_launch_dependents()
-
-
-@triton.jit
 def _rotate(x, table, ROWS: tl.constexpr):
     pair = tl.arange(0, 256)[None, :] - 224
     cos, sin = tl.load(table + pair, pair >= 0, 1.0), tl.load(table + 32 + pair, pair >= 0, 0.0)
@@ -47,7 +40,7 @@ def _insert(
     H: tl.constexpr, B: tl.constexpr, HEADS: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     token, part, dims = tl.program_id(0), tl.program_id(1), tl.arange(0, 512)[None, :]
-    _start(OVERLAP)
+    start(OVERLAP)
     table = cos_sin + tl.load(positions + token) * 64
     if part < H // HEADS:
         where = q + (token * H + part * HEADS + tl.arange(0, HEADS)[:, None]) * 512 + dims
@@ -69,8 +62,8 @@ def _insert(
 def insert(q, kv, cache, slots, positions, cos_sin, eps, setting, overlap):
     (tokens, heads, _), (blocks, size, _) = q.shape, cache.shape
     _insert[tokens, heads // setting[0] + 1](
-        q, kv, cache, slots, positions, cos_sin, eps, cache.stride(0), blocks * size, heads, size, setting[0], overlap,
-        num_warps=setting[1], launch_pdl=overlap,
+        q, kv, cache, slots, positions, cos_sin, eps, cache.stride(0), blocks * size, heads, size, setting[0],
+        num_warps=setting[1], **launched(overlap),
     )  # fmt: skip
     return q
 
@@ -99,7 +92,7 @@ def _attend(
     token, split, splits = tl.program_id(0), tl.program_id(1), tl.num_programs(1)
     kind: tl.constexpr = q.dtype.element_ty
     heads = tl.program_id(2) * 16 + tl.arange(0, 16)
-    _start(OVERLAP)
+    start(OVERLAP)
     main_length, extra_length = tl.load(main_lengths + token), tl.load(extra_lengths + token, extra_width > 0, 0)
     rows, boundary = q + (token * H + heads) * 512, tl.cdiv(main_width, ROWS) * ROWS
     q0, q1 = tl.load(_columns(rows, 0, 256)), tl.load(_columns(rows, 256, 128))
@@ -154,7 +147,7 @@ def _merge(
 ):
     head, dims = tl.program_id(0), tl.program_id(1) * N + tl.arange(0, N)
     places, exists = head * splits + tl.arange(0, S), tl.arange(0, S) < splits
-    _start(OVERLAP)
+    start(OVERLAP)
     values = tl.load(sums + places[:, None] * 512 + dims[None, :], exists[:, None], 0.0)
     peaks, totals = tl.load(statistics + 2 * places, exists, -3e38), tl.load(statistics + 2 * places + 1, exists, 0.0)
     level, peak = tl.load(sink + head % H) * 1.442695041, tl.max(peaks)
@@ -179,14 +172,14 @@ def attend(q, main, main_indices, main_lengths, scale, sink, out, extra, extra_i
     splits = count_splits(q, main_indices, extra_indices, config)
     sums, statistics = (q.new_empty(tokens, heads, splits, n, dtype=torch.float32) for n in (512, 2))
     _attend[tokens, splits, heads // 16](
-        q, *first, *second, scale * math.log2(math.e), sink, out, sums, statistics, heads, config.rows, overlap,
-        num_warps=config.warps, num_stages=config.stages, launch_pdl=overlap,
+        q, *first, *second, scale * math.log2(math.e), sink, out, sums, statistics, heads, config.rows,
+        num_warps=config.warps, num_stages=config.stages, **launched(overlap),
     )  # fmt: skip
     if splits > 1:
         capacity = triton.next_power_of_2(splits)
         width = min(config.merged, 8192 // capacity)
         _merge[tokens * heads, 512 // width](
-            sums, statistics, sink, out, splits, heads, capacity, width, overlap,
-            num_warps=min(max(capacity * width // 512, 1), 4), launch_pdl=overlap,
+            sums, statistics, sink, out, splits, heads, capacity, width,
+            num_warps=min(max(capacity * width // 512, 1), 4), **launched(overlap),
         )  # fmt: skip
     return out
