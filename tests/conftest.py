@@ -7,6 +7,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from harness import poisoned
+from mock_gpu import build_cuda
 
 from flydsl.runtime import rehearsal
 from flydsl.runtime.kernel import Kernel
@@ -45,6 +47,27 @@ def cache(tmp_path, monkeypatch):
     """An empty cache folder."""
     monkeypatch.setenv("FLYDSL_CACHE_DIR", str(tmp_path / "cache"))
     return tmp_path / "cache"
+
+
+@pytest.fixture
+def poisoned_allocations(monkeypatch):
+    """Every new tensor starts as NaN or its type's largest integer, and torch is deterministic."""
+    monkeypatch.setattr(torch.utils.deterministic, "fill_uninitialized_memory", True)
+    torch.use_deterministic_algorithms(True)
+    yield
+    torch.use_deterministic_algorithms(False)
+
+
+@pytest.fixture
+def poisoned_outputs(monkeypatch):
+    """Only those of ops, for tests whose references torch has no deterministic way to compute."""
+    monkeypatch.setattr("flydsl.runtime.ops._allocate", lambda outputs, on: [poisoned(*each, on) for each in outputs])
+
+
+@pytest.fixture(scope="module")
+def library(tmp_path_factory):
+    """The mock of NVIDIA's driver."""
+    return build_cuda(tmp_path_factory.mktemp("mock"))[0]
 
 
 def _open(name, monkeypatch):

@@ -33,9 +33,9 @@ def _apply(out, a, b, c, d, e, function: fly.Constexpr, shapes: fly.Constexpr, s
 
 
 def to_device(tensor, device):
-    if tensor.element_size() > 1:
-        return tensor.to(device)
-    return tensor.view(torch.uint8).to(device).view(tensor.dtype)
+    """With its strides, its offset and whatever lies between its elements, which `Tensor.to` would drop."""
+    raw = torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(tensor.untyped_storage()).to(device)
+    return raw.view(tensor.dtype).as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
 
 
 def run(function, *inputs, like, device="cpu", threads=128):

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 import torch
 from harness import python
-from mock_gpu import build_cuda, stand_in_for_the_cpu
+from mock_gpu import stand_in_for_the_cpu
 
 import flydsl as fly
 from flydsl import cli
@@ -53,11 +53,6 @@ MINE = """
     if __name__ == "__main__":
         assert scaled(torch.ones(1, 64)).tolist() == [[3] * 64]
 """
-
-
-@pytest.fixture(scope="module")
-def library(tmp_path_factory):
-    return build_cuda(tmp_path_factory.mktemp("mock"))[0]
 
 
 @pytest.fixture

@@ -1,7 +1,6 @@
 """What the binaries are made of. Speed itself is measured by the benchmarks."""
 
 import re
-import subprocess
 
 import pytest
 import torch
@@ -12,7 +11,6 @@ from flydsl.kernels.direct_experts import down, gate_up
 from flydsl.kernels.direct_gate_up import GateUp
 from flydsl.kernels.kimi_k3_route import route_sort
 from flydsl.kernels.preshuffled import Matrices
-from flydsl.lowering.nvidia.assembler import find_ptxas
 
 
 def meta(dtype, *shape):
@@ -87,14 +85,11 @@ def test_gfx950_multiplies_while_it_loads_and_reduces_without_shared_memory():
 
 
 @pytest.mark.parametrize("target", ["sm_80", "sm_90"])
-def test_nvidia_gives_the_matrix_units_each_word_of_weights_unmultiplied(target, tmp_path):
+def test_nvidia_gives_the_matrix_units_each_word_of_weights_unmultiplied(target):
     for compiled, words in zip(shipped(target)[1:], (56, 24)):
         assert compiled.asm.count("mma.sync.aligned.m16n8k16") == words
         assert 0 < compiled.asm.count(".bf16x2") <= words // 3  # the vector's multiplies
-        (tmp_path / "kernel.ptx").write_text(compiled.asm)
-        command = [find_ptxas(), "-v", f"--gpu-name={re.search(r'target (.*)', compiled.asm)[1]}", "kernel.ptx"]
-        report = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True).stderr
-        assert int(re.search(r"(\d+) bytes spill stores", report)[1]) <= 64
+        assert compiled.spilled_bytes <= 64
         assert compiled.binary[18:20] == b"\xbe\0"  # EM_CUDA
 
 
@@ -124,8 +119,8 @@ def test_grouped_experts_use_the_matrix_units_and_no_scratch(target, dtype, inst
     monkeypatch.setattr(fly.Kernel, "__getitem__", compile_only)
     routes = torch.empty(tokens, 8), torch.empty(tokens, 8, dtype=torch.int32)
     fused_moe(torch.empty(tokens, 3072, dtype=torch.bfloat16), experts, *routes, activation="silu")
-    stages = [each.asm for each in compiled if each.name in ("gate_up", "down")]
-    assert len(stages) == 2 and all(instruction in asm and "scratch_" not in asm for asm in stages)
+    stages = [each for each in compiled if each.name in ("gate_up", "down")]
+    assert [(instruction in each.asm, each.spilled_bytes) for each in stages] == [(True, 0)] * 2
 
 
 def test_mxfp8_by_mxfp4_takes_gfx950s_scaled_instruction():

@@ -5,37 +5,16 @@ import io
 import pytest
 import reference
 import torch
-from harness import poisoned, relative_error
+from harness import relative_error
+from mxfp4_experts import preshuffled, random_experts, typed
 from torch.profiler import ProfilerActivity, profile
 
 import flydsl as fly
 from flydsl import kernels
-from flydsl.kernels.direct_experts import run_direct_experts
 from flydsl.kernels.kimi_k3_result import result_of
-from flydsl.kernels.stages import stages_of
-from flydsl.kernels.tilings import Direct
 
 E, K, D, INNER = 896, 16, 3584, 384
-FP4, E8M0 = torch.float4_e2m1fn_x2, torch.float8_e8m0fnu
 SEPARATED, INTERLEAVED = kernels.KimiK3MXFP4W13Layout
-
-
-def random_experts(count, width=D, inner=INNER, device="cpu"):
-    """Plain w1, its scales, w2 and its scales."""
-    shapes = [(2 * inner, width // 2), (2 * inner, width // 32), (width, inner // 2), (width, inner // 32)]
-    ranges = [(0, 256), (118, 123)] * 2
-    return [
-        torch.randint(*span, (count, *shape), dtype=torch.uint8, device=device) for span, shape in zip(ranges, shapes)
-    ]
-
-
-def preshuffled(plain):
-    w1, w1_scale, w2, w2_scale = plain
-    return reference.layout_w(w1), reference.layout_w(w2), reference.layout_s(w1_scale), reference.layout_s(w2_scale)
-
-
-def typed(w1, w2, w1_scale, w2_scale):
-    return w1.view(FP4), w2.view(FP4), w1_scale.flatten(0, 1).view(E8M0), w2_scale.flatten(0, 1).view(E8M0)
 
 
 class Model:
@@ -119,43 +98,6 @@ def test_the_a8w4_mode(bf16_device, monkeypatch):
     with pytest.raises(NotImplementedError, match="the A8W4 mode needs w13_layout"):
         marked = {name: tagged(getattr(request, name), is_shuffled=True) for name in ("w1", "w2")}
         kernels.kimi_k3_mxfp4_expert_handoff(dataclasses.replace(request, **marked, w13_layout=None))
-
-
-def small_experts(x, ids, weights, plain, device, **options):
-    out = poisoned(x.shape, torch.bfloat16, device)
-    stages = stages_of(*typed(*(part.to(device) for part in preshuffled(plain))))
-    run_direct_experts(x.to(device), stages, ids.to(device), weights.to(device), kernels.SiTU(), out, **options)
-    return out.cpu()
-
-
-def test_the_stages_match_aiter(device, golden):
-    data = golden("moe_a16w4")
-    plain = data["w1"], data["w1_scale"].view(3, 128, 4), data["w2"], data["w2_scale"].view(3, 128, 2)
-    out = small_experts(data["x_bf16"], data["topk_ids"], data["topk_weights"], plain, device)
-    assert relative_error(out, data["out_bf16"].double()) < 1e-3
-
-
-def test_padding_routes_add_nothing_and_situ_is_not_clamped(device):
-    plain, x = random_experts(4, 256, 96), (torch.randn(3, 256) * 30).bfloat16()
-    plain[1][0] = plain[3][3] = 0xFF  # what a clamped id would read is NaN
-    ids = torch.tensor([[1, 2, 2], [-1, 2, 4], [-1, -1, 2**31 - 1]], dtype=torch.int32)
-    weights = torch.where((ids >= 0) & (ids < 4), torch.rand(3, 3), torch.nan)
-    out = small_experts(x, ids, weights, plain, device)
-    for token, kept in enumerate(([0, 1, 2], [1])):
-        expected = reference.experts(x[token], weights[token, kept], *(part[ids[token, kept].long()] for part in plain))
-        assert relative_error(out[token], expected) < 4e-3
-    assert not out[2].any()
-
-
-@pytest.mark.parametrize("bands", [1, 3])
-def test_streamed_weights_with_small_and_large_scales(device, bands):
-    plain, x = random_experts(3, 512, 96), torch.randn(2, 512).bfloat16()
-    plain[1][1, ::7, 3], plain[3][2, ::5, 1] = 129, 140
-    ids, weights = torch.tensor([[1, 0], [2, 1]], dtype=torch.int32), torch.rand(2, 2)
-    out = small_experts(x, ids, weights, plain, device, blocks=(Direct(0, bands=bands), Direct(1)))
-    for token in range(2):
-        expected = reference.experts(x[token], weights[token], *(part[ids[token].long()] for part in plain))
-        assert relative_error(out[token], expected) < 4e-3
 
 
 @pytest.fixture(scope="module")

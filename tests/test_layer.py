@@ -8,7 +8,7 @@ from pathlib import Path
 import layer_reference
 import pytest
 import torch
-from harness import poisoned, relative_error
+from harness import relative_error
 
 from flydsl.kernels import KimiK3MoE, KimiK3MoEConfig
 
@@ -40,11 +40,10 @@ def random_inputs(config, *shape, device="cpu"):
 
 def check(config, state, inputs, out):
     expected = layer_reference.layer(config, state, *inputs)
-    assert max(map(relative_error, out, expected)) < 8e-3
+    assert all(error < 8e-3 for error in map(relative_error, out, expected))
 
 
-def test_matches_float64(device, monkeypatch):
-    monkeypatch.setattr("flydsl.runtime.ops._allocate", lambda outputs, on: [poisoned(*each, on) for each in outputs])
+def test_matches_float64(device, poisoned_outputs):
     (state, layer), inputs = loaded(SMALL, device), random_inputs(SMALL, 6, device=device)
     check(SMALL, state, inputs, layer(*inputs))
 

@@ -217,7 +217,7 @@ def test_atomics_apply_each_element_once(any_device, kind, dtype):
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
-def test_neighbouring_halves_are_added_in_pairs(any_device, dtype):
+def test_atomic_sums_of_neighbouring_halves(any_device, dtype):
     @fly.kernel
     def accumulate(x, out):
         fly.atomic_add(out, fly.arange(1024), x[fly.block_id(0), fly.arange(1024)])

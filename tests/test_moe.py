@@ -49,7 +49,7 @@ def check(experts, weights, x, route_weights, ids, activation="silu", formula=re
     device, narrow = experts.w1.device, experts.w1.dtype if experts.format == "fp8" else None
     expected = reference.moe(x, route_weights, ids if local is None else local, formula, **weights, fp8=narrow)
     out = poisoned(x.shape, x.dtype, device)
-    given = x.to(device), experts, route_weights.to(device), ids.to(device)
+    given = to_device(x, device), experts, to_device(route_weights, device), to_device(ids, device)
     assert fused_moe(*given, activation=activation, out=out, **options) is out
     assert relative_error(out, expected) < (fp8_tolerance(device) if narrow else 4e-3)
     return out

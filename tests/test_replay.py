@@ -8,16 +8,11 @@ import weakref
 
 import pytest
 import torch
-from mock_gpu import build_cuda, stand_in_for_the_cpu
+from mock_gpu import stand_in_for_the_cpu
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import flydsl as fly
 from flydsl.runtime.drivers import interface
-
-
-@pytest.fixture(scope="module")
-def library(tmp_path_factory):
-    return build_cuda(tmp_path_factory.mktemp("mock"))[0]
 
 
 @pytest.fixture

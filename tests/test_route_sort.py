@@ -3,18 +3,15 @@ import math
 import pytest
 import reference
 import torch
+from harness import to_device
 
 from flydsl import kernels
 
+pytestmark = pytest.mark.usefixtures("poisoned_allocations")
+
 
 def route_sort(logits, bias, device, model_dim=3584):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(torch.utils.deterministic, "fill_uninitialized_memory", True)
-        torch.use_deterministic_algorithms(True)  # which poisons the outputs as they are allocated
-        try:
-            outputs = kernels.kimi_k3_b1_route_sort(logits.to(device), bias.to(device), model_dim=model_dim)
-        finally:
-            torch.use_deterministic_algorithms(False)
+    outputs = kernels.kimi_k3_b1_route_sort(to_device(logits, device), to_device(bias, device), model_dim=model_dim)
     return [tensor.cpu() for tensor in outputs]
 
 

@@ -2,11 +2,11 @@ import math
 
 import pytest
 import torch
-from harness import check
-from test_sorting import assert_sorted, poisoned_allocations  # noqa: F401  (a fixture that every test here uses)
+from sorting_reference import assert_sorted
 
-import flydsl as fly
 from flydsl import kernels
+
+pytestmark = pytest.mark.usefixtures("poisoned_allocations")
 
 SCORINGS = {
     "sigmoid": torch.sigmoid,
@@ -111,15 +111,6 @@ def test_any_bits_give_distinct_ids_and_finite_weights(device, topk, scoring):
     weights, ids = route(device, bits[:-1], bits[-1], topk=topk, scoring=scoring, groups=4, topk_groups=2)
     assert_distinct(ids, 72)
     assert ((weights >= 0) & (weights <= 1)).all()
-
-
-@pytest.mark.parametrize(("rows", "size", "k"), [(1, 5, 5), (2, 100, 1), (4, 1024, 16)])
-def test_topk_with_a_row_for_every_32_threads(device, rows, size, k):
-    x = torch.randint(-3, 4, (rows, size)).half()
-    x[:, 1], x[:, 2], x[:, 3], x[-1, 4:] = math.nan, -0.0, -math.inf, 0
-    x[0, 4::128] = x[0, 5::128] = x[0, 8::128] = x[0, 9::128] = x[0, 12::128] = 9  # in few threads
-    order = (-x.double()).sort(stable=True).indices[:, :k].int()
-    check(lambda tile: fly.topk(tile, k)[1], x, expected=order, device=device, threads=32 * rows)
 
 
 @pytest.mark.parametrize("tokens", [0, 1, 2, 4, 5])

@@ -176,3 +176,12 @@ def test_topk_of_other_types_along_the_first_axis(dtype):
     x = torch.randint(-100, 100, (70, 3)).to(dtype)
     expected = x.sort(dim=0, descending=True, stable=True).indices[:4].int()
     assert torch.equal(run(lambda x: fly.topk(x, 4, axis=0)[1], x, like=expected), expected)
+
+
+@pytest.mark.parametrize(("rows", "size", "k"), [(1, 5, 5), (2, 100, 1), (4, 1024, 16)])
+def test_topk_with_a_row_for_every_32_threads(device, rows, size, k):
+    x = torch.randint(-3, 4, (rows, size)).half()
+    x[:, 1], x[:, 2], x[:, 3], x[-1, 4:] = math.nan, -0.0, -math.inf, 0
+    x[0, 4::128] = x[0, 5::128] = x[0, 8::128] = x[0, 9::128] = x[0, 12::128] = 9  # in few threads
+    order = (-x.double()).sort(stable=True).indices[:, :k].int()
+    check(lambda tile: fly.topk(tile, k)[1], x, expected=order, device=device, threads=32 * rows)

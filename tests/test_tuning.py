@@ -217,6 +217,17 @@ def test_explaining_launches_nothing(table):
     assert len(fly.explain(define([]), x, out)) == 1 and not out.any()
 
 
+def test_what_must_always_run_does_so_while_explaining(table):
+    add, (x, kept, out) = define([]), torch.ones(3, 2, 96)
+
+    def both():
+        with fly.always_run():
+            add(x, kept)
+        add(x, out)
+
+    assert len(fly.explain(both)) == 1 and (kept == 3).all() and (out == 1).all()
+
+
 def test_a_broken_or_absent_table_is_named(table, monkeypatch):
     add, x = define([]), torch.zeros(2, 96)
     write(table, "gpu,sm_90,width=96,many,n=64 factor=also")
