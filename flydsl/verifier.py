@@ -44,7 +44,8 @@ OTHERS = {
     "with_layout",  # (x) layout=
     "reduce",  # (x) axis= kind=: the axis stays, with size 1
     "scan",  # (x) axis= kind=: inclusive
-    "dot",  # (a, b, start, *scales) compute= scaled=: a and b are [..., rows, K]; `scaled` lists those with a scale
+    # a and b are [..., rows, K], `scaled` lists those with a scale, and if `swapped` the author sees the transpose.
+    "dot",  # (a, b, start, *scales) compute= scaled= swapped=
     "staged",  # (slot, parity) tile=: what was copied for this iteration
     "if",  # (condition): two blocks, which yield the results
     "loop",  # (trips, go, *initial) stages= ahead=: block(iteration, go, *carried) runs while iteration < trips and go

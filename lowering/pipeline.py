@@ -17,6 +17,7 @@ from flydsl.lowering.emit.kernel import KernelEmitter
 from flydsl.lowering.emit.ordering import OutOfSharedMemory
 from flydsl.lowering.layout_inference import Layouts
 from flydsl.lowering.limits import check_threads, check_work
+from flydsl.lowering.orientation import orient_dots
 from flydsl.lowering.pairs import pair_up
 from flydsl.lowering.partial_sums import plan_dots
 from flydsl.lowering.rings import Ring
@@ -42,6 +43,7 @@ def _lower(program: Program, target: Target, most_slots: int) -> ThreadProgram:
 
     simplify(program)  # first, so that nothing dead claims a layout
     pair_up(program)
+    orient_dots(program.body, target)
     rings = find_rings(program, target, most_slots)  # before the dots, as some matrix units can read what is staged
     dots = plan_dots(
         program, _dot_planner(target, threads, options.blocks_per_sm or 1, rings)

@@ -121,6 +121,7 @@ def test_grouped_experts_use_the_matrix_units_and_no_scratch(target, dtype, inst
     fused_moe(torch.empty(tokens, 3072, dtype=torch.bfloat16), experts, *routes, activation="silu")
     stages = [each for each in compiled if each.name in ("gate_up", "down")]
     assert [(instruction in each.asm, each.spilled_bytes) for each in stages] == [(True, 0)] * 2
+    assert not any(re.search("global_(store_byte|store_short|atomic_cmpswap)", each.asm) for each in stages)
 
 
 def test_mxfp8_by_mxfp4_takes_gfx950s_scaled_instruction():

@@ -32,7 +32,7 @@ def dot(a: Tile, b: Tile, acc: Tile | None = None, *, a_scale: Tile | None = Non
     visible = (*batch, *a.shape[-2:-1], *b.shape[1:][-1:])
     start = zeros(shape) if acc is None else broadcast_to(convert_losslessly(acc, f32, "acc"), visible).reshape(shape)
     if _better_swapped(shape[-2], shape[-1], a.dtype, b.dtype):
-        transposed = _multiply([b_rows, a_rows], [b_scale, a_scale], _transpose(start), compute)
+        transposed = _multiply([b_rows, a_rows], [b_scale, a_scale], _transpose(start), compute, swapped=True)
         return _transpose(transposed).reshape(visible)
     return _multiply([a_rows, b_rows], [a_scale, b_scale], start, compute).reshape(visible)
 
@@ -82,7 +82,8 @@ def _as_rows(name: str, x: Tile, scale: Tile | None, depth_axis: int) -> tuple[T
     return orient(x), scale
 
 
-def _multiply(operands: list[Tile], scales: list[Tile | None], start: Tile, compute: DType) -> Tile:
+def _multiply(operands: list[Tile], scales: list[Tile | None], start: Tile, compute: DType, swapped: bool = False) -> Tile:
     tiles = [*operands, start, *(scale for scale in scales if scale is not None)]
     scaled = tuple(side for side, scale in enumerate(scales) if scale is not None)
-    return emit("dot", [with_rank(t, start.ndim) for t in tiles], f32, start.shape, compute=compute, scaled=scaled)
+    ranked = [with_rank(tile, start.ndim) for tile in tiles]
+    return emit("dot", ranked, f32, start.shape, compute=compute, scaled=scaled, swapped=swapped)
