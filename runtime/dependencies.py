@@ -46,6 +46,7 @@ def _names(code: types.CodeType) -> Iterator[str]:
 class Dependencies:
     def __init__(self, roots: Iterable[Any]) -> None:
         self.roots = list(roots)
+        self.tensors: list[torch.Tensor] = []  # that they lead to
         self._objects: dict[str, Any] = {"is_": operator.is_}
         self._checks: dict[str, str] = {}  # lines that return False if something changed, and what it is about
         self._seen: set[int] = set()
@@ -115,6 +116,7 @@ class Dependencies:
         elif isinstance(value, np.ndarray):
             self._require(f"{own}.tobytes() == {self._name(value.tobytes())}", "an array")
         elif isinstance(value, torch.Tensor):
+            self.tensors.append(value)
             if not value.is_inference():
                 self._require(f"{own}._version == {value._version}", "a tensor")
         elif isinstance(value, types.ModuleType | type):

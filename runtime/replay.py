@@ -174,6 +174,8 @@ class _Replayer:
         try:
             if notes.unrepeatable:
                 raise _Unrepeatable(notes.unrepeatable)
+            if _is_any_shared(Dependencies([self._function]).tensors, inputs):
+                raise _Unrepeatable("it can reach an argument's memory through a global too")
             script = _Script(inputs, watcher)
             for launch, values, _ in launches:
                 script.launch(launch, values)
@@ -229,6 +231,11 @@ def _current_gpu(device: torch.device) -> int | None:
     if device.type not in ("cpu", "cuda") or not isinstance(opened := open_device(device), Gpu):
         return None
     return opened.driver.index if interface.torch_hooks()[0]() == opened.driver.index else None
+
+
+def _is_any_shared(reached: Sequence[torch.Tensor], inputs: Sequence[torch.Tensor]) -> bool:
+    """Then the tape cannot tell which of the two a launch was given."""
+    return any(_is_plain([tensor.detach()]) and overlaps(tensor, given) for tensor in reached for given in inputs)
 
 
 def _overlap_in_part(tensors: Sequence[torch.Tensor]) -> bool:

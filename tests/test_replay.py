@@ -144,6 +144,18 @@ def test_an_argument_that_may_change_unseen_is_not_replayed_or_kept(seen, caplog
     assert reference() is None
 
 
+def test_a_global_is_not_taken_for_the_argument_that_it_equals(seen):
+    copy, table = fly.kernel(lambda x, out: fly.store(out, 0, x[0])), torch.zeros(8)
+
+    @fly.replayed
+    def run(x):
+        copy[1](table, torch.empty_like(x))
+
+    for x in (table, table, table, torch.zeros(8)):
+        run(x)
+        assert last_launch(seen)[0] == table.data_ptr()
+
+
 def test_what_cannot_be_marked():
     with pytest.raises(TypeError, match="takes a function, got Module"):
         fly.replayed(torch.nn.Module())
