@@ -7,6 +7,8 @@ import math
 from dataclasses import dataclass
 from typing import Any, Literal
 
+import torch
+
 from flydsl.errors import CompileError
 
 
@@ -22,7 +24,7 @@ class FloatFormat:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class DType:
-    """The type of a tile's or tensor's elements."""
+    """The type of a tile's or tensor's elements. It equals torch's type for them."""
 
     name: str
     kind: Literal["bool", "int", "uint", "float"]
@@ -32,6 +34,12 @@ class DType:
 
     def __repr__(self) -> str:
         return self.name
+
+    def __eq__(self, other: object) -> builtins.bool:
+        return other is self or other is getattr(torch, self.torch_name)
+
+    def __hash__(self) -> int:
+        return hash(getattr(torch, self.torch_name))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return as_dtype, (self.name,)  # copies stay identical to the original
@@ -50,7 +58,7 @@ class DType:
         return self.is_float and self.bits <= 8
 
     @property
-    def limits(self) -> tuple[int, int]:
+    def integer_range(self) -> tuple[int, int]:
         """The least and greatest integer, or for a float the range of its bit patterns."""
         if self.kind == "int":
             return -(1 << self.bits - 1), (1 << self.bits - 1) - 1
@@ -109,10 +117,10 @@ def holds_exactly(wide: DType, narrow: DType) -> builtins.bool:
         return False
     if narrow.is_float:
         return wide is f32 or (narrow.is_storage_only and wide.is_float and (wide, narrow) != (f16, e8m0))
-    low, high = narrow.limits
+    low, high = narrow.integer_range
     if wide.format:
         return max(-low, high) <= 2 << wide.format.mantissa_bits
-    return wide.limits[0] <= low and high <= wide.limits[1]
+    return wide.integer_range[0] <= low and high <= wide.integer_range[1]
 
 
 def encode(value: float, dtype: DType) -> int:

@@ -11,7 +11,7 @@ from flydsl import dtypes, hints
 from flydsl.builtins import memory
 from flydsl.builtins.arithmetic import minimum
 from flydsl.builtins.casts import convert
-from flydsl.builtins.operands import natural_dtype, static_axis, static_shape
+from flydsl.builtins.operands import is_literal, natural_dtype, static_axis, static_shape
 from flydsl.builtins.shapes import spread
 from flydsl.dtypes import DType
 from flydsl.errors import CompileError, Location
@@ -151,6 +151,12 @@ class Tensor:
         raise CompileError("a tensor is neither a pointer nor its elements: index it, as in x[row, cols]")
 
     __radd__ = __add__
+    __hash__ = object.__hash__
+
+    def __eq__(self, other: object) -> bool:
+        if isinstance(other, Tile) or is_literal(other):
+            raise CompileError("a tensor cannot be compared with a number: load its elements, as in x[i] == 0")
+        return other is self
 
     def __len__(self) -> NoReturn:
         raise CompileError("len() cannot give a run-time size: write x.shape[0]")

@@ -97,7 +97,9 @@ class Tile:
     __rshift__, __rrshift__ = _operator("shr"), _reflected("shr")
     __lt__, __gt__ = _operator("lt"), _reflected("lt")
     __le__, __ge__ = _operator("le"), _reflected("le")
-    __hash__ = object.__hash__
+
+    def __hash__(self) -> NoReturn:
+        raise CompileError("a run-time value cannot be a key or in a set: use ==, `in` with a tuple, or fly.where")
 
     def __eq__(self, other: Operand) -> Tile:  # type: ignore[override]
         return arithmetic.binary("eq", self, other)
@@ -131,13 +133,16 @@ class Tile:
             raise CompileError(
                 f"a tile of shape {self.shape} is not one truth value: use fly.where, or & | ~, or reduce it first"
             )
-        raise CompileError(f"Python cannot branch on a run-time value here: {_NEEDS_REWRITING}")
+        raise CompileError(
+            "Python cannot branch on a run-time value here. In place of built-ins such as any, all and sorted, use "
+            f"`or`, `and` and fly.where. For `if` and `while`, {_NEEDS_REWRITING}"
+        )
 
     def __index__(self) -> int:
         raise CompileError(
             "a run-time value is used where a compile-time integer is needed. Shapes and list indices take "
             "fly.Constexpr values or fly.static_range variables, and .to(...) converts a run-time value. "
-            f"For a run-time `range`, {_NEEDS_REWRITING}"
+            f"A run-time `range` must stand directly after `for … in`; {_NEEDS_REWRITING}"
         )
 
     def __float__(self) -> float:

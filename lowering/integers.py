@@ -10,7 +10,7 @@ from flydsl.lowering.affine import Affine
 
 def wrap(value: Affine, dtype: DType, overflow: bool) -> Affine:
     """`value` brought into the type's range. With `overflow`, needing that is a mistake if it reaches an index."""
-    low, high = dtype.limits
+    low, high = dtype.integer_range
     if value.within(low, high):
         return value
     modulus = 1 << dtype.bits

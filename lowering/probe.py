@@ -30,7 +30,7 @@ class Probe:
             found = self._evaluate(value, position, depth) if depth < _MAX_DEPTH else None
             if found is not None and max(found.depth, len(found.terms)) > _MAX_DEPTH:
                 found = None
-            self._known[key] = found or self._unknown(*value.dtype.limits, varies=bool(value.shape))
+            self._known[key] = found or self._unknown(*value.dtype.integer_range, varies=bool(value.shape))
         return self._known[key]
 
     def _unknown(self, low: int, high: int, divisor: int = 1, varies: bool = False) -> Affine:

@@ -122,6 +122,14 @@ def values_that_become_run_time_late(a, b):
 
 
 @fly.func
+def membership_and_tuples(a, b):
+    found = (1 if a in (1, 3, b) else 0) + (2 if b not in {0, 2} else 0) + (4 if (a, b) in [(1, 2), (4, 4)] else 0)
+    found += 8 if (a, [b, 1]) == (2, [a, 1]) else 0
+    found += 16 if (a, b) != (0, 0) != (a,) else 0
+    return found + (32 if None in (a, None) and (a, 1) != (a, 2) else 0)
+
+
+@fly.func
 def nested_functions(a, b):
     def sign(x):
         if x < 0:
@@ -149,6 +157,7 @@ def tabulate(out, program: fly.Constexpr):
         containers,
         values_that_become_run_time_late,
         nested_functions,
+        membership_and_tuples,
     ],
     ids=lambda program: program.__name__,
 )
@@ -208,3 +217,14 @@ def test_compile_time_branches_trace_one_side_only():
     for bias, double, expected in ((None, False, 3), (x, False, 6), (None, True, 6), (x, True, 12)):
         optional[1](x, bias, out, double)
         assert out.item() == expected
+
+
+def test_shapes_compare_at_run_time_and_types_equal_torchs():
+    @fly.kernel
+    def compare(x, y, out, T: fly.Constexpr):
+        out[0], out[1] = x.shape == y.shape, x.dtype == torch.float32 and T is torch.half
+        out[2], out[3] = x.dtype in {torch.half, torch.float32}, x.dtype is not torch.float32 or torch.half != T
+
+    for shape in ((2, 3), (2, 4), (2,)):
+        compare[1](torch.zeros(2, 3), torch.zeros(shape), out := poisoned(4, torch.int32), torch.half)
+        assert out.tolist() == [shape == (2, 3), 1, 1, 0]

@@ -29,6 +29,28 @@ def mismatched_shapes(x):
     x[0, fly.arange(8)] + fly.arange(9)  # here
 
 
+@mistake("a tensor cannot be compared with a number")
+def tensor_compared_as_a_whole(x):
+    fly.store(x, (0, 0), 1.0, mask=x != -1)  # here
+
+
+@mistake("a run-time value cannot be a key")
+def run_time_key(x):
+    x[0, 0] = {1: 5.0}.get(fly.block_id(0), 0.0)  # here
+
+
+@mistake("a run-time value never `is` True")
+def identity_of_a_run_time_flag(x):
+    x[0, 0] = (x[0, 0] > 0) is True  # here
+
+
+@mistake("`numbers` is a Python iterator")
+def iterator_in_a_run_time_loop(x):
+    numbers = iter([1.0, 2.0])
+    for row in range(2):  # here
+        x[row, 0] = next(numbers)
+
+
 @mistake(r"value has shape \(16,\), which does not broadcast to the indices' \(8,\)")
 def store_of_another_shape(x):
     x[0, fly.arange(8)] = fly.zeros(16)  # here

@@ -134,7 +134,7 @@ def value_of(expression, leaves):
             return leaves[atom]
         a, b = value_of(atom.arguments[0], leaves), atom.arguments[1]
         if atom.kind == "wrap":
-            return (a - b.limits[0]) % (1 << b.bits) + b.limits[0]
+            return (a - b.integer_range[0]) % (1 << b.bits) + b.integer_range[0]
         return a * value_of(b, leaves) if atom.kind == "mul" else a // b if atom.kind == "div" else a % b
 
     return expression.constant + sum(weight * atom_value(atom) for atom, weight in expression.terms)

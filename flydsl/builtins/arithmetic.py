@@ -100,7 +100,7 @@ def unary(name: str, x: Operand) -> Tile:
 def invert(x: Tile) -> Tile:
     if x.dtype.is_float:
         raise CompileError(f"~ needs integers or bools, not {x.dtype}")
-    return x ^ (True if x.dtype is dtypes.bool else -1 if x.dtype.kind == "int" else x.dtype.limits[1])
+    return x ^ (True if x.dtype is dtypes.bool else -1 if x.dtype.kind == "int" else x.dtype.integer_range[1])
 
 
 def power(x: Tile, exponent: Any) -> Tile:

@@ -82,7 +82,9 @@ def _as_rows(name: str, x: Tile, scale: Tile | None, depth_axis: int) -> tuple[T
     return orient(x), scale
 
 
-def _multiply(operands: list[Tile], scales: list[Tile | None], start: Tile, compute: DType, swapped: bool = False) -> Tile:
+def _multiply(
+    operands: list[Tile], scales: list[Tile | None], start: Tile, compute: DType, swapped: bool = False
+) -> Tile:
     tiles = [*operands, start, *(scale for scale in scales if scale is not None)]
     scaled = tuple(side for side, scale in enumerate(scales) if scale is not None)
     ranked = [with_rank(tile, start.ndim) for tile in tiles]

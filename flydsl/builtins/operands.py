@@ -90,7 +90,7 @@ def _describe(value: Any) -> str:
 def constant(value: Any, dtype: DType) -> Tile:
     if dtype.is_float:
         return emit("constant", [], dtype, (), value=dtypes.encode(float(value), dtype))
-    low, high = dtype.limits
+    low, high = dtype.integer_range
     if natural_dtype(value).is_float or not low <= int(value) <= high:
         raise CompileError(f"{value!r} does not fit in {dtype}: convert the other value with .to(...)")
     return emit("constant", [], dtype, (), value=int(value))

@@ -81,7 +81,7 @@ def _first_extreme(kind: str, x: Tile, axis: int | None, keepdims: bool) -> Tile
         positions = positions_along(x.reshape(-1).shape, 0).reshape(x.shape)
     else:
         positions = positions_along(x.shape, static_axis(axis, x.ndim))
-    return min(where(extreme, positions, dtypes.i32.limits[1]), axis, keepdims=keepdims)
+    return min(where(extreme, positions, dtypes.i32.integer_range[1]), axis, keepdims=keepdims)
 
 
 def argmax(x: Tile, axis: int | None = None, *, keepdims: bool = False) -> Tile:

@@ -62,7 +62,7 @@ def _may_be_best(keys: Tile, k: int) -> Tile:
         return keys >= 0
     maxima = reductions.max(pad(keys, 1, groups * width, 0).reshape(rows, groups, width), axis=2)
     larger = reductions.sum(maxima[:, None, :] > maxima[:, :, None], axis=2)
-    return keys >= reductions.min(where(larger < k, maxima, keys.dtype.limits[1]), axis=1, keepdims=True)
+    return keys >= reductions.min(where(larger < k, maxima, keys.dtype.integer_range[1]), axis=1, keepdims=True)
 
 
 @func
@@ -152,7 +152,7 @@ def _best_by_lanes(x: Tile, k: int) -> Tile:
     marks, own = mark(where(x > -math.inf, x, -math.inf), math.inf)
     most = reductions.max(reductions.sum(own, axis=1))
     if most > 3 * _LANES:  # ties, as in a batch's rows of padding
-        marks, own = mark(untied(position_of(arange(held))), u64.limits[1])
+        marks, own = mark(untied(position_of(arange(held))), u64.integer_range[1])
         most = reductions.max(reductions.sum(own, axis=1))
 
     count, slot = reductions.sum(own, axis=1, keepdims=True), reductions.cumsum(own, axis=1) - own

@@ -5,7 +5,7 @@ from __future__ import annotations
 import builtins
 import functools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from flydsl import dtypes
@@ -16,7 +16,7 @@ from flydsl.builtins.ranges import Range, plain_range
 from flydsl.errors import CompileError
 from flydsl.ir import Block, Op, Value
 from flydsl.tile import Tile
-from flydsl.tracing import builder
+from flydsl.tracing import builder, comparisons  # noqa: F401  (rewritten code finds it here)
 from flydsl.tracing.variables import (
     FLAG,
     RESULT,
@@ -243,6 +243,10 @@ def _trace_loop(
 ) -> None:
     """Traces the body until the variables' forms stop changing: `total = 0` learns its type from the first try."""
     trace, before = builder.current(), variables.save()
+    if iterators := [name for name in variables.cells if isinstance(variables[name], Iterator)]:
+        raise CompileError(
+            f"`{iterators[0]}` is a Python iterator, which would not advance as this loop runs: use fly.static_range"
+        )
     forms = [variables.join(value, before, value, before, True) for value in before.values]
     for _ in range(16):
         block = Block()

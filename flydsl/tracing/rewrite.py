@@ -42,6 +42,14 @@ _UNSUPPORTED = {
     "`nonlocal`": (ast.Nonlocal,),
     "`:=`": (ast.NamedExpr,),
 }
+_COMPARISONS = {
+    ast.Eq: "equal",
+    ast.NotEq: "unequal",
+    ast.In: "among",
+    ast.NotIn: "not_among",
+    ast.Is: "same",
+    ast.IsNot: "not_same",
+}
 _SCOPES = (ast.FunctionDef, ast.Lambda, ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
 
 
@@ -141,6 +149,13 @@ def _call(function: str, at: ast.AST, *arguments: ast.expr) -> ast.expr:
     return ast.copy_location(call, at)
 
 
+def _compared(at: ast.AST, left: ast.expr, op: ast.cmpop, right: ast.expr) -> ast.expr:
+    if type(op) not in _COMPARISONS:
+        return ast.copy_location(ast.Compare(left, [op], [right]), at)
+    module = ast.Attribute(_name("_fly"), "comparisons", ast.Load())
+    return ast.copy_location(ast.Call(ast.Attribute(module, _COMPARISONS[type(op)], ast.Load()), [left, right], []), at)
+
+
 def _strings(names: Iterable[str]) -> ast.expr:
     return ast.Tuple([ast.Constant(name) for name in sorted(names)], ast.Load())
 
@@ -196,11 +211,10 @@ class _Expressions(ast.NodeTransformer):
     def visit_Compare(self, node: ast.Compare) -> ast.AST:
         self.generic_visit(node)
         if len(node.ops) == 1:
-            return node
+            return _compared(node, node.left, node.ops[0], node.comparators[0])
         links = []
         for op, right in zip(node.ops, node.comparators):
-            compare = ast.copy_location(ast.Compare(_name("a"), [op], [_name("b")]), node)
-            links += [_lazy(compare, "a", "b"), _lazy(right)]
+            links += [_lazy(_compared(node, _name("a"), op, _name("b")), "a", "b"), _lazy(right)]
         return _call("chain", node, node.left, *links)
 
     def visit_Call(self, node: ast.Call) -> ast.AST:

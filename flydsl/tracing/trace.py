@@ -20,7 +20,7 @@ from flydsl.tracing.builder import Builder, is_authors, location_in
 from flydsl.tracing.rewrite import Source
 from flydsl.verifier import verify
 
-_I32_MAX = dtypes.i32.limits[1]
+_I32_MAX = dtypes.i32.integer_range[1]
 
 
 @dataclass(frozen=True)
@@ -91,10 +91,12 @@ def _stand_in(program: Program, name: str, kind: Kind) -> Any:
         number = program.slots.index(slot)
         if not slot.dtype.is_integer:
             return emit("parameter", [], slot.dtype, (), slot=number)
-        return emit("parameter", [], dtypes.i64, (), slot=number, limits=(low, slot.dtype.limits[1]), divisor=divisor)
+        return emit(
+            "parameter", [], dtypes.i64, (), slot=number, limits=(low, slot.dtype.integer_range[1]), divisor=divisor
+        )
 
     if isinstance(kind, ScalarKind):
-        return parameter(Slot(name, "value", kind.passed_as), kind.passed_as.limits[0], kind.divisor)
+        return parameter(Slot(name, "value", kind.passed_as), kind.passed_as.integer_range[0], kind.divisor)
     numbers = {slot.argument: number for number, slot in enumerate(program.slots) if slot.part == "pointer"}
     alignment = 16 if kind.aligned else max(kind.dtype.bits // 8, 1)
     buffer = Buffer(name, "global", numbers[name], numbers[kind.aliases], alignment, _I32_MAX if kind.small else None)

@@ -170,7 +170,9 @@ def _unify(a: Any, b: Any) -> Carried:
     if len(tiles) + len(literals) == 2 and len(shapes) < 2:
         with contextlib.suppress(CompileError):
             dtype = common_dtype([a, b])
-            if dtype.is_integer and (not tiles or any(not dtype.limits[0] <= n <= dtype.limits[1] for n in literals)):
+            if dtype.is_integer and (
+                not tiles or any(not dtype.integer_range[0] <= n <= dtype.integer_range[1] for n in literals)
+            ):
                 dtype = dtypes.i64
             if all(dtypes.holds_exactly(dtype, natural_dtype(tile)) for tile in tiles):
                 return Carried(dtype, shapes.pop() if shapes else ())

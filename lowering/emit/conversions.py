@@ -59,7 +59,7 @@ def narrow(context: Context, values: Sequence[Reg], dtype: DType) -> list[Elemen
         else:
             word = context.primitives.narrow_to_fp8(low, high, dtype)
         if word is None:
-            narrowed += [symbol(_narrow_in_software(value, dtype), *dtype.limits) for value in (low, high)]
+            narrowed += [symbol(_narrow_in_software(value, dtype), *dtype.integer_range) for value in (low, high)]
         else:
             narrowed += [field(word, 0, dtype), field(word, dtype.bits, dtype)]
     return narrowed[: len(values)]

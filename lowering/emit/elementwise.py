@@ -92,7 +92,7 @@ def _cast(context: Context, element: Element, source: DType, dtype: DType) -> El
         signed, bits = dtype.kind == "int", max(dtype.bits, 32)
         whole = builder.pure("fly.to_integer", [element], f"i{bits}", key=bits, signed=int(signed))
         if dtype.bits < 32:
-            low, high = dtype.limits
+            low, high = dtype.integer_range
             whole = (
                 whole.call("arith.minsi", high).call("arith.maxsi", low) if signed else whole.call("arith.minui", high)
             )
@@ -117,7 +117,7 @@ def _integer(context: Context, name: str, dtype: DType, operands: Sequence[Affin
     a, b = operands[0], operands[-1]
     low, high = _range(name, dtype, a, b)
     signed = min(a.low, b.low) < 0
-    narrow_limits = (dtypes.i32 if signed else dtypes.u32).limits
+    narrow_limits = (dtypes.i32 if signed else dtypes.u32).integer_range
     everything = (a.low, a.high, b.low, b.high, low, high)
     bits = 32 if dtype.bits <= 32 or narrow_limits[0] <= min(everything) <= max(everything) <= narrow_limits[1] else 64
     x, y = scalars.integer(a, bits), scalars.integer(b, bits)
@@ -153,9 +153,9 @@ def _range(name: str, dtype: DType, a: Affine, b: Affine) -> tuple[int, int]:
         return min(a.low, 0), max(a.high, 0)
     if name == "mod":
         return min(b.low + 1, 0), max(b.high - 1, 0)
-    if name == "abs" and a.low > dtype.limits[0]:
+    if name == "abs" and a.low > dtype.integer_range[0]:
         return 0, max(-a.low, a.high)
-    return dtype.limits
+    return dtype.integer_range
 
 
 def _divide(context: Context, x: Reg, y: Reg, a: Affine, b: Affine) -> tuple[Reg, Reg]:

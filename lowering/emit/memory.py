@@ -176,7 +176,7 @@ def check_overflow(context: Context, indices: Sequence[Elements], wanted: Elemen
         for value, mask in dict.fromkeys(each(lambda i, m: (i.variable, m), index, wanted).flat):
             for atom in _overflows(value, set()):
                 exact, dtype, _ = atom.arguments
-                low, high = dtype.limits
+                low, high = dtype.integer_range
                 fits = context.scalars.inside(exact - low, high - low + 1)
                 context.builder.create("fly.check_overflow", [mask & ~fits], dtype=dtype.name)
 

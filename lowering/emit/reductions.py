@@ -30,7 +30,7 @@ def combine(kind: str, dtype: DType, a: Reg, b: Reg) -> Reg:
 def _identity(kind: str, dtype: DType) -> int:
     if dtype.is_float:
         return dtypes.encode({"add": -0.0, "mul": 1.0, "min": math.inf, "max": -math.inf}[kind], dtype)
-    return {"add": 0, "mul": 1, "min": dtype.limits[1], "max": dtype.limits[0]}[kind]
+    return {"add": 0, "mul": 1, "min": dtype.integer_range[1], "max": dtype.integer_range[0]}[kind]
 
 
 def _tree(kind: str, dtype: DType, regs: Sequence[Reg]) -> Reg:
@@ -165,7 +165,7 @@ def with_known_range(result: Fragment, source: Fragment, axis: int, kind: str) -
     if kind == "add":
         count = source.layout.extents[axis]
         low, high = min(low, 0) * count, max(high, 0) * count
-    if low < source.dtype.limits[0] or high > source.dtype.limits[1]:
+    if low < source.dtype.integer_range[0] or high > source.dtype.integer_range[1]:
         return result
     narrowed = each(lambda e: symbol(e.sole_atom.arguments[0], low, high) if e.sole_atom else e, result.elements)
     return Fragment(result.dtype, result.shape, result.layout, narrowed)

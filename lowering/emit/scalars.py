@@ -34,7 +34,7 @@ def symbol(reg: Reg, low: int, high: int, divisor: int = 1) -> Affine:
 
 
 def field(word: Reg, shift: int, dtype: DType) -> Affine:
-    low, high = dtype.limits
+    low, high = dtype.integer_range
     if word.constant is not None:
         return Affine(((word.constant >> shift) - low) % (1 << dtype.bits) + low)
     key = "field", shift, low, high
@@ -65,7 +65,7 @@ class Scalars:
         return element if isinstance(element, Reg) else self.integer(element, max(dtype.bits, 32))
 
     def element(self, reg: Reg, dtype: DType) -> Element:
-        return reg if dtype in (dtypes.bool, dtypes.f32) else symbol(reg, *dtype.limits)
+        return reg if dtype in (dtypes.bool, dtypes.f32) else symbol(reg, *dtype.integer_range)
 
     def integer(self, value: Affine, bits: int = 32) -> Reg:
         """The low 32 or 64 bits of a value, computed no wider than its range requires."""

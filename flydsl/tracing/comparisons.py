@@ -1,0 +1,68 @@
+"""What rewritten comparisons call. Python would answer these at compile time, or not at all."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Iterable
+from typing import Any
+
+from flydsl.dtypes import DType
+from flydsl.errors import CompileError
+from flydsl.tile import Tile
+
+
+def _has_tile(value: Any) -> bool:
+    return isinstance(value, Tile) or (isinstance(value, tuple | list) and any(map(_has_tile, value)))
+
+
+def _inverted(holds: Any) -> Any:
+    return ~holds if isinstance(holds, Tile) else not holds
+
+
+def _joined(parts: Iterable[Any], decisive: bool) -> Any:
+    """`or` if `decisive` is True, and otherwise `and`."""
+    tiles = []
+    for part in parts:
+        if isinstance(part, Tile):
+            tiles.append(part)
+        elif bool(part) is decisive:
+            return decisive
+    return functools.reduce(operator.or_ if decisive else operator.and_, tiles) if tiles else not decisive
+
+
+def _are_run_time_sequences(a: Any, b: Any) -> bool:
+    return any(isinstance(a, kind) and isinstance(b, kind) for kind in (tuple, list)) and _has_tile([a, b])
+
+
+def equal(a: Any, b: Any) -> Any:
+    if _are_run_time_sequences(a, b):  # such as two tensors' shapes
+        return len(a) == len(b) and _joined(map(equal, a, b), False)
+    return a == b
+
+
+def unequal(a: Any, b: Any) -> Any:
+    return _inverted(equal(a, b)) if _are_run_time_sequences(a, b) else a != b
+
+
+def among(item: Any, items: Any) -> Any:
+    if isinstance(items, tuple | list | set | frozenset | dict) and _has_tile([item, *items]):
+        return _joined((item is each if item is None or each is None else equal(item, each) for each in items), True)
+    return item in items
+
+
+def not_among(item: Any, items: Any) -> Any:
+    return _inverted(among(item, items))
+
+
+def same(a: Any, b: Any) -> bool:
+    for this, other in ((a, b), (b, a)):
+        if isinstance(this, DType):
+            return bool(this == other)
+        if isinstance(this, Tile) and isinstance(other, int | float):
+            raise CompileError(f"a run-time value never `is` {other!r}: compare it with ==")
+    return a is b
+
+
+def not_same(a: Any, b: Any) -> bool:
+    return not same(a, b)
