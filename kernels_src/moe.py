@@ -25,7 +25,7 @@ def _key(x: torch.Tensor, stages: tuple[Stage, Stage], *rest: Any) -> dict[str, 
     shape = {"experts": first.experts, "topk": ids.shape[1], "width": first.depth, "inner": first.rows}
     # Only this rank's share of the routes is work, so it counts as that share of the tokens.
     tokens = len(x) if expert_map is None else fly.cdiv(len(x) * first.experts, max(len(expert_map), first.experts))
-    given = {"block": sorting[1]} if sorting else {}
+    given = {"block_size": sorting[1]} if sorting else {}
     return {"tokens": tokens, **shape, "weights": FORMATS[first.dtype.bits], "dtype": x.dtype, **given}
 
 
@@ -133,7 +133,7 @@ def _fused_moe_op(
     run_experts(x, stages, *apart[:3], sorting, function, out, reduction=reduce)
 
 
-def _check_sorting(sorting: Sequence[torch.Tensor], block_size: int | None, has_map: bool) -> None:
+def _check_sorting(sorting: Sequence[torch.Tensor], block_size: int | None, has_map: bool, tokens: int) -> None:
     if not isinstance(sorting, (tuple, list)) or len(sorting) not in (4, 5):
         raise TypeError("sorting must be what moe_sorting returns, or its first four tensors")
     if not isinstance(block_size, int) or not 0 < block_size <= MAX_BLOCK_SIZE:
@@ -145,6 +145,8 @@ def _check_sorting(sorting: Sequence[torch.Tensor], block_size: int | None, has_
     rows, blocks = sorting[0], sorting[2]
     if not isinstance(rows, torch.Tensor) or not isinstance(blocks, torch.Tensor):
         raise TypeError("sorting must hold tensors")
+    if len(sorting) == 5 and isinstance(made := sorting[4], torch.Tensor) and made.numel() and made.shape[0] != tokens:
+        raise ValueError(f"sorting was made for {made.shape[0]} tokens, as its moe_buf shows, but x has {tokens}")
     if blocks.numel() != fly.cdiv(rows.numel(), block_size):
         raise ValueError(
             f"sorting has {rows.numel()} rows in {blocks.numel()} blocks, so its block_size is not {block_size}"
@@ -168,7 +170,7 @@ def fused_moe(
 
     `expert_map` takes global ids to local ones, or to -1. `out` may be x. `reduction` is "ordered", which gives the
     same bits on every run, "atomic", or "auto" for the faster. `sorting` is routing that `moe_sorting` has already
-    sorted into blocks of `block_size`.
+    sorted into blocks of `block_size`; its weights and ids are then the ones that count.
     """
     if not isinstance(experts, PreparedExperts):
         raise TypeError(f"experts must come from prepare_experts or PreparedExperts, got {type(experts).__name__}")
@@ -180,7 +182,7 @@ def fused_moe(
         raise TypeError(f"x must be torch.bfloat16 for bf16 experts, got {x.dtype}")
     check_reduction(reduction)
     if sorting is not None:
-        _check_sorting(sorting, block_size, expert_map is not None)
+        _check_sorting(sorting, block_size, expert_map is not None, x.shape[0])
     elif block_size is not None:
         raise ValueError("block_size describes `sorting`, which was not given")
     weights = [experts.w1, experts.w2, experts.w1_scale, experts.w2_scale]

@@ -67,13 +67,13 @@ def example(
     inner: int,
     weights: Literal["mxfp4", "fp8", "bf16"],
     dtype: Literal["bfloat16", "float16"],
-    block: int | None = None,
+    block_size: int | None = None,
 ) -> list[tuple[Any, ...]]:
-    """Calls with even routing, each to other experts. With a `block` size, the caller has sorted the routes."""
+    """Calls with even routing, each to other experts. With a `block_size`, the caller has sorted the routes."""
     if not 0 < topk <= experts:
         raise ValueError(f"topk must be from 1 to experts, got {topk} of {experts}")
-    if block is not None and not 0 < block <= MAX_BLOCK_SIZE:
-        raise ValueError(f"block must be from 1 to {MAX_BLOCK_SIZE}, got {block}")
+    if block_size is not None and not 0 < block_size <= MAX_BLOCK_SIZE:
+        raise ValueError(f"block_size must be from 1 to {MAX_BLOCK_SIZE}, got {block_size}")
     layers = _layers(device, experts, width, inner, weights)
     read = min(tokens * topk, experts) * sum(stage.weights[0].nbytes for stage in layers[0])
     calls = []
@@ -81,7 +81,7 @@ def example(
         x = torch.randn(tokens, width, device=device).to(getattr(torch, dtype))
         ids = torch.multinomial(torch.ones(tokens, experts, device=device), topk).int()
         shares = torch.rand(tokens, topk, device=device)
-        sorting = None if block is None else (sort_routes(ids, shares, experts, block), block)
+        sorting = None if block_size is None else (sort_routes(ids, shares, experts, block_size), block_size)
         routing = shares, ids, None, sorting
         calls.append((x, layers[index % len(layers)], *routing, SiLU(), torch.empty_like(x)))
     return calls

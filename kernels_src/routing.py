@@ -162,6 +162,7 @@ def _refuse_fused(call: fly.Call) -> str | None:
         ]
     },
     key=lambda logits, *rest: {"tokens": len(logits)},
+    tune_on_first_call=False,
 )
 def launch_route_and_sort(
     logits: torch.Tensor,

@@ -33,6 +33,9 @@ def stages_of(
 ) -> tuple[Stage, Stage]:
     """Of preshuffled weights. Bytes are MXFP4."""
     dtype, experts, width, inner = _TYPES.get(w1.dtype, fly.f4e2m1), len(w1), w2.shape[1], w1.shape[1] // 2
+    for name, scales in (("w1_scale", w1_scale), ("w2_scale", w2_scale)):
+        if dtype is fly.f4e2m1 and scales is not None and scales.data_ptr() % 16:
+            raise ValueError(f"{name} must start at a multiple of 16 bytes: clone it")
     return (
         Stage(Matrices(dtype, experts, 2, inner, width, interleaved), w1, w1_scale, w1_bias),
         Stage(Matrices(dtype, experts, 1, width, inner), w2, w2_scale, w2_bias),

@@ -113,7 +113,11 @@ def _is_scalar(call: fly.Call) -> bool:
 
 
 def _refuse_sort(size: int, call: fly.Call) -> str | None:
-    if (size == GIVEN) != hasattr(call, "block"):
+    if call.width % (multiple := 128 if call.weights == "fp8" else 32) or call.inner % multiple:
+        return f"the widths of {call.weights} experts are multiples of {multiple}"
+    if call.weights == "bf16" and call.dtype != "bfloat16":
+        return "bf16 experts take only bfloat16 tokens"
+    if (size == GIVEN) != hasattr(call, "block_size"):
         return f"the routes are {'not ' * (size == GIVEN)}already sorted"
     if size == GIVEN:
         return None
@@ -137,7 +141,7 @@ def _refuse_sort(size: int, call: fly.Call) -> str | None:
 
 
 def _rows(call: fly.Call) -> int:
-    return tile_rows(call.block if call.sort == GIVEN else call.sort, call.weights, call.target)
+    return tile_rows(call.block_size if call.sort == GIVEN else call.sort, call.weights, call.target)
 
 
 def _refuse_direct(direct: Direct, stage: int, call: fly.Call) -> str | None:

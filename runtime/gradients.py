@@ -13,10 +13,8 @@ _library.define("_no_gradient(Tensor gradient, SymInt[] shape, ScalarType dtype,
 
 
 def _refuse(gradient: torch.Tensor, shape: Sequence[int], dtype: torch.dtype, name: str) -> torch.Tensor:
-    raise NotImplementedError(
-        f"{name} has no gradient: call it under torch.no_grad() or on detached tensors, "
-        "or give it a formula with its register_autograd method"
-    )
+    formula = "" if name.startswith("flydsl::") else ", or give it a formula with its register_autograd method"
+    raise NotImplementedError(f"{name} has no gradient: call it under torch.no_grad() or on detached tensors{formula}")
 
 
 _library.impl("_no_gradient", _refuse, "CompositeExplicitAutograd")  # type: ignore[no-untyped-call]

@@ -258,7 +258,8 @@ def compile(kernel: Kernel, /, *args: Any, **kwargs: Any) -> CompiledKernel:
     """
     if not isinstance(kernel, Kernel):
         raise TypeError(f"fly.compile takes a @fly.kernel function, got {kernel!r}")
-    name = kwargs.pop("target", None)
+    if (name := kwargs.pop("target", None)) is not None and not isinstance(name, str) and "target" in kernel._roles:
+        raise TypeError(f"fly.compile's keyword `target` names a GPU: pass {kernel._name}'s own by position")
     gpus = [value.device for value in (*args, *kwargs.values()) if isinstance(value, torch.Tensor) and value.is_cuda]
     target = open_device(next(iter(gpus), torch.device("cpu"))).target() if name is None else target_named(name)
     try:

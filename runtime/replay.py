@@ -250,7 +250,7 @@ _CALL = """
  _fly_state = {readings}, _fly_catalogue.generation, _fly_is_deterministic(), _fly_has_grad()
  return _fly_paths.launch(_fly_state, {arguments})"""
 _CALL_SCOPE = settings.READING_SCOPE | {
-    "_fly_is_compiling": torch.compiler.is_compiling,
+    "_fly_is_compiling": torch.compiler.is_dynamo_compiling,  # other tracers have modes, or tensors of their own
     "_fly_has_mode": torch._C._is_torch_function_mode_enabled,
     "_fly_is_profiled": torch._C._autograd._profiler_enabled,
     "_fly_rehearsed": rehearsal.current.get,

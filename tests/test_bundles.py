@@ -41,7 +41,7 @@ MINE = """
     def scaled(x, out):
         scale[len(x)](x, out, len(x), x.shape[1])
 
-    @fly.autotune("mine::tuned", stages={"threads": [64]}, key=lambda x: {"tokens": len(x)},
+    @fly.autotune("mine::tuned", stages={"threads": [64]}, key=lambda x: {"tokens": len(x)}, tune_on_first_call=False,
                   example=lambda device, tokens, *, width: [(torch.randn(tokens, width, device=device),)])
     def tuned(x, *, threads):
         scale.options(threads=threads)[len(x)](x, x, 1, x.shape[1])
@@ -206,6 +206,8 @@ def test_a_stale_entry_is_compiled_with_a_warning_where_that_is_allowed_and_one_
         (["mine.py", "--tokens", "9-3"], "--tokens: a range must hold"),
         (["mine.py", "--target", "sm_1"], "--target must be one of"),
         (["mine.py", "-o", "."], "cannot write to"),
+        (["mine.py", "-o", "mine.py"], "mine.py exists and is not a bundle"),
+        (["--list", "other.zip"], "--list builds nothing"),
     ],
 )
 def test_a_bad_request_is_named_and_writes_nothing(mine, capsys, arguments, message):
@@ -219,6 +221,13 @@ def test_a_file_is_never_taken_for_another_of_its_name(mine, tmp_path, capsys):
         (tmp_path / "other" / name).write_text("def warm_up(device, tokens): pass")
         assert build(f"other/{name}:warm_up") == 1 and "has a module of that name" in capsys.readouterr().err
     assert build("nowhere/mine.py:warm_up") == 1 and "there is no file nowhere/mine.py" in capsys.readouterr().err
+
+
+def test_a_type_has_either_name_and_a_damaged_bundle_is_replaced(mine):
+    assert build("mine::scaled M=1 D=8 x=float32", "moe_route experts=8 topk=2 dtype=bf16", tokens="1") == 0
+    (path,) = Path().glob("*.zip")
+    path.write_bytes(path.read_bytes()[:99])
+    assert build("mine::scaled M=1 D=8 x=f32", tokens="1") == 0 and path.stat().st_size > 99
 
 
 def test_targets_add_up(mine, capsys):

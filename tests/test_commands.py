@@ -36,17 +36,20 @@ def test_the_doctor_names_each_problem_and_leaves_the_cache_alone(cache, tmp_pat
     assert out.endswith("4 problems\n")
 
 
-def test_the_doctor_works_with_no_compiler():
+def test_the_doctor_works_with_no_compiler(cache):
+    fill(1)
     script = """if True:
         import os, sys
         sys.modules.update(mlir=None, llvmlite=None)
         from flydsl import cli
         first = cli.main(["doctor"])
         os.environ["FLYDSL_RUN_ONLY"] = "1"
-        print(first, cli.main(["doctor"]))
+        second = cli.main(["doctor"])
+        os.environ["FLYDSL_CACHE_DIR"] += "/empty"
+        print(first, second, cli.main(["doctor"]))
     """
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)
-    assert done.stdout.endswith("no problems\n1 0\n") and not done.stderr
+    assert done.stdout.endswith("1 problem\n1 0 1\n") and "every launch will fail" in done.stdout and not done.stderr
     assert "PROBLEM  MLIR" in done.stdout and "pip install 'llvmlite" in done.stdout
 
 

@@ -52,7 +52,9 @@ def test_the_tuners_reference_agrees_with_the_kernels_on_both_sides_of_a_switch(
 def test_every_call_of_fused_moe_has_a_variant(target):
     layers = [(1, 1, 128, 128), (8, 2, 16384, 6144), (2048, 127, 384, 128), (256, 33, 8192, 128)]
     types = [("mxfp4", "bfloat16"), ("mxfp4", "float16"), ("fp8", "bfloat16"), ("bf16", "bfloat16")]
-    calls = [(tokens, {}) for tokens in (1, 7, 300, 1 << 20)] + [(9, {"block": size}) for size in (1, 7, 160, 251, 256)]
+    calls = [(tokens, {}) for tokens in (1, 7, 300, 1 << 20)] + [
+        (9, {"block_size": size}) for size in (1, 7, 160, 251, 256)
+    ]
     for layer, (weights, dtype), (tokens, given_block) in itertools.product(layers, types, calls):
         fields = dict(zip(("experts", "topk", "width", "inner"), layer), weights=weights, dtype=dtype, **given_block)
         assert len(run_experts.fallback(Admission(run_experts.stages, Key(target, shape_of(fields), tokens)))) == 4
@@ -99,6 +101,8 @@ def test_aiters_tables_are_lists_of_shapes(golden_folder, capsys):
             ["explain", "fused_moe", "--shape", SHAPE.replace("fp8", "int4")],
             "weights must be one of mxfp4, fp8, bf16, got int4",
         ),
+        (["explain", "fused_moe", "--shape", SHAPE.replace("3072", "96")], "fp8 experts are multiples of 128"),
+        (["explain", "fused_moe", "--shape", SHAPE.replace("bfloat16", "f16").replace("fp8", "bf16")], "only bfloat16"),
         (["explain", "mine", "--import", "absent"], "cannot import absent"),
     ],
 )

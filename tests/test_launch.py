@@ -172,3 +172,8 @@ def test_runs_on_the_tensors_gpu():
     x, out = torch.ones(8, device="cuda:1"), torch.zeros(8, device="cuda:1")
     axpy[1](x, out)
     assert out.tolist() == [2] * 8 and torch.cuda.current_device() == 0
+
+
+def test_compile_tells_its_target_from_a_kernels_own():
+    with pytest.raises(TypeError, match="pass <lambda>'s own by position"):
+        fly.compile(fly.kernel(lambda target: None), target=X)

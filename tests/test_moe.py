@@ -192,7 +192,17 @@ def test_routing_sorted_for_fewer_tokens_is_refused():
     sorting = kernels.moe_sorting(ids[:3], route_weights[:3], 5, 256, torch.bfloat16, 8)
     given = torch.randn(40, 256).bfloat16(), prepared(checkpoint("mxfp4"), "cpu"), route_weights, ids
     with pytest.raises(ValueError, match="too few for 40 tokens"):
-        fused_moe(*given, activation="silu", sorting=sorting, block_size=8)
+        fused_moe(*given, activation="silu", sorting=sorting[:4], block_size=8)
+    with pytest.raises(ValueError, match="sorting was made for 3 tokens, as its moe_buf shows, but x has 4"):
+        fused_moe(given[0][:4], given[1], route_weights[:4], ids[:4], activation="silu", sorting=sorting, block_size=8)
+
+
+def test_misaligned_scales_are_named():
+    experts = prepared(checkpoint("mxfp4"), "cpu")
+    shifted = torch.empty(experts.w2_scale.numel() + 1, dtype=torch.uint8)[1:].view(experts.w2_scale.shape)
+    experts = PreparedExperts(**experts.tensors() | {"w2_scale": shifted}, layout=experts.layout)
+    with pytest.raises(ValueError, match="w2_scale must start at a multiple of 16 bytes"):
+        fused_moe(torch.randn(4, 256).bfloat16(), experts, *routing(4), activation="silu")
 
 
 def test_inputs_inside_out_are_found_by_their_addresses(device):

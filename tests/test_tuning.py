@@ -239,6 +239,8 @@ def test_a_broken_or_absent_table_is_named(table, monkeypatch):
 
 
 def test_mistakes_in_a_definition():
+    with pytest.raises(TypeError, match="needs a `reference`, or else tune_on_first_call=False"):
+        fly.autotune("test::bad", stages={"n": [1]}, key=dict)(lambda n: None)
     with pytest.raises(TypeError, match="has no parameter 'n'"):
         fly.autotune("test::bad", stages={"n": [1]}, key=dict)(add_twice)
     with pytest.raises(TypeError, match="takes a function that launches kernels"):

@@ -122,6 +122,8 @@ def _list(path: Path) -> int:
 
 def _run(options: argparse.Namespace) -> int:
     if options.list:
+        if any([options.subjects, options.output, options.target, options.tokens, options.rebuild]):
+            raise ValueError("--list builds nothing, so it takes no other arguments")
         return _list(options.list)
     request, output = _request(options), options.output or options.rebuild
     if output is None:
@@ -129,6 +131,8 @@ def _run(options: argparse.Namespace) -> int:
     output.parent.mkdir(parents=True, exist_ok=True)
     if output.is_dir() or not os.access(output.parent, os.W_OK):
         raise ValueError(f"cannot write to {output}")
+    if output != options.rebuild and not archive.is_replaceable(output):
+        raise ValueError(f"{output} exists and is not a bundle: remove it, or name another file")
     with settings.overridden(FLYDSL_DISABLE=",".join(request.disable), FLYDSL_RUN_ONLY=""):
         noted, entries = list(_record(request).noted.values()), []
         with _progress("compiling", "kernel", len(noted)) as bar:

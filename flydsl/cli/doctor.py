@@ -105,6 +105,12 @@ def _cache() -> str:
     return f"{folder}, {amount(cache.stored())}"
 
 
+def _only_the_cache() -> str:
+    if not cache.stored():
+        raise ValueError("the cache is empty and FLYDSL_BUNDLES is not set, so every launch will fail")
+    return "FLYDSL_BUNDLES is not set, so only the kernels in the cache will run"
+
+
 def _bundle(path: Path) -> str:
     entries = archive.read(path).entries
     built = sorted({entry.target for entry in entries})
@@ -150,6 +156,8 @@ def _checks() -> Iterator[Check]:
     yield Check("cache", _cache, compiles)
     for path in settings.bundles():
         yield Check("bundle", functools.partial(_bundle, path))
+    if not compiles and not settings.bundles():
+        yield Check("run only", _only_the_cache)
     yield Check("tables", _tables)
     if settings.disabled():
         yield Check("disabled", _disabled)

@@ -6,13 +6,15 @@ import argparse
 import importlib
 import os
 import sys
+import typing
 from collections.abc import Sequence
 from pathlib import Path
 from types import ModuleType
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import torch
 
+from flydsl import dtypes
 from flydsl.lowering.target import target_named
 from flydsl.runtime.devices import target_of
 from flydsl.runtime.tuning.sheets import whole_number
@@ -34,6 +36,12 @@ def token_counts(text: str) -> list[int]:
             raise ValueError(f"--tokens: a range must hold 1 to {_MAX_COUNTS:,} counts, got {part!r}")
         counts.update(listed)
     return sorted(counts)
+
+
+def spelled_as(hint: object, value: Any) -> Any:
+    """A type may be given by its name here or in torch. This is the one that a `Literal` lists, if either is."""
+    names = next(([d.name, d.torch_name] for d in dtypes.ALL if value in (d.name, d.torch_name)), [])
+    return next((name for name in names if name in typing.get_args(hint)), value)
 
 
 def add_tokens(parser: argparse.ArgumentParser) -> None:

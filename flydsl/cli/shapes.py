@@ -7,7 +7,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from flydsl.runtime.tuning.checks import check_fields, operator_named
+from flydsl.cli.options import spelled_as
+from flydsl.runtime.tuning.checks import check_fields, field_hints, operator_named
 from flydsl.runtime.tuning.dispatch import OPERATORS, Tuned
 from flydsl.runtime.tuning.sheets import read_sheet, whole_number
 from flydsl.runtime.tuning.variants import Shape, read_pairs, shape_of
@@ -31,7 +32,9 @@ class Job(NamedTuple):
 
 
 def parse_shape(operator: Tuned, text: str) -> Shape:
-    check_fields(operator, shape := shape_of(read_pairs(text)))
+    hints = field_hints(operator)
+    shape = shape_of({name: spelled_as(hints.get(name), value) for name, value in read_pairs(text).items()})
+    check_fields(operator, shape)
     return shape
 
 

@@ -16,7 +16,7 @@ from typing import Any
 import torch
 
 from flydsl import dtypes
-from flydsl.cli.options import import_named
+from flydsl.cli.options import import_named, spelled_as
 from flydsl.cli.recipes import MODELS, RECIPES, Step, empty
 from flydsl.errors import CompileError, ToolchainError
 from flydsl.runtime.bundles.building import Recorder
@@ -40,8 +40,7 @@ def resolve(subject: str) -> Callable[[], Step]:
         return functools.partial(_run_script, name, words)
     fields = dict(map(_field, words))
     if name in RECIPES:
-        _check_fields(name, RECIPES[name], fields)
-        return functools.partial(RECIPES[name], **fields)
+        return functools.partial(RECIPES[name], **_checked_fields(name, RECIPES[name], fields))
     if name in DEFINITIONS and (name not in OPERATORS or "tokens" in fields.values()):
         return lambda: functools.partial(_call_op, name, fields)
     if name in OPERATORS:
@@ -88,16 +87,18 @@ def _field(word: str) -> tuple[str, Any]:
         return name, _WORDS.get(text, text)
 
 
-def _check_fields(name: str, recipe: Callable[..., Step], fields: Mapping[str, Any]) -> None:
+def _checked_fields(name: str, recipe: Callable[..., Step], fields: Mapping[str, Any]) -> dict[str, Any]:
     signature, hints = inspect.signature(recipe), typing.get_type_hints(recipe)
     try:
         signature.bind(**fields)
     except TypeError as error:
         raise ValueError(f"{name} has the fields {', '.join(signature.parameters) or 'none'}: {error}") from None
-    for field, value in fields.items():
+    spelled = {field: spelled_as(hints.get(field), value) for field, value in fields.items()}
+    for field, value in spelled.items():
         check_literal(field, value, hint := hints.get(field))
         if hint is int and (type(value) is not int or value < (field != "extra")):
             raise ValueError(f"{field} must be a positive whole number, got {value}")
+    return spelled
 
 
 def _run_script(path: str, arguments: Sequence[str]) -> Step:
@@ -138,9 +139,10 @@ def _call_op(name: str, fields: Mapping[str, Any], tokens: int) -> None:
             return type_of(inputs[parameter.like])
         if len(parameter.dtypes) == 1 and parameter.name not in known:
             return parameter.dtypes[0]
-        if (given := known[parameter.name]) not in dtypes.BY_NAME:
+        given = str(known[parameter.name])
+        if not (found := dtypes.BY_NAME.get(given) or dtypes.BY_TORCH_NAME.get(f"torch.{given}")):
             raise ValueError(f"{parameter.name} must be one of {', '.join(dtypes.BY_NAME)}, got {given}")
-        return dtypes.BY_NAME[given]
+        return found
 
     def argument(parameter: Parameter) -> Any:
         if parameter.optional and known.get(parameter.name) is None:

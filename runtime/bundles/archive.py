@@ -22,6 +22,7 @@ VERSION = 1
 MAX_BYTES = 4 << 30  # unpacked
 _FORMAT, _MANIFEST = "flydsl-bundle", "manifest.json"
 _CHECKSUM_BYTES = 64
+_FIRST_NAME = 30  # where a zip has its first file's name
 
 
 @dataclass(frozen=True)
@@ -53,6 +54,15 @@ def write(path: Path, bundle: Bundle) -> None:
         archive.comment = bytes(_CHECKSUM_BYTES)
     body = buffer.getvalue()[:-_CHECKSUM_BYTES]
     replace_file(path, body + _checksum(body).encode())
+
+
+def is_replaceable(path: Path) -> bool:
+    """Whether it is absent, empty, or starts as a bundle does, however damaged the rest is."""
+    if not path.is_file():
+        return not path.exists()
+    with path.open("rb") as file:
+        start = file.read(_FIRST_NAME + len(_MANIFEST))
+    return not start or start[_FIRST_NAME:] == _MANIFEST.encode()
 
 
 class _Damaged(Exception):

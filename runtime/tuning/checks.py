@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import inspect
 import typing
 from collections import defaultdict
@@ -34,11 +33,15 @@ def check_fields(operator: Tuned, shape: Shape) -> None:
     if fields and not needed <= dict(shape).keys() <= fields.keys():
         listed = ", ".join([*sorted(needed), *(f"optionally {name}" for name in fields if name not in needed)])
         raise ValueError(f"a shape of {operator.name} has the fields {listed}, got '{spell(shape)}'")
-    hints = {}
-    with contextlib.suppress(NameError, TypeError):  # there is no example, or its annotations are not for run time
-        hints = typing.get_type_hints(operator.example)
     for name, value in shape:
-        check_literal(name, value, hints.get(name))
+        check_literal(name, value, field_hints(operator).get(name))
+
+
+def field_hints(operator: Tuned) -> dict[str, object]:
+    try:
+        return typing.get_type_hints(operator.example)
+    except (NameError, TypeError):  # there is no example, or its annotations are not for run time
+        return {}
 
 
 def check_literal(name: str, value: object, hint: object) -> None:

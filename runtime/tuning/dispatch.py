@@ -95,7 +95,7 @@ class Tuned:
         device, shape = device_name(where), shape_of({n: v for n, v in fields.items() if n != "tokens"})
         key = Key(open_device(where).target().name, shape, int(fields.get("tokens", 1)))
         pinned, notes = tuple(pair for pair in pinned if pair[1] is not None), rehearsal.current.get()
-        wants_tuning = self.tune_on_first_call and self.reference is not None and can_time(where)
+        wants_tuning = self.tune_on_first_call and can_time(where)
         wants_tuning = wants_tuning and key.tokens > 0 and not pinned
         wants_tuning = wants_tuning and not (settings.run_only() or settings.disabled() or self.has_row(device, key))
         if wants_tuning and not notes and not is_capturing(where):
@@ -240,6 +240,8 @@ def autotune(
             raise TypeError(f"the function for {name} has no parameter {missing[0]!r}")
         if reference is not None and not outputs:
             raise TypeError("with a reference, `outputs` must name the arguments that are written")
+        if reference is None and tune_on_first_call:
+            raise TypeError("tuning checks each candidate, so it needs a `reference`, or else tune_on_first_call=False")
         options = reference, outputs, scratch, tolerance, example, models or {}, table, tune_on_first_call
         OPERATORS[name] = Tuned(name, function, variants, key, heuristic or (lambda stage, call: None), *options)
         return OPERATORS[name]
