@@ -54,21 +54,23 @@ def _lower(program: Program, target: Target, most_slots: int) -> ThreadProgram:
     check_work(program, layouts)
     tensor_maps = arrange(program, rings, layouts)  # now that it is known which lanes read a staged tile together
 
-    symbol, dependent = f"fly_{program.name}", options.dependent_launch and "dependent_launch" in target.features
+    symbol, overlaps = f"fly_{program.name}", "dependent_launch" in target.features
     with new_context() as mlir_context, ir.Location.file(*program.location[:3]):
         builder = Builder(mlir_context)
         builder.at(program.location)
         types = [*map(_parameter_type, program.slots), *["tensor_map"] * len(tensor_maps)]
         module, entry = _declare(builder, symbol, types)
         builder.begin(entry)
-        context = Context(builder, target, threads, dependent)
+        if overlaps and not options.dependent_launch:  # so it keeps the stream's order, and its launch costs less
+            builder.create("fly.wait_for_producer")
+        context = Context(builder, target, threads, overlaps and options.dependent_launch)
         KernelEmitter(context, layouts, builder.wrap(entry.arguments, types)).emit_block(program.body)
         # Last, because changes of layout bring shared memory and accesses of their own.
         shared_bytes = context.ordering.finish(target.shared_bytes, target.name)
         builder.create("llvm.return")
         module.operation.verify()
         text = module.operation.get_asm(enable_debug_info=True, assume_verified=True)
-    launch = symbol, threads, shared_bytes, options.blocks_per_sm, dependent, tensor_maps
+    launch = symbol, threads, shared_bytes, options.blocks_per_sm, overlaps, tensor_maps
     return ThreadProgram(text, *launch, options.max_registers, context.notes)
 
 

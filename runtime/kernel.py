@@ -6,9 +6,9 @@ import contextlib
 import dataclasses
 import functools
 import inspect
-import types
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import dataclass, field
+from types import MethodType
 from typing import Any, NamedTuple, cast, overload
 
 import torch
@@ -86,7 +86,7 @@ class Kernel:
         if is_dynamo_compiling():
             return lambda *args, **kwargs: between_graphs(lambda: self[grid](*args, **kwargs))
         if not (notes := rehearsal.current.get()):
-            return types.MethodType(self._paths.launch, () if grid is None else grid)
+            return MethodType(self._paths.launch, () if grid is None else grid)
         if notes.run:
             return functools.partial(binder(self._name, self._signature, functools.partial(notes.run, self)), grid)
         return lambda *args, **kwargs: notes.launches.append((self, args, kwargs))
@@ -240,8 +240,8 @@ def kernel(
     """Makes a function a kernel.
 
     `threads` is the size of a block, rounded up to whole waves. `blocks_per_sm` limits registers so that this many
-    blocks fit on a multiprocessor, and `max_registers` limits them outright. With `dependent_launch`, the kernel may
-    start before the previous one has ended, and waits for it at its first access to a tensor.
+    blocks fit on a multiprocessor, and `max_registers` limits them outright. With `dependent_launch`, the kernel runs
+    up to its first access to a tensor before it waits for the previous one to end.
     """
     _check_names(unknown)
     options = Options(threads, blocks_per_sm, dependent_launch, max_registers)

@@ -155,6 +155,21 @@ def test_dependent_launch_waits_before_all_but_the_early_loads(monkeypatch):
     assert all("wait" not in events(compiled) for compiled in shipped("sm_90"))
 
 
+def test_any_other_kernel_waits_before_it_does_anything(monkeypatch):
+    @fly.kernel
+    def copy(x, out):
+        fly.release_dependents()
+        out[0] = fly.load(x, 0, early=True)
+
+    def events(target):
+        asm = fly.compile(copy, torch.zeros(1), torch.zeros(1), target=target).asm
+        return re.findall(r"griddepcontrol\.\w+|ld\.global", asm)
+
+    assert events("sm_90") == ["griddepcontrol.wait", "griddepcontrol.launch_dependents", "ld.global"]
+    monkeypatch.setenv("FLYDSL_DISABLE", "dependent_launch")
+    assert events("sm_90") == events("sm_80") == ["ld.global"]
+
+
 def test_a_dependent_kernel_cannot_finish_without_waiting():
     @fly.kernel(dependent_launch=True)
     def sometimes(x, n: int):

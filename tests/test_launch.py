@@ -147,6 +147,43 @@ def test_a_graph_replays_with_changed_inputs_even_if_captured_on_the_first_call(
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("captured", [False, True])
+def test_a_launch_comes_after_everything_before_it_in_its_stream(captured):
+    @fly.kernel
+    def slowly(x):
+        fly.release_dependents()
+        for _ in range(2000):
+            x[0] = fly.load(x, 0, cache="l2") + 1
+
+    @fly.kernel
+    def note(x, seen, place: int):
+        seen[place] = fly.load(x, x.shape[0] - 1, early=True)
+
+    source, side = torch.full((1 << 22,), 7.0).pin_memory(), torch.cuda.Stream()
+    x, seen = torch.zeros(1 << 22, device="cuda"), torch.zeros(4, device="cuda")
+
+    def steps():
+        x.copy_(source, non_blocking=True)
+        note[1](x, seen, 0)
+        slowly[1](x[-1:])
+        note[1](x, seen, 1)
+        side.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(side):
+            slowly[1](x[-1:])
+        torch.cuda.current_stream().wait_stream(side)
+        note[1](x, seen, 2)
+        x.add_(1)
+        note[1](x, seen, 3)
+
+    if captured:
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            steps()
+    for _ in range(20):
+        graph.replay() if captured else steps()
+        assert seen.tolist() == [7, 2007, 4007, 4008]
+
+
+@pytest.mark.gpu
 @pytest.mark.skipif(bool(torch.version.hip), reason="needs NVIDIA's driver")
 def test_a_launch_finds_its_own_context_while_another_is_current():
     """The other context stands in for another GPU's."""
