@@ -29,6 +29,7 @@ class Router(NamedTuple):
     alone: Callable[[], None]
     with_gate_up: fly.Kernel  # takes `arguments`, then x, w1, w1_scale, hidden and a `GateUp`, in one more block
     arguments: Sequence[torch.Tensor]
+    hidden: torch.Tensor  # room for the token's activations, in its own type
 
 
 @fly.kernel(dependent_launch=True)
@@ -133,7 +134,10 @@ def run_direct_experts(
         router.alone()
     if is_sorted:
         order, _, _, count = sort_routes(ids, route_weights, first.matrices.experts, 1, expert_map=expert_map)
-    hidden = x.new_empty(tokens * topk * inner, dtype=torch.float32 if quantized else x.dtype)
+    if router and not quantized:
+        hidden = router.hidden
+    else:
+        hidden = x.new_empty(tokens * topk * inner, dtype=torch.float32 if quantized else x.dtype)
     work = GateUp(first.matrices, activation, quantized, blocks[0].bands)
     options = {"threads": 32 * blocks[0].warps, "blocks_per_sm": blocks[0].blocks_per_sm}
     if work.bands:  # with so few registers, it leaves room for a block of `down`

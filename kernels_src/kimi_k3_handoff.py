@@ -20,7 +20,7 @@ from flydsl.kernels.kimi_k3_request import (
     marks_of,
     refuse_experts,
 )
-from flydsl.kernels.kimi_k3_result import PACKED_ROUTING, ROUTING, KimiK3MXFP4ExpertResult, result_of
+from flydsl.kernels.kimi_k3_result import PACKED_ROUTING, ROUTING, KimiK3MXFP4ExpertResult, result_of, room_in
 from flydsl.kernels.kimi_k3_route import EXPERTS, TOPK, router, routing_rules
 from flydsl.kernels.moe import run_experts
 from flydsl.kernels.mxfp4 import GROUP
@@ -88,7 +88,7 @@ def _handoff_op(
     out: torch.Tensor,
 ) -> None:
     topk_weights, topk_ids, *sorting = (view(integers, floats) for view in ROUTING.values())
-    routing = router(router_logits, correction_bias, topk_weights, topk_ids, *sorting)
+    routing = router((router_logits, correction_bias, topk_weights, topk_ids, *sorting), room_in(floats))
     _run_stages(hidden_states, topk_weights, topk_ids, (w1, w2, w1_scale, w2_scale), a8w4, reduction, out, routing)
 
 

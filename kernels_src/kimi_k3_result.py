@@ -2,7 +2,8 @@
 
 Allocating the routing's six tensors takes an eager call longer than a launch does, and most callers read none of them.
 So they lie in one tensor of integers and one of floats, and each becomes a view when it is first read. With a single
-tensor, `torch.save` would refuse the views for their different types.
+tensor, `torch.save` would refuse the views for their different types. The floats end in room for the activations
+between the stages, which spares one more allocation.
 """
 
 from __future__ import annotations
@@ -18,17 +19,21 @@ from flydsl.kernels.kimi_k3_request import KimiK3MXFP4ExpertMode, KimiK3MXFP4W13
 from flydsl.kernels.kimi_k3_route import BLOCK_M, TOPK
 
 _END = TOPK + TOPK * BLOCK_M  # of the routes by slot and the sorted entries after them
-PACKED_ROUTING = f"integers: i32[{_END + TOPK + 2}], floats: f32[{_END}]"
+PACKED_ROUTING = f"integers: i32[{_END + TOPK + 2}], floats: f32[{_END} + {TOPK} * J]"  # J pairs of bf16 a route
 
 # In the order of route-sort's results, and with their strides, so that the same compiled kernels take them.
 ROUTING: dict[str, Callable[[torch.Tensor, torch.Tensor], torch.Tensor]] = {
     "routing_weights": lambda integers, floats: floats[:TOPK].view(1, TOPK),
     "expert_ids": lambda integers, floats: integers[:TOPK].view(1, TOPK),
     "stage1_sorted_token_ids": lambda integers, floats: integers[TOPK:_END],
-    "stage1_sorted_weights": lambda integers, floats: floats[TOPK:],
+    "stage1_sorted_weights": lambda integers, floats: floats[TOPK:_END],
     "sorted_expert_ids": lambda integers, floats: integers[_END:-2],
     "num_valid_ids": lambda integers, floats: integers[-2:],
 }
+
+
+def room_in(floats: torch.Tensor) -> torch.Tensor:
+    return floats[_END:].view(torch.bfloat16)
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ That launch may be the first stage of the experts.
 from __future__ import annotations
 
 import enum
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -104,9 +105,9 @@ def route_gate_up(
         work.run(inputs, w1, w1_scale, None, expert, part, hidden, route)
 
 
-def router(*tensors: torch.Tensor) -> Router:
-    """For the logits, the bias and the six results."""
-    return Router(lambda: route_sort[1](*tensors, None), route_gate_up, tensors)
+def router(tensors: Sequence[torch.Tensor], hidden: torch.Tensor) -> Router:
+    """`tensors` are the logits, the bias and the six results."""
+    return Router(lambda: route_sort[1](*tensors, None), route_gate_up, tensors, hidden)
 
 
 @fly.op(
