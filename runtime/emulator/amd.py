@@ -15,7 +15,6 @@ from flydsl.runtime.emulator.arithmetic import Model, pack_halves
 from flydsl.runtime.emulator.program import Instruction, Lanes
 from flydsl.runtime.emulator.waves import MatrixModel, from_lanes, unpack
 
-_FP4 = np.arange(16, dtype=np.uint8).view(ml_dtypes.float4_e2m1fn).astype(np.float32)
 _E8M0 = np.arange(256, dtype=np.uint8).view(ml_dtypes.float8_e8m0fnu).astype(np.float32)
 
 
@@ -44,8 +43,9 @@ def _decode_fp4(op: Instruction, word: Lanes, scale: Lanes) -> Lanes:
 
     As MLIR's ROCDL dialect describes the op, and as the software fallback in HIP's FP4 header does it.
     """
-    byte, factor = word >> 8 * op.attrs["byte"], _E8M0[scale.view(np.uint32) >> 23 & 0xFF]
-    return pack_halves(_FP4[byte & 15] * factor, _FP4[byte >> 4 & 15] * factor, "bf16")
+    first, factor = 2 * op.attrs["byte"], _E8M0[scale.view(np.uint32) >> 23 & 0xFF]
+    low, high = unpack(word, "f4e2m1")[first : first + 2]
+    return pack_halves(low * factor, high * factor, "bf16")
 
 
 def _mfma(dtype: str, depth: int) -> MatrixModel:
