@@ -7,6 +7,8 @@ from functools import cache, partial
 from typing import NamedTuple
 
 import flydsl as fly
+from flydsl.kernels import fp8
+from flydsl.kernels.mxfp4 import GROUP
 from flydsl.kernels.targets import wave_lanes
 
 UNSORTED, GIVEN = 0, -1  # in place of a block size: no sort is needed, or the caller has sorted
@@ -113,7 +115,7 @@ def _is_scalar(call: fly.Call) -> bool:
 
 
 def _refuse_sort(size: int, call: fly.Call) -> str | None:
-    if call.width % (multiple := 128 if call.weights == "fp8" else 32) or call.inner % multiple:
+    if call.width % (multiple := fp8.BLOCK if call.weights == "fp8" else GROUP) or call.inner % multiple:
         return f"the widths of {call.weights} experts are multiples of {multiple}"
     if call.weights == "bf16" and call.dtype != "bfloat16":
         return "bf16 experts take only bfloat16 tokens"

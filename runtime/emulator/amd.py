@@ -13,7 +13,7 @@ import numpy as np
 
 from flydsl.runtime.emulator.arithmetic import Model, pack_halves
 from flydsl.runtime.emulator.program import Instruction, Lanes
-from flydsl.runtime.emulator.waves import MatrixModel, from_lanes, unpack
+from flydsl.runtime.emulator.waves import MatrixModel, from_lanes, unpack, values_by_code
 
 _E8M0 = np.arange(256, dtype=np.uint8).view(ml_dtypes.float8_e8m0fnu).astype(np.float32)
 
@@ -43,9 +43,9 @@ def _decode_fp4(op: Instruction, word: Lanes, scale: Lanes) -> Lanes:
 
     As MLIR's ROCDL dialect describes the op, and as the software fallback in HIP's FP4 header does it.
     """
-    first, factor = 2 * op.attrs["byte"], _E8M0[scale.view(np.uint32) >> 23 & 0xFF]
-    low, high = unpack(word, "f4e2m1")[first : first + 2]
-    return pack_halves(low * factor, high * factor, "bf16")
+    byte, factor = word >> 8 * op.attrs["byte"], _E8M0[scale.view(np.uint32) >> 23 & 0xFF]
+    values = values_by_code("f4e2m1")
+    return pack_halves(values[byte & 15] * factor, values[byte >> 4 & 15] * factor, "bf16")
 
 
 def _mfma(dtype: str, depth: int) -> MatrixModel:

@@ -27,11 +27,11 @@ def unpack(word: Lanes, dtype: str) -> list[Lanes]:
     if dtype not in _NARROW:
         return [word] if dtype == "f32" else unpack_halves(word, dtype)
     bits = 4 if dtype == "f4e2m1" else 8
-    return [np.take(_values(dtype), word >> shift & (1 << bits) - 1) for shift in range(0, 32, bits)]
+    return [np.take(values_by_code(dtype), word >> shift & (1 << bits) - 1) for shift in range(0, 32, bits)]
 
 
 @functools.cache
-def _values(dtype: str) -> Any:
+def values_by_code(dtype: str) -> Any:
     return np.arange(256, dtype=np.uint8).view(_NARROW[dtype]).astype(np.float32)
 
 

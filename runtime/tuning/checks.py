@@ -33,8 +33,9 @@ def check_fields(operator: Tuned, shape: Shape) -> None:
     if fields and not needed <= dict(shape).keys() <= fields.keys():
         listed = ", ".join([*sorted(needed), *(f"optionally {name}" for name in fields if name not in needed)])
         raise ValueError(f"a shape of {operator.name} has the fields {listed}, got '{spell(shape)}'")
+    hints = field_hints(operator)
     for name, value in shape:
-        check_literal(name, value, field_hints(operator).get(name))
+        check_literal(name, value, hints.get(name))
 
 
 def field_hints(operator: Tuned) -> dict[str, object]:
