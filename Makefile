@@ -2,7 +2,6 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
-TREE := build/tree
 
 .PHONY: demo test lint bench
 demo: $(VENV)/.installed
@@ -14,16 +13,11 @@ test: $(VENV)/.installed
 bench: $(VENV)/.benchmarks
 	$(BIN)/python benchmarks/run.py
 
-# mypy and import-linter do not follow the mapping of folders to packages, so they get a tree of links that does.
 lint: $(VENV)/.installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	rm -rf $(TREE) && mkdir -p $(TREE)
-	cp -rs $(CURDIR)/flydsl $(TREE)/flydsl
-	cp -rs $(CURDIR)/lowering $(CURDIR)/runtime $(TREE)/flydsl/
-	cp -rs $(CURDIR)/kernels_src $(TREE)/flydsl/kernels
-	cd $(TREE) && $(BIN)/mypy --config-file $(CURDIR)/pyproject.toml --cache-dir $(CURDIR)/.mypy_cache flydsl
-	cd $(TREE) && $(BIN)/lint-imports --no-cache $(CURDIR)/pyproject.toml
+	$(BIN)/mypy --package flydsl
+	$(BIN)/lint-imports --no-cache
 
 $(VENV)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)

@@ -22,7 +22,9 @@ SCRIPT = """
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_installs_and_runs(source, tmp_path):
     copy = tmp_path / "copy"
-    shutil.copytree(ROOT, copy, ignore=shutil.ignore_patterns(".*", "build", "*.egg-info", "__pycache__"))
+    shutil.copytree(
+        ROOT, copy, symlinks=True, ignore=shutil.ignore_patterns(".*", "build", "*.egg-info", "__pycache__")
+    )
     pip, offline = [sys.executable, "-m", "pip", "-q"], ["--no-deps", "--no-build-isolation", "--no-index"]
     if source == "wheel":
         subprocess.run([*pip, "wheel", *offline, "-w", tmp_path, copy], check=True)
