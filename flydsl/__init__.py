@@ -74,7 +74,7 @@ from flydsl.runtime.tuning.dispatch import autotune, explain
 from flydsl.runtime.tuning.variants import Call, Variant
 from flydsl.tensor import Tensor, shared
 from flydsl.tile import Tile
-from flydsl.tracing.rewrite import func
+from flydsl.tracing.source import func
 
 __version__ = "0.1.0"
 

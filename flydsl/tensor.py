@@ -203,6 +203,8 @@ def _known_divisor(number: Size) -> int:
 
 def shared(shape: int | Sequence[int], dtype: DType = dtypes.f32) -> Tensor:
     """An uninitialised tile in the block's shared memory, indexed like a tensor. The compiler places the barriers."""
-    sizes, dtype, number = static_shape(shape), dtypes.as_dtype(dtype), builder.current().op_count
+    sizes, dtype = static_shape(shape), dtypes.as_dtype(dtype)
+    builder.current().shared_tiles += 1
+    number = builder.current().shared_tiles
     buffer = Buffer("a shared tile", "shared", number, number, 16, -(-math.prod(sizes) * dtype.bits // 8))
     return Tensor(buffer, dtype, [[digit] for digit in map(Digit, sizes, _dense_strides(sizes))])

@@ -16,6 +16,7 @@ from flydsl.dtypes import DType
 from flydsl.ir import Slot
 from flydsl.lowering.target import Target
 from flydsl.runtime import rehearsal
+from flydsl.runtime.constants import identity
 from flydsl.tensor import Tensor
 from flydsl.tracing.trace import Constant, Kind, ScalarKind, TensorKind
 
@@ -49,20 +50,6 @@ def role_of(parameter: inspect.Parameter) -> Role:
     plain = text.replace("typing.", "").removeprefix("Optional[").removesuffix("]").removesuffix(" | None")
     roles: dict[str, Role] = {"Tensor": "tensor", "int": "int", "float": "float", "bool": "bool"}
     return roles.get(plain.rpartition(".")[2], "any")
-
-
-def identity(value: Any) -> Any:
-    """Equal for values that trace alike."""
-    if isinstance(value, list | tuple):
-        return type(value), *map(identity, value)
-    if isinstance(value, dict):
-        return dict, *((key, identity(item)) for key, item in value.items())
-    if hasattr(value, "__dataclass_fields__") and not isinstance(value, type | DType):
-        return type(value), *(identity(getattr(value, name)) for name in value.__dataclass_fields__)
-    if isinstance(value, torch.Tensor):
-        raise TypeError("a tensor's contents are not known at compile time")
-    hash(value)
-    return type(value), repr(value) if isinstance(value, float) else value
 
 
 def classify(roles: Mapping[str, Role], arguments: Mapping[str, Any]) -> dict[str, Kind]:

@@ -1,144 +1,134 @@
-"""Notices when something that a trace may have read has changed: a global, a closure variable, or what they lead to."""
+"""Notices when something that a trace may have read has changed. `flydsl.tracing.reach` says what that is.
+
+Every warm launch asks, so the test is straight-line code, written for the very places that the kernel reads.
+"""
 
 from __future__ import annotations
 
-import functools
+import collections
+import itertools
 import operator
-import sys
-import types
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 
-from flydsl.tracing.builder import is_compiler_module
+from flydsl.tracing import anatomy, holders
+from flydsl.tracing.anatomy import same_value
+from flydsl.tracing.holders import Entries, Fields, Holder, Items, Members, Namespace
+from flydsl.tracing.places import Places, Query
 
-_MAX_CHECKS = 4096  # a kernel that can reach more than this is retraced on every call
-_MAX_UNPACKED = 16  # items of a list or dict, which is the faster way to check a few
-_ABSENT = object()
+_MAX_UNPACKED = 16  # items of a container, up to which naming each is the faster test
+_MAX_SEPARATE = 32  # containers, past which one pass over all of them is
+_MAX_LOOKED_FOR = 4  # names that must stay absent, past which one test of sets is
 
-
-def is_library(module: object) -> bool:
-    name = str(module)
-    root = name.partition(".")[0]
-    return (
-        is_compiler_module(name)
-        or root in ("torch", "numpy", "_pytest")  # an `assert` that pytest has rewritten leads to every collected test
-        or (root in sys.stdlib_module_names and root != "__main__")
-    )
-
-
-def _is_fixed(module: object) -> bool:
-    """The shipped operators have nothing that a user rebinds, and watching them would slow each of their launches."""
-    return is_library(module) or str(module).partition(".")[0] == "flydsl"
-
-
-def _names(code: types.CodeType) -> Iterator[str]:
-    yield from code.co_names
-    for constant in code.co_consts:
-        if isinstance(constant, types.CodeType):
-            yield from _names(constant)
-        elif isinstance(constant, str) and constant.isidentifier():  # for getattr
-            yield constant
+_SCOPE = {"is_": operator.is_, "same": same_value, "joined": itertools.chain.from_iterable}
 
 
 class Dependencies:
-    def __init__(self, roots: Iterable[Any]) -> None:
-        self.roots = list(roots)
-        self.tensors: list[torch.Tensor] = []  # that they lead to
-        self._objects: dict[str, Any] = {"is_": operator.is_}
-        self._checks: dict[str, str] = {}  # lines that return False if something changed, and what it is about
-        self._seen: set[int] = set()
-        self._attributes: dict[str, None] = {}  # every name that the functions mention
-        self._namespaces: list[Any] = []  # modules, classes and instances, which are watched for just those names
-        self._pending = list(self.roots)
-        while self._pending and len(self._checks) < _MAX_CHECKS:
-            while self._pending:
-                self._visit(self._pending.pop())
-            for namespace in self._namespaces:
-                self._watch_items(namespace, self._attributes)
-        self.unchanged = self._define(self._checks if len(self._checks) < _MAX_CHECKS else ["return False"])
+    def __init__(self, places: Places | None = None) -> None:
+        self._scope: dict[str, Any] = dict(_SCOPE)
+        self._tests: dict[str, str] = {}  # lines that return False if something changed, and what that is
+        self.tensors: list[torch.Tensor] = []  # that the code can reach
+        if places:
+            self.tensors = [each for each in places.objects.values() if issubclass(type(each), torch.Tensor)]
+            self._watch(places)
+        self.unchanged = self._define(self._tests)
 
-    def _define(self, checks: Iterable[str]) -> Callable[[], bool]:
-        lines = "".join(f"\n  {line}" for check in [*checks, "return True"] for line in check.splitlines())
-        defined: dict[str, Callable[[], bool]] = {}
-        exec(f"def unchanged():\n try:{lines}\n except (KeyError, ValueError):\n  return False", self._objects, defined)
-        return defined["unchanged"]
+    @staticmethod
+    def of_all(parts: Iterable[Dependencies]) -> Dependencies:
+        whole = Dependencies()
+        for part in parts:
+            whole._scope |= part._scope
+            whole._tests |= part._tests
+        whole.unchanged = whole._define(whole._tests)
+        return whole
 
     def changed(self) -> str:
-        return next((what for check, what in self._checks.items() if not self._define([check])()), "a global")
+        return next((f"`{name}`" for test, name in self._tests.items() if not self._define([test])()), "a global")
 
-    def _require(self, test: str, what: str, first: str = "") -> None:
-        self._checks[f"{first}\nif not ({test}): return False"] = what
+    def _define(self, tests: Iterable[str]) -> Callable[[], bool]:
+        lines = "".join(f"\n  {line}" for test in [*tests, "return True"] for line in test.splitlines())
+        defined: dict[str, Callable[[], bool]] = {}
+        exec(f"def unchanged():\n try:{lines}\n except Exception:\n  return False", self._scope, defined)
+        return defined["unchanged"]
 
     def _name(self, value: Any) -> str:
-        self._objects[f"o{id(value)}"] = value
+        self._scope[f"o{id(value)}"] = value
         return f"o{id(value)}"
 
-    def _watch(self, expression: str, value: Any, what: str) -> None:
-        self._require(f"{expression} is {self._name(value)}", what)
-        self._pending += [value] * (id(value) not in self._seen)
+    def _require(self, condition: str, name: str, first: str = "") -> None:
+        self._tests[f"{first}\nif not ({condition}): return False"] = name
 
-    def _watch_all(self, view: str) -> None:
-        items = list(eval(view, self._objects))
-        if 0 < len(items) <= _MAX_UNPACKED:
-            tests = " and ".join(f"item{index} is {self._name(item)}" for index, item in enumerate(items))
-            self._require(tests, "a list or dict", f"{''.join(f'item{n}, ' for n in range(len(items)))}= {view}")
+    def _is_still(self, expression: str, value: Any) -> str:
+        """An equal number is as good as the same one."""
+        if anatomy.is_value(value) and value is not None:
+            return f"((now := {expression}) is {self._name(value)} or same(now, {self._name(value)}))"
+        return f"{expression} is {self._name(value)}"
+
+    def _watch(self, places: Places) -> None:
+        containers = [holder for holder in places.holders if isinstance(holder, Items | Members | Entries)]
+        if len(containers) > _MAX_SEPARATE:
+            self._watch_together([view for holder in containers for view in _views(holder)], containers[0].name)
+        for holder in places.holders:
+            if isinstance(holder, Namespace):
+                self._watch_namespace(holder)
+            elif isinstance(holder, Fields):
+                self._watch_fields(holder)
+            elif isinstance(holder, holders.Opaque):
+                self._require(f"{self._name(holder)}.read().is_same({self._name(holder.read())})", holder.name)
+            elif len(containers) <= _MAX_SEPARATE:
+                self._watch_container(holder)
+        for query in places.queries.values():
+            self._watch_query(query)
+
+    def _watch_namespace(self, holder: Namespace) -> None:
+        table, present = self._name(holder.table), holder.read().as_dict()
+        for key, value in present.items():
+            self._require(self._is_still(f"{table}[{key!r}]", value), holder.name_of(key))
+        absent = frozenset(holder.only or ()).difference(present)
+        if len(absent) > _MAX_LOOKED_FOR:
+            self._require(f"{self._name(holder.table.keys())}.isdisjoint({self._name(absent)})", holder.name)
+        for key in sorted(absent) if len(absent) <= _MAX_LOOKED_FOR else ():
+            self._require(f"{key!r} not in {table}", holder.name_of(key))
+
+    def _watch_fields(self, holder: Fields) -> None:
+        owner, present = self._name(holder.owner), holder.read().as_dict()
+        for key in holder.descriptors:
+            if key in present:
+                expression = f"type({owner})" if key == "__class__" else f"{owner}.{key}"
+                self._require(self._is_still(expression, present[key]), holder.name_of(key))
+            else:
+                self._require(f"{key!r} not in {self._name(holder)}.read().keys", holder.name_of(key))
+
+    def _watch_container(self, holder: Holder) -> None:
+        for view in _views(holder):
+            items = list(view)
+            if 0 < len(items) <= _MAX_UNPACKED:
+                unpack = f"{''.join(f'item{index}, ' for index in range(len(items)))}= {self._name(view)}"
+                tests = (self._is_still(f"item{index}", item) for index, item in enumerate(items))
+                self._require(" and ".join(tests), holder.name, unpack)
+            else:
+                are_same = f" and all(map(is_, {self._name(view)}, {self._name(items)}))" if items else ""
+                self._require(f"len({self._name(view)}) == {len(items)}{are_same}", holder.name)
+
+    def _watch_together(self, views: Sequence[Any], name: str) -> None:
+        lengths, items = list(map(len, views)), list(itertools.chain.from_iterable(views))
+        self._require(f"list(map(len, {self._name(views)})) == {self._name(lengths)}", name)
+        self._require(f"all(map(is_, joined({self._name(views)}), {self._name(items)}))", name)
+
+    def _watch_query(self, query: Query) -> None:
+        arguments = [self._name(argument) for argument in query.arguments]
+        if query.function is operator.getitem:
+            expression = "{}[{}]".format(*arguments)
         else:
-            same = f"all(map(is_, {view}, {self._name(items)}))"
-            self._require(f"len({view}) == {len(items)} and {same}", "a list or dict")
-        self._pending += items
+            expression = f"{self._name(query.function)}({', '.join(arguments)})"
+        self._require(self._is_still(expression, query.answer), query.name)
 
-    def _watch_items(self, table: Any, names: Iterable[str]) -> None:
-        for name in names:
-            if (value := table.get(name, _ABSENT)) is not _ABSENT:
-                self._watch(f"{self._name(table)}[{name!r}]", value, f"`{name}`")
 
-    def _visit(self, value: Any) -> None:
-        if id(value) in self._seen:
-            return
-        self._seen.add(id(value))
-        own = self._name(value)
-        if isinstance(value, types.FunctionType):
-            self._visit_function(value)
-        elif isinstance(value, types.MethodType):
-            self._pending += [value.__func__, value.__self__]
-        elif isinstance(value, functools.partial):
-            self._pending += [value.func, value.args, value.keywords]
-        elif isinstance(value, staticmethod | classmethod | property) or hasattr(type(value), "cache_info"):
-            self._pending.append(value.fget if isinstance(value, property) else value.__wrapped__)
-        elif isinstance(value, list | set | dict):
-            for view in (own, f"{own}.values()") if isinstance(value, dict) else (own,):
-                self._watch_all(view)
-        elif isinstance(value, tuple | frozenset):
-            self._pending += value
-        elif isinstance(value, np.ndarray):
-            self._require(f"{own}.tobytes() == {self._name(value.tobytes())}", "an array")
-        elif isinstance(value, torch.Tensor):
-            self.tensors.append(value)
-            if not value.is_inference():
-                self._require(f"{own}._version == {value._version}", "a tensor")
-        elif isinstance(value, types.ModuleType | type):
-            if not _is_fixed(value.__module__ if isinstance(value, type) else value.__name__):
-                self._namespaces.append(vars(value))
-                self._pending += getattr(value, "__bases__", ())
-        elif not is_compiler_module(type(value).__module__):
-            self._pending.append(type(value))
-            self._namespaces += [vars(value)] if hasattr(value, "__dict__") else []
-            for name in getattr(type(value), "__slots__", ()):
-                self._watch(f"getattr({own}, {name!r}, None)", getattr(value, name, None), f"`{name}`")
-
-    def _visit_function(self, function: types.FunctionType) -> None:
-        self._pending.append(getattr(function, "__wrapped__", None))
-        if _is_fixed(function.__globals__.get("__name__")):
-            return
-        names = dict.fromkeys(["__call__", "__init__", *_names(function.__code__)])
-        self._attributes |= names
-        self._watch_items(function.__globals__, names)
-        self._pending += [function.__defaults__, *(function.__kwdefaults__ or {}).values()]
-        for name, cell in zip(function.__code__.co_freevars, function.__closure__ or ()):
-            try:
-                self._watch(f"{self._name(cell)}.cell_contents", cell.cell_contents, f"`{name}`")
-            except ValueError:  # not assigned yet, so the trace did not read it
-                continue
+def _views(holder: Holder) -> list[Any]:
+    """What to iterate over, to meet all that a container holds."""
+    if not isinstance(holder, Entries):
+        return [holder.owner]
+    base: Any = collections.OrderedDict if isinstance(holder.owner, collections.OrderedDict) else dict
+    return [base.keys(holder.owner), base.values(holder.owner)]

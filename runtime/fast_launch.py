@@ -14,9 +14,9 @@ from typing import Any
 
 import torch
 
-from flydsl import dtypes
 from flydsl.runtime import locks
-from flydsl.runtime.arguments import HINTS, identity
+from flydsl.runtime.arguments import HINTS
+from flydsl.runtime.constants import OWN_IDENTITY, identity
 from flydsl.runtime.torch_hooks import same_geometry
 from flydsl.tracing.trace import Kind, ScalarKind
 
@@ -24,7 +24,6 @@ Launch = Callable[..., Any]
 Slow = Callable[[Any, dict[str, Any]], Any]  # takes the grid, and the arguments by name
 _Plan = tuple[Callable[..., bool], Callable[[], bool], Launch]  # whether it fits and is still valid, and what to call
 
-_SIMPLE = (int, bool, str, type(None), dtypes.DType)  # values of these types are their own identity
 _MAX_PLANS = 4096
 _MAX_PAIRED = 4  # addresses, up to which comparing every pair is quicker than making a set
 
@@ -112,7 +111,7 @@ class FastPath:
                     rest.append(f"not {name} & 15, -{1 << 31} <= {name} < {1 << 31} or ({name} >> 63,)")
             elif value is not None:
                 rest.append(
-                    name if type(value) in _SIMPLE or isinstance(value, enum.Enum) else f"_fly_identity({name})"
+                    name if type(value) in OWN_IDENTITY or isinstance(value, enum.Enum) else f"_fly_identity({name})"
                 )
         listed, tensors = ", ".join(pointers), ", ".join(self._tensors)
         usual, unusual = ", ".join(rest), ", ".join([*rest, f"_fly_unusual({listed})"])  # one item makes no tuple

@@ -26,8 +26,8 @@ from flydsl.runtime.devices import Cpu, Gpu, Loaded, open_device
 from flydsl.runtime.fast_launch import FastPaths, Launch, binder
 from flydsl.runtime.torch_hooks import between_graphs
 from flydsl.tracing import builder
-from flydsl.tracing.rewrite import Source
-from flydsl.tracing.trace import Kind, trace
+from flydsl.tracing.source import Source
+from flydsl.tracing.trace import Kind, places_of, trace
 
 
 @dataclass
@@ -154,7 +154,7 @@ class Kernel:
             return None
         from flydsl.runtime.bundles import lookup  # which most processes never need
 
-        dependencies = Dependencies([self._source.function, *checks.constants_of(kinds)])
+        dependencies = Dependencies(places_of(self._source, kinds))
         entry = lookup.find(self._source.function, self._options, kinds, target)
         return None if entry is None else _Ready(entry.contract, dependencies, device.load_bundled(entry))
 
@@ -176,7 +176,7 @@ class Kernel:
         program = trace(self._source, kinds, self._options)
         reason = f"{known.dependencies.changed()} changed" if known else self._novelty(kinds, target)
         compiled = CompiledKernel(program, target, reason)
-        dependencies = Dependencies([self._source.function, *checks.constants_of(kinds)])
+        dependencies = Dependencies(places_of(self._source, kinds))
         found = self._specialisations[key] = Specialisation(kinds, compiled, dependencies, Contract.of(program))
         if known and known.compiled.ir == compiled.ir:
             found.loaded = known.loaded

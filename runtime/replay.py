@@ -16,12 +16,14 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from flydsl.runtime import ops, rehearsal, settings, torch_hooks
-from flydsl.runtime.arguments import identity, overlaps, slot_value
+from flydsl.runtime.arguments import overlaps, slot_value
+from flydsl.runtime.constants import identity
 from flydsl.runtime.dependencies import Dependencies
 from flydsl.runtime.devices import Gpu, open_device
 from flydsl.runtime.drivers import interface
 from flydsl.runtime.fast_launch import FastPaths, Launch, define, forwarded
 from flydsl.runtime.tuning import catalogue
+from flydsl.tracing.reach import places_read_by
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -174,12 +176,12 @@ class _Replayer:
         try:
             if notes.unrepeatable:
                 raise _Unrepeatable(notes.unrepeatable)
-            if _is_any_shared(Dependencies([self._function]).tensors, inputs):
+            if _is_any_shared(Dependencies(places_read_by(self._function, {})).tensors, inputs):
                 raise _Unrepeatable("it can reach an argument's memory through a global too")
             script = _Script(inputs, watcher)
             for launch, values, _ in launches:
                 script.launch(launch, values)
-            unchanged = Dependencies(root for *_, each in launches for root in each.roots).unchanged
+            unchanged = Dependencies.of_all(each for *_, each in launches).unchanged
             current_device = interface.torch_hooks()[0]
             path.remember(state, arguments, lambda: current_device() == index and unchanged(), script.finish(result))
         except _Unrepeatable as reason:

@@ -188,7 +188,7 @@ def changed(**fields):
     [
         (None, "cannot be read: No such file"),
         (b"", "is damaged: it is cut short, or is not a zip file"),
-        (packed({"format": "flydsl-bundle", "version": 2}), "has format 2, and this flydsl reads up to 1: upgrade"),
+        (packed({"format": "flydsl-bundle", "version": 3}), "has format 3, and this flydsl reads up to 2: upgrade"),
         (packed(VERSION_1 | {"format": "other"}), "is not that of a flydsl bundle"),
         (packed([]), "manifest.json is not valid"),
         (packed(files=()), f"it lacks the file {CODE_NAME}"),

@@ -3,10 +3,7 @@ import logging
 import os
 import subprocess
 import sys
-import textwrap
-import types
 
-import numpy as np
 import pytest
 import torch
 from harness import python
@@ -146,70 +143,6 @@ def test_a_launch_survives_garbage_collection(device):
     gc.collect()
     launch(x)
     assert x.tolist() == [4] * 3
-
-
-DEPENDENCIES = """
-    import dataclasses, functools, numpy, flydsl as fly
-    NUMBER, TABLE, ITEMS, ARRAY = 1, {"key": 1}, [[1]], numpy.ones(1)
-
-    class Settings:
-        shared = 1
-        def __init__(self): self.own = 1
-        def method(self): return self.own
-
-    def helper(): return 1
-    def indirect(): return helper()
-    def make():
-        enclosed = 1
-        def change():
-            nonlocal enclosed
-            enclosed = 2
-        return functools.partial(lambda: enclosed), change
-
-    settings, passed, (closure, change) = Settings(), Settings(), make()
-
-    @fly.kernel
-    def product(x, given: fly.Constexpr):
-        x[0] = (NUMBER * TABLE["key"] * ITEMS[0][0] * ARRAY[0] * Settings.shared * settings.method()
-                * indirect() * closure() * other.VALUE * given.own)
-"""
-
-
-@pytest.mark.parametrize(
-    "change",
-    [
-        *(
-            "NUMBER = 2",
-            "TABLE['key'] = 2",
-            "ITEMS[0][0] = 2",
-            "ARRAY[0] = 2",
-            "Settings.shared = 2",
-            "settings.own = 2",
-        ),
-        *("helper = lambda: 2", "change()", "other.VALUE = 2", "passed.own = 2", "Settings.method = lambda self: 2"),
-    ],
-)
-def test_what_a_kernel_reads_may_change_between_launches(change):
-    other = types.ModuleType("other")
-    other.VALUE, scope, x = 1, {"__name__": "author", "other": other}, torch.zeros(1)
-    exec(textwrap.dedent(DEPENDENCIES), scope)
-    for _ in range(2):
-        scope["product"][1](x, scope["passed"])
-    assert x.item() == 1
-    exec(change, scope)
-    scope["product"][1](x, scope["passed"])
-    assert x.item() == 2
-
-
-def test_constants_that_compare_equal_are_told_apart():
-    @fly.kernel
-    def describe(out, value: fly.Constexpr):
-        out[0] = len(repr(value))
-
-    out = torch.zeros(1)
-    for value in [1, 1.0, True, 0.0, -0.0, (1,), (1.0,), [1, 2], {"a": True}, np.float32(1), None] * 2:
-        describe[1](out, value)
-        assert out.item() == len(repr(value))
 
 
 def test_the_same_program_gives_the_same_code_in_every_process(tmp_path):

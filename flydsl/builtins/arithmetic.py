@@ -12,6 +12,7 @@ from flydsl.builtins.operands import as_tile, common_dtype, elementwise, is_stat
 from flydsl.dtypes import DType, f32, u32, u64
 from flydsl.errors import CompileError
 from flydsl.tile import Operand, Tile
+from flydsl.tracing import builder
 from flydsl.verifier import COMPARISONS
 
 _BITWISE = {"and": "&", "or": "|", "xor": "^", "shl": "<<", "shr": ">>"}
@@ -59,11 +60,22 @@ def _shift(name: str, value: Operand, count: Operand) -> Tile:
         raise CompileError(f"{_BITWISE[name]} needs integers: .view(...) gives a float's bits")
     dtype = value.dtype if isinstance(value, Tile) else common_dtype([value, count])
     dtype = dtypes.i32 if dtype is dtypes.bool else dtype
+    if name == "shl" and dtype.bits < 32:
+        _warn_of_lost_bits(dtype, count)
     if not isinstance(count, Tile):
         count = count if 0 <= count < dtype.bits else dtype.bits
     elif count.dtype.bits > dtype.bits:
         count = where((count >= 0) & (count < dtype.bits), count, dtype.bits)
     return elementwise(name, [convert(value, dtype), convert(count, dtype)], dtype)
+
+
+def _warn_of_lost_bits(dtype: DType, count: Operand) -> None:
+    """torch and Triton widen a value to its count's type, so their users expect the high bits to be kept."""
+    if count.dtype.bits > dtype.bits if isinstance(count, Tile) else count >= dtype.bits:
+        builder.warn(
+            f"a shift of {dtype} gives {dtype}, and drops the bits above {dtype.bits}: to keep them, convert the value "
+            f"first with .to(fly.i32); if that is meant, convert the count with .to(fly.{dtype})"
+        )
 
 
 def _float_divmod(a: Tile, b: Tile) -> tuple[Tile, Tile]:

@@ -76,21 +76,26 @@ def _indices(tensor: Tensor, subscript: Any) -> list[Tile]:
 
 def _slice(item: slice, size: Any) -> Tile:
     if isinstance(size, Tile):
-        if item.stop is None:
+        descends = item.step is not None and static_integer(item.step, "a slice's step") < 0
+        if descends and item.start is not None and item.stop is None:
+            return _slice(item, static_integer(item.start, "a slice's bound") + 1)
+        if item.stop is None or (descends and item.start is None):
             raise CompileError("this axis's size is not known at compile time: index it with fly.arange(N)")
-        size = static_integer(item.stop, "a slice's bound (write start + fly.arange(N) instead)")
-        if min(size, static_integer(item.start or 0, "a slice's bound")) < 0:
+        stop = static_integer(item.stop, "a slice's bound (write start + fly.arange(N) instead)")
+        start = static_integer(0 if item.start is None else item.start, "a slice's bound")
+        if min(start, stop) < 0:
             raise CompileError("a slice does not count from the end of an axis whose size is a run-time value")
+        size = max(start + 1, stop)
     positions = static_slice(item, size)
     return arange(positions.start, positions.stop, positions.step)
 
 
 def _access(
-    name: str, tensor: Tensor, subscript: Any, mask: Operand, values: Sequence[Operand], **attrs: Any
+    name: str, tensor: Tensor, subscript: Any, mask: Operand | None, values: Sequence[Operand], **attrs: Any
 ) -> list[Tile]:
     indices = _indices(tensor, subscript)
     stored = [convert_losslessly(value, tensor.dtype, tensor._buffer.name) for value in values]
-    enabled = as_mask(mask, "a mask")
+    enabled = as_mask(True if mask is None else mask, "a mask")
     shape = broadcast_shape([index.shape for index in indices])
     if name == "store":
         _check_fits(stored[0], shape, "value")
@@ -132,7 +137,7 @@ def load(
     tensor: Tensor,
     indices: Any,
     *,
-    mask: Operand = True,
+    mask: Operand | None = True,
     other: Operand | None = None,
     cache: Cache = "default",
     early: bool = False,
@@ -155,7 +160,7 @@ def load(
     return where(Tile(enabled), loaded, filler)
 
 
-def store(tensor: Tensor, indices: Any, value: Operand, *, mask: Operand = True, check: bool = True) -> None:
+def store(tensor: Tensor, indices: Any, value: Operand, *, mask: Operand | None = True, check: bool = True) -> None:
     """`tensor[indices] = value`, where the mask is true."""
     _access("store", tensor, indices, mask, [value], check=_flag(check, "check"))
 
@@ -169,7 +174,7 @@ def _atomic(
     tensor: Tensor,
     indices: Any,
     values: Sequence[Operand],
-    mask: Operand,
+    mask: Operand | None,
     order: Order,
     scope: Scope,
 ) -> Tile:
@@ -186,7 +191,7 @@ class Atomic(Protocol):
         indices: Any,
         value: Operand,
         *,
-        mask: Operand = True,
+        mask: Operand | None = True,
         order: Order = "relaxed",
         scope: Scope = "device",
     ) -> Tile: ...
@@ -198,7 +203,7 @@ def _define_atomic(kind: str, *floats: DType) -> Atomic:
         indices: Any,
         value: Operand,
         *,
-        mask: Operand = True,
+        mask: Operand | None = True,
         order: Order = "relaxed",
         scope: Scope = "device",
     ) -> Tile:
@@ -224,7 +229,7 @@ def atomic_cas(
     expected: Operand,
     value: Operand,
     *,
-    mask: Operand = True,
+    mask: Operand | None = True,
     order: Order = "relaxed",
     scope: Scope = "device",
 ) -> Tile:

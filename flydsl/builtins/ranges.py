@@ -8,12 +8,15 @@ from dataclasses import dataclass
 from typing import Any, NoReturn
 
 from flydsl import dtypes
+from flydsl.builtins.arithmetic import cdiv, maximum, minimum, where
 from flydsl.builtins.operands import natural_dtype, static_integer
 from flydsl.errors import CompileError
 from flydsl.tile import Tile
 from flydsl.tracing import builder
 
 _MAX_STAGES = 16
+_HIGHEST = dtypes.i64.integer_range[1]
+_SHORT_STEP = 1 << 12  # no machine takes enough of these to cover 2^63
 
 
 def static_range(*bounds: int) -> Iterable[int]:
@@ -32,8 +35,40 @@ class Range:
     stages: int = 1
     ahead: int = 1
 
+    @property
+    def counts_up(self) -> bool:
+        return not isinstance(self.step, Tile) and self.step > 0
+
+    def trips(self) -> Any:
+        """How often it runs, or less than 1 for never. No bounds overflow, and where they cannot this costs nothing."""
+        start, stop, step = self.start, self.stop, self.step
+        if not any(isinstance(bound, Tile) for bound in (start, stop, step)):
+            return min(max(cdiv(stop - start, step), 0), _HIGHEST)
+        near = _lesser(stop, _lesser(start, 0) + _HIGHEST)
+        near = _greater(near, _greater(start, 0) - _HIGHEST)
+        trips = (near - start - 1) // step + 1 if self.counts_up else cdiv(near - start, step)
+        if not isinstance(step, Tile) and abs(step) <= _SHORT_STEP:
+            return trips
+        # The bounds may be over 2^63 apart, and still only a few steps.
+        whole_steps = stop // step - start // step + cdiv(stop % step - start % step, step)
+        is_far = (near != stop) & (abs(step) > _SHORT_STEP)
+        return where(is_far, whole_steps, trips) if isinstance(is_far, Tile) else whole_steps if is_far else trips
+
     def __iter__(self) -> NoReturn:
         raise CompileError("fly.range can only be what a `for` statement in a kernel or a @fly.func loops over")
+
+
+def _clamped(bound: int) -> int:
+    """No loop gets that far."""
+    return max(min(int(bound), _HIGHEST), -_HIGHEST - 1)
+
+
+def _lesser(a: Any, b: Any) -> Any:
+    return minimum(a, b) if isinstance(a, Tile) or isinstance(b, Tile) else min(a, b)
+
+
+def _greater(a: Any, b: Any) -> Any:
+    return maximum(a, b) if isinstance(a, Tile) or isinstance(b, Tile) else max(a, b)
 
 
 def plain_range(*bounds: Any) -> Range:
@@ -43,7 +78,7 @@ def plain_range(*bounds: Any) -> Range:
     for bound in bounds:
         if not natural_dtype(bound).is_integer or (isinstance(bound, Tile) and bound.shape):
             raise CompileError(f"the bounds of range must be integer scalars, not {bound!r}")
-    wide: list[Any] = [bound.to(dtypes.i64) if isinstance(bound, Tile) else int(bound) for bound in bounds]
+    wide: list[Any] = [bound.to(dtypes.i64) if isinstance(bound, Tile) else _clamped(bound) for bound in bounds]
     if len(wide) == 3 and not isinstance(wide[2], Tile) and wide[2] == 0:
         raise CompileError("the step of range must not be zero")
     return Range(0, *wide) if len(wide) == 1 else Range(*wide)

@@ -23,7 +23,7 @@ from flydsl.errors import CompileError
 from flydsl.tensor import shared
 from flydsl.tile import Tile
 from flydsl.tracing import builder
-from flydsl.tracing.rewrite import func
+from flydsl.tracing.source import func
 
 _MAX_PAIRS = 1 << 14  # comparisons in one tile
 _LANES = 32

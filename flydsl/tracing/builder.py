@@ -6,10 +6,11 @@ import contextlib
 import functools
 import math
 import sys
+import warnings
 from collections.abc import Iterator, Sequence
 from contextvars import ContextVar
 from types import CodeType, FrameType
-from typing import Any
+from typing import Any, NoReturn
 
 from flydsl.dtypes import DType
 from flydsl.errors import CompileError, Location
@@ -31,6 +32,9 @@ class Builder:
         # Why a name has no value here, although the author assigned it.
         self.unbound: dict[str, str] = {}
         self.log: Any = None  # the tensor that takes the kernel's messages
+        self.shared_tiles = 0
+        self.warned: dict[Any, Any] = {}  # for `warnings`, which then shows each just once
+        self.failure: Exception | None = None  # which ends the trace, even if one of the author's helpers catches it
 
     @contextlib.contextmanager
     def activate(self) -> Iterator[None]:
@@ -47,8 +51,14 @@ class Builder:
         self.blocks.append(block)
         try:
             yield block
+        except Exception as error:  # a handler further out would run on every path, and not just on this one
+            self.fail(error)
         finally:
             self.blocks.pop()
+
+    def fail(self, error: Exception) -> NoReturn:
+        self.failure = self.failure or error
+        raise error
 
     def spend(self) -> None:
         """Counts a step of tracing, so that a loop that never ends at compile time is an error."""
@@ -97,6 +107,11 @@ def is_authors(frame: FrameType) -> bool:
     return not is_compiler_module(name) and name != "contextlib"
 
 
+def is_outermost(frame: FrameType) -> bool:
+    """Whether it is the tracer's own, which calls the kernel."""
+    return frame.f_globals.get("__name__") == "flydsl.tracing.trace"
+
+
 @functools.lru_cache(maxsize=1024)
 def _positions(code: CodeType) -> list[tuple[int | None, ...]]:
     return list(code.co_positions())
@@ -111,8 +126,14 @@ def location_in(code: CodeType, instruction: int) -> Location:
 def caller_location() -> Location | None:
     """The expression that the author's innermost frame is evaluating; None before the kernel's body starts."""
     frame: FrameType | None = sys._getframe(1)
-    while frame is not None and frame.f_globals.get("__name__") != "flydsl.tracing.trace":
+    while frame is not None and not is_outermost(frame):
         if is_authors(frame):
             return location_in(frame.f_code, frame.f_lasti)
         frame = frame.f_back
     return None
+
+
+def warn(message: str) -> None:
+    """At the author's line."""
+    where = caller_location() or current().program.location
+    warnings.warn_explicit(message, RuntimeWarning, where.file, where.line, registry=current().warned)

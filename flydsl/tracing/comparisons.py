@@ -10,6 +10,7 @@ from typing import Any
 from flydsl.dtypes import DType
 from flydsl.errors import CompileError
 from flydsl.tile import Tile
+from flydsl.tracing import attempts
 
 
 def _has_tile(value: Any) -> bool:
@@ -35,19 +36,43 @@ def _are_run_time_sequences(a: Any, b: Any) -> bool:
     return any(isinstance(a, kind) and isinstance(b, kind) for kind in (tuple, list)) and _has_tile([a, b])
 
 
+def _equals_only_itself(value: Any) -> bool:
+    equality: Any = type(value).__eq__
+    return equality is object.__eq__
+
+
+def _is_merged(value: Any) -> bool:
+    return isinstance(value, Tile) and (value._value.op is None or bool(value._value.op.blocks))
+
+
+def _check_distinguishable(a: Any, b: Any) -> None:
+    are_tiles = isinstance(a, Tile) and isinstance(b, Tile)
+    if attempts.current().aliases.are_tied(a, b) or (are_tiles and a is not b and (_is_merged(a) or _is_merged(b))):
+        raise CompileError(
+            "whether these are one object depends on a run-time `if` or loop: keep that in a variable, and test it"
+        )
+
+
 def equal(a: Any, b: Any) -> Any:
     if _are_run_time_sequences(a, b):  # such as two tensors' shapes
         return len(a) == len(b) and _joined(map(equal, a, b), False)
+    if _equals_only_itself(a):
+        _check_distinguishable(a, b)
     return a == b
 
 
 def unequal(a: Any, b: Any) -> Any:
+    if _equals_only_itself(a):
+        _check_distinguishable(a, b)
     return _inverted(equal(a, b)) if _are_run_time_sequences(a, b) else a != b
 
 
 def among(item: Any, items: Any) -> Any:
     if isinstance(items, tuple | list | set | frozenset | dict) and _has_tile([item, *items]):
         return _joined((item is each if item is None or each is None else equal(item, each) for each in items), True)
+    if _equals_only_itself(item):
+        for partner in attempts.current().aliases.partners(item):
+            _check_distinguishable(item, partner)
     return item in items
 
 
@@ -61,6 +86,7 @@ def same(a: Any, b: Any) -> bool:
             return bool(this == other)
         if isinstance(this, Tile) and isinstance(other, int | float):
             raise CompileError(f"a run-time value never `is` {other!r}: compare it with ==")
+    _check_distinguishable(a, b)
     return a is b
 
 

@@ -11,37 +11,15 @@ The body of each `if` and loop becomes a nested function that shares its variabl
 """
 
 from __future__ import annotations
-import __future__
 
 import ast
 import copy
 import functools
-import inspect
 import itertools
-import linecache
-import types
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, ParamSpec, TypeVar
+from collections.abc import Iterable, Iterator, Sequence
 
-from flydsl.errors import CompileError, Location
-from flydsl.tracing import builder, control
-from flydsl.tracing.variables import FLAG, RESULT, RETURNED
+from flydsl.tracing.merges import FLAG, RESULT, RETURNED
 
-P = ParamSpec("P")
-T = TypeVar("T")
-
-_UNSUPPORTED = {
-    "`try`": (ast.Try, ast.TryStar),
-    "`with`": (ast.With,),
-    "`match`": (ast.Match,),
-    "`yield`": (ast.Yield, ast.YieldFrom),
-    "`async`": (ast.AsyncFunctionDef, ast.Await),
-    "`class`": (ast.ClassDef,),
-    "`import`": (ast.Import, ast.ImportFrom),
-    "`global`": (ast.Global,),
-    "`nonlocal`": (ast.Nonlocal,),
-    "`:=`": (ast.NamedExpr,),
-}
 _COMPARISONS = {
     ast.Eq: "equal",
     ast.NotEq: "unequal",
@@ -51,74 +29,12 @@ _COMPARISONS = {
     ast.IsNot: "not_same",
 }
 _SCOPES = (ast.FunctionDef, ast.Lambda, ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
+_MAX_NESTED = 12  # `elif`s in a chain, or early exits in a block, that become branches inside each other
 
 
-class Source:
-    """A function with its text as it was when it was defined, in case the file is edited afterwards."""
-
-    def __init__(self, function: Callable[..., Any]) -> None:
-        if not isinstance(function, types.FunctionType):
-            raise TypeError(f"expected a Python function, got {function!r}")
-        self.function = function
-        linecache.checkcache(function.__code__.co_filename)
-        self._lines = linecache.getlines(function.__code__.co_filename, function.__globals__)
-
-    @functools.cached_property
-    def rewritten(self) -> Callable[..., Any]:
-        """The traceable function; or, with no text, the original, which serves until it branches at run time."""
-        original, code = self.function, self.function.__code__
-        definition = self._parse()
-        if definition is None:
-            return original
-        for node in ast.walk(definition):
-            for name, kinds in _UNSUPPORTED.items():
-                if isinstance(node, kinds):
-                    end = node.end_col_offset if node.end_lineno == node.lineno else 0
-                    where = Location(code.co_filename, node.lineno, node.col_offset, end or 0)
-                    raise CompileError(f"{name} is not supported in a kernel", where)
-        assert isinstance(definition, ast.FunctionDef)
-        # The outer function is never run. It only makes the original's closure variables free in the new code.
-        outer = _define("_fly_outer", ["_fly", *code.co_freevars], [_Expressions().visit(definition)])
-        if definition.name not in code.co_freevars:
-            outer.body.insert(0, ast.Global([definition.name]))
-        module = ast.fix_missing_locations(ast.Module([outer], []))
-        compiled = compile(module, code.co_filename, "exec", __future__.annotations.compiler_flag)
-        for name in ("_fly_outer", definition.name):
-            compiled = next(c for c in compiled.co_consts if isinstance(c, types.CodeType) and c.co_name == name)
-        cells = {**dict(zip(code.co_freevars, original.__closure__ or ())), "_fly": types.CellType(control)}
-        closure = tuple(cells[name] for name in compiled.co_freevars)
-        function = types.FunctionType(compiled, original.__globals__, None, original.__defaults__, closure)
-        function.__kwdefaults__ = original.__kwdefaults__
-        return function
-
-    def _parse(self) -> ast.FunctionDef | ast.AsyncFunctionDef | None:
-        code = self.function.__code__
-        if code.co_name == "<lambda>" or len(self._lines) < code.co_firstlineno:
-            return None
-        text = "".join(inspect.getblock(self._lines[code.co_firstlineno - 1 :]))
-        indented = text[:1].isspace()
-        try:
-            node: Any = ast.parse("if 1:\n" * indented + text).body[0]
-        except (SyntaxError, IndexError):
-            return None
-        node = node.body[0] if indented else node
-        if not isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef) or node.name != code.co_name:
-            return None
-        ast.increment_lineno(node, code.co_firstlineno - 1 - indented)
-        node.decorator_list = []
-        return node
-
-
-def func(function: Callable[P, T]) -> Callable[P, T]:
-    """Marks a helper that branches or loops on run-time values. Other helpers need no decorator."""
-    source = Source(function)
-
-    @functools.wraps(function)
-    def helper(*args: P.args, **kwargs: P.kwargs) -> T:
-        chosen: Callable[P, T] = source.rewritten if builder.is_tracing() else function
-        return chosen(*args, **kwargs)
-
-    return helper
+def rewrite(definition: ast.FunctionDef) -> ast.FunctionDef:
+    rewritten: ast.FunctionDef = _Expressions().visit(definition)
+    return rewritten
 
 
 def _name(name: str) -> ast.Name:
@@ -133,7 +49,7 @@ def _parameters(names: Iterable[str]) -> ast.arguments:
     return ast.arguments([], [ast.arg(name) for name in names], None, [], [], None, [])
 
 
-def _define(name: str, parameters: Sequence[str], body: list[ast.stmt]) -> ast.FunctionDef:
+def define(name: str, parameters: Sequence[str], body: list[ast.stmt]) -> ast.FunctionDef:
     definition = ast.parse(f"def {name}(): pass").body[0]  # its fields differ between versions of Python
     assert isinstance(definition, ast.FunctionDef)
     definition.args, definition.body = _parameters(parameters), body
@@ -157,7 +73,7 @@ def _compared(at: ast.AST, left: ast.expr, op: ast.cmpop, right: ast.expr) -> as
 
 
 def _strings(names: Iterable[str]) -> ast.expr:
-    return ast.Tuple([ast.Constant(name) for name in sorted(names)], ast.Load())
+    return _tuple(ast.Constant(name) for name in sorted(names))
 
 
 def _bound_names(nodes: Iterable[ast.AST]) -> Iterator[str]:
@@ -172,7 +88,30 @@ def _bound_names(nodes: Iterable[ast.AST]) -> Iterator[str]:
             yield from _bound_names(ast.iter_child_nodes(node))
 
 
+class _Ladder(ast.stmt):
+    """A long chain of `elif`s, side by side. No branch has an `else` of its own."""
+
+    _fields = "branches", "orelse"
+    branches: list[ast.If]
+    orelse: list[ast.stmt]
+
+
+def _tuple(items: Iterable[ast.expr]) -> ast.expr:
+    return ast.Tuple(list(items), ast.Load())
+
+
 class _Expressions(ast.NodeTransformer):
+    def visit_If(self, node: ast.If) -> ast.AST:
+        chain = [node]
+        while len(chain[-1].orelse) == 1 and isinstance(following := chain[-1].orelse[0], ast.If):
+            chain.append(following)
+        if len(chain) <= _MAX_NESTED:
+            return self.generic_visit(node)
+        ladder = ast.copy_location(_Ladder(), node)
+        ladder.branches = [ast.copy_location(ast.If(each.test, each.body, []), each) for each in chain]
+        ladder.orelse = chain[-1].orelse
+        return self.generic_visit(ladder)
+
     def visit_FunctionDef(self, node: ast.FunctionDef) -> ast.AST:
         self.generic_visit(node)
         ending = [] if _never_ends(node.body) else [ast.copy_location(ast.Return(None), node.body[-1])]
@@ -196,8 +135,15 @@ class _Expressions(ast.NodeTransformer):
         return node
 
     def visit_IfExp(self, node: ast.IfExp) -> ast.AST:
-        self.generic_visit(node)
-        return _call("choose", node, node.test, _lazy(node.body), _lazy(node.orelse))
+        chain = [node]
+        while isinstance(following := chain[-1].orelse, ast.IfExp):
+            chain.append(following)
+        if len(chain) <= _MAX_NESTED:
+            self.generic_visit(node)
+            return _call("choose", node, node.test, _lazy(node.body), _lazy(node.orelse))
+        tests = [_lazy(self.visit(each.test)) for each in chain]
+        arms = [_lazy(self.visit(value)) for value in (*(each.body for each in chain), chain[-1].orelse)]
+        return _call("choose_among", node, _tuple(tests), _tuple(arms))
 
     def visit_BoolOp(self, node: ast.BoolOp) -> ast.AST:
         self.generic_visit(node)
@@ -209,13 +155,14 @@ class _Expressions(ast.NodeTransformer):
         return _call("negate", node, node.operand) if isinstance(node.op, ast.Not) else node
 
     def visit_Compare(self, node: ast.Compare) -> ast.AST:
+        has_calls = any(isinstance(part, ast.Call) for later in node.comparators[1:] for part in ast.walk(later))
         self.generic_visit(node)
         if len(node.ops) == 1:
             return _compared(node, node.left, node.ops[0], node.comparators[0])
         links = []
         for op, right in zip(node.ops, node.comparators):
             links += [_lazy(_compared(node, _name("a"), op, _name("b")), "a", "b"), _lazy(right)]
-        return _call("chain", node, node.left, *links)
+        return _call("chain", node, ast.Constant(has_calls), node.left, *links)
 
     def visit_Call(self, node: ast.Call) -> ast.AST:
         self.generic_visit(node)
@@ -241,12 +188,25 @@ class _Statements:
         self.loops = itertools.count()
 
     def block(self, statements: Sequence[ast.stmt], loop: int | None) -> _Rewritten:
+        """What follows an exit stands inside a branch. After many, a new run of those begins beside the first."""
+        runs: list[list[tuple[ast.stmt, _Rewritten]]] = [[]]
+        for statement in statements:
+            if sum(bool(flags) for _, (_, flags) in runs[-1]) == _MAX_NESTED:
+                runs.append([])
+            runs[-1].append((statement, self.statement(statement, loop)))
+        done, flags = self.nest(runs[0])
+        for run in runs[1:]:
+            body, more = self.nest(run)
+            done += self.unless(flags, body, run[0][0])
+            flags = flags | more
+        return done, flags
+
+    def nest(self, run: Sequence[tuple[ast.stmt, _Rewritten]]) -> _Rewritten:
         done: list[ast.stmt] = []
-        for position, statement in enumerate(statements):
-            rewritten, flags = self.statement(statement, loop)
+        for position, (statement, (rewritten, flags)) in enumerate(run):
             done += [ast.copy_location(new, statement) for new in rewritten]
             if flags:
-                rest, more = self.block(statements[position + 1 :], loop)
+                rest, more = self.nest(run[position + 1 :])
                 return done + self.unless(flags, rest, statement), flags | more
         return done, set()
 
@@ -258,7 +218,7 @@ class _Statements:
 
     def nested(self, name: str, body: list[ast.stmt], flags: set[str], *parameters: str) -> ast.stmt:
         shared = sorted({*_bound_names(body), *flags})
-        return _define(name, parameters, [ast.Nonlocal(shared) if shared else ast.Pass(), *body])
+        return define(name, parameters, [ast.Nonlocal(shared) if shared else ast.Pass(), *body])
 
     def statement(self, node: ast.stmt, loop: int | None) -> _Rewritten:
         if isinstance(node, ast.Return):
@@ -271,9 +231,19 @@ class _Statements:
             call = _call("choose", node.test, node.test, _name("_fly_body"), _name("_fly_else"))
             arms = [self.nested("_fly_body", body, flags), self.nested("_fly_else", orelse, more)]
             return [*arms, ast.Expr(call)], flags | more
+        if isinstance(node, _Ladder):
+            return self.ladder(node, loop)
         if isinstance(node, ast.For | ast.While):
             return self.loop(node, loop)
         return [node], set()
+
+    def ladder(self, node: _Ladder, loop: int | None) -> _Rewritten:
+        bodies = [self.block(body, loop) for body in (*(branch.body for branch in node.branches), node.orelse)]
+        names = [f"_fly_arm{number}" for number in range(len(bodies))]
+        arms = [self.nested(name, body, flags) for name, (body, flags) in zip(names, bodies)]
+        tests = _tuple(_lazy(branch.test) for branch in node.branches)
+        call = _call("choose_among", node.branches[0].test, tests, _tuple(map(_name, names)))
+        return [*arms, ast.Expr(call)], set().union(*(flags for _, flags in bodies))
 
     def loop(self, node: ast.For | ast.While, outer: int | None) -> _Rewritten:
         number = next(self.loops)
@@ -291,7 +261,9 @@ class _Statements:
                 items.func = _call("traceable", items.func, items.func)
             unpack = ast.copy_location(ast.Assign([node.target], _name("_fly_item")), node.target)
             function = self.nested("_fly_body", [unpack, *body], stops, "_fly_item")
-            call = _call("for_loop", items, items, _name("_fly_body"), _strings(stops))
+            mentioned = (_name(part.id) for part in ast.walk(items) if isinstance(part, ast.Name) and stops)
+            heading = _lazy(ast.copy_location(_tuple(mentioned), items))
+            call = _call("for_loop", items, items, heading, _name("_fly_body"), _strings(stops))
         orelse, more = self.block(node.orelse, outer)
         done = [function, ast.Expr(call), *self.unless(stops, orelse, node)]
         if broke in flags:

@@ -16,8 +16,12 @@ from flydsl.errors import CompileError, Location
 from flydsl.ir import Block, Buffer, Options, Program, Slot
 from flydsl.tensor import Digit, Tensor
 from flydsl.tile import Tile, emit
+from flydsl.tracing.attempts import settle
 from flydsl.tracing.builder import Builder, is_authors, location_in
-from flydsl.tracing.rewrite import Source
+from flydsl.tracing.places import Places
+from flydsl.tracing.reach import places_read_by
+from flydsl.tracing.source import Source
+from flydsl.tracing.state import Host
 from flydsl.verifier import verify
 
 _I32_MAX = dtypes.i32.integer_range[1]
@@ -51,10 +55,17 @@ Kind = TensorKind | ScalarKind | Constant
 
 
 def trace(source: Source, kinds: Mapping[str, Kind], options: Options) -> Program:
+    host = Host(places_of(source, kinds))
     try:
-        return _trace(source, kinds, options)
+        return settle(lambda: _trace(source, kinds, options), host)
     except NeedsLog:
-        return _trace(source, {**kinds, LOG: TensorKind(dtypes.i64, (2,), (None,), True, True, LOG)}, options)
+        with_log = {**kinds, LOG: TensorKind(dtypes.i64, (2,), (None,), True, True, LOG)}
+        return settle(lambda: _trace(source, with_log, options), host)
+
+
+def places_of(source: Source, kinds: Mapping[str, Kind]) -> Places:
+    constants = {name: kind.value for name, kind in kinds.items() if isinstance(kind, Constant)}
+    return places_read_by(source.function, constants)
 
 
 def _trace(source: Source, kinds: Mapping[str, Kind], options: Options) -> Program:
@@ -73,7 +84,10 @@ def _trace(source: Source, kinds: Mapping[str, Kind], options: Options) -> Progr
             arguments = {name: _stand_in(program, name, kind) for name, kind in kinds.items()}
             builder.log = arguments.pop(LOG, None)
             bound = inspect.BoundArguments(inspect.signature(source.function), arguments)
-            if source.rewritten(*bound.args, **bound.kwargs) is not None:
+            returned = source.rewritten(*bound.args, **bound.kwargs)
+            if builder.failure:
+                raise builder.failure
+            if returned is not None:
                 raise CompileError("a kernel cannot return a value: store its results in a tensor argument")
     except Exception as error:
         raise _as_compile_error(error, builder) from None
@@ -120,5 +134,5 @@ def _as_compile_error(error: Exception, builder: Builder) -> CompileError:
         return CompileError(error.message, error.location or location)
     named = re.search(r"variable '(\w+)'", str(error)) if isinstance(error, NameError) else None
     if named and (reason := builder.unbound.get(named[1])):
-        return CompileError(f"`{named[1]}` {reason}: give it one type and shape, starting before that", location)
+        return CompileError(f"`{named[1]}` {reason}", location)
     return CompileError(hints.with_advice(traceback.format_exception_only(error)[-1].strip()), location)

@@ -16,9 +16,9 @@ from typing import Any
 
 from flydsl.errors import ToolchainError
 from flydsl.runtime.bundles.entries import Entry, from_json, to_json
+from flydsl.runtime.bundles.fingerprint import VERSION
 from flydsl.runtime.files import replace_file
 
-VERSION = 1
 MAX_BYTES = 4 << 30  # unpacked
 _FORMAT, _MANIFEST = "flydsl-bundle", "manifest.json"
 _CHECKSUM_BYTES = 64
@@ -120,7 +120,7 @@ def _unpack(path: Path, members: Mapping[str, bytes], is_intact: bool) -> Bundle
         bundle = Bundle(str(manifest["made_by"]), dict(manifest["request"]), entries)
         for number, fields in enumerate(manifest["kernels"]):
             place = f"kernel {number} of {_MANIFEST}"
-            entries.append(from_json(fields, load))
+            entries.append(from_json(fields, load, version))
     except (LookupError, TypeError, AttributeError, ValueError, RecursionError) as error:
         raise _Damaged(f"{place} is not valid ({type(error).__name__}: {error})") from None
     if not is_intact:

@@ -12,7 +12,7 @@ from flydsl.builtins.messages import LOG
 from flydsl.errors import Location
 from flydsl.ir import Message, Options, Slot
 from flydsl.lowering.thread_program import TensorMap, ThreadProgram
-from flydsl.runtime.bundles.fingerprint import spell
+from flydsl.runtime.bundles.fingerprint import VERSION, spell
 from flydsl.runtime.contract import Contract
 from flydsl.tracing.trace import Constant, Kind, ScalarKind, TensorKind
 
@@ -53,6 +53,7 @@ class Entry:
     program: ThreadProgram  # without its MLIR
     binary: bytes = dataclasses.field(repr=False)
     assembly: bytes | None = dataclasses.field(repr=False)  # from which a later generation's driver makes its own
+    version: int = VERSION  # of the format, which says what the fingerprint covers
 
 
 def to_json(entry: Entry, store: Callable[[bytes], str]) -> dict[str, Any]:
@@ -88,7 +89,7 @@ def _write_argument(assumed: Assumption) -> dict[str, Any]:
     return {"tensor": assumed.dtype.name, **{name: getattr(assumed, name) for name in facts}}
 
 
-def from_json(fields: Mapping[str, Any], load: Callable[[str], bytes]) -> Entry:
+def from_json(fields: Mapping[str, Any], load: Callable[[str], bytes], version: int) -> Entry:
     """Raises LookupError, TypeError, AttributeError or ValueError for what is not an entry."""
     options = Options(**fields["options"])
     arguments = {name: _read_argument(each) for name, each in fields["arguments"].items()}
@@ -112,7 +113,9 @@ def from_json(fields: Mapping[str, Any], load: Callable[[str], bytes]) -> Entry:
     )
     name, source, target = (_typed(str, fields[key]) for key in ("name", "source", "target"))
     code = load(fields["binary"]), None if fields["assembly"] is None else load(fields["assembly"])
-    return Entry(name, source, options, target, frozenset(fields["features"]), arguments, contract, program, *code)
+    return Entry(
+        name, source, options, target, frozenset(fields["features"]), arguments, contract, program, *code, version
+    )
 
 
 def _read_argument(fields: Mapping[str, Any]) -> Assumption:

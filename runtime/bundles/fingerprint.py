@@ -2,7 +2,8 @@
 
 The cache hashes the traced IR, which changes with the compiler. A fingerprint hashes only what is the author's: the
 kernel's code, and every helper and value that it can reach. Bundles store what this module and `syntax` spell, so a
-change to that is a new version of the format.
+change to that is a new version of the format. Version 2 spells more than version 1 did, and the same where there is
+no more.
 """
 
 from __future__ import annotations
@@ -21,9 +22,12 @@ import numpy as np
 import torch
 
 from flydsl.dtypes import DType
+from flydsl.runtime.bundles.indirect import Indirect
 from flydsl.runtime.bundles.syntax import syntax_of
-from flydsl.runtime.dependencies import is_library
+from flydsl.tracing.anatomy import is_library
 from flydsl.tracing.builder import is_compiler_module
+
+VERSION = 2  # of the bundles' format
 
 _PLAIN = (type(None), type(...), bool, int, float, complex, str, bytes, range, slice, DType, torch.dtype, np.dtype)
 
@@ -40,11 +44,18 @@ def _named(value: Any) -> str:
     return f"<{getattr(value, '__name__', type(value).__name__)}>"
 
 
-def spell(value: Any, other: Callable[[Any], str] = _named, within: tuple[int, ...] = ()) -> str:
-    """Data as text. `other` spells code, classes and objects."""
+def spell(
+    value: Any,
+    other: Callable[[Any], str] = _named,
+    within: tuple[int, ...] = (),
+    notice: Callable[[Any], None] | None = None,
+) -> str:
+    """Data as text. `other` spells code, classes and objects. `notice` is shown every value."""
     if id(value) in within:
         return "..."
-    inner = functools.partial(spell, other=other, within=(*within, id(value)))
+    if notice:
+        notice(value)
+    inner = functools.partial(spell, other=other, within=(*within, id(value)), notice=notice)
     if isinstance(value, enum.Enum):
         return f"{other(type(value))}.{value.name}={inner(value.value)}"
     if isinstance(value, np.generic):
@@ -61,29 +72,40 @@ def spell(value: Any, other: Callable[[Any], str] = _named, within: tuple[int, .
     return other(value)
 
 
-def fingerprint(roots: Iterable[Any]) -> str:
-    return hashlib.sha256("\n".join(_Walk(roots).lines).encode()).hexdigest()
+def fingerprint(roots: Iterable[Any], version: int = VERSION) -> str:
+    return hashlib.sha256("\n".join(_Walk(roots, version).lines).encode()).hexdigest()
 
 
 class _Walk:
     """Numbers each function, class and object as it is reached, and gives it lines of its own."""
 
-    def __init__(self, roots: Iterable[Any]) -> None:
+    def __init__(self, roots: Iterable[Any], version: int) -> None:
+        self._indirect = Indirect() if version > 1 else None
         self._numbers: dict[int, int] = {}
         self._objects: list[Any] = []
         self._attributes: set[str] = set()  # every name that the functions mention
         self._namespaces: dict[int, dict[str, Any]] = {}  # which count for just those names
         self.lines, visited = [self._spell(tuple(roots))], 0
-        while visited < len(self._objects):
+        while True:
             while visited < len(self._objects):
                 self.lines.append(f"#{visited} {self._spell(self._parts(visited, self._objects[visited]))}")
                 visited += 1
             for number, namespace in self._namespaces.items():
                 for name in sorted(self._attributes & namespace.keys()):
                     self.lines.append(f"#{number}.{name} {self._spell(namespace.pop(name))}")
+            if visited == len(self._objects) and not self._add_indirect():
+                break
+
+    def _add_indirect(self) -> bool:
+        """Whether there was any. It comes after all that version 1 spells."""
+        if self._indirect is None:
+            return False
+        found = self._indirect.more(self._objects, self._namespaces, self._attributes)
+        self.lines += [f"{label} {self._spell(value)}" for label, value in found]
+        return bool(found)
 
     def _spell(self, value: Any) -> str:
-        return spell(value, self._refer)
+        return spell(value, self._refer, notice=self._indirect.notice if self._indirect else None)
 
     def _refer(self, value: Any) -> str:
         if isinstance(value, types.ModuleType | type) and is_library(getattr(value, "__module__", value.__name__)):

@@ -15,7 +15,7 @@ from flydsl.runtime import settings
 from flydsl.runtime.arguments import constants_of
 from flydsl.runtime.bundles import archive
 from flydsl.runtime.bundles.entries import Assumption, Entry, assumptions, holds
-from flydsl.runtime.bundles.fingerprint import fingerprint, name_of
+from flydsl.runtime.bundles.fingerprint import VERSION, fingerprint, name_of
 from flydsl.tracing.trace import Kind, ScalarKind, TensorKind
 
 opened = functools.cache(archive.read)
@@ -35,8 +35,11 @@ def find(function: Callable[..., Any], options: Options, kinds: Mapping[str, Kin
     try:
         entries = _for_target([entry for path in paths for entry in opened(path).entries], name, target)
         entries = _for_call(entries, options, assumptions(kinds))
-        source = fingerprint([function, *constants_of(kinds)])
-        if found := next((entry for entry in entries if entry.source == source), None):
+        source = functools.cache(functools.partial(fingerprint, [function, *constants_of(kinds)]))
+        newest_first = sorted(entries, key=lambda entry: -entry.version)
+        if found := next((entry for entry in newest_first if entry.source == source(entry.version)), None):
+            if found.source != source(VERSION):
+                _warn_of_blind_spot(paths, name)
             settings.log_detail(f"found {name} for {target.name} in a bundle")
             return found
         raise _Mismatched(
@@ -51,6 +54,15 @@ def find(function: Callable[..., Any], options: Options, kinds: Mapping[str, Kin
             warnings.warn(f"{message}. It is compiled instead", RuntimeWarning, stacklevel=1)
         settings.log(message)
     return None
+
+
+def _warn_of_blind_spot(paths: Sequence[Path], name: str) -> None:
+    warnings.warn(
+        f"{name} reads something that an earlier release did not record in {_title(paths)}, such as a submodule's "
+        "attribute, so a change to that would go unnoticed: `flydsl build --rebuild BUNDLE` records it",
+        RuntimeWarning,
+        stacklevel=1,
+    )
 
 
 def _title(paths: Sequence[Path]) -> str:

@@ -13,12 +13,18 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 _IGNORED = {"annotation", "returns", "type_comment", "type_params", "kind", "ctx"}  # fields of Python's syntax tree
+_LOOKING_UP = {"getattr", "hasattr"}
+_REFLECTING = {"vars", "dir", "globals", "eval", "exec", "__dict__", "__getattribute__", "attrgetter", "methodcaller"}
+_DESCRIBING = {"shape", "dtype", "ndim", "size", "dim", "numel", "stride", "element_size"}
 
 
 class Syntax(NamedTuple):
     text: str
     globals: list[str]
     attributes: set[str]  # the names that it may look up on anything
+    described: set[str]  # those of them that it only asks for a shape or a type
+    imports: list[str]
+    reflects: bool  # it may look up names that it does not spell
 
 
 def _nested(code: types.CodeType) -> Iterator[types.CodeType]:
@@ -87,4 +93,36 @@ def syntax_of(code: types.CodeType) -> Syntax:
         and min(each.lineno for each in [node, *getattr(node, "decorator_list", [])]) == code.co_firstlineno
     ]
     text = _spell([[node.args, node.body] for node in found], attributes) if found else _bytecode(code, attributes)
-    return Syntax(text, read, attributes)
+    nodes = [node for definition in found for node in ast.walk(definition)]
+    imports = sorted({name for each in _nested(code) for name in _imports(each)})
+    reflects = _reflects(nodes) if found else bool((_REFLECTING | _LOOKING_UP) & {*read, *attributes})
+    return Syntax(text, read, attributes, _described(nodes), imports, reflects)
+
+
+def _imports(code: types.CodeType) -> Iterator[str]:
+    """With a dot for each level of a relative import."""
+    instructions = [each for each in dis.get_instructions(code) if each.opname != "EXTENDED_ARG"]
+    for level, names, instruction in zip(instructions, instructions[1:], instructions[2:]):
+        if instruction.opname == "IMPORT_NAME":
+            module = "." * level.argval + instruction.argval
+            yield module
+            yield from (f"{module.removesuffix('.')}.{name}" for name in names.argval or ())
+
+
+def _reflects(nodes: list[ast.AST]) -> bool:
+    spelled = [
+        node.func
+        for node in nodes
+        if isinstance(node, ast.Call) and len(node.args) > 1 and isinstance(node.args[1], ast.Constant)
+    ]
+    for node in nodes:
+        name = node.id if isinstance(node, ast.Name) else node.attr if isinstance(node, ast.Attribute) else None
+        if name in _REFLECTING or (name in _LOOKING_UP and node not in spelled):
+            return True
+    return False
+
+
+def _described(nodes: list[ast.AST]) -> set[str]:
+    attributes = [node for node in nodes if isinstance(node, ast.Attribute)]
+    asked = [node.value for node in attributes if node.attr in _DESCRIBING]
+    return {node.attr for node in attributes} - {node.attr for node in attributes if node not in asked}
