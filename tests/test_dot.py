@@ -141,8 +141,23 @@ def test_every_scale_byte_means_what_it_should(any_device, dtype):
     expected = (fp4_values(codes)[:, 10] * e8m0_values(scales[:, 0])).float()
     inputs = [codes.view(FP4), scales.view(E8M0), x]
     actual = run(lambda w, s, x: fly.dot(w, x, a_scale=s), *inputs, like=expected, device=any_device)
-    if dtype is torch.float16:  # it may be multiplied in two parts, of which the zero makes a weight's overflow NaN
-        actual = torch.where(expected.isinf() & actual.isnan(), expected, actual)
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
+
+
+def test_f16_times_mxfp4_is_exact_and_infinite_where_the_product_is(most_devices):
+    """Each result is one product. The last rows' weights overflow as they are scaled."""
+    special = torch.tensor([1, -1, 0.5, 1.5, -3, 65504, 2**-24, -(2**-14), torch.inf, -torch.inf, torch.nan])
+    x = torch.zeros(64, 64, dtype=torch.float16)
+    x[10] = torch.randint(1, 0x7C00, (64,), dtype=torch.int16).view(torch.float16) * torch.randn(64).sign()
+    x[10, : len(special)] = special
+    codes = torch.zeros(16, 32, dtype=torch.uint8)
+    codes[:, 5] = torch.tensor([*range(12), 6, 7, 14, 15])
+    scales = torch.tensor([*range(121, 133), 254, 254, 254, 254], dtype=torch.uint8)[:, None].repeat(1, 2)
+    weights = (fp4_values(codes)[:, 10] * e8m0_values(scales[:, 0])).float()
+    expected = (weights.double()[:, None] * x[10].double()).float()
+    inputs = codes.view(FP4), scales.view(E8M0), x
+    actual = run(lambda w, s, x: fly.dot(w, x, a_scale=s), *inputs, like=expected, device=most_devices)
+    assert expected[12:, :10].isinf().all()
     torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
 
 

@@ -18,6 +18,9 @@ from flydsl.lowering.emit.context import Context, Elements, Fragment
 from flydsl.lowering.emit.conversions import narrow, widen
 from flydsl.lowering.emit.scalars import Element
 
+_F16_RANGE = 2.0**16
+_JUST_BELOW_ONE = 1 - 2.0**-24  # in f32
+
 
 def _registers(factors: Factors) -> int:
     return extent(factor for factor in factors if not factor.stride)
@@ -40,10 +43,26 @@ def as_operand(context: Context, elements: Sequence[Any], dtype: DType, compute:
 
 
 def _in_two_parts(context: Context, elements: Sequence[Any]) -> list[Reg]:
-    """The top eight bits of each f16's significand, and then the rest of each."""
+    """Each f16 as the sum of two bf16: all the high parts, and then all the low ones.
+
+    The high part is the next bf16 towards zero, even from a value that bf16 holds. So both parts have the value's sign
+    and neither is zero, which would turn an infinite weight's product into NaN.
+    """
     values = [widen(context, element, dtypes.f16) for element in elements]
-    highs = [(value.bitcast("i32") & 0xFFFF0000).bitcast("f32") for value in values]
-    return [*highs, *(value.compare("eq", high).select(0, value - high) for value, high in zip(values, highs))]
+    shrunk_highs = [_shrunk_high_part(value) for value in values]
+    highs = [shrunk * _F16_RANGE for shrunk in shrunk_highs]
+    lows = [shrunk.call("llvm.intr.fma", -_F16_RANGE, value) for shrunk, value in zip(shrunk_highs, values)]
+    return [*highs, *lows]
+
+
+def _shrunk_high_part(value: Reg) -> Reg:
+    """The high part over `_F16_RANGE`, which is below 1.
+
+    Only infinity then has the exponent's top bit. The mask that truncates clears that too, so that the low part of
+    infinity is not inf - inf.
+    """
+    just_below = value * (_JUST_BELOW_ONE / _F16_RANGE)
+    return (just_below.bitcast("i32") & 0xBFFF0000).bitcast("f32")
 
 
 def as_scale(context: Context, element: Element, dtype: DType) -> Reg:
