@@ -15,6 +15,7 @@ import flydsl as fly
 from flydsl.kernels.admission import TensorRule, refuse_tensors
 from flydsl.kernels.direct_experts import Router
 from flydsl.kernels.direct_gate_up import GateUp
+from flydsl.kernels.routing import weigh
 from flydsl.kernels.sorting import SLOT_SHIFT
 
 EXPERTS, TOPK, BLOCK_M = 896, 16, 32
@@ -45,7 +46,7 @@ class _Results(NamedTuple):
 
     def write_routes(self, scores: fly.Tensor, ids: fly.Tile) -> None:
         picked, (entries, entry_weights) = fly.load(scores, ids, check=False), self._blocks()
-        weights = picked / fly.sum(picked)
+        weights = weigh(picked, renormalize=True)
         self.topk_weights.reshape(TOPK)[:], self.topk_ids.reshape(TOPK)[:] = weights, ids
         block = fly.sum(ids[None, :] < ids[:, None], axis=1)
         self.sorted_expert_ids.reshape(TOPK)[block] = ids

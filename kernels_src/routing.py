@@ -54,6 +54,14 @@ class Router(NamedTuple):
     renormalize: bool
 
 
+def weigh(scores: fly.Tile, renormalize: bool) -> fly.Tile:
+    """The picked experts' weights, along the last axis: finite, even if every score is NaN or has underflowed."""
+    weights = fly.where(fly.isnan(scores), 0, scores)
+    if not renormalize:
+        return weights
+    return weights / fly.maximum(fly.sum(weights, axis=-1, keepdims=True), _SMALLEST)
+
+
 def _in_best_groups(merit: fly.Tile, router: Router, by_two: bool) -> fly.Tile:
     """The merits, with NaN, which ranks last, for the experts of every other group."""
     members = fly.where(fly.isnan(merit), -math.inf, merit).reshape(merit.shape[0], router.groups, -1)
@@ -81,11 +89,11 @@ def _pick(
     _, ids = fly.topk(merit, router.topk)
     fly.release_dependents()
     # Scoring the winners again costs less than keeping every score.
-    weights = score(fly.load(logits, (tokens, ids), check=False).to(fly.f32))
-    weights = fly.where(fly.isnan(weights), 0, weights)
-    if router.renormalize:
-        weights /= fly.maximum(fly.sum(weights, axis=1, keepdims=True), _SMALLEST)
-    return weights * scale, ids
+    scores = score(fly.load(logits, (tokens, ids), check=False).to(fly.f32))
+    weights = weigh(scores, router.renormalize) * scale
+    if router.scoring == "sqrtsoftplus" and not router.renormalize:  # the only weights that exceed the scale
+        weights = fly.clamp(weights, -_LARGEST, _LARGEST)
+    return weights, ids
 
 
 @fly.kernel(dependent_launch=True)

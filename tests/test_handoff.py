@@ -49,6 +49,17 @@ def assert_matches(result, expected):
     assert result.expert_output.shape == (1, D) and relative_error(result.expert_output[0], out) < 4e-3
 
 
+def test_scores_that_underflow_weigh_nothing(device):
+    model = Model(device)
+    request = model.request()
+    request.router_logits[0, :K] = -90
+    request.correction_bias[:K] = 2
+    model.fill(torch.arange(K))
+    result = kernels.kimi_k3_mxfp4_expert_handoff(request)
+    assert result.expert_ids[0].tolist() == list(range(K))
+    assert not result.routing_weights.any() and not result.expert_output.any()
+
+
 def test_matches_float64_and_its_own_stages_bit_for_bit(bf16_device):
     model = Model(bf16_device)
     request = model.request()

@@ -113,6 +113,22 @@ def test_any_bits_give_distinct_ids_and_finite_weights(device, topk, scoring):
     assert ((weights >= 0) & (weights <= 1)).all()
 
 
+@pytest.mark.parametrize("scoring", SCORINGS)
+@pytest.mark.parametrize("renormalize", [False, True])
+@pytest.mark.parametrize("operator", [kernels.moe_route, kernels.moe_route_sort])
+def test_extreme_logits_give_finite_weights(device, operator, scoring, renormalize):
+    """The bias picks the first four experts, however small their scores."""
+    logits = torch.zeros(4, 16)
+    logits[:, :4] = torch.tensor([-3e38, -90, -87, 3e38])[:, None]
+    bias = (torch.arange(16) < 4) * 10.0
+    options = {"scoring": scoring, "renormalize": renormalize, "groups": 2, "scale": 1e30}
+    weights, ids, *_ = route(device, logits, bias, operator, topk=4, **options)
+    assert ids.tolist() == [[0, 1, 2, 3]] * 4
+    assert weights.isfinite().all() and not weights[0].any()
+    if renormalize:
+        assert weights[3].tolist() == pytest.approx([2.5e29] * 4)
+
+
 @pytest.mark.parametrize("tokens", [0, 1, 2, 4, 5])
 @pytest.mark.parametrize(
     ("experts", "options"), [(896, {"topk": 16}), (48, {"topk": 11, "groups": 3, "topk_groups": 2})]
