@@ -8,6 +8,7 @@ import flydsl as fly
 from flydsl.kernels.activations import SiTU
 from flydsl.kernels.admission import TensorRule
 from flydsl.kernels.direct_experts import Router, run_direct_experts
+from flydsl.kernels.given_sorting import note_sizes
 from flydsl.kernels.kimi_k3_request import (
     A16W4,
     BETAS,
@@ -21,7 +22,7 @@ from flydsl.kernels.kimi_k3_request import (
     refuse_experts,
 )
 from flydsl.kernels.kimi_k3_result import PACKED_ROUTING, ROUTING, KimiK3MXFP4ExpertResult, result_of, room_in
-from flydsl.kernels.kimi_k3_route import EXPERTS, TOPK, router, routing_rules
+from flydsl.kernels.kimi_k3_route import EXPERTS, SORT_SIZES, TOPK, router, routing_rules
 from flydsl.kernels.moe import run_experts
 from flydsl.kernels.mxfp4 import GROUP
 from flydsl.kernels.stages import check_reduction, settled, stages_of
@@ -90,6 +91,7 @@ def _handoff_op(
     topk_weights, topk_ids, *sorting = (view(integers, floats) for view in ROUTING.values())
     routing = router((router_logits, correction_bias, topk_weights, topk_ids, *sorting), room_in(floats))
     _run_stages(hidden_states, topk_weights, topk_ids, (w1, w2, w1_scale, w2_scale), a8w4, reduction, out, routing)
+    note_sizes(sorting[0], SORT_SIZES)
 
 
 @fly.op(

@@ -15,10 +15,12 @@ import flydsl as fly
 from flydsl.kernels.admission import TensorRule, refuse_tensors
 from flydsl.kernels.direct_experts import Router
 from flydsl.kernels.direct_gate_up import GateUp
+from flydsl.kernels.given_sorting import SortSizes, note_sizes
 from flydsl.kernels.routing import weigh
 from flydsl.kernels.sorting import SLOT_SHIFT
 
 EXPERTS, TOPK, BLOCK_M = 896, 16, 32
+SORT_SIZES = SortSizes(1, TOPK, BLOCK_M)
 
 
 def _choose(logit: fly.Tile, offset: fly.Tile) -> tuple[fly.Tensor, fly.Tile]:
@@ -132,6 +134,7 @@ def _route_sort_op(
 ) -> None:
     sorting = sorted_token_ids, sorted_weights, sorted_expert_ids, num_valid_ids
     route_sort[1](logits, correction_bias, topk_weights, topk_ids, *sorting, moe_buf)
+    note_sizes(sorted_token_ids, SORT_SIZES)
 
 
 class KimiK3RouteSortDispatch(enum.StrEnum):

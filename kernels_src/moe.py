@@ -9,12 +9,12 @@ from typing import Any
 import torch
 
 import flydsl as fly
-from flydsl.kernels import activations, moe_tuning, tilings
+from flydsl.kernels import activations, given_sorting, moe_tuning, tilings
 from flydsl.kernels.activations import Activation
 from flydsl.kernels.direct_experts import Router, run_direct_experts
 from flydsl.kernels.experts import INTERLEAVED, PreparedExperts
 from flydsl.kernels.grouped_experts import fill_zeros, run_grouped_experts, run_sum_routes
-from flydsl.kernels.sorting import MAX_BLOCK_SIZE, MAX_EXPERTS, MAX_TOPK, SLOT_SHIFT, SortedRoutes, sort_routes
+from flydsl.kernels.sorting import MAX_EXPERTS, MAX_TOPK, SLOT_SHIFT, SortedRoutes, sort_routes
 from flydsl.kernels.stages import FORMATS, Stage, check_reduction, settled, stages_of
 
 Sorting = tuple[SortedRoutes, int]  # with the size of its blocks
@@ -120,8 +120,9 @@ def _fused_moe_op(
         )
     if not tokens:
         return
-    if block_size and len(sorted_token_ids) < tokens * topk:
-        raise ValueError(f"sorting has {len(sorted_token_ids)} rows, too few for {tokens} tokens of {topk} routes each")
+    sizes = given_sorting.SortSizes(tokens, topk, block_size)
+    if block_size:
+        given_sorting.check_sizes(sorted_token_ids, sizes, experts)
     stages = stages_of(w1, w2, w1_scale, w2_scale, w1_bias, w2_bias, interleaved)
     # `out` is zeroed or written while the routing is still being read.
     read = topk_weights, topk_ids, expert_map, sorted_token_ids, sorted_weights, sorted_expert_ids, num_valid_ids
@@ -131,26 +132,8 @@ def _fused_moe_op(
     # Adding to `out` means zeroing it first, while x is still needed.
     reduce = "ordered" if fly.overlaps(x, out) else settled(reduction)
     run_experts(x, stages, *apart[:3], sorting, function, out, reduction=reduce)
-
-
-def _check_sorting(sorting: Sequence[torch.Tensor], block_size: int | None, has_map: bool, tokens: int) -> None:
-    if not isinstance(sorting, (tuple, list)) or len(sorting) not in (4, 5):
-        raise TypeError("sorting must be what moe_sorting returns, or its first four tensors")
-    if not isinstance(block_size, int) or not 0 < block_size <= MAX_BLOCK_SIZE:
-        raise ValueError(
-            f"sorting needs the block_size, up to {MAX_BLOCK_SIZE}, that it was made with, got {block_size}"
-        )
-    if has_map:
-        raise ValueError("sorting already names local experts, so it takes no expert_map: give moe_sorting a mask")
-    rows, blocks = sorting[0], sorting[2]
-    if not isinstance(rows, torch.Tensor) or not isinstance(blocks, torch.Tensor):
-        raise TypeError("sorting must hold tensors")
-    if len(sorting) == 5 and isinstance(made := sorting[4], torch.Tensor) and made.numel() and made.shape[0] != tokens:
-        raise ValueError(f"sorting was made for {made.shape[0]} tokens, as its moe_buf shows, but x has {tokens}")
-    if blocks.numel() != fly.cdiv(rows.numel(), block_size):
-        raise ValueError(
-            f"sorting has {rows.numel()} rows in {blocks.numel()} blocks, so its block_size is not {block_size}"
-        )
+    if sorting:
+        given_sorting.spoil_if_mismatched(sorting[0], sizes, out)
 
 
 def fused_moe(
@@ -182,7 +165,9 @@ def fused_moe(
         raise TypeError(f"x must be torch.bfloat16 for bf16 experts, got {x.dtype}")
     check_reduction(reduction)
     if sorting is not None:
-        _check_sorting(sorting, block_size, expert_map is not None, x.shape[0])
+        given_sorting.check_form(sorting, block_size, x.shape[0])
+        if expert_map is not None:
+            raise ValueError("sorting already names local experts, so it takes no expert_map: give moe_sorting a mask")
     elif block_size is not None:
         raise ValueError("block_size describes `sorting`, which was not given")
     weights = [experts.w1, experts.w2, experts.w1_scale, experts.w2_scale]

@@ -5,12 +5,14 @@ from __future__ import annotations
 import torch
 
 import flydsl as fly
+from flydsl.kernels.given_sorting import SortSizes, note_sizes
 from flydsl.kernels.routing import SCORINGS, Router, launch_route, launch_route_and_sort
 from flydsl.kernels.sorting import (
     MAX_BLOCK_SIZE,
     MAX_EXPERTS,
     MAX_TOPK,
     SLOT_SHIFT,
+    allocated_rows,
     launch_sort,
     most_blocks,
     number_experts,
@@ -134,6 +136,7 @@ def _route_sort_op(
     _check_rows(rows, ids.numel(), router.experts, block_size)
     out = weights, ids, sorted_token_ids, sorted_weights, sorted_expert_ids, num_valid_ids
     launch_route_and_sort(logits, bias, out, scale, router, block_size)
+    note_sizes(sorted_token_ids, SortSizes(len(logits), topk, block_size))
 
 
 def moe_route_sort(
@@ -185,6 +188,8 @@ def _sorting_op(
     out = sorted_token_ids, sorted_weights, sorted_expert_ids, num_valid_ids
     zeroed = moe_buf if moe_buf.numel() else None
     launch_sort(topk_ids, topk_weights, num_experts, block_size, out, expert_map, num_local_tokens, zeroed)
+    tokens, topk = topk_ids.shape
+    note_sizes(sorted_token_ids, SortSizes(tokens, topk, block_size))
 
 
 def moe_sorting(
@@ -212,7 +217,7 @@ def moe_sorting(
     _check_sort(tokens, block_size)
     if moebuf_dtype not in (torch.float32, torch.bfloat16, torch.float16):
         raise TypeError(f"moebuf_dtype must be torch.float32, torch.bfloat16 or torch.float16, got {moebuf_dtype}")
-    rows = tokens * topk + num_experts * block_size - min(topk, num_experts)
+    rows = allocated_rows(tokens, topk, num_experts, block_size)
     is_needed = accumulate or expert_mask is not None
     moe_buf = topk_ids.new_empty((tokens, model_dim) if is_needed else (0, 0), dtype=moebuf_dtype)
     sizes = num_experts, block_size, rows

@@ -246,6 +246,11 @@ def launch_sort(
     launch(ids, weights, expert_map, live, counted, *out, zeroed, plan)
 
 
+def allocated_rows(tokens: int, topk: int, experts: int, block_size: int) -> int:
+    """The length of `moe_sorting`'s results, as in aiter."""
+    return tokens * topk + experts * block_size - min(topk, experts)
+
+
 def most_blocks(routes: int, experts: int, block_size: int) -> int:
     """No routing fills more sorted blocks than this."""
     return min(routes, routes // block_size + min(routes, experts))

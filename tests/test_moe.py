@@ -197,6 +197,67 @@ def test_routing_sorted_for_fewer_tokens_is_refused():
         fused_moe(given[0][:4], given[1], route_weights[:4], ids[:4], activation="silu", sorting=sorting, block_size=8)
 
 
+def sorted_by(sorter, tokens, topk, block_size, device="cpu"):
+    """The weights, the ids and their sorting, for five experts."""
+    logits = torch.randn(tokens, 5, device=device)
+    route_weights, ids, *sorting = kernels.moe_route_sort(logits, topk=topk, block_size=block_size)
+    if sorter == "moe_sorting":
+        sorting = kernels.moe_sorting(ids, route_weights, 5, 64, torch.bfloat16, block_size)[:4]
+    return route_weights, ids, sorting
+
+
+def copies(tensors):
+    return [tensor.clone() for tensor in tensors]
+
+
+@pytest.mark.parametrize("sorter", ["moe_sorting", "moe_route_sort"])
+@pytest.mark.parametrize(
+    ("tokens", "topk", "message"),
+    [(3, 1, "2 routes of each token, but topk_ids has 1"), (2, 2, "3 tokens, but x has 2"), (4, 2, "but x has 4")],
+)
+def test_a_sorting_for_other_ids_is_refused(sorter, tokens, topk, message):
+    experts = prepare_experts(**checkpoint("bf16", 5, 64, 32))
+    sorting = sorted_by(sorter, 3, 2, 16)[2]
+    x = torch.randn(tokens, 64).bfloat16()
+    with pytest.raises(ValueError, match=message):
+        fused_moe(x, experts, *routing(tokens, 5, topk), activation="silu", sorting=sorting, block_size=16)
+
+
+def test_another_block_size_that_gives_as_many_blocks_is_refused():
+    experts = prepare_experts(**checkpoint("bf16", 5, 64, 32))
+    route_weights, ids, sorting = sorted_by("moe_sorting", 3, 2, 16)
+    call = functools.partial(fused_moe, torch.randn(3, 64).bfloat16(), experts, route_weights, ids, activation="silu")
+    with pytest.raises(ValueError, match="made with block_size=16, but the call says 15"):
+        call(sorting=sorting, block_size=15)
+    with pytest.raises(ValueError, match="84 rows, so it was not made for 3 tokens of 2 routes each"):
+        call(sorting=copies(sorting), block_size=15)
+
+
+def test_a_compiled_graph_refuses_a_sorting_for_other_ids():
+    experts = prepare_experts(**checkpoint("bf16", 5, 64, 32))
+
+    def layer(x, route_weights, ids):
+        sorting = kernels.moe_sorting(ids, route_weights, 5, 64, torch.bfloat16, 16)
+        return fused_moe(
+            x, experts, route_weights[:, :1], ids[:, :1], activation="silu", sorting=sorting, block_size=16
+        )
+
+    with pytest.raises(ValueError, match="2 routes of each token"):
+        torch.compile(layer, fullgraph=True, backend="aot_eager")(torch.randn(1, 64).bfloat16(), *routing(1))
+
+
+@pytest.mark.parametrize(("sorter", "tokens"), [("moe_sorting", 1), ("moe_route_sort", 9)])
+def test_a_copied_sorting_serves_its_own_ids_and_gives_nan_for_fewer(device, sorter, tokens):
+    weights = checkpoint("bf16", 5, 64, 32)
+    experts = prepared(weights, device)
+    x = torch.randn(tokens, 64).bfloat16()
+    route_weights, ids, sorting = sorted_by(sorter, tokens, 2, 16, device)
+    options = {"sorting": copies(sorting), "block_size": 16}
+    check(experts, weights, x, route_weights.cpu(), ids.cpu(), **options)
+    out = fused_moe(x.to(device), experts, route_weights[:, :1], ids[:, :1], activation="silu", **options)
+    assert out.isnan().all()
+
+
 def test_misaligned_scales_are_named():
     experts = prepared(checkpoint("mxfp4"), "cpu")
     shifted = torch.empty(experts.w2_scale.numel() + 1, dtype=torch.uint8)[1:].view(experts.w2_scale.shape)
