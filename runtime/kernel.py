@@ -18,7 +18,7 @@ from flydsl.errors import CompileError
 from flydsl.ir import Options
 from flydsl.lowering.target import Target, target_named
 from flydsl.runtime import arguments as checks
-from flydsl.runtime import locks, messages, rehearsal, settings
+from flydsl.runtime import locks, messages, rehearsal, settings, undeclared_writes
 from flydsl.runtime.compiled import CompiledKernel
 from flydsl.runtime.contract import Contract
 from flydsl.runtime.dependencies import Dependencies
@@ -87,9 +87,14 @@ class Kernel:
             return lambda *args, **kwargs: between_graphs(lambda: self[grid](*args, **kwargs))
         if not (notes := rehearsal.current.get()):
             return MethodType(self._paths.launch, () if grid is None else grid)
-        if notes.run:
-            return functools.partial(binder(self._name, self._signature, functools.partial(notes.run, self)), grid)
+        if run := notes.run:
+            return lambda *args, **kwargs: run(self, grid, self._by_name(grid, *args, **kwargs))
         return lambda *args, **kwargs: notes.launches.append((self, args, kwargs))
+
+    @functools.cached_property
+    def _by_name(self) -> Launch:
+        """From a launch's grid and arguments to the arguments by name."""
+        return binder(self._name, self._signature, lambda grid, arguments: arguments)
 
     def __call__(self, *args: Any, **kwargs: Any) -> None:
         if builder.is_tracing():
@@ -123,6 +128,7 @@ class Kernel:
                 return
         ready = self._prepare(kinds, target.without(settings.disabled()), device, where)
         ready.contract.check(self._name, arguments)
+        undeclared_writes.report(self._name, ready.contract.written, arguments)
         slots = ready.contract.slots
         with messages.logged(self._name, ready.contract.messages, where) as log:
             arguments = {**arguments, **log}

@@ -16,6 +16,7 @@ class Notes:
     # For `replay`, whose launches do run: what takes each one's kernel, grid and arguments; and why it must not repeat.
     run: Callable[..., None] | None = None
     unrepeatable: str | None = None
+    may_tune: bool = False  # for a call that is only watched, and otherwise like any other
 
 
 current: ContextVar[Notes | None] = ContextVar("rehearsal", default=None)
