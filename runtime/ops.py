@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import inspect
 import re
+from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol, cast
 
@@ -12,13 +14,15 @@ import torch
 from torch._subclasses.fake_tensor import is_fake
 
 from flydsl import dtypes
-from flydsl.runtime import gradients, rehearsal
+from flydsl.runtime import gradients, rehearsal, undeclared_writes
 from flydsl.signature import NO_DEFAULT, Parameter, Signature, Size, describe, evaluate, parse_signature
 
 DEFINITIONS: dict[str, Definition] = {}  # of every op, by its name
 
 _libraries: dict[str, list[Any]] = {}  # an op lasts as long as its library, and its gradient as long as the second
 _Output = tuple[list[Any], torch.dtype]
+_MAX_CHECKED = 4096
+_MAX_WATCHED = 32  # calls that differ only in their scalars: one that counts steps must not keep launches slow
 
 
 class Op(Protocol):
@@ -43,7 +47,7 @@ def op(name: str, signature: str) -> Callable[[Callable[..., None]], Op]:
 
 
 class Definition:
-    def __init__(self, name: str, signature: Signature, function: Callable[..., None]) -> None:
+    def __init__(self, name: str, signature: Signature, function: Callable[..., object]) -> None:
         self.name, self.function, self.inputs, self.outputs = name, function, signature.inputs, signature.outputs
         expected = [parameter.name for parameter in (*self.inputs, *self.outputs)]
         if list(inspect.signature(function).parameters) != expected:
@@ -51,6 +55,7 @@ class Definition:
         self.defaults = tuple(parameter.default for parameter in self.inputs)
         self.mutated = [index for index, parameter in enumerate(self.inputs) if parameter.mutated]
         self._checked: dict[Any, tuple[list[_Output], torch.device]] = {}
+        self._watched: Counter[Any] = Counter()  # calls, by their tensors' part of the key
 
     def schema(self) -> str:
         def declare(index: int, parameter: Parameter) -> str:
@@ -64,17 +69,41 @@ class Definition:
     def run(self, *given: Any) -> Any:
         arguments = given + self.defaults[len(given) :]  # the dispatcher drops trailing defaults
         key = tuple([(a.shape, a.dtype, a.device) if isinstance(a, torch.Tensor) else a for a in arguments])
-        if (found := self._checked.get(key)) is None:
-            if len(self._checked) > 4096:
-                self._checked.clear()
-            found = self._checked[key] = self.check(arguments)
-        outputs = _allocate(*found)
-        if self.function(*arguments, *outputs) is not None:
+        if found := self._checked.get(key):
+            outputs = _allocate(*found)
+            returned = self.function(*arguments, *outputs)
+        else:
+            outputs, returned = self._run_first(key, arguments)
+        if returned is not None:
             raise TypeError(f"the function for {self.name} must fill its outputs, and return nothing")
         for index in self.mutated:
             if arguments[index] is not None:
                 torch.autograd.graph.increment_version(arguments[index])
         return _returned(outputs)
+
+    def _run_first(self, key: tuple[Any, ...], arguments: Sequence[Any]) -> tuple[list[torch.Tensor], object]:
+        """Checks a call unlike any before it, and what it writes. Returns the outputs and the function's result."""
+        found = self.check(arguments)
+        outputs = _allocate(*found)
+        if not undeclared_writes.can_watch():
+            return outputs, self.function(*arguments, *outputs)
+        if len(self._checked) > _MAX_CHECKED:
+            self._checked.clear()
+        if len(self._watched) > _MAX_CHECKED:
+            self._watched.clear()
+        tensors = tuple(part for parameter, part in zip(self.inputs, key) if not parameter.scalar)
+        is_watched = self._watched[tensors] < _MAX_WATCHED
+        with undeclared_writes.watching(self._call(arguments)) if is_watched else contextlib.nullcontext():
+            returned = self.function(*arguments, *outputs)
+        self._watched[tensors] += 1
+        self._checked[key] = found
+        return outputs, returned
+
+    def _call(self, arguments: Sequence[Any]) -> undeclared_writes.OpCall:
+        tensors = [(p, value) for p, value in zip(self.inputs, arguments) if isinstance(value, torch.Tensor)]
+        read_only = {parameter.name: tensor for parameter, tensor in tensors if not parameter.mutated}
+        mutable = [tensor for parameter, tensor in tensors if parameter.mutated]
+        return undeclared_writes.OpCall(self.name, read_only, mutable)
 
     def fake(self, *given: Any) -> Any:
         if rehearsal.recorder and not any(map(is_fake, given)):  # meta tensors, which stand for a GPU's in a build

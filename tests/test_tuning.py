@@ -389,3 +389,11 @@ def test_a_name_that_rolls_nothing_back_costs_a_warning(table, monkeypatch):
     shipped = [operator for name, operator in dispatch.OPERATORS.items() if name.startswith("flydsl::")]
     names = {v.fast_path for operator in shipped for stage in operator.stages.values() for v in stage.values()}
     assert all(f'"{name}"' in inspect.getsource(settings) for name in names - {None})
+
+
+def test_the_first_call_of_an_op_tunes(timed, table):
+    add = define([])
+    op = fly.op("test::tuned", "(x: f32[M, N], mut out: f32[M, N]) -> ()")(lambda x, out: add(x, out))
+    x, out = torch.randn(3, 96), torch.zeros(3, 96)
+    op(x, out)
+    assert torch.equal(out, 2 * x) and [row.variants["n"] for row in tables.read_table(table)] == ["32"]

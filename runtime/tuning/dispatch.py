@@ -98,10 +98,10 @@ class Tuned:
         wants_tuning = self.tune_on_first_call and can_time(where)
         wants_tuning = wants_tuning and key.tokens > 0 and not pinned
         wants_tuning = wants_tuning and not (settings.run_only() or settings.disabled() or self.has_row(device, key))
-        if wants_tuning and not notes and not is_capturing(where):
+        if wants_tuning and (not notes or notes.may_tune) and not is_capturing(where):
             from flydsl.runtime.tuning.tuner import tune_for_call  # which most processes never need
 
-            with locks.tuning:  # another thread may have found the row meanwhile
+            with locks.tuning, rehearsal.always_run():  # another thread may have found the row meanwhile
                 wants_tuning = not (self.has_row(device, key) or tune_for_call(self, key, where, args, kwargs))
         decision = self.decide(device, key, pinned)
         if notes:
