@@ -12,8 +12,9 @@ from flydsl.kernels import moe_tuning
 from flydsl.kernels.moe import run_experts
 from flydsl.runtime.tuning import checks
 from flydsl.runtime.tuning.dispatch import OPERATORS
+from flydsl.runtime.tuning.spelling import shape_of
 from flydsl.runtime.tuning.trial import Trial
-from flydsl.runtime.tuning.variants import Admission, Key, shape_of
+from flydsl.runtime.tuning.variants import Admission, Key
 
 SHAPE = "dtype=bfloat16 experts=256 inner=768 topk=8 weights=fp8 width=3072"
 SHIPPED = sorted((Path(kernels.__file__).parent / "tables").glob("*.csv"))
@@ -89,6 +90,16 @@ def test_aiters_tables_are_lists_of_shapes(golden_folder, capsys):
     assert len(set(out.splitlines())) == len(out.splitlines())
 
 
+def test_a_row_of_aiters_with_no_routes_is_skipped_with_a_word(tmp_path, capsys):
+    row = "{},256,128,8,{},torch.bfloat16,torch.bfloat16,QuantType.No\n"
+    header = "token,model_dim,inter_dim,expert,topk,dtype,q_dtype_w,q_type\n"
+    (tmp_path / "aiter.csv").write_text(header + row.format(1, -1) + row.format(2, "-1.0") + row.format(4, 2) + "End")
+    assert cli.main(["tune", "--list", "--shapes", str(tmp_path / "aiter.csv")]) == 0
+    out, err = capsys.readouterr()
+    assert out == "flydsl::fused_moe tokens=4 dtype=bfloat16 experts=8 inner=128 topk=2 weights=bf16 width=256\n"
+    assert err == "skipping 2 rows: fused_moe has no shape with topk=-1\nskipping 1 row: no sizes are given\n"
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
@@ -103,6 +114,7 @@ def test_aiters_tables_are_lists_of_shapes(golden_folder, capsys):
         ),
         (["explain", "fused_moe", "--shape", SHAPE.replace("3072", "96")], "fp8 experts are multiples of 128"),
         (["explain", "fused_moe", "--shape", SHAPE.replace("bfloat16", "f16").replace("fp8", "bf16")], "only bfloat16"),
+        (["explain", "fused_moe", "--shape", SHAPE.replace("256", "256.5")], "experts must be a whole number"),
         (["explain", "mine", "--import", "absent"], "cannot import absent"),
     ],
 )

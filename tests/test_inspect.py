@@ -2,6 +2,8 @@
 
 import inspect
 import re
+import shlex
+import sys
 from xml.etree import ElementTree
 
 import pytest
@@ -87,3 +89,41 @@ def test_a_picture_names_the_thread_and_register_of_each_element(tmp_path, capsy
     assert main(["layout", "t4 r2", "-o", str(tmp_path / "a.svg")]) == 0
     assert (tmp_path / "a.svg").read_text() == fly.draw_layout("t4 r2")
     assert main(["layout", "x4"]) == 1 and "cannot read the layout" in capsys.readouterr().err
+
+
+SCRIPT = """
+import sys, torch, flydsl as fly
+
+@fly.kernel
+def fill(out):
+    out[0] = 1.0
+
+def warm(device, tokens, size):
+    fill[1](torch.zeros(size, device=device))
+
+if __name__ == "__main__":
+    print("given", sys.argv[1:])
+    fill[1](torch.zeros(1))
+"""
+
+
+@pytest.mark.parametrize("name", ["my kernel.py", "it's.py", 'a "b".py', "a:b/c.py", "v1.2.py", "LOUD.PY", "größe.py"])
+def test_a_path_needs_no_quotes(tmp_path, monkeypatch, capsys, name):
+    (tmp_path / name).parent.mkdir(exist_ok=True)
+    (tmp_path / name).write_text(SCRIPT)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("FLYDSL_TARGET", "gfx950")
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    assert main(["inspect", name]) == 0
+    assert main(["inspect", f"{name} one 'two words' three.py", "--target", "GFX950"]) == 0
+    assert main(["inspect", shlex.join([name, "quoted"])]) == 0
+    out = capsys.readouterr().out
+    assert all(f"given {words}" in out for words in ([], ["one", "two words", "three.py"], ["quoted"]))
+    assert main(["build", f"{name}:warm size=4", "--import", name, "--target", "gfx950", "-o", "my bundle"]) == 0
+    assert main(["build", "--rebuild", "my bundle"]) == 0
+    assert capsys.readouterr().out.count("1 kernel for gfx950") == 2
+
+
+def test_an_absent_file_is_named_whole(capsys):
+    assert main(["inspect", "no such.py"]) == 1
+    assert "there is no file no such.py" in capsys.readouterr().err

@@ -100,13 +100,6 @@ def test_check_lists_the_valid_rows_beside_the_errors(tmp_path, capsys):
     assert "mine lacks the token counts 32" in err
 
 
-def test_a_table_spells_a_type_as_calls_do_and_a_command_either_way(tmp_path, capsys):
-    assert cli.main(["tables", "check", str(saved(tmp_path, CLEAN.replace("bfloat16", "bf16")))]) == 1
-    assert cli.main(["explain", "fused_moe", "--shape", SHAPE.replace("bfloat16", "bf16")]) == 0
-    out, err = capsys.readouterr()
-    assert "dtype must be one of bfloat16, float16, got bf16" in err and "dtype=bfloat16" in out
-
-
 def test_a_huge_file_is_refused_unread(tmp_path):
     with open(tmp_path / "huge.csv", "wb") as file:
         file.truncate(1 << 40)

@@ -397,3 +397,40 @@ def test_the_first_call_of_an_op_tunes(timed, table):
     x, out = torch.randn(3, 96), torch.zeros(3, 96)
     op(x, out)
     assert torch.equal(out, 2 * x) and [row.variants["n"] for row in tables.read_table(table)] == ["32"]
+
+
+def test_names_are_any_identifiers(timed, table, monkeypatch, capsys):
+    def example(device, tokens, *, N: int, Größe: bool):
+        assert Größe is False
+        return [(torch.randn(tokens, N), torch.zeros(tokens, N))]
+
+    fast = fly.Variant("Fast", 2, refuse=lambda call: None if call.N > 8 else "narrow", fast_path="MyPath")
+
+    @fly.autotune(
+        "Test::Add",
+        stages={"BLOCK_M": [64, 32], "_Factor": [fly.Variant("Plain", 2.0), fast]},
+        key=lambda x, out: {"tokens": len(x), "N": x.shape[1], "Größe": False},
+        reference=add_twice,
+        outputs=["out"],
+        example=example,
+    )
+    def add(x, out, *, BLOCK_M, _Factor):
+        out += _Factor * x
+
+    def microseconds(self, names, replays):
+        return int(names["BLOCK_M"]) + (names["_Factor"] == "Plain")
+
+    monkeypatch.setattr(trial.Trial, "microseconds", microseconds)
+    monkeypatch.setitem(dispatch.OPERATORS, "Test::Add", dispatch.OPERATORS.pop("Test::Add"))
+    add(torch.randn(3, 96), torch.zeros(3, 96))
+    assert "Test::Add,emulator,sm_90,Größe=false N=96,3,BLOCK_M=32 _Factor=Fast," in table.read_text()
+    assert decide(add, 3, 96).variants == {"BLOCK_M": "32", "_Factor": "Fast"}
+    assert cli.main(["tune", "add", "--shape", "n=96 größe=FALSE", "--tokens", "3,5"]) == 0
+    assert cli.main(["tables", "check", str(table)]) == 0
+    monkeypatch.setenv("FLYDSL_DISABLE", "MyPath")
+    assert cli.main(["explain", "test::add", "--shape", "N=96 Größe=False", "--tokens", "3"]) == 0
+    out = capsys.readouterr().out
+    assert "tokens=3 Größe=false N=96: already in the table" in out and "2 valid rows" in out
+    assert "gets BLOCK_M=32 _Factor=Plain" in out and "FLYDSL_DISABLE names MyPath" in out
+    with pytest.raises(ValueError, match="the stages n and N differ only in case"):
+        fly.autotune("test::bad", stages={"n": [1], "N": [1]}, key=dict)

@@ -14,11 +14,11 @@ import torch
 
 import flydsl
 from flydsl.cli.options import Commands, add_imports, load, token_counts
-from flydsl.lowering.target import target_named
 from flydsl.runtime import settings
 from flydsl.runtime.bundles import archive
 from flydsl.runtime.bundles.building import Recorder, compile_entries
 from flydsl.runtime.devices import target_of
+from flydsl.runtime.tuning.spelling import read_target
 
 _USUAL_TOKENS = "1-256"
 
@@ -75,7 +75,7 @@ def _request(options: argparse.Namespace) -> Request:
         raise ValueError("there is nothing to build: name a model, an operator, a function or a script")
     return Request(
         subjects,
-        list(dict.fromkeys(target_named(name.strip(), "--target").name for name in targets or [target_of("cuda")])),
+        list(dict.fromkeys(read_target(name, "--target") for name in targets or [target_of("cuda")])),
         options.tokens or before.tokens,
         options.modules or before.imports,
         settings.disabled() if "FLYDSL_DISABLE" in os.environ else before.disable,

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import argparse
+import sys
 
 from flydsl.cli.options import Commands, add_imports, add_target, add_tokens, chosen_target, device_at_hand
 from flydsl.cli.shapes import parse_shape
+from flydsl.runtime.tuning import reach
 from flydsl.runtime.tuning.checks import operator_named
-from flydsl.runtime.tuning.dispatch import device_name
+from flydsl.runtime.tuning.dispatch import OPERATORS, device_name
 from flydsl.runtime.tuning.variants import Key
 
 
@@ -29,4 +31,6 @@ def _explain(options: argparse.Namespace) -> int:
     except (AttributeError, TypeError, LookupError, ArithmeticError) as error:  # from a rule, given a wrong field
         raise ValueError(f"--shape does not suit {operator.name}: {error}") from None
     print(*decisions, sep="\n\n")
+    if unknown := sorted({fault.row.operator for fault in reach.strays(OPERATORS)}):
+        print(f"the tables also have rows for {', '.join(unknown)}, which no --import defines", file=sys.stderr)
     return 0

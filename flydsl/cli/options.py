@@ -4,44 +4,28 @@ from __future__ import annotations
 
 import argparse
 import importlib
+import importlib.machinery
+import importlib.util
 import os
 import sys
-import typing
 from collections.abc import Sequence
 from pathlib import Path
 from types import ModuleType
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import torch
 
-from flydsl import dtypes
-from flydsl.lowering.target import target_named
 from flydsl.runtime.devices import target_of
-from flydsl.runtime.tuning.sheets import whole_number
+from flydsl.runtime.tuning.spelling import read_target, token_ranges
 
 Commands: TypeAlias = "argparse._SubParsersAction[argparse.ArgumentParser]"
-_MAX_COUNTS = 1 << 20
 
 
 def token_counts(text: str) -> list[int]:
-    """From counts and ranges, as in 1-4,16."""
-    counts: set[int] = set()
-    for part in text.split(","):
-        first, dash, last = part.partition("-")
-        try:
-            listed = range(whole_number(first.strip()), whole_number((last if dash else first).strip()) + 1)
-        except ValueError as error:
-            raise ValueError(f"--tokens: {error}") from None
-        if not 0 < len(listed) <= _MAX_COUNTS:
-            raise ValueError(f"--tokens: a range must hold 1 to {_MAX_COUNTS:,} counts, got {part!r}")
-        counts.update(listed)
-    return sorted(counts)
-
-
-def spelled_as(hint: object, value: Any) -> Any:
-    """A type may be given by its name here or in torch. This is the one that a `Literal` lists, if either is."""
-    names = next(([d.name, d.torch_name] for d in dtypes.ALL if value in (d.name, d.torch_name)), [])
-    return next((name for name in names if name in typing.get_args(hint)), value)
+    try:
+        return sorted(set().union(*token_ranges(text)))
+    except ValueError as error:
+        raise ValueError(f"--tokens: {error}") from None
 
 
 def add_tokens(parser: argparse.ArgumentParser) -> None:
@@ -63,7 +47,7 @@ def device_at_hand() -> torch.device:
 
 
 def chosen_target(options: argparse.Namespace) -> str:
-    return target_named(options.target or target_of(device_at_hand()), "--target").name
+    return read_target(options.target or target_of(device_at_hand()), "--target")
 
 
 def add_imports(parser: argparse.ArgumentParser) -> None:
@@ -85,15 +69,38 @@ def load(modules: Sequence[str]) -> None:
         import_named(module)
 
 
+def is_python_file(name: str) -> bool:
+    return name.lower().endswith(".py")
+
+
 def import_named(module: str) -> ModuleType:
     """By its name or its file's."""
-    if (is_file := module.endswith(".py")) and not os.path.isfile(module):
-        raise ValueError(f"there is no file {module}")
-    sys.path.insert(0, os.path.dirname(os.path.abspath(module)) if is_file else os.getcwd())
     try:
-        found = importlib.import_module(Path(module).stem if is_file else module)
+        if is_python_file(module):
+            return _import_file(module)
+        sys.path.insert(0, os.getcwd())
+        return importlib.import_module(module)
     except ImportError as error:
         raise ValueError(f"cannot import {module}: {error}") from None
-    if is_file and os.path.realpath(other := getattr(found, "__file__", None) or "Python") != os.path.realpath(module):
-        raise ValueError(f"cannot import {module}, as {other} has a module of that name: rename it")
+
+
+def _import_file(path: str) -> ModuleType:
+    if not os.path.isfile(path):
+        raise ValueError(f"there is no file {path}")
+    sys.path.insert(0, os.path.dirname(os.path.abspath(path)))
+    name = Path(path).stem
+    is_importable = "." not in name and path.endswith(".py")
+    found = importlib.import_module(name) if is_importable else sys.modules.get(name) or _run_as_module(name, path)
+    other = getattr(found, "__file__", None) or "Python"
+    if os.path.realpath(other) != os.path.realpath(path):
+        raise ValueError(f"cannot import {path}, as {other} has a module of that name: rename it")
     return found
+
+
+def _run_as_module(name: str, path: str) -> ModuleType:
+    loader = importlib.machinery.SourceFileLoader(name, os.path.abspath(path))
+    spec = importlib.util.spec_from_loader(name, loader)
+    assert spec is not None
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    loader.exec_module(module)
+    return module

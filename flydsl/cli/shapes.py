@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
-from flydsl.cli.options import spelled_as
-from flydsl.runtime.tuning.checks import check_fields, field_hints, operator_named
+from flydsl.runtime.tuning.checks import operator_named
 from flydsl.runtime.tuning.dispatch import OPERATORS, Tuned
-from flydsl.runtime.tuning.sheets import read_sheet, whole_number
-from flydsl.runtime.tuning.variants import Shape, read_pairs, shape_of
+from flydsl.runtime.tuning.sheets import Sheet, read_sheet, token_cell
+from flydsl.runtime.tuning.spelling import Shape, meaning, read_pairs, shape_of, whole_number
+
+T = TypeVar("T")
 
 _OWN_COLUMNS = ("operator", "shape", "tokens")
 _AITER_SIZES = {"token": "tokens", "model_dim": "width", "inter_dim": "inner", "expert": "experts", "topk": "topk"}
@@ -32,15 +33,16 @@ class Job(NamedTuple):
 
 
 def parse_shape(operator: Tuned, text: str) -> Shape:
-    hints = field_hints(operator)
-    shape = shape_of({name: spelled_as(hints.get(name), value) for name, value in read_pairs(text).items()})
-    check_fields(operator, shape)
+    shape = operator.fields.shape(read_pairs(text))
+    operator.fields.check_names(operator.name, shape)
     return shape
 
 
 def model_jobs(tag: str) -> list[Job]:
     models = [(operator, name) for operator in OPERATORS.values() for name in operator.models]
-    shapes = [(operator, each) for operator, name in models if name == tag.lower() for each in operator.models[name]]
+    shapes = [
+        (operator, each) for operator, name in models if name.lower() == tag.lower() for each in operator.models[name]
+    ]
     if not shapes:
         raise ValueError(f"there is no model {tag!r}: there are {', '.join(sorted({name for _, name in models}))}")
     return [Job(op, shape_of(fields), n, tag.lower()) for op, (fields, counts) in shapes for n in counts]
@@ -49,38 +51,49 @@ def model_jobs(tag: str) -> list[Job]:
 def file_jobs(path: Path) -> tuple[list[Job], Counter[str]]:
     """Also how many rows describe something that no operator does, by the reason."""
     sheet = read_sheet(path, _OWN_COLUMNS, _AITER_COLUMNS)
+    jobs: list[Job] = []
     skipped: Counter[str] = Counter()
-
-    def jobs() -> Iterator[Job]:
-        for line, record in sheet.body().items():
-            cells, column = sheet.cells(record), "operator"
-            try:
-                if "shape" in sheet.header:
-                    operator, column = operator_named(cells.get(column, "").lower()), "shape"
-                    shape, column = parse_shape(operator, cells.get(column, "")), "tokens"
-                    yield Job(
-                        operator, shape, whole_number(cells.get(column, "")), cells.get("tag", "").removeprefix("'")
-                    )
-                    continue
-                sizes = {}
-                for column, name in _AITER_SIZES.items():
-                    sizes[name] = whole_number(cells.get(column, ""))
-            except ValueError as error:
-                raise ValueError(sheet.problem(line, column, str(error))) from None
-            if isinstance(job := _from_aiter(sizes, cells), Job):
-                yield job
-            else:
-                skipped[job] += 1
-
-    return list(jobs()), skipped
+    for line in sheet.body():
+        if "shape" in sheet.header:
+            jobs += _own_jobs(sheet, line)
+        elif isinstance(job := _from_aiter(sheet, line), Job):
+            jobs.append(job)
+        else:
+            skipped[job] += 1
+    return jobs, skipped
 
 
-def _from_aiter(sizes: dict[str, int], cells: dict[str, str]) -> Job | str:
+def _read_cell(sheet: Sheet, line: int, column: str, read: Callable[[str], T]) -> T:
+    try:
+        return read(sheet.cells(sheet.records[line]).get(column, ""))
+    except ValueError as error:
+        raise ValueError(sheet.problem(line, column, str(error))) from None
+
+
+def _own_jobs(sheet: Sheet, line: int) -> list[Job]:
+    operator = _read_cell(sheet, line, "operator", operator_named)
+    shape = _read_cell(sheet, line, "shape", lambda text: parse_shape(operator, text))
+    ranges = _read_cell(sheet, line, "tokens", token_cell)
+    tag = _read_cell(sheet, line, "tag", lambda text: text.removeprefix("'"))
+    return [Job(operator, shape, tokens, tag) for counts in ranges for tokens in counts]
+
+
+def _from_aiter(sheet: Sheet, line: int) -> Job | str:
+    """The row's job, or why it has none."""
+    cells = sheet.cells(sheet.records[line])
+    if not any(character.isdigit() for column in _AITER_SIZES for character in cells.get(column, "")):
+        return "no sizes are given"
+    sizes = {}
+    for column, name in _AITER_SIZES.items():
+        size = meaning(cells.get(column, "").replace(",", "."))
+        if isinstance(size, int) and size < 1:
+            return f"fused_moe has no shape with {column}={size}"
+        sizes[name] = _read_cell(sheet, line, column, whole_number)
     dtype, weights, kind = (cells.get(name, "").lower().rpartition(".")[2] for name in _AITER_COLUMNS[-3:])
     form, multiple = _AITER_FORMATS.get((weights, kind), (None, 1))
     if form is None or dtype not in ("bfloat16", "float16")[: 1 if form == "bf16" else 2]:
         return f"fused_moe has no format for {dtype} tokens with {weights} weights and quantisation '{kind}'"
-    if cells.get("use_g1u1", "1").lower() in ("0", "false"):
+    if meaning(cells.get("use_g1u1", 1)) in (0, "false"):
         return "fused_moe has only gated experts"
     if sizes["width"] % multiple or sizes["inner"] % multiple:
         return f"the widths of {form} experts are multiples of {multiple}"

@@ -6,6 +6,7 @@ import ast
 import functools
 import inspect
 import os
+import re
 import runpy
 import shlex
 import sys
@@ -16,13 +17,14 @@ from typing import Any
 import torch
 
 from flydsl import dtypes
-from flydsl.cli.options import import_named, spelled_as
+from flydsl.cli.options import import_named, is_python_file
 from flydsl.cli.recipes import MODELS, RECIPES, Step, empty
 from flydsl.errors import CompileError, ToolchainError
 from flydsl.runtime.bundles.building import Recorder
 from flydsl.runtime.ops import DEFINITIONS
-from flydsl.runtime.tuning.checks import check_literal
 from flydsl.runtime.tuning.dispatch import OPERATORS, Tuned
+from flydsl.runtime.tuning.fields import Fields
+from flydsl.runtime.tuning.spelling import find_operator, meaning, spelled_as
 from flydsl.signature import NO_DEFAULT, Parameter, evaluate
 
 _META = torch.device("meta")
@@ -35,10 +37,13 @@ def expand(subjects: Sequence[str]) -> list[str]:
 
 def resolve(subject: str) -> Callable[[], Step]:
     """What to call once for each target. It returns what to call for each token count."""
-    name, *words = shlex.split(subject) or [""]
-    if name.endswith(".py"):
+    name, *words = _words(subject) or [""]
+    if is_python_file(name):
         return functools.partial(_run_script, name, words)
     fields = dict(map(_field, words))
+    name = spelled_as(name, RECIPES)
+    if name not in RECIPES:
+        name = find_operator(name, {**DEFINITIONS, **OPERATORS}) or name
     if name in RECIPES:
         return functools.partial(RECIPES[name], **_checked_fields(name, RECIPES[name], fields))
     if name in DEFINITIONS and (name not in OPERATORS or "tokens" in fields.values()):
@@ -55,6 +60,23 @@ def resolve(subject: str) -> Callable[[], Step]:
     if not callable(found := getattr(import_named(module), function, None)):
         raise ValueError(f"{module} has no function {function!r}")
     return lambda: functools.partial(found, _META, **fields)
+
+
+def _words(subject: str) -> list[str]:
+    """As a shell would split them, except that the path of a file that exists needs no quotes."""
+    for suffix in re.finditer(r"\.py(:\w+)?(?=\s|$)", subject, re.IGNORECASE):
+        if os.path.isfile(subject[: suffix.start() + len(".py")]):
+            return [subject[: suffix.end()], *_split(subject[suffix.end() :])]
+    words = _split(subject)
+    is_one_path = is_python_file(subject) and "=" not in subject and not any(map(is_python_file, words[:1]))
+    return [subject] if is_one_path else words
+
+
+def _split(text: str) -> list[str]:
+    try:
+        return shlex.split(text)
+    except ValueError as error:
+        raise ValueError(f"{text.strip()!r} is no file, and cannot be split into words: {error}") from None
 
 
 def record(
@@ -84,21 +106,21 @@ def _field(word: str) -> tuple[str, Any]:
     try:
         return name, ast.literal_eval(text)
     except (ValueError, SyntaxError):
-        return name, _WORDS.get(text, text)
+        return name, _WORDS.get(text.lower(), text)
 
 
 def _checked_fields(name: str, recipe: Callable[..., Step], fields: Mapping[str, Any]) -> dict[str, Any]:
-    signature, hints = inspect.signature(recipe), typing.get_type_hints(recipe)
+    signature = inspect.signature(recipe)
+    arguments = Fields(recipe).arguments(fields)
     try:
-        signature.bind(**fields)
+        signature.bind(**arguments)
     except TypeError as error:
         raise ValueError(f"{name} has the fields {', '.join(signature.parameters) or 'none'}: {error}") from None
-    spelled = {field: spelled_as(hints.get(field), value) for field, value in fields.items()}
-    for field, value in spelled.items():
-        check_literal(field, value, hint := hints.get(field))
-        if hint is int and (type(value) is not int or value < (field != "extra")):
+    hints = typing.get_type_hints(recipe)
+    for field, value in arguments.items():
+        if hints.get(field) is int and (type(value) is not int or value < (field != "extra")):
             raise ValueError(f"{field} must be a positive whole number, got {value}")
-    return spelled
+    return arguments
 
 
 def _run_script(path: str, arguments: Sequence[str]) -> Step:
@@ -119,7 +141,7 @@ def _run_script(path: str, arguments: Sequence[str]) -> Step:
 def _call_example(operator: Tuned, fields: Mapping[str, Any], tokens: int) -> None:
     if operator.example is None:
         raise ValueError(f"{operator.name} has no `example`: name a function that calls it, as FILE.py:FUNCTION")
-    operator(*operator.example(_META, tokens, **fields)[0])
+    operator(*operator.example(_META, tokens, **operator.fields.arguments(fields))[0])
 
 
 def _call_op(name: str, fields: Mapping[str, Any], tokens: int) -> None:
@@ -140,7 +162,7 @@ def _call_op(name: str, fields: Mapping[str, Any], tokens: int) -> None:
         if len(parameter.dtypes) == 1 and parameter.name not in known:
             return parameter.dtypes[0]
         given = str(known[parameter.name])
-        if not (found := dtypes.BY_NAME.get(given) or dtypes.BY_TORCH_NAME.get(f"torch.{given}")):
+        if not (found := dtypes.BY_TORCH_NAME.get(f"torch.{meaning(given)}")):
             raise ValueError(f"{parameter.name} must be one of {', '.join(dtypes.BY_NAME)}, got {given}")
         return found
 

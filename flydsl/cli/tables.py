@@ -8,7 +8,7 @@ from pathlib import Path
 
 from flydsl.cli.options import Commands, add_imports, add_tokens
 from flydsl.runtime.tuning.checks import check_table
-from flydsl.runtime.tuning.variants import spell
+from flydsl.runtime.tuning.spelling import spell, spell_ranges
 
 
 def register(commands: Commands) -> None:
@@ -27,7 +27,8 @@ def _check(options: argparse.Namespace) -> int:
     for row in rows:
         times = ("", row.us), ("fallback ", row.fallback_us)
         measured = [f"{label}{us:g} µs" for label, us in times if us is not None]
-        parts = row.operator, row.device, f"tokens={row.key.tokens} {spell(row.key.shape)}", spell(row.variants)
+        tokens = spell_ranges(row.ranges) or row.key.tokens
+        parts = row.operator, row.device, f"tokens={tokens} {spell(row.key.shape)}", spell(row.variants)
         print(" | ".join([*parts, *measured, *filter(None, [row.tag])]))
     for problem in problems:
         print(problem, file=sys.stderr)

@@ -6,6 +6,7 @@ import argparse
 import functools
 import os
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 
 import torch
@@ -15,12 +16,14 @@ from flydsl.cli.shapes import Job, file_jobs, model_jobs, parse_shape
 from flydsl.errors import ToolchainError
 from flydsl.runtime import settings
 from flydsl.runtime.devices import target_of
+from flydsl.runtime.files import locked_for_writing
 from flydsl.runtime.tuning import catalogue, tables, tuner
 from flydsl.runtime.tuning.checks import operator_named
-from flydsl.runtime.tuning.dispatch import device_name
+from flydsl.runtime.tuning.dispatch import OPERATORS, device_name
 from flydsl.runtime.tuning.journal import Journal, Outcome
+from flydsl.runtime.tuning.spelling import find_operator, spell
 from flydsl.runtime.tuning.trial import Trial, cold_copies
-from flydsl.runtime.tuning.variants import Key, spell
+from flydsl.runtime.tuning.variants import Key
 
 _RESTARTS = "FLYDSL_TUNE_RESTARTS"  # counts the new processes that faults on the GPU have needed
 _MAX_RESTARTS = 32
@@ -98,15 +101,16 @@ def run_tune(options: argparse.Namespace) -> int:
         print(*(" | ".join(filter(None, [_title(job), job.tag])) for job in jobs), sep="\n")
         return 0
     device, output, failures = gpu(), options.output or catalogue.destination(), 0
-    output.parent.mkdir(parents=True, exist_ok=True)
-    if not os.access(output.parent, os.W_OK):
-        raise ValueError(f"cannot write to {output.parent}")
-    known = {row.identity for row in tables.read_table(output)} if output.exists() and output.stat().st_size else set()
+    if output.is_dir():
+        raise ValueError(f"--output must name a file, and {output} is a folder")
+    with locked_for_writing(output):  # so that a table which cannot take the rows costs no measuring
+        pass
+    known = tables.read_table(output)
     # With --again the table cannot say how far an interrupted run got.
     finished = Journal(str(output.resolve()), *map(_title, jobs))
     for number, job in enumerate(jobs, 1):
         prefix, key = f"[{number}/{len(jobs)}]", Key(target_of(device), job.shape, job.tokens)
-        is_known = (job.operator.name, device_name(device).lower(), key) in known
+        is_known = _has_row(known, job.operator.name, device_name(device), key)
         if is_known and (not options.again or _title(job) in finished.outcomes):
             print(f"{prefix} {_title(job)}: already in the table")
         elif _tune_one(job, key, device, output, prefix):
@@ -121,10 +125,16 @@ def run_tune(options: argparse.Namespace) -> int:
     return 1 if failures else 0
 
 
+def _has_row(rows: Sequence[tables.Row], operator: str, device: str, key: Key) -> bool:
+    alike = (row for row in rows if row.nearest(key.tokens).key == key and row.device.lower() == device.lower())
+    return any(find_operator(row.operator, OPERATORS) == operator for row in alike)
+
+
 def _tune_one(job: Job, key: Key, device: torch.device, output: Path, prefix: str) -> bool:
     assert job.operator.example
     try:
-        sets = [(tuple(args), {}) for args in job.operator.example(device, job.tokens, **dict(job.shape))]  # type: ignore[var-annotated]
+        fields = job.operator.fields.arguments(dict(job.shape))
+        sets = [(tuple(args), {}) for args in job.operator.example(device, job.tokens, **fields)]  # type: ignore[var-annotated]
         with torch.no_grad():
             trial = Trial(job.operator, device, sets if sets[1:] else cold_copies(sets[0]))
         report, save = functools.partial(_show, prefix), functools.partial(tables.write_row, output)

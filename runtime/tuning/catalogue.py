@@ -5,10 +5,15 @@ from __future__ import annotations
 import functools
 import os
 import warnings
+from collections.abc import Collection
 from pathlib import Path
 
 from flydsl.runtime import settings
-from flydsl.runtime.tuning.tables import Row, read_table, write_row
+from flydsl.runtime.tuning.sheets import BlankFile
+from flydsl.runtime.tuning.spelling import find_operator
+from flydsl.runtime.tuning.tables import Row, open_table, read_table, usable_rows, write_row
+
+_LITTER = "._", "~$", ".#"  # starts the names of what macOS, Excel and Emacs leave beside a file
 
 generation = 0  # counts the changes, so that decisions are made again
 _unsaved: list[Row] = []
@@ -17,20 +22,36 @@ _unsaved: list[Row] = []
 @functools.cache
 def _read(path: Path, may_be_absent: bool) -> list[Row]:
     if path.is_dir():
-        return [row for file in sorted(path.glob("*.csv")) for row in read_table(file)]
-    return [] if may_be_absent and not (path.exists() and path.stat().st_size) else read_table(path)
+        if not os.access(path, os.R_OK):
+            warnings.warn(f"the folder of tuning tables {path} cannot be read", RuntimeWarning, stacklevel=1)
+        files = sorted(path.glob("*.[cC][sS][vV]"))
+        return [row for file in files if not file.name.startswith(_LITTER) for row in _read_found(file)]
+    return [] if may_be_absent and not path.exists() else read_table(path)
 
 
-def rows(operator: str, own: str | os.PathLike[str] | None) -> list[Row]:
-    """Of those with one key, the first overrides the others."""
+def _read_found(path: Path) -> list[Row]:
+    """A folder may hold other files than tables."""
+    try:
+        sheet = open_table(path)
+    except BlankFile:
+        return []
+    except ValueError as error:
+        warnings.warn(f"passing over a file among the tuning tables: {error}", RuntimeWarning, stacklevel=1)
+        return []
+    return usable_rows(sheet)
+
+
+def user_rows() -> list[Row]:
     first, *others = settings.tables()
-    tables = [
-        _unsaved,
-        _read(first, True),
-        *(_read(path, False) for path in others),
-        _read(Path(own), True) if own else [],
-    ]
-    return [row for table in tables for row in table if row.operator == operator]
+    return [*_unsaved, *_read(first, True), *(row for path in others for row in _read(path, False))]
+
+
+def rows(operator: str, own: str | os.PathLike[str] | None, others: Collection[str] = ()) -> list[Row]:
+    """Of those with one key, the first overrides the rest. A name with no namespace might mean one of the `others`."""
+    every = [*user_rows(), *(_read(Path(own), True) if own else [])]
+    names = [operator, *(name for name in others if name != operator)]
+    spellings = {text for text in {row.operator for row in every} if find_operator(text, names) == operator}
+    return [row for row in every if row.operator in spellings]
 
 
 def destination() -> Path:

@@ -18,9 +18,11 @@ from torch.utils._pytree import tree_leaves
 from flydsl.runtime import locks, rehearsal, settings
 from flydsl.runtime.devices import open_device
 from flydsl.runtime.torch_hooks import between_graphs
-from flydsl.runtime.tuning import catalogue
-from flydsl.runtime.tuning.tables import Row
-from flydsl.runtime.tuning.variants import Admission, Call, Key, Names, Shape, Variant, check_name, shape_of, spell
+from flydsl.runtime.tuning import catalogue, reach
+from flydsl.runtime.tuning.fields import Fields
+from flydsl.runtime.tuning.spelling import Names, Shape, check_distinct, check_name, shape_of, spell, spelled_as
+from flydsl.runtime.tuning.tables import Row, warn_passed_over
+from flydsl.runtime.tuning.variants import Admission, Call, Key, Variant
 
 OPERATORS: dict[str, Tuned] = {}
 
@@ -69,11 +71,17 @@ class Tuned:
     def __post_init__(self) -> None:
         functools.update_wrapper(self, self.function, updated=())
         self._chosen: dict[Any, dict[str, Any]] = {}
+        self._called: dict[tuple[str, ...], Shape] = {}  # a shape with each set of fields that calls have had
+        self._reviewed: object = None  # the state of the tables when their faults were last reported
+
+    @functools.cached_property
+    def fields(self) -> Fields:
+        return Fields(self.example)
 
     def __repr__(self) -> str:
         return f"<tuned {self.name}>"
 
-    def __call__(self, *args: Any, **kwargs: Any) -> None:
+    def __call__(self, /, *args: Any, **kwargs: Any) -> None:
         if torch.compiler.is_dynamo_compiling():
             between_graphs(self, *args, **kwargs)
             return
@@ -113,13 +121,23 @@ class Tuned:
     def values(self, names: Names) -> dict[str, Any]:
         return {stage: self.stages[stage][name].value for stage, name in names.items()}
 
-    def rows(self) -> list[Row]:
-        return catalogue.rows(self.name, self.table)
+    def rows(self, tokens: int) -> list[Row]:
+        return [row.nearest(tokens) for row in catalogue.rows(self.name, self.table, OPERATORS)]
 
     def has_row(self, device: str, key: Key) -> bool:
         admission = Admission(self.stages, key)
-        exact = (row for row in self.rows() if row.key == key and row.device.lower() == device.lower())
-        return any(not admission.first_refusal(row.variants) for row in exact)
+        exact = (row for row in self.rows(key.tokens) if row.key == key and row.device.lower() == device.lower())
+        return any(not admission.first_refusal(admission.respelled(row.variants)) for row in exact)
+
+    def _review_tables(self, shape: Shape) -> None:
+        """Warns, once, of the rows that cannot apply."""
+        self._called.setdefault(tuple(name for name, _ in shape), shape)
+        state = catalogue.generation, settings.tables()
+        if state != self._reviewed:
+            rows = catalogue.rows(self.name, self.table, OPERATORS)
+            warn_passed_over(list(reach.faults(self, rows, list(self._called.values()))))
+            reach.report_strays(OPERATORS)
+            self._reviewed = state
 
     def fallback(self, admission: Admission) -> Names:
         """What a call gets when no table serves it."""
@@ -137,12 +155,17 @@ class Tuned:
         raise ValueError(f"{self.name}: no variant of {stage} serves this call ({listed})")
 
     def decide(self, device: str, key: Key, pinned: tuple[tuple[str, str], ...] = ()) -> Decision:
+        pinned = tuple((stage, spelled_as(name, self.stages[stage])) for stage, name in pinned)
         for stage, name in pinned:
             if name not in self.stages[stage]:
                 raise ValueError(f"{self.name}: {stage} must be one of {', '.join(self.stages[stage])}, got {name!r}")
         admission, skipped = Admission(self.stages, key, settings.disabled(), pinned), []
-        for row in _nearest_first([] if "tuning_tables" in admission.disabled else self.rows(), device, key):
-            names = admission.rolled_back({**row.variants, **dict(pinned)})
+        rows = []
+        if "tuning_tables" not in admission.disabled:
+            self._review_tables(key.shape)
+            rows = self.rows(key.tokens)
+        for row in _nearest_first(rows, device, key):
+            names = admission.rolled_back({**admission.respelled(row.variants), **dict(pinned)})
             if not (reason := admission.first_refusal(names)):
                 names, source = {stage: names[stage] for stage in self.stages}, _describe(row, device, key)
                 break
@@ -156,11 +179,12 @@ class Tuned:
         return Decision(self.name, key, names, source, passed_over, skipped[:5])
 
 
-def _shape_distance(a: Shape, b: Shape) -> float:
-    """Sizes are compared by their ratio. Everything else must be the same."""
-    if [name for name, _ in a] != [name for name, _ in b]:
+def _shape_distance(row: Key, call: Key) -> float:
+    """Sizes are compared by their ratio. Everything else must be the same, a call's 2.0 included."""
+    if [name for name, _ in row.meaning] != [name for name, _ in call.meaning]:
         return math.inf
-    return sum(0 if x == y else _ratio(x, y) for (_, x), (_, y) in zip(a, b))
+    fields = zip(row.meaning, call.meaning, call.shape)
+    return sum(_ratio(size, given) for (_, size), (_, meant), (_, given) in fields if size != meant)
 
 
 def _ratio(a: int | str, b: int | str) -> float:
@@ -172,7 +196,7 @@ def _nearest_first(rows: Sequence[Row], device: str, key: Key) -> Iterator[Row]:
 
     def distance(row: Row) -> tuple[float, bool, float, int]:
         tokens = _ratio(max(row.key.tokens, 1), max(key.tokens, 1))
-        return _shape_distance(row.key.shape, key.shape), row.device.lower() != device.lower(), tokens, -row.key.tokens
+        return _shape_distance(row.key, key), row.device.lower() != device.lower(), tokens, -row.key.tokens
 
     ranked = sorted(((distance(row), index) for index, row in enumerate(rows) if row.key.target == key.target))
     return (rows[index] for (shape, *_), index in ranked if shape < math.inf)
@@ -181,7 +205,7 @@ def _nearest_first(rows: Sequence[Row], device: str, key: Key) -> Iterator[Row]:
 def _describe(row: Row, device: str, key: Key) -> str:
     if row.key == key:
         kind = "the exact row"
-    elif row.key.shape == key.shape:
+    elif row.key.meaning == key.meaning:
         kind = f"the nearest token count, {row.key.tokens}"
     else:
         kind = f"the nearest shape, tokens={row.key.tokens} {spell(row.key.shape)}"
@@ -231,6 +255,8 @@ def autotune(
     if not stages:
         raise ValueError("stages must name at least one stage")
     variants = {stage: _by_name(stage, listed) for stage, listed in stages.items()}
+    check_distinct("the stages", stages)
+    check_distinct("the operators", [*OPERATORS, name])
 
     def decorate(function: Callable[..., None]) -> Tuned:
         if not inspect.isroutine(function):
@@ -256,6 +282,7 @@ def _by_name(stage: str, listed: Sequence[Any]) -> dict[str, Variant]:
     named = {variant.name: variant for variant in variants}
     if not variants or len(named) < len(variants):
         raise ValueError(f"the stage {stage} needs one or more variants, each with a name of its own")
+    check_distinct("the variants", named)
     return named
 
 

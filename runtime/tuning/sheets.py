@@ -13,12 +13,17 @@ import re
 from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import BinaryIO, NamedTuple
 
-from flydsl.runtime.files import replace_file
+from flydsl.runtime.files import is_replaceable, locked_for_reading, overwrite_file, replace_file
+from flydsl.runtime.tuning.spelling import token_ranges, whole_number
 
 MAX_BYTES = 64 << 20
 _TITLE_LINES = 50  # that may stand above the header
+
+
+class BlankFile(ValueError):
+    pass
 
 
 class Problem(NamedTuple):
@@ -57,9 +62,11 @@ class Sheet:
         return {name: cell.strip() for name, cell in zip(self.header, record)}
 
     def save(self) -> None:
+        """Under `locked_for_writing`."""
         text = io.StringIO(newline="")
         csv.writer(text, delimiter=self.delimiter, lineterminator="\n").writerows(self.records.values())
-        replace_file(self.path, text.getvalue().encode("utf-8-sig" if self.has_mark else "utf-8"))
+        write = replace_file if is_replaceable(self.path) else overwrite_file
+        write(self.path, text.getvalue().encode("utf-8-sig" if self.has_mark else "utf-8"))
 
 
 def _names(cells: list[str]) -> list[str]:
@@ -69,10 +76,15 @@ def _names(cells: list[str]) -> list[str]:
 def read_sheet(path: Path, *kinds: Collection[str]) -> Sheet:
     """Each kind is the columns that a file of that kind needs. Raises ValueError if the whole cannot be read."""
     try:
-        with open(path, "rb") as file:
-            data = b"" if (size := os.fstat(file.fileno()).st_size) > MAX_BYTES else file.read(MAX_BYTES + 1)
+        with locked_for_reading(path) as file:
+            return read_open_sheet(path, file, *kinds)
     except OSError as error:
         raise ValueError(f"{path}: cannot be read: {error.strerror}") from None
+
+
+def read_open_sheet(path: Path, file: BinaryIO, *kinds: Collection[str]) -> Sheet:
+    size = os.fstat(file.fileno()).st_size
+    data = b"" if size > MAX_BYTES else file.read(MAX_BYTES + 1)
     if max(size, len(data)) > MAX_BYTES:
         raise ValueError(f"{path}: is over the limit of {MAX_BYTES >> 20} MB for a table")
     try:
@@ -80,6 +92,8 @@ def read_sheet(path: Path, *kinds: Collection[str]) -> Sheet:
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise ValueError(f"{path}:{line}:1: is not UTF-8 text: save it as 'CSV UTF-8'") from None
+    if not text.strip(",; \t\r\n"):
+        raise BlankFile(f"{path}:1:1: is empty: the header lacks the columns {', '.join(kinds[0])}")
     top = text[: 1 << 16].splitlines()[:_TITLE_LINES]
     options = [(set(_names(line.replace('"', "").split(mark))), mark) for line in top for mark in ",;\t"]
     choices = [(*option, kind) for option in options or [(set(), ",")] for kind in kinds]
@@ -102,10 +116,15 @@ def read_sheet(path: Path, *kinds: Collection[str]) -> Sheet:
     return Sheet(path, records, header_line, delimiter, data.startswith(b"\xef\xbb\xbf"))
 
 
-def whole_number(text: str) -> int:
-    if not (match := re.fullmatch(r"([0-9]{1,15})([.,]00?)?", text)) or not int(match[1]):
-        raise ValueError(f"expected a positive whole number with no separators, got {text[:60]!r}")
-    return int(match[1])
+def token_cell(text: str) -> list[range]:
+    """What `--tokens` takes. In a spreadsheet, though, a comma may be part of one number."""
+    if re.fullmatch(r"[0-9]+,00?", text):
+        return token_ranges(str(whole_number(text)))
+    if re.fullmatch(r"[0-9]{1,3}(,[0-9]{3})+", text):
+        raise ValueError(
+            f"expected a positive whole number with no separators, or a list with spaces after its commas, got {text!r}"
+        )
+    return token_ranges(text)
 
 
 def measurement(text: str, delimiter: str) -> float | None:

@@ -17,7 +17,7 @@ from flydsl.runtime import rehearsal
 from flydsl.runtime.arguments import overlaps
 from flydsl.runtime.devices import open_device
 from flydsl.runtime.tuning.dispatch import Tuned
-from flydsl.runtime.tuning.variants import Names
+from flydsl.runtime.tuning.spelling import Names
 from flydsl.runtime.workers import side_by_side
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]

@@ -17,9 +17,10 @@ from flydsl.runtime import settings
 from flydsl.runtime.tuning import catalogue
 from flydsl.runtime.tuning.dispatch import Tuned, device_name
 from flydsl.runtime.tuning.journal import Journal, Outcome
+from flydsl.runtime.tuning.spelling import Names, spell
 from flydsl.runtime.tuning.tables import Row
 from flydsl.runtime.tuning.trial import Trial, cold_copies, copy_of
-from flydsl.runtime.tuning.variants import Admission, Key, Names, spell
+from flydsl.runtime.tuning.variants import Admission, Key
 
 Report = Callable[[int, int, str, Outcome], None]  # candidates done, about how many there are, the last, its outcome
 

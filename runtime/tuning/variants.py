@@ -3,30 +3,24 @@
 from __future__ import annotations
 
 import dataclasses
-import re
+import functools
 import types
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 from flydsl.runtime import settings
-
-Shape = tuple[tuple[str, int | str], ...]  # sorted by name
-Names = dict[str, str]  # for each stage, its variant
-
-NAME = re.compile(r"[a-z0-9_][a-z0-9_.+-]*")  # of a stage, a variant, or a field of a shape and its value
-
-
-def check_name(what: str, name: object) -> None:
-    if not isinstance(name, str) or not NAME.fullmatch(name):
-        raise ValueError(f"{what} must be made of lower-case letters, digits and _ . + -, got {name!r}")
+from flydsl.runtime.tuning.spelling import Names, Shape, check_name, shape_meaning, spelled_as
 
 
 class Call(types.SimpleNamespace):
     """What a rule may look at: `target`, `tokens`, the key's other fields, and each earlier stage's value."""
 
     def __getattr__(self, name: str) -> Any:
-        raise AttributeError(f"the shape has no field {name!r}")
+        field = spelled_as(name, vars(self))  # a table's or a command's shape is in lower case
+        if field not in vars(self):
+            raise AttributeError(f"the shape has no field {name!r}")
+        return vars(self)[field]
 
 
 @dataclass(frozen=True)
@@ -46,42 +40,29 @@ class Variant:
         check_name("a variant's name", self.name)
         if self.fast_path is not None:
             check_name("a fast path's name", self.fast_path)
-            settings.fast_paths.add(self.fast_path)
+            settings.fast_paths.add(self.fast_path.lower())
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Key:
+    """Keys are equal however their shapes are spelled."""
+
     target: str
     shape: Shape
     tokens: int
 
+    @functools.cached_property
+    def meaning(self) -> Shape:
+        return shape_meaning(self.shape)
 
-def shape_of(fields: Mapping[str, Any]) -> Shape:
-    """Types and other values that are not integers go by their names, as in "bfloat16"."""
-    shape = []
-    for name, value in sorted(fields.items()):
-        text = str(value).lower().removeprefix("torch.")
-        check_name("a field of a shape", name)
-        check_name(f"the value of {name}", text.removeprefix("-"))
-        shape.append((name, int(text) if re.fullmatch(r"-?[0-9]{1,18}", text) else text))
-    return tuple(shape)
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Key) and self._identity() == other._identity()
 
+    def __hash__(self) -> int:
+        return hash(self._identity())
 
-def spell(pairs: Shape | Names) -> str:
-    return " ".join(f"{name}={value}" for name, value in dict(pairs).items())
-
-
-def read_pairs(text: str) -> dict[str, str]:
-    """The reverse of `spell`."""
-    pairs: dict[str, str] = {}
-    for item in "=".join(part.strip() for part in text.lower().split("=")).split():
-        name, _, value = item.partition("=")
-        if not NAME.fullmatch(name) or not NAME.fullmatch(value.removeprefix("-")):
-            raise ValueError(f"expected name=value, got {item[:60]!r}")
-        if name in pairs:
-            raise ValueError(f"{name} is given twice")
-        pairs[name] = value
-    return pairs
+    def _identity(self) -> tuple[str, Shape, int]:
+        return self.target, self.meaning, self.tokens
 
 
 @dataclass(frozen=True)
@@ -96,6 +77,11 @@ class Admission:
     def call(self, earlier: Names) -> Call:
         values = {stage: self.stages[stage][name].value for stage, name in earlier.items()}
         return Call(**{**dict(self.key.shape), **values, "target": self.key.target, "tokens": self.key.tokens})
+
+    def respelled(self, names: Names) -> Names:
+        """A row's stages and variants, as the operator spells them."""
+        by_stage = {spelled_as(stage, self.stages): name for stage, name in names.items()}
+        return {stage: spelled_as(name, self.stages.get(stage, ())) for stage, name in by_stage.items()}
 
     def refusal(self, stage: str, name: str, earlier: Names) -> str | None:
         if (variant := self.stages[stage].get(name)) is None:
@@ -128,7 +114,8 @@ class Admission:
         return names
 
     def _is_disabled(self, stage: str, variant: Variant) -> bool:
-        return variant.fast_path in self.disabled and stage not in dict(self.pinned)
+        is_named = variant.fast_path is not None and variant.fast_path.lower() in self.disabled
+        return is_named and stage not in dict(self.pinned)
 
     def completions(self, earlier: Names, prefer: Callable[[str, Call], str | None]) -> Iterator[Names]:
         """Every admitted way to choose the remaining stages, those that are preferred first."""
