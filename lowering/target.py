@@ -45,7 +45,7 @@ def scalar_fma(wave: int) -> MatrixInstruction:
 @dataclass(frozen=True)
 class Target:
     name: str
-    package: str  # with the modules `primitives`, `backend` and `assembler`
+    package: str  # with the modules `primitives`, `backend`, `compiler` and `assembler`
     generation: int  # a GPU runs the code of its own vendor's earlier generations, if `portable`
     portable: bool
     wave: int

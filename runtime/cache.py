@@ -10,8 +10,9 @@ from __future__ import annotations
 import contextlib
 import fcntl
 import functools
+import glob
 import hashlib
-import importlib.util
+import inspect
 import json
 import os
 import re
@@ -19,11 +20,12 @@ import stat
 import time
 import uuid
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from flydsl.errors import ToolchainError
+from flydsl.lowering import tools
 from flydsl.runtime import settings
 
 Parts = dict[str, bytes]
@@ -31,6 +33,8 @@ Parts = dict[str, bytes]
 _FORMAT = b"flydsl-cache 1"
 _LOCK_SECONDS = 60  # after this, a stalled process is no longer waited for
 _ABANDONED_SECONDS = 3600  # after this, nobody is still writing a partial file
+_KEY_DIGITS = 22
+_TOOL_DIGITS = 10
 _ENTRY = re.compile(r"(\w+)-(\w+)-[0-9a-f]{32}\.\w+")
 _PARTIAL = re.compile(r"\.[0-9a-f]{32}\.partial")
 
@@ -43,33 +47,48 @@ class Stored(NamedTuple):
     target: str
 
 
-def _folders(package: str) -> list[Path]:
-    spec = importlib.util.find_spec(package)
-    return [Path(folder) for folder in (spec and spec.submodule_search_locations) or ()]
+class Name(NamedTuple):
+    """What an entry is made from, and by what."""
+
+    kernel: str
+    target: str
+    stage: str
+    key: str
+    tools: Sequence[str | None]  # the identity of each, or None for one that this host lacks
+
+    def path(self) -> Path:
+        """A host that lacks a tool can make nothing newer, so there the work of any version of the tool serves."""
+        folder = settings.cache_folder()
+        start = f"{self.kernel[:100]}-{self.target}-{self.key}"
+        own = folder / f"{start}{_digest(self.tools)[:_TOOL_DIGITS]}.{self.stage}"
+        if None in self.tools:
+            return min(folder.glob(f"{glob.escape(start)}*.{self.stage}"), default=own)
+        return own
+
+
+def _digest(parts: Sequence[str | None]) -> str:
+    return hashlib.sha256(json.dumps(parts).encode()).hexdigest()
 
 
 @functools.cache
-def _compiler_identity() -> bytes:
-    """The lowering's own source, and the versions of MLIR and LLVM, found without importing them."""
+def _compiler_source() -> str:
+    """The hash of whatever decides what a traced program becomes."""
     digest = hashlib.sha256()
-    language, lowering = _folders("flydsl")[0], _folders("flydsl.lowering")[0]
+    language = Path(inspect.getfile(ToolchainError)).parent
+    lowering = Path(tools.__file__).parent
     for path in [*sorted(language.glob("*.py")), *sorted(lowering.rglob("*.py"))]:
         digest.update(path.read_bytes())
-    for package, libraries in (("mlir", "_mlir_libs/lib*"), ("llvmlite", "binding/lib*")):
-        for folder in _folders(package):
-            versions = [path.name for path in folder.parent.glob(f"*{package}*.dist-info")]
-            sizes = [path.stat().st_size for path in folder.glob(libraries)]
-            digest.update(repr((sorted(versions), sorted(sizes))).encode())
-    return digest.digest()
+    return digest.hexdigest()
 
 
 def key(*parts: str) -> str:
-    return hashlib.sha256(_compiler_identity() + json.dumps(parts).encode()).hexdigest()[:32]
+    return _digest([_compiler_source(), *parts])[:_KEY_DIGITS]
 
 
-def fetch(name: str, build: Callable[[], Parts], what: str, reason: str) -> Parts:
-    """The entry of this name, which is built and stored if need be. `what` and `reason` are for messages."""
-    path = settings.cache_folder() / name
+def fetch(name: Name, build: Callable[[], Parts], reason: str) -> Parts:
+    """The entry of this name, which is built and stored if need be. `reason` is for the log."""
+    path = name.path()
+    what = f"{name.kernel} for {name.target} ({name.stage})"
     if (parts := _read(path)) is not None:
         settings.log_detail(f"found {what} in {path}")
         with contextlib.suppress(OSError):
@@ -83,8 +102,8 @@ def fetch(name: str, build: Callable[[], Parts], what: str, reason: str) -> Part
             try:
                 parts = build()
             except ImportError as error:
-                message = f"compiling {what} needs MLIR and llvmlite ({error}): `flydsl doctor` says how to get them"
-                raise ToolchainError(message) from None
+                remedy = tools.pip_install(*tools.MLIR_DISTRIBUTIONS)
+                raise ToolchainError(f"compiling {what} needs MLIR ({error}): {remedy}") from None
             reason = "its cache entry was damaged" if damaged else reason
             settings.log(f"compiled {what} in {time.perf_counter() - start:.2f} s: {reason}")
             _write(path, parts)

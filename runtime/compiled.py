@@ -9,15 +9,26 @@ import os
 import warnings
 from collections import Counter, defaultdict
 from collections.abc import Callable
+from typing import Protocol
 
 from flydsl.errors import CompileError
 from flydsl.ir import Program
 from flydsl.lowering.target import Target
 from flydsl.lowering.thread_program import TensorMap, ThreadProgram
-from flydsl.lowering.tools import Resources
+from flydsl.lowering.tools import Resources, identify_package
 from flydsl.runtime import cache, locks, settings
 
-Assembler = Callable[[str, str, Target], bytes]  # takes LLVM IR and assembly
+
+class Assembler(Protocol):
+    """A vendor's module of that name, or a GPU's driver."""
+
+    def identity(self) -> str | None: ...
+
+    def assemble(self, assembly: str, target: Target) -> bytes: ...
+
+
+def _mlir_identity() -> str | None:
+    return identify_package("mlir", "_mlir_libs/lib*")
 
 
 class CompiledKernel:
@@ -47,8 +58,7 @@ class CompiledKernel:
     @locks.compiled_once
     def binary(self) -> bytes:
         """A cubin, or a linked AMD code object."""
-        assembler = self._target.module("assembler")
-        return self._assembled(assembler.assemble, assembler.identity())
+        return self._assembled(self._target.module("assembler"), "binary")
 
     @property
     def threads(self) -> int:
@@ -99,7 +109,7 @@ class CompiledKernel:
                 raise CompileError(error.message, error.location) from None
             return {"mlir": fields.pop("mlir").encode(), "launch": json.dumps(fields).encode()}
 
-        parts = self._fetch("mlir", self._key, build)
+        parts = self._fetch("mlir", self._key, [_mlir_identity()], build)
         self._dump("1-thread.mlir", parts["mlir"])
         fields = json.loads(parts["launch"])
         maps = tuple(TensorMap(*each) for each in fields.pop("tensor_maps"))
@@ -108,28 +118,32 @@ class CompiledKernel:
     @locks.compiled_once
     def _code(self) -> cache.Parts:
         program = self._thread_program
+        compiler = self._target.module("compiler")
 
         def build() -> cache.Parts:
-            from flydsl.lowering import codegen  # a hit must not import LLVM
+            from flydsl.lowering import codegen  # a hit must not import MLIR
 
-            llvm = codegen.to_llvm(program, self._target)
-            return {"llvm": llvm.encode(), "asm": codegen.to_assembly(llvm, self._target).encode()}
+            llvm = compiler.optimise(codegen.to_llvm(program, self._target), self._target)
+            return {"llvm": llvm.encode(), "asm": compiler.to_assembly(llvm, self._target).encode()}
 
-        parts = self._fetch("asm", self._key, build)
+        parts = self._fetch("asm", self._key, [_mlir_identity(), compiler.identity()], build)
         self._dump("2-llvm.ll", parts["llvm"])
         self._dump("3-assembly.s", parts["asm"])
         return parts
 
-    def _assembled(self, assemble: Assembler, identity: str) -> bytes:
-        llvm, asm = self.llvm, self.asm
-        key = cache.key(self._key, identity)
-        binary = self._fetch("binary", key, lambda: {"binary": assemble(llvm, asm, self._target)})["binary"]
+    def _assembled(self, assembler: Assembler, stage: str) -> bytes:
+        """What a driver makes is for one model of GPU, so it is a stage apart from `binary`."""
+        assembly = self.asm
+
+        def build() -> cache.Parts:
+            return {"binary": assembler.assemble(assembly, self._target)}
+
+        binary = self._fetch(stage, cache.key(assembly), [assembler.identity()], build)["binary"]
         self._dump("4-binary.bin", binary)
         return binary
 
-    def _fetch(self, stage: str, key: str, build: Callable[[], cache.Parts]) -> cache.Parts:
-        name = f"{self.name[:100]}-{self.target}-{key}.{stage}"
-        return cache.fetch(name, build, f"{self.name} for {self.target} ({stage})", self._reason)
+    def _fetch(self, stage: str, key: str, tools: list[str | None], build: Callable[[], cache.Parts]) -> cache.Parts:
+        return cache.fetch(cache.Name(self.name, self.target, stage, key, tools), build, self._reason)
 
     def _dump(self, name: str, content: str | bytes) -> None:
         if (root := settings.dump_folder()) is None:

@@ -113,7 +113,7 @@ class Gpu:
                 f"{self.driver.architecture} GPU has {self.driver.shared_bytes:,}: use smaller tiles",
                 compiled._program.location,
             )
-        binary = compiled._assembled(self.driver.assemble, self.driver.identity())
+        binary = compiled._assembled(self.driver, "loadable")
         return _OnGpu(self.driver, compiled._thread_program, binary)
 
     def load_bundled(self, entry: Entry) -> Loaded:
@@ -126,7 +126,7 @@ class Gpu:
                 f"{driver.architecture} GPU has {driver.shared_bytes:,}"
             )
         if entry.target != driver.architecture and entry.assembly is not None:
-            binary = driver.assemble("", entry.assembly.decode(), target_named(entry.target))
+            binary = driver.assemble(entry.assembly.decode(), target_named(entry.target))
         return self._bundled.setdefault(id(entry), (entry, _OnGpu(driver, entry.program, binary)))[1]
 
     def while_valid(self, unchanged: Callable[[], bool]) -> Callable[[], bool]:

@@ -51,7 +51,7 @@ def build_cuda(folder):
 def use_cuda(library, patch):
     patch.setattr(cuda, "LIBRARY", library)
     patch.setattr(cuda.CudaDriver, "identity", lambda self: "mock")
-    patch.setattr(cuda.CudaDriver, "assemble", lambda self, *code: code[2].module("assembler").assemble(*code))
+    patch.setattr(cuda.CudaDriver, "assemble", lambda self, *code: code[1].module("assembler").assemble(*code))
 
 
 def stand_in_for_the_cpu(library, patch, index=1):

@@ -161,7 +161,7 @@ def test_other_gpus_and_rollbacks(mine, serve, monkeypatch):
     monkeypatch.delenv("FLYDSL_DISABLE")
     seen, assembled = serve(3), []
     monkeypatch.setattr(
-        "flydsl.runtime.drivers.cuda.CudaDriver.assemble", lambda *a: assembled.append(a[2]) or b"\x7fELF"
+        "flydsl.runtime.drivers.cuda.CudaDriver.assemble", lambda *a: assembled.append(a[1]) or b"\x7fELF"
     )
     mine().scaled(x)
     assert seen.context == 0x3300000003 and ".target sm_90\n" in assembled[0]
@@ -268,7 +268,7 @@ def without_lowering(mine, monkeypatch):
 
 HANDOFF = """
     import sys
-    sys.modules.update(mlir=None, llvmlite=None)
+    sys.modules.update(mlir=None, llvm=None)
     import os, pytest, torch, mock_gpu
     from flydsl import kernels
 

@@ -24,7 +24,7 @@ SCRIPT = """
 
     x = torch.ones(1)
     assert fly.compile(scale, x).binary
-    loaded = sorted({{"mlir", "llvmlite", "ml_dtypes", "filelock"}} & set(sys.modules))
+    loaded = sorted({{"mlir", "llvm", "ziglang", "ml_dtypes", "filelock"}} & set(sys.modules))
     scale[1](x)
     print(x.item(), *loaded)
 """

@@ -103,6 +103,16 @@ def test_each_gpu_gets_the_newest_target_that_it_runs(mock_cuda, monkeypatch):
         Gpu(cuda.CudaDriver(1)).target()
 
 
+def test_a_driver_that_cannot_read_the_ptx_is_named_with_the_remedy(tmp_path, monkeypatch):
+    library, _ = build_cuda(tmp_path)
+    ctypes.c_int.in_dll(ctypes.CDLL(library), "driver_version").value = 12000
+    monkeypatch.setattr(cuda, "LIBRARY", library)
+    gpu = Gpu(cuda.CudaDriver(1))
+    compiled = fly.compile(mixed, 1.5, torch.zeros(7, 9), -3, torch.zeros(2), 2**40, target="sm_90")
+    with pytest.raises(fly.ToolchainError, match=r"CUDA 12.0, which is too old.*install that of CUDA 12.1 or later"):
+        gpu.load(compiled)
+
+
 def test_a_gpu_with_less_shared_memory_than_its_target(mock_cuda):
     @fly.kernel
     def large(x):

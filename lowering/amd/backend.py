@@ -1,4 +1,4 @@
-"""AMD's primitives as LLVM operations, and the settings of the AMDGPU code generator."""
+"""AMD's primitives as LLVM operations, and a kernel's attributes."""
 
 from __future__ import annotations
 
@@ -13,10 +13,6 @@ from flydsl.lowering.expansion import Expansion, Primitive, constant, elements, 
 from flydsl.lowering.target import Target
 from flydsl.lowering.thread_program import ThreadProgram
 
-TRIPLE = "amdgcn-amd-amdhsa"
-FEATURES = ""
-LLVM_OPTIONS = ()
-
 _REGISTERS, _MAX_WAVES = 512, 8  # of one SIMD
 _SCOPES = {"block": "workgroup", "device": "agent", "system": None}
 _FORMATS = {"f8e4m3fn": 0, "f8e5m2": 1, "f4e2m1": 4}
@@ -24,10 +20,6 @@ _FORMATS = {"f8e4m3fn": 0, "f8e5m2": 1, "f4e2m1": 4}
 
 def passes(target: Target) -> str:
     return f"convert-math-to-llvm, convert-gpu-to-rocdl{{chipset={target.name}}}"
-
-
-def processor(target: Target) -> str:
-    return target.name
 
 
 def kernel_attributes(program: ThreadProgram, target: Target, function: Any) -> dict[str, Any]:

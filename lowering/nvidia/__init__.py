@@ -6,6 +6,9 @@ from flydsl.dtypes import DType, bf16, f16
 from flydsl.layouts import Factor
 from flydsl.lowering.target import MatrixInstruction, Target, scalar_fma
 
+PTX_VERSION = (8, 1)
+OLDEST_CUDA = (12, 1)  # whose driver reads that version
+
 
 def _mma(dtype: DType) -> MatrixInstruction:
     group, member = Factor(8, 4), Factor(4, 1)  # lane 4g + q is member q of group g

@@ -5,31 +5,53 @@ from __future__ import annotations
 import re
 import shutil
 import sys
+import tempfile
 from pathlib import Path
 
 from flydsl.errors import ToolchainError
 from flydsl.lowering.nvidia import processor
 from flydsl.lowering.target import Target
-from flydsl.lowering.tools import Resources, identify, run_on_file
+from flydsl.lowering.tools import Resources, Tool, identify, pip_install
+
+_UNSUPPORTED = re.compile(r"option 'gpu-name'|Unsupported \.version")  # by a ptxas that is too new, or too old
 
 
-def find_ptxas() -> str:
-    packaged = (Path(folder, "nvidia/cuda_nvcc/bin/ptxas") for folder in sys.path)
-    if found := next((str(path) for path in packaged if path.is_file()), None) or shutil.which("ptxas"):
-        return found
-    raise ToolchainError("making a cubin with no GPU needs ptxas: pip install nvidia-cuda-nvcc-cu12")
+def _path() -> Path | None:
+    for folder in sys.path:
+        packaged = Path(folder, "nvidia/cuda_nvcc/bin/ptxas")
+        if packaged.is_file():
+            return packaged
+    on_the_path = shutil.which("ptxas")
+    return Path(on_the_path) if on_the_path else None
+
+
+def _find() -> Tool:
+    remedy = pip_install("nvidia-cuda-nvcc-cu12")
+    path = _path()
+    if path is None:
+        raise ToolchainError(f"making a cubin with no GPU needs ptxas: {remedy}")
+    return Tool((str(path),), remedy)
 
 
 def _run(assembly: str, target: Target, option: str) -> tuple[bytes, str]:
-    try:
-        return run_on_file([find_ptxas(), f"--gpu-name={processor(target)}", option], assembly.encode())
-    except ToolchainError as error:
-        if "option 'gpu-name'" not in str(error):
+    """The cubin, and what ptxas said."""
+    ptxas = _find()
+    with tempfile.TemporaryDirectory(prefix="flydsl-") as folder:
+        source = Path(folder, "input")
+        cubin = Path(folder, "output")
+        source.write_bytes(assembly.encode())
+        try:
+            done = ptxas.run([f"--gpu-name={processor(target)}", option, str(source), "-o", str(cubin)])
+        except ToolchainError as error:
+            if _UNSUPPORTED.search(str(error)):
+                raise ToolchainError(f"{ptxas} does not support {target.name}: {ptxas.remedy}") from None
             raise
-    raise ToolchainError(f"{find_ptxas()} does not support {target.name}: pip install nvidia-cuda-nvcc-cu12")
+        if not cubin.exists():
+            raise ptxas.failure("wrote nothing", done.stderr)
+        return cubin.read_bytes(), done.stderr.decode()
 
 
-def assemble(llvm_ir: str, assembly: str, target: Target) -> bytes:
+def assemble(assembly: str, target: Target) -> bytes:
     return _run(assembly, target, "-lineinfo")[0]
 
 
@@ -41,5 +63,6 @@ def resources(assembly: str, target: Target) -> Resources:
     )
 
 
-def identity() -> str:
-    return identify(find_ptxas())
+def identity() -> str | None:
+    path = _path()
+    return None if path is None else identify([path])

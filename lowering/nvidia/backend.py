@@ -1,4 +1,4 @@
-"""NVIDIA's primitives as LLVM operations, and the settings of the NVPTX code generator."""
+"""NVIDIA's primitives as LLVM operations, and a kernel's attributes."""
 
 from __future__ import annotations
 
@@ -10,14 +10,9 @@ from mlir.dialects import llvm
 from flydsl.lowering import expansion
 from flydsl.lowering.expansion import Expansion, Primitive, constant, integer, intrinsic, vector
 from flydsl.lowering.nvidia import asynchronous
-from flydsl.lowering.nvidia import processor as processor
 from flydsl.lowering.nvidia.inline import assembly, members
 from flydsl.lowering.target import Target
 from flydsl.lowering.thread_program import ThreadProgram
-
-TRIPLE = "nvptx64-nvidia-cuda"
-FEATURES = "+ptx81"
-LLVM_OPTIONS = ("-nvptx-short-ptr",)
 
 _EVERY_LANE = 0xFFFFFFFF
 _TENSOR_MAP = "{llvm.byval = !llvm.array<128 x i8>, llvm.align = 64 : i64, nvvm.grid_constant}"

@@ -11,6 +11,7 @@ from ctypes import byref, c_char_p, c_int, c_size_t, c_uint, c_uint64, c_void_p
 from typing import Any
 
 from flydsl.errors import ToolchainError
+from flydsl.lowering.nvidia import OLDEST_CUDA
 from flydsl.lowering.target import Target
 from flydsl.lowering.thread_program import TensorMap, ThreadProgram
 from flydsl.runtime.drivers import interface
@@ -43,6 +44,10 @@ class _Config(ctypes.Structure):
         ("attributes", ctypes.POINTER(_Attribute)),
         ("attribute_count", c_uint),
     )
+
+
+def _release(version: tuple[int, int]) -> str:
+    return f"CUDA {version[0]}.{version[1]}"
 
 
 class CudaDriver:
@@ -85,13 +90,21 @@ class CudaDriver:
         finally:
             self._cuda.cuCtxPopCurrent_v2(byref(c_void_p()))
 
-    def identity(self) -> str:
+    def _version(self) -> tuple[int, int]:
         version = c_int()
         self._call("cuDriverGetVersion", byref(version))
-        return f"CUDA {version.value} for {self.architecture}"
+        return version.value // 1000, version.value % 1000 // 10
 
-    def assemble(self, llvm_ir: str, assembly: str, target: Target) -> bytes:
+    def identity(self) -> str:
+        return f"{_release(self._version())} for {self.architecture}"
+
+    def assemble(self, assembly: str, target: Target) -> bytes:
         """The driver's own linker makes code for this very GPU, however much newer than the target it is."""
+        if self._version() < OLDEST_CUDA:
+            raise ToolchainError(
+                f"NVIDIA's driver is that of {_release(self._version())}, which is too old to read flydsl's PTX: "
+                f"install that of {_release(OLDEST_CUDA)} or later, or run from a bundle that `flydsl build` has made"
+            )
         log, state, cubin, size = ctypes.create_string_buffer(8192), c_void_p(), c_void_p(), c_size_t()
         options = (c_int * 3)(_ERROR_LOG, _ERROR_LOG_SIZE, _LINE_INFO)
         values = (c_void_p * 3)(ctypes.addressof(log), len(log), 1)

@@ -18,6 +18,7 @@ from flydsl.runtime.drivers import interface
 from flydsl.runtime.drivers.interface import ParameterBlock
 
 _END_OF_EXTRA = 3
+_OLDEST_ROCM = ". The code object needs a torch that was built for ROCm 6.3 or later, or 7.0 or later on gfx950"
 
 
 def find_library() -> str:
@@ -41,23 +42,23 @@ class HipDriver:
         self._hip.hipGetErrorString.restype = c_char_p
         self._binaries: list[bytes] = []  # HIP keeps pointers into them
 
-    def _check(self, what: str, status: int) -> None:
+    def _check(self, what: str, status: int, detail: str = "") -> None:
         if status:
             raise ToolchainError(
-                f"{what} failed with HIP error {status}: {self._hip.hipGetErrorString(status).decode()}"
+                f"{what} failed with HIP error {status}: {self._hip.hipGetErrorString(status).decode()}{detail}"
             )
 
-    def identity(self) -> str:
+    def identity(self) -> str | None:
         return assembler.identity()
 
-    def assemble(self, llvm_ir: str, assembly: str, target: Target) -> bytes:
-        return assembler.assemble(llvm_ir, assembly, target)
+    def assemble(self, assembly: str, target: Target) -> bytes:
+        return assembler.assemble(assembly, target)
 
     def load(self, binary: bytes, program: ThreadProgram) -> Any:
         module, function = c_void_p(), c_void_p()
         self._binaries.append(binary)
         with torch.cuda.device(self.index):
-            self._check("hipModuleLoadData", self._hip.hipModuleLoadData(byref(module), binary))
+            self._check("hipModuleLoadData", self._hip.hipModuleLoadData(byref(module), binary), _OLDEST_ROCM)
             self._check(
                 "hipModuleGetFunction", self._hip.hipModuleGetFunction(byref(function), module, program.symbol.encode())
             )

@@ -45,10 +45,10 @@ class Driver(Protocol):
     generation: int
     shared_bytes: int
 
-    def identity(self) -> str:
-        """Changes whenever `assemble` might give another binary."""
+    def identity(self) -> str | None:
+        """Changes whenever `assemble` might give another binary. None if this host lacks the tools for that."""
 
-    def assemble(self, llvm_ir: str, assembly: str, target: Target) -> bytes: ...
+    def assemble(self, assembly: str, target: Target) -> bytes: ...
 
     def load(self, binary: bytes, program: ThreadProgram) -> Any:
         """A function handle. It stays loaded for good, as a captured graph may refer to it."""

@@ -4,8 +4,10 @@
 #include "record.h"
 
 static _Thread_local CUcontext current;
+int driver_version = 12010;
 
 CUresult cuInit(unsigned flags) { return CUDA_SUCCESS; }
+CUresult cuDriverGetVersion(int *version) { return *version = driver_version, CUDA_SUCCESS; }
 CUresult cuDeviceGet(CUdevice *device, int index) { return *device = index, CUDA_SUCCESS; }
 CUresult cuGetErrorString(CUresult error, const char **text) { return *text = "mock failure", CUDA_SUCCESS; }
 CUresult cuCtxPushCurrent(CUcontext context) { return current = context, CUDA_SUCCESS; }

@@ -1,0 +1,33 @@
+"""LLVM IR to AMDGPU assembly."""
+
+from __future__ import annotations
+
+from flydsl.lowering.amd import toolchain
+from flydsl.lowering.amd.toolchain import identity as identity
+from flydsl.lowering.target import Target
+from flydsl.lowering.tools import LLVM_OPTIONS
+
+_OPTIONS = (
+    *("-x", "ir", "-S", "-O3", "-nogpulib", "-ffp-contract=off"),
+    *(word for option in LLVM_OPTIONS for word in ("-mllvm", option)),
+)
+_AUTHORS_CHOICE = ("-fno-slp-vectorize", "-fno-vectorize", "-fno-unroll-loops")
+_ALREADY_OPTIMISED = ("-Xclang", "-disable-llvm-passes")
+
+
+def optimise(llvm_ir: str, target: Target) -> str:
+    options = [*_OPTIONS, *_AUTHORS_CHOICE, "-emit-llvm", "-fverify-intermediate-code", "-Wno-override-module"]
+    return toolchain.clang(options, llvm_ir, target).decode()
+
+
+def to_assembly(llvm_ir: str, target: Target) -> str:
+    options = [*_OPTIONS, *_ALREADY_OPTIMISED, "-fno-verbose-asm", "-fno-addrsig"]
+    return toolchain.clang(options, llvm_ir, target).decode()
+
+
+def describe() -> str:
+    """For `flydsl doctor`. It starts each tool."""
+    toolchain.find("ld.lld")
+    clang = toolchain.find("clang")
+    major, minor = clang.version()
+    return f"LLVM {major}.{minor}, {clang}"
