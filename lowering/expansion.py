@@ -84,37 +84,44 @@ def is_true(value: Any) -> bool:
 
 def load(op: Primitive) -> list[Any]:
     size, mask = op.attrs["bytes"], op.operands[2]
-    kind, cache = _data_type(size), op.attrs["cache"]
+    kind = _data_type(size)
+    streams = op.attrs["cache"] == "stream"
     if is_true(mask):
-        data = llvm.load(kind, op.address(), alignment=size, nontemporal=cache == "stream")
+        data = llvm.load(kind, op.address(), alignment=size, nontemporal=streams)
     else:  # a branch around each load would make it wait for the one before
         count, one = kind.shape[0], vector([mask], "vector<1xi1>")
         masks = llvm.shufflevector(ir.VectorType.get([count], mask.type), one, one, [0] * count)
-        data = llvm.intr_masked_load(kind, op.address(), masks, size, pass_thru=llvm.mlir_zero(kind))
+        data = llvm.intr_masked_load(
+            kind, op.address(), masks, size, pass_thru=llvm.mlir_zero(kind), nontemporal=streams
+        )
     return [word if size >= 4 else llvm.zext(integer(32), word) for word in elements(data)]
 
 
-def _where_enabled(op: Primitive, expansion: Expansion) -> list[Any]:
-    """Expands a store or an atomic under its mask. Where that is false, the result is zero."""
+def where_enabled(op: Primitive, expansion: Expansion) -> list[Any]:
+    """Expands an access under its mask. Where that is false, the results are zero."""
+
+    def results(made: Any) -> list[Any]:
+        return (made if isinstance(made, list) else [made])[: len(op.types)]
+
     if is_true(op.operands[2]):
-        return [expansion(op)][: len(op.types)]
+        return results(expansion(op))
     branch = ir.Operation.create("scf.if", op.types, op.operands[2:3], regions=2)
-    arms: list[Expansion] = [expansion, lambda op: op.types and llvm.mlir_zero(op.types[0])]
+    arms: list[Expansion] = [expansion, lambda op: [llvm.mlir_zero(kind) for kind in op.types]]
     for region, arm in zip(branch.regions, arms):
         with ir.InsertionPoint(ir.Block.create_at_start(region)):
-            ir.Operation.create("scf.yield", operands=[arm(op)][: len(op.types)])
+            ir.Operation.create("scf.yield", operands=results(arm(op)))
     return list(branch.results)
 
 
 def store(op: Primitive) -> list[Any]:
     size, data = op.attrs["bytes"], vector(op.operands[3:])
     data = data if size >= 4 else llvm.trunc(integer(8 * size), data, 0)
-    return _where_enabled(op, lambda op: llvm.store(data, op.address(), alignment=size))
+    return where_enabled(op, lambda op: llvm.store(data, op.address(), alignment=size))
 
 
 def atomic(op: Primitive, scope: str | None) -> list[Any]:
     """LLVM picks the instruction, or else a compare-and-swap loop."""
-    return _where_enabled(op, lambda op: _atomic(op, scope))
+    return where_enabled(op, lambda op: _atomic(op, scope))
 
 
 def _atomic(op: Primitive, scope: str | None) -> Any:

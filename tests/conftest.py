@@ -9,8 +9,11 @@ import pytest
 import torch
 from harness import poisoned
 from mock_gpu import build_cuda
+from random_kernels import amd_assembly
 
+from flydsl.lowering.amd import compiler as amd_compiler
 from flydsl.runtime import rehearsal
+from flydsl.runtime.cache import _read as read_entry
 from flydsl.runtime.kernel import Kernel
 
 # FLYDSL_TEST_TARGETS="sm_70 gfx942" runs everything on other targets, and on a GPU as code for those that it can run.
@@ -35,6 +38,27 @@ def session_cache(tmp_path_factory):
         patch.setenv("FLYDSL_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
         patch.setenv("FLYDSL_TABLES", str(tmp_path_factory.mktemp("tables")))
         yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def checked_amd_assembly(tmp_path_factory):
+    """All of it: as it is made in this process, and at the end whatever other processes have left in a cache."""
+    to_assembly = amd_compiler.to_assembly
+    checked = set()
+
+    def and_check(llvm_ir, target):
+        assembly = to_assembly(llvm_ir, target)
+        amd_assembly.check(assembly)
+        checked.add(hash(assembly))
+        return assembly
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(amd_compiler, "to_assembly", and_check)
+        yield
+    for path in tmp_path_factory.getbasetemp().rglob("*-gfx*.asm"):
+        parts = read_entry(path)  # or None for a lock, which has its entry's name
+        if parts and hash(parts["asm"].decode()) not in checked:
+            amd_assembly.check(parts["asm"].decode())
 
 
 @pytest.fixture(autouse=True)

@@ -149,7 +149,7 @@ def test_dependent_launch_waits_before_all_but_the_early_loads(monkeypatch):
     assert route[:3] == ["release", "wait", "load"] and route.count("wait") == 1
     assert first[:2] == ["wait", "load"] and first.count("release") == 1
     early = re.split("fly.wait", shipped("sm_90")[2].mlir)[0]
-    assert second[: second.index("wait")] == ["load"] * early.count('cache = "l2"') and second.index("wait") >= 8
+    assert second[: second.index("wait")] == ["load"] * early.count("early = 1") and second.index("wait") >= 8
     assert all("griddepcontrol" not in compiled.asm for compiled in shipped("sm_80"))
     monkeypatch.setenv("FLYDSL_DISABLE", "tma, dependent_launch")
     assert all("wait" not in events(compiled) for compiled in shipped("sm_90"))

@@ -15,6 +15,8 @@ from flydsl.lowering.thread_program import ThreadProgram
 
 _REGISTERS, _MAX_WAVES = 512, 8  # of one SIMD
 _SCOPES = {"block": "workgroup", "device": "agent", "system": None}
+_FOR_SHARED = 0xC07F  # s_waitcnt lgkmcnt(0)
+_FOR_EVERYTHING = 0x0070  # s_waitcnt vmcnt(0) lgkmcnt(0)
 _FORMATS = {"f8e4m3fn": 0, "f8e5m2": 1, "f4e2m1": 4}
 
 
@@ -99,14 +101,55 @@ def _direct(name: str) -> Expansion:
     return lambda op: intrinsic(f"llvm.amdgcn.{name}", op.operands, op.types[0])
 
 
+def _load(op: Primitive) -> list[Any]:
+    """`early` asks for nothing here, as no kernel starts before the previous one has ended."""
+    if op.attrs["cache"] == "l2" and not op.is_shared:
+        return expansion.where_enabled(op, _load_past_l1)
+    return expansion.load(op)
+
+
+def _load_past_l1(op: Primitive) -> list[Any]:
+    """LLVM sets `sc1` on an atomic load of the device's scope, and has none wider than 8 bytes."""
+    size = min(op.attrs["bytes"], 8)
+    options = {"alignment": size, "ordering": llvm.AtomicOrdering.monotonic, "syncscope": _SCOPES["device"]}
+    words = []
+    for start in range(0, op.attrs["bytes"], size):
+        data = llvm.load(integer(8 * size), expansion.offset_by(op.address(), constant(start)), **options)
+        if size == 8:
+            words += elements(vector([data], "vector<2xi32>"))
+        else:
+            words.append(data if size == 4 else llvm.zext(integer(32), data))
+    return words
+
+
+def _wait(counters: int) -> None:
+    """LLVM 22 drops a fence's own wait at the head of a loop, if the first iteration has no need of it. This stays."""
+    intrinsic("llvm.amdgcn.s.waitcnt", [constant(counters)])
+
+
+def _barrier(op: Primitive) -> None:
+    llvm.fence(llvm.AtomicOrdering.release, syncscope=_SCOPES["block"])
+    _wait(_FOR_SHARED)
+    intrinsic("llvm.amdgcn.s.barrier")
+    llvm.fence(llvm.AtomicOrdering.acquire, syncscope=_SCOPES["block"])
+
+
 def _fence(op: Primitive) -> None:
-    llvm.fence(llvm.AtomicOrdering.acq_rel, syncscope=_SCOPES[op.attrs["scope"]])
+    """A barrier follows, and the other waves then count on this one's write-back or invalidation being complete."""
+    if op.attrs["scope"] == "block":  # the barrier's own fences are of that scope
+        return
+    if op.attrs["order"] == "acquire":
+        _wait(_FOR_EVERYTHING)
+    llvm.fence(getattr(llvm.AtomicOrdering, op.attrs["order"]), syncscope=_SCOPES[op.attrs["scope"]])
+    _wait(_FOR_EVERYTHING)
 
 
 EXPANSIONS: dict[str, Expansion] = {
     "fly.thread_id": _direct("workitem.id.x"),
     "fly.block_id": lambda op: intrinsic(f"llvm.amdgcn.workgroup.id.{'xyz'[op.attrs['axis']]}", [], integer(32)),
     "fly.num_blocks": _num_blocks,
+    "gpu.barrier": _barrier,
+    "fly.load": _load,
     "fly.atomic": lambda op: expansion.atomic(op, _SCOPES[op.attrs["scope"]]),
     "fly.fence": _fence,
     "fly.exp2": _direct("exp2"),
@@ -116,6 +159,7 @@ EXPANSIONS: dict[str, Expansion] = {
     "fly.permute_bytes": _permute_bytes,
     "fly.ballot": _direct("ballot"),
     "amd.ds_bpermute": _direct("ds.bpermute"),
+    "amd.readfirstlane": _direct("readfirstlane"),
     "amd.dpp": _dpp,
     "amd.permlane_swap": _swap_rows,
     "amd.scheduling_barrier": _scheduling_barrier,

@@ -22,6 +22,10 @@ def optimise(llvm_ir: str, target: Target) -> str:
 
 def to_assembly(llvm_ir: str, target: Target) -> str:
     options = [*_OPTIONS, *_ALREADY_OPTIMISED, "-fno-verbose-asm", "-fno-addrsig"]
+    if "@llvm.amdgcn.mfma.scale." in llvm_ir:
+        # Of all the instructions that lanes execute together, LLVM 22 fails to mark only this one as convergent.
+        # So it would sink it, and the arithmetic of its operands, into a branch that some lanes skip.
+        options += ["-mllvm", "-disable-machine-sink"]
     return toolchain.clang(options, llvm_ir, target).decode()
 
 

@@ -34,6 +34,15 @@ class Primitives:
     def reduce_wave(self, kind: str, word: Reg, signed: bool) -> Reg | None:
         return None
 
+    def uniform(self, reg: Reg) -> Reg:
+        """LLVM cannot tell that lanes agree on, say, a sum. It would branch by masking lanes, which MFMA ignores."""
+        return reg if reg.constant is not None else reg.call("amd.readfirstlane")
+
+    def release(self, scope: str) -> None:
+        """A fence waits only for its own wave's stores, so every wave makes one before any goes on."""
+        self._builder.create("fly.fence", scope=scope, order="release")
+        self._builder.create("gpu.barrier")
+
     def issue_now(self, values: Sequence[Reg] = ()) -> None:
         self._builder.create("amd.scheduling_barrier", values)
 

@@ -36,6 +36,12 @@ class Primitives(Protocol):
     def reduce_wave(self, kind: str, word: Reg, signed: bool) -> Reg | None:
         """The reduction of an i32 over the wave, if one instruction does it."""
 
+    def uniform(self, reg: Reg) -> Reg:
+        """An integer or a truth that every lane has alike, in a form on which a whole wave branches."""
+
+    def release(self, scope: str) -> None:
+        """Orders all of the block's accesses so far before any thread's next atomic."""
+
     def issue_now(self, values: Sequence[Reg] = ()) -> None:
         """Keeps the loads so far, and whatever makes these values, from being put off until they are needed."""
 

@@ -62,7 +62,8 @@ def emit_if(emitter: KernelEmitter, op: Op) -> None:
 
     types = [kind for result in op.results for kind in _types(emitter, result)]
     arms = functools.partial(arm, 0), functools.partial(arm, 1)
-    _define(emitter, op.results, context.builder.branch(emitter.scalar(condition), types, *arms))
+    taken = context.primitives.uniform(emitter.scalar(condition))
+    _define(emitter, op.results, context.builder.branch(taken, types, *arms))
 
 
 def emit_loop(emitter: KernelEmitter, op: Op) -> None:
@@ -70,7 +71,7 @@ def emit_loop(emitter: KernelEmitter, op: Op) -> None:
     trips: Affine = emitter.scalar(op.operands[0])
     bits = 32 if trips.within(-(1 << 31), (1 << 31) - 1) else 64
     emitter.convert_invariants(body)
-    limit = context.scalars.integer(trips, bits)
+    limit = context.primitives.uniform(context.scalars.integer(trips, bits))
     initial = [builder.constant(0, f"i{bits}"), *_flatten(emitter, op.operands[1:], op.results)]
     types = [reg.type for reg in initial]
     control = context.ordering.control(is_loop=True)
@@ -82,7 +83,8 @@ def emit_loop(emitter: KernelEmitter, op: Op) -> None:
     def run() -> list[Reg]:
         loop = builder.create("scf.while", initial, types, regions=2)
         with builder.region(loop, 0, types) as (iteration, go, *rest):
-            builder.create("scf.condition", [iteration.compare("slt", limit) & go, iteration, go, *rest])
+            continues = iteration.compare("slt", limit) & context.primitives.uniform(go)
+            builder.create("scf.condition", [continues, iteration, go, *rest])
         with builder.region(loop, 1, types) as (iteration, *carried), context.ordering.arm(control):
             emitter.define_scalar(body.arguments[0], symbol(iteration, 0, max(trips.high - 1, 0)))
             _define(emitter, body.arguments[1:], carried)

@@ -219,15 +219,14 @@ class KernelEmitter:
         site = self._note(op, layout, f"{attrs['kind']} {op.result.dtype}" if commutes else "write")
         # An ordering covers the whole block's accesses, so it takes a barrier as well as a fence.
         if attrs["order"] in ("release", "acq_rel"):
-            self.builder.create("gpu.barrier")
-            self.builder.create("fly.fence", scope=attrs["scope"])
+            context.primitives.release(attrs["scope"])
         once = memory.Places(
             places.memory, places.offsets, each(Reg.__and__, places.masks, context.is_first_replica(layout))
         )
         details = {name: attrs[name] for name in ("kind", "scope")}
         found = memory.atomic(context, once, values, self.layouts.probe.widest(op), attrs["used"], site=site, **details)
         if attrs["order"] in ("acquire", "acq_rel"):
-            self.builder.create("fly.fence", scope=attrs["scope"])
+            self.builder.create("fly.fence", scope=attrs["scope"], order="acquire")
             self.builder.create("gpu.barrier")
         if not attrs["used"]:
             return None

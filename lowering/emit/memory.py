@@ -93,12 +93,21 @@ def _note(context: Context, verb: str, places: Places, size: int) -> None:
     context.note(f"{verb} {size} byte{'s' * (size > 1)} of {places.memory.buffer.name}")
 
 
-def cache_of(op: Op) -> str:
-    """Before the wait, the first-level cache may still hold what the previous kernel has since overwritten."""
-    return "l2" if op.attrs["early"] else str(op.attrs["cache"])
+class Caching(NamedTuple):
+    """What the author has said of a load. Each vendor's `backend` picks the instruction."""
+
+    cache: str = "default"
+    early: bool = False
 
 
-def load(context: Context, places: Places, shape: Sequence[int], site: int, cache: str = "default") -> Elements:
+_PLAIN = Caching()
+
+
+def cache_of(op: Op) -> Caching:
+    return Caching(op.attrs["cache"], op.attrs["early"])
+
+
+def load(context: Context, places: Places, shape: Sequence[int], site: int, caching: Caching = _PLAIN) -> Elements:
     dtype, scalars = places.memory.dtype, context.scalars
     loaded = array([scalars.constant(0, dtype)] * int(np.prod(shape)), shape)
     for offset, mask, members in places.vectors(shape):
@@ -107,7 +116,7 @@ def load(context: Context, places: Places, shape: Sequence[int], site: int, cach
         types = ["i32"] * max(size // 4, 1)
         _note(context, "loads", places, size)
         words = context.builder.effect(
-            "fly.load", [*operands, mask], types, bytes=size, cache=cache, site=site, **attrs
+            "fly.load", [*operands, mask], types, bytes=size, site=site, **caching._asdict(), **attrs
         )
         if len(members) * dtype.bits < 8:
             words = [words[0] >> scalars.integer(offset % 2 * dtype.bits)]

@@ -42,7 +42,9 @@ def kernel_attributes(program: ThreadProgram, target: Target, function: Any) -> 
 
 def _load(op: Primitive) -> list[Any]:
     """LLVM has no way to ask for NVIDIA's cache hints."""
-    hint, size, count = {"stream": "cs", "l2": "cg"}.get(op.attrs["cache"]), op.attrs["bytes"], len(op.types)
+    # Before the wait, the first-level cache may still hold what the previous kernel has since overwritten.
+    hint = "cg" if op.attrs["early"] else {"stream": "cs", "l2": "cg"}.get(op.attrs["cache"])
+    size, count = op.attrs["bytes"], len(op.types)
     if hint is None or op.is_shared:
         return expansion.load(op)
     outputs = ", ".join(f"${index}" for index in range(count))

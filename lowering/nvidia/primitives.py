@@ -31,6 +31,14 @@ class Primitives:
             return None
         return word.call("nv.redux", kind=kind if signed or kind == "add" else f"u{kind}")
 
+    def uniform(self, reg: Reg) -> Reg:
+        return reg
+
+    def release(self, scope: str) -> None:
+        """PTX's fence is cumulative: it also covers what other threads did before the barrier."""
+        self._builder.create("gpu.barrier")
+        self._builder.create("fly.fence", scope=scope, order="release")
+
     def issue_now(self, values: Sequence[Reg] = ()) -> None:
         pass  # PTX has no way to tell ptxas
 

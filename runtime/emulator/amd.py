@@ -38,6 +38,11 @@ def _swap_rows(op: Instruction, first: Lanes, second: Lanes) -> list[Lanes]:
     return [np.where(is_odd, from_lanes(second, other), first), np.where(is_odd, second, from_lanes(first, other))]
 
 
+def _first_lane(op: Instruction, word: Lanes) -> Lanes:
+    """v_readfirstlane_b32, with every lane active. A value that a block's threads share has only one column."""
+    return word if word.shape[1] == 1 else word[:, ::64].repeat(64, 1)
+
+
 def _decode_fp4(op: Instruction, word: Lanes, scale: Lanes) -> Lanes:
     """v_cvt_scalef32_pk_bf16_fp4: one byte's two values, times the scale's exponent field read as e8m0.
 
@@ -93,6 +98,7 @@ def _permute(op: Instruction, upper: Lanes, lower: Lanes, selector: Lanes) -> An
 MODELS: dict[str, Model] = {
     "amd.cvt.scalef32.pk.bf16.fp4": _decode_fp4,
     "amd.perm": _permute,
+    "amd.readfirstlane": _first_lane,
     "amd.scheduling_barrier": lambda op, *values: [],
 }
 WAVE_MODELS: dict[str, Model] = {

@@ -3,6 +3,7 @@
     draft, expressions, accesses, products, statements   write a program's text from a seed
     formats, model, memory                               run that text with NumPy standing in for `fly`
     data, check, shrink                                  run it both ways, compare, and cut a failure down
+    amd_assembly                                         check what LLVM makes of it for AMD, as of every test's kernel
 
 The NumPy side imports nothing from flydsl, and follows `docs/language.md`.
 """

@@ -10,7 +10,7 @@ import numpy as np
 
 import flydsl as fly
 
-from . import formats, memory
+from . import amd_assembly, formats, memory
 from .data import Data, for_numpy
 
 
@@ -40,7 +40,10 @@ def _launch(program, device):
         return {}
     program["kernel"][program["BLOCKS"]](**arguments)
     if device == "cpu":
-        assert fly.compile(program["kernel"], **arguments).asm
+        compiled = fly.compile(program["kernel"], **arguments)
+        assert compiled.asm
+        if compiled.target.startswith("gfx"):
+            amd_assembly.check(compiled.asm)
     return {name: allocation.cpu().numpy() for name, allocation in allocations.items()}
 
 
