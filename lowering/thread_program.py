@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+SPARE_BYTES = 256
+
 Quantity = tuple[int | None, int, int]  # a slot's value, or else 1, times a numerator and over a denominator
 
 
@@ -19,13 +21,18 @@ class TensorMap(NamedTuple):
     box: Sequence[int]
     swizzle: int  # the width of a swizzled row in bytes, or 16 for none
 
+    def is_empty(self, slots: Sequence[int]) -> bool:
+        return 0 in _values(self.sizes, slots)
+
     def geometry(self, slots: Sequence[int]) -> tuple[list[int], list[int]]:
-        """Sizes and strides. The hardware has no empty axis, so that gets one element, which is not read."""
-        sizes, strides = (
-            [(1 if slot is None else slots[slot]) * times // over for slot, times, over in quantities]
-            for quantities in (self.sizes, self.strides)
-        )
-        return [max(size, 1) for size in sizes], strides
+        """Sizes and strides. The hardware has no empty tensor: one is mapped as `SPARE_BYTES`, which are never read."""
+        if self.is_empty(slots):
+            return [SPARE_BYTES, *[1] * len(self.strides)], [SPARE_BYTES] * len(self.strides)
+        return _values(self.sizes, slots), _values(self.strides, slots)
+
+
+def _values(quantities: Sequence[Quantity], slots: Sequence[int]) -> list[int]:
+    return [(1 if slot is None else slots[slot]) * times // over for slot, times, over in quantities]
 
 
 class Note(NamedTuple):

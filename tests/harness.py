@@ -1,12 +1,18 @@
 """Ways to run a function of tiles as a kernel, and to compare the result."""
 
+import dataclasses
+import re
 import subprocess
 import sys
 import textwrap
 
+import numpy as np
 import torch
 
 import flydsl as fly
+from flydsl.lowering.target import target_named
+from flydsl.runtime.arguments import slot_value, span_bytes
+from flydsl.runtime.emulator.machine import Emulator, HostTensor
 
 
 def poisoned(shape, dtype, device="cpu"):
@@ -49,6 +55,15 @@ def run(function, *inputs, like, device="cpu", threads=128):
 def check(function, *inputs, expected, device="cpu", threads=128, tolerance=0.0):
     actual = run(function, *inputs, like=expected, device=device, threads=threads)
     torch.testing.assert_close(actual, expected, rtol=tolerance, atol=tolerance, equal_nan=True)
+
+
+def emulate_without(name, compiled, tensors):
+    """Runs one block of a kernel with every op of that name cut out, as if the compiler had forgotten them."""
+    edited = dataclasses.replace(compiled._thread_program, mlir=re.sub(f".*{name}.*\n", "", compiled.mlir))
+    arguments = [HostTensor(name, tensor.data_ptr(), span_bytes(tensor)) for name, tensor in tensors.items()]
+    geometry = compiled._program.slots[len(tensors) :]
+    arguments += [np.full((1, 1), slot_value(slot, tensors), np.uint32) for slot in geometry]
+    Emulator(edited, target_named(compiled.target)).launch((1, 1, 1), arguments)
 
 
 def relative_error(actual, expected):

@@ -112,7 +112,6 @@ def test_a_path_needs_no_quotes(tmp_path, monkeypatch, capsys, name):
     (tmp_path / name).parent.mkdir(exist_ok=True)
     (tmp_path / name).write_text(SCRIPT)
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("FLYDSL_TARGET", "gfx950")
     monkeypatch.setattr(sys, "path", list(sys.path))
     assert main(["inspect", name]) == 0
     assert main(["inspect", f"{name} one 'two words' three.py", "--target", "GFX950"]) == 0

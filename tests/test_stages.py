@@ -1,18 +1,15 @@
 """Loops with `stages`: every way that a tile reaches shared memory, and the matrix instructions that read it there."""
 
-import dataclasses
 import re
 
 import numpy as np
 import pytest
 import torch
-from harness import poisoned, relative_error, to_device
+from harness import emulate_without, poisoned, relative_error, to_device
 from reference import dequantize
 
 import flydsl as fly
-from flydsl.lowering.target import target_named
-from flydsl.runtime.arguments import slot_value, span_bytes
-from flydsl.runtime.emulator.machine import Blocks, Emulator, HostTensor
+from flydsl.runtime.emulator.machine import Blocks
 
 FP8, BF16 = torch.float8_e4m3fn, torch.bfloat16
 
@@ -258,6 +255,7 @@ def test_staged_tiles_are_read_without_bank_conflicts(target, dtype, transposed,
         ("tma", "nv.fence.proxy", "was not fenced"),
         ("", "nv.wgmma.wait", "overwrites shared memory that a matrix instruction may be reading"),
         ("", "gpu.barrier", "a race"),
+        ("wgmma", "nv.fence.proxy", "overwrites shared memory that threads used, with no fence"),
         ("", "nv.tensor_copy", "would hang"),
     ],
 )
@@ -265,12 +263,45 @@ def test_the_emulator_catches_a_missing_step(disabled, removed, message, monkeyp
     """The compiler never makes these mistakes, so they are made for it."""
     monkeypatch.setenv("FLYDSL_DISABLE", disabled)
     tensors = {"a": matrix(64, 512, BF16, "cpu"), "b": matrix(512, 64, BF16, "cpu"), "out": torch.empty(64, 64)}
-    compiled = fly.compile(matmul, *tensors.values(), (64, 64, 64), 3, target="sm_90")
-    edited = dataclasses.replace(compiled._thread_program, mlir=re.sub(f".*{removed}.*\n", "", compiled.mlir))
-    arguments = [HostTensor(name, tensor.data_ptr(), span_bytes(tensor)) for name, tensor in tensors.items()]
-    arguments += [np.full((1, 1), slot_value(slot, tensors), np.uint32) for slot in compiled._program.slots[3:]]
     with pytest.raises(fly.KernelError, match=message):
-        Emulator(edited, target_named("sm_90")).launch((1, 1, 1), arguments)
+        emulate_without(removed, fly.compile(matmul, *tensors.values(), (64, 64, 64), 3, target="sm_90"), tensors)
+
+
+def test_shared_memory_that_threads_used_is_fenced_before_the_copy_engine_fills_it(device):
+    @fly.kernel
+    def twice(x, out):
+        columns = fly.arange(4096)
+        for repeat in range(2):
+            total = fly.zeros(4096)
+            for row in fly.range(2, stages=2):
+                total += x[repeat + row, columns]
+            out[repeat, columns] = total
+
+    tensors = {"x": torch.randn(3, 4096, device=device), "out": poisoned((2, 4096), torch.float32, device)}
+    twice[1](**tensors)
+    assert torch.equal(tensors["out"], tensors["x"][:2] + tensors["x"][1:])
+
+
+def test_the_copy_engine_refills_with_no_fence_only_what_no_thread_reads():
+    tensors = {"a": matrix(64, 512, BF16, "cpu"), "b": matrix(512, 64, BF16, "cpu"), "out": torch.empty(64, 64)}
+    compiled = fly.compile(matmul, *tensors.values(), (64, 64, 64), 3, target="sm_90")
+    assert "nv.wgmma" in compiled.mlir and compiled.mlir.count("nv.fence.proxy") == 1  # for its barriers
+
+
+@fly.kernel
+def sum_of_tiles(x, out, depth: int):
+    total, i = fly.zeros((64, 64)), fly.arange(64)
+    for start in fly.range(0, depth, 64, stages=2):
+        tile = x[(0,) * (x.ndim - 2) + (i[:, None], start + i)]
+        total = fly.dot(tile, tile.T, total)
+    out[i[:, None], i] = total
+
+
+@pytest.mark.parametrize("shape", [(0, 128), (64, 0), (0, 0), (0, 64, 128)])
+def test_a_staged_load_from_an_empty_tensor_gives_zeros(most_devices, shape):
+    x = torch.empty_strided(shape, (8192, 128, 1)[-len(shape) :], dtype=BF16, device=most_devices)
+    sum_of_tiles[1](x, out := poisoned((64, 64), torch.float32, most_devices), 256)
+    assert not out.any()
 
 
 def test_mistakes_with_stages():

@@ -18,9 +18,11 @@ def num_blocks(axis: int = 0) -> Tile:
     return emit("num_blocks", [], dtypes.i64, (), axis=static_axis(axis, 3))
 
 
-def release_dependents(*, publish: bool = False) -> None:
+def release_dependents(*, publish: bool = False, before_wait: bool = False) -> None:
     """Lets the next kernel start, if it uses dependent launch, once every block has got here or finished.
 
-    With `publish`, that kernel's early loads see what this block has stored so far.
+    A block that has yet to wait for the previous kernel releases the next one when it has, so that no more than two
+    overlap. `before_wait` releases it at once: its early loads must then not read what the previous one writes either.
+    With `publish`, those loads see what this block has stored so far.
     """
-    builder.current().append("release_dependents", [], [], publish=bool(publish))
+    builder.current().append("release_dependents", [], [], publish=bool(publish), before_wait=bool(before_wait))

@@ -111,7 +111,10 @@ def _bundle(path: Path) -> str:
 
 
 def _tables() -> str:
-    count = sum(len(catalogue.rows(name, None)) for name in OPERATORS)
+    with warnings.catch_warnings(record=True, action="always") as faults:
+        count = sum(len(catalogue.rows(name, None)) for name in OPERATORS)
+    if faults:
+        raise ValueError(str(faults[0].message))
     return f"{count} rows of your own in {', '.join(map(str, settings.tables()))}"
 
 

@@ -141,8 +141,9 @@ class Builder:
 
     def at(self, source: Location) -> None:
         self.source = source
+        file = source.file.replace('"', "'")  # ptxas cannot read an escaped quote in a file's name
         self._location = ir.Location.file(
-            source.file, source.line, source.column, source.line, source.end_column, context=self.context
+            file, source.line, source.column, source.line, source.end_column, context=self.context
         )
 
     def begin(self, block: Any) -> None:

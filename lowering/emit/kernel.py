@@ -105,7 +105,7 @@ class KernelEmitter:
                 if op.attrs["publish"]:
                     self.builder.create("fly.fence", scope="device")
                     self.builder.create("gpu.barrier")
-                self.builder.create("fly.release_dependents")
+                self.context.ordering.release(op.attrs["before_wait"])
         elif op.name in STAGING or op.name == "staged":
             getattr(self.rings, op.name)(op)
         elif op.name == "view":

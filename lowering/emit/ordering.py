@@ -26,6 +26,25 @@ class OutOfSharedMemory(CompileError):
     pass
 
 
+@dataclass(frozen=True)
+class _Wait:
+    """A place where the kernel may have to wait for the previous one, and then release the next."""
+
+    op: Any
+    release: Any
+
+    def keep(self, waits: bool, releases: bool) -> None:
+        if not waits:
+            self.op.erase()
+        if self.release is not None and not (waits and releases):
+            self.release.erase()
+
+
+@dataclass(eq=False)
+class _Release:
+    wait: _Wait
+
+
 @dataclass(eq=False)
 class _Access:
     buffer: Buffer
@@ -34,15 +53,18 @@ class _Access:
     fragile: bool  # the pattern does not outlast an iteration
     early: bool
     barrier: Any
-    wait: Any
+    wait: _Wait | None
     needs_barrier: bool = False
 
 
 @dataclass(eq=False)
 class _Control:
     is_loop: bool
-    wait: Any
-    arms: list[list[_Access | _Control]] = field(default_factory=list)
+    wait: _Wait | None
+    arms: list[list[_Event]] = field(default_factory=list)
+
+
+_Event = _Access | _Control | _Release
 
 
 @dataclass
@@ -64,11 +86,13 @@ _Pending = dict[tuple[Buffer, str], tuple[Hashable, bool]]
 class Ordering:
     def __init__(self, builder: Builder, dependent_launch: bool) -> None:
         self._builder, self._dependent = builder, dependent_launch
-        self._root: list[_Access | _Control] = []
+        self._root: list[_Event] = []
         self._events = self._root
         self._loops: list[set[Buffer]] = []  # for each open loop, the buffers that must outlive it
         self._allocations: dict[Buffer, _Allocation] = {}
         self._clock = itertools.count(1)
+        self._has_released = False
+        self.has_used_shared = False  # so far
 
     @property
     def in_loop(self) -> bool:
@@ -104,6 +128,7 @@ class Ordering:
         wait = self._wait() if buffer.space == "global" else None
         barrier = None if ordered else self._builder.create("gpu.barrier")
         self._events.append(_Access(buffer, kind, pattern, fragile, early, barrier, wait))
+        self.has_used_shared |= buffer.space == "shared"
         now = next(self._clock)
         if allocation := self._allocations.get(buffer):
             allocation.end = now
@@ -111,8 +136,21 @@ class Ordering:
                 self._loops[allocation.depth].add(buffer)
         return now
 
-    def _wait(self) -> Any:
-        return self._builder.create("fly.wait_for_producer") if self._dependent else None
+    def _wait(self) -> _Wait | None:
+        if not self._dependent:
+            return None
+        wait = self._builder.create("fly.wait_for_producer")
+        return _Wait(wait, self._builder.create("fly.release_dependents") if self._has_released else None)
+
+    def release(self, before_wait: bool) -> None:
+        """Lets the next kernel start."""
+        if before_wait or not self._dependent:
+            self._builder.create("fly.release_dependents", before_wait=before_wait)
+            return
+        self._has_released = True
+        wait = self._wait()
+        assert wait is not None
+        self._events.append(_Release(wait))
 
     def control(self, is_loop: bool) -> _Control:
         control = _Control(is_loop, self._wait() if is_loop else None)
@@ -138,8 +176,8 @@ class Ordering:
             if access.barrier is not None and not access.needs_barrier:
                 access.barrier.erase()
         # The next kernel's wait covers the previous kernel only if this one cannot finish without waiting.
-        if self._dependent and not _place_waits(self._root, False):
-            self._wait()
+        if self._dependent and not _place_waits(self._root, False, False, is_outermost=True):
+            self._builder.create("fly.wait_for_producer")
         return size
 
     def _place_buffers(self, limit: int, target_name: str) -> int:
@@ -168,9 +206,11 @@ class Ordering:
             placed.append(new)
         return max((allocation.offset + allocation.size for allocation in placed), default=0)
 
-    def _place_barriers(self, events: list[_Access | _Control], pending: _Pending, again: bool = False) -> _Pending:
+    def _place_barriers(self, events: list[_Event], pending: _Pending, again: bool = False) -> _Pending:
         """`again`: the loops among these have already been checked against their own earlier iterations."""
         for event in events:
+            if isinstance(event, _Release):
+                continue
             if isinstance(event, _Access):
                 if event.barrier is not None:
                     event.needs_barrier |= any(self._conflicts(*key, own, event) for key, (own, _) in pending.items())
@@ -204,19 +244,35 @@ def _aged(pending: _Pending) -> _Pending:
     return {key: (None if fragile else pattern, False) for key, (pattern, fragile) in pending.items()}
 
 
-def _accesses(events: list[_Access | _Control]) -> Iterator[_Access]:
+def _accesses(events: list[_Event]) -> Iterator[_Access]:
     for event in events:
-        yield from [event] if isinstance(event, _Access) else (a for arm in event.arms for a in _accesses(arm))
+        if isinstance(event, _Access):
+            yield event
+        elif isinstance(event, _Control):
+            yield from (access for arm in event.arms for access in _accesses(arm))
 
 
-def _place_waits(events: list[_Access | _Control], waited: bool) -> bool:
-    """Keeps the first wait on each path that needs one, and returns whether every path has waited by the end."""
+def _place_waits(events: list[_Event], waited: bool, owes_release: bool, is_outermost: bool = False) -> bool:
+    """Keeps the first wait on each path that needs one, and returns whether every path has waited by the end.
+
+    A release that comes before the wait is put off until after it, so that early loads in between stay early. If the
+    arm that it stands in would end first, it waits where it is.
+    """
+    put_off = []
     for event in events:
-        if event.wait is not None:
-            if not waited and any(access.wait is not None and not access.early for access in _accesses([event])):
-                waited = True
+        if isinstance(event, _Release):
+            if waited:
+                event.wait.op.erase()
             else:
-                event.wait.erase()
+                put_off.append(event.wait)
+            continue
+        is_owed = owes_release or bool(put_off)
+        if event.wait is not None:
+            is_needed = any(access.wait is not None and not access.early for access in _accesses([event]))
+            event.wait.keep(is_needed and not waited, is_owed)
+            waited |= is_needed
         if isinstance(event, _Control):
-            waited = all([_place_waits(arm, waited) for arm in event.arms])  # noqa: C419  (every arm is visited)
-    return waited
+            waited = all([_place_waits(arm, waited, is_owed) for arm in event.arms])  # noqa: C419  (each is visited)
+    for wait in put_off:
+        wait.keep(not waited and not is_outermost, True)
+    return waited or (bool(put_off) and not is_outermost)

@@ -34,6 +34,8 @@ class _Open:
     writing: int  # the numbers that `Ordering` gave its accesses
     slot: Affine = field(default_factory=Affine)  # that this iteration reads
     stores: list[Callable[[], None]] = field(default_factory=list)  # that wait for the next commit
+    refill_fence: Any = None
+    has_readers: bool = False  # among the threads, of a tile that the copy engine fetches
 
 
 class RingEmitter:
@@ -78,7 +80,22 @@ class RingEmitter:
         for tile in ring.tiles:
             tile.start, size = size, size + ring.slots * tile.slot_bytes
         buffer = ordering.scratch(size, SLOT_ALIGNMENT)
+        may_be_reused = ordering.has_used_shared or ordering.in_loop
         self._open[ring] = _Open(buffer, ordering.allocate(buffer), ordering.access(buffer, "write"))
+        if may_be_reused and ring in self._barriers:
+            self._fence_for_engine()
+
+    def _fence_for_engine(self) -> Any:
+        """A barrier orders the threads' own accesses to shared memory. The copy engine's come after them only if the
+        thread that starts it has a fence in between.
+        """
+        branch = self.builder.create("scf.if", [self.context.scalars.equal(self.context.thread, Affine())], regions=2)
+        for index in range(2):
+            with self.builder.region(branch, index):
+                if index == 0:
+                    self.builder.create("nv.fence.proxy")
+                self.builder.create("scf.yield")
+        return branch
 
     def next_slot(self, op: Op) -> None:
         """After this, the iteration's own slot is full, and the one to be refilled has no readers left."""
@@ -89,6 +106,8 @@ class RingEmitter:
             builder.create("nv.fence.proxy")
         if not self._runs_freely(ring):
             builder.create("gpu.barrier")
+        if ring in self._barriers and not ring.is_whole:
+            self._open[ring].refill_fence = self._fence_for_engine()
 
     def commit(self, op: Op) -> None:
         ring = op.attrs["ring"]
@@ -111,6 +130,8 @@ class RingEmitter:
 
     def close(self, ring: Ring) -> None:
         state = self._open[ring]
+        if state.refill_fence is not None and not state.has_readers:
+            state.refill_fence.erase()
         if ring in self._barriers and self.context.ordering.in_loop:  # they will be initialised again
             self.builder.create("gpu.barrier")
             self._in_first_thread(lambda: self._each_barrier(ring, "nv.mbarrier.invalidate"))
@@ -131,6 +152,11 @@ class RingEmitter:
         state = self._open[tile.ring]
         return state.pointer, (slot or state.slot) * tile.slot_bytes + tile.start
 
+    def place_to_read(self, tile: StagedTile) -> tuple[Reg, Affine]:
+        """The same, for the threads to read it there."""
+        self._open[tile.ring].has_readers |= tile.tensor_copy is not None
+        return self.place(tile)
+
     def _places(self, tile: StagedTile, slot: Affine, coordinates: Sequence[Elements]) -> memory.Places:
         state, dtype = self._open[tile.ring], tile.load.result.dtype
         start = array([slot * 8 // dtype.bits], ())
@@ -140,7 +166,7 @@ class RingEmitter:
 
     def read(self, op: Op, coordinates: Sequence[Elements]) -> Elements:
         tile = op.attrs["tile"]
-        places = self._places(tile, self.place(tile)[1], coordinates)
+        places = self._places(tile, self.place_to_read(tile)[1], coordinates)
         return memory.load(self.context, places, np.broadcast_shapes(places.offsets.shape, places.masks.shape), 0)
 
     def prefetch(self, op: Op) -> None:

@@ -65,7 +65,7 @@ def _load(emitter: KernelEmitter, value: Value, operand: SharedOperand, layout: 
     context, tile, (rows, depth) = emitter.context, operand.tile, layout.registers
     width = 4 if height == 1 and depth % 8 == 0 else 2
     wave, lane, number = context.thread // 32 * 32, context.thread % 8, context.thread // 8 % (height * width)
-    ring, start = emitter.rings.place(tile)
+    ring, start = emitter.rings.place_to_read(tile)
     elements = np.empty(layout.registers, object)
     context.note("loads an operand by ldmatrix")
     for row, pair in np.ndindex(rows // height, depth // 2 // width):

@@ -167,6 +167,7 @@ class _TensorMaps:
 
     def __init__(self, driver: CudaDriver, maps: Sequence[TensorMap], parameters: ParameterBlock) -> None:
         self._driver, self._maps, self._geometry = driver, maps, [each.geometry(parameters.values) for each in maps]
+        self._are_empty = [each.is_empty(parameters.values) for each in maps]
         self._offsets = parameters.offsets
         self.addresses = operator.itemgetter(*(each.slot for each in maps), maps[0].slot)  # always a tuple
 
@@ -187,7 +188,10 @@ class _TensorMaps:
     def _encode(self, index: int, start: int) -> Any:
         storage = ctypes.create_string_buffer(2 * _MAP_BYTES)
         encoded = (ctypes.c_char * _MAP_BYTES).from_buffer(storage, -ctypes.addressof(storage) % _MAP_BYTES)
-        address = (start or 16) + self._maps[index].offset  # an empty tensor has no address
+        is_empty = self._are_empty[index] or not start
+        address = (
+            interface.spare_memory(self._driver.index).data_ptr() if is_empty else start + self._maps[index].offset
+        )
         (sizes, strides), box = self._geometry[index], self._maps[index].box
         wide, narrow = c_uint64 * len(box), c_uint * len(box)
         axes = len(box), c_void_p(address), wide(*sizes), wide(*strides), narrow(*box), narrow(*[1] * len(box))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 import struct
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -11,7 +12,7 @@ from typing import Any, Protocol
 import torch
 
 from flydsl.lowering.target import Target
-from flydsl.lowering.thread_program import ThreadProgram
+from flydsl.lowering.thread_program import SPARE_BYTES, ThreadProgram
 
 _BUFFER_POINTER, _BUFFER_SIZE = 1, 2  # the same keys in CUDA and HIP
 
@@ -57,6 +58,12 @@ class Driver(Protocol):
         self, function: Any, program: ThreadProgram, grid: tuple[int, int, int], parameters: ParameterBlock
     ) -> Callable[..., None]:
         """Takes the changing parameters, and launches on torch's current stream for this GPU."""
+
+
+@functools.cache
+def spare_memory(index: int) -> torch.Tensor:
+    """An empty tensor has no address, and the copy engine needs a real one even where it reads nothing."""
+    return torch.empty(SPARE_BYTES, dtype=torch.uint8, device=torch.device("cuda", index))
 
 
 def torch_hooks() -> tuple[Callable[[], int], Callable[[int], int]]:

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from flydsl.lowering.thread_program import TensorMap
+from flydsl.lowering.thread_program import SPARE_BYTES, TensorMap
 from flydsl.runtime.emulator import wgmma
 from flydsl.runtime.emulator.arithmetic import signed
 from flydsl.runtime.emulator.memory import Pointer
@@ -32,6 +32,13 @@ class MappedTensor(NamedTuple):
     layout: TensorMap
     sizes: list[int]
     strides: list[int]
+
+    @staticmethod
+    def of(pointer: Pointer, layout: TensorMap, slots: Sequence[int]) -> MappedTensor:
+        if layout.is_empty(slots):  # a launch maps spare memory in its place
+            pointer = Pointer("spare memory", np.full(SPARE_BYTES, 0xFF, np.uint8), 0, SPARE_BYTES, None)
+            layout = layout._replace(offset=0)
+        return MappedTensor(pointer, layout, *layout.geometry(slots))
 
 
 @dataclass
@@ -65,6 +72,7 @@ class AsynchronousUnits:
         self.blocks, self.races, words = blocks, races, len(blocks.shared) // _WORD
         self.arriving, self.being_read = np.zeros(words, bool), np.zeros(words, np.int16)
         self.unfenced = np.zeros(words, bool)  # written by threads, which the matrix unit does not see until a fence
+        self.touched = np.zeros(words, np.int64)  # the phase of a thread's last access, until a fence covers it
         self.copies: list[_Work] = []
         self.tensor_copies: list[_Work] = []
         self.products: list[_Work] = []
@@ -103,6 +111,10 @@ class AsynchronousUnits:
             if self.being_read[words].any():
                 self.blocks.fail(op, where, "this overwrites shared memory that a matrix instruction may be reading")
             self.unfenced[words] = True
+
+    def note_threads_access(self, positions: Lanes, size: int) -> None:
+        words = positions[:, None] // _WORD + np.arange(max(size // _WORD, 1))
+        self.touched[words] = self.blocks.phases[positions // self.blocks.shared_bytes]
 
     def _race(self, op: Instruction, work: _Work, writer: int | None, first_thread: int = 0) -> None:
         threads, phases = work.threads + first_thread, self.blocks.phases[work.blocks, 0]
@@ -151,6 +163,9 @@ class AsynchronousUnits:
     def _fence(self, op: Instruction) -> list[Any]:
         blocks, count = self._active.all(1), self.blocks.shape[0]
         self.unfenced.reshape(count, -1)[blocks] = self.arriving.reshape(count, -1)[blocks]
+        # One thread's fence covers the others' accesses if a barrier lies in between.
+        touched, has_fenced = self.touched.reshape(count, -1), self._active.any(1, keepdims=True)
+        touched[blocks[:, None] | (has_fenced & (touched < self.blocks.phases))] = 0
         return []
 
     def _barriers_at(self, pointer: Pointer, offset: Lanes) -> list[tuple[int, int]]:
@@ -207,6 +222,8 @@ class AsynchronousUnits:
         inside = wgmma.swizzled(starts[:, None] + _CHUNK * np.arange(count), width).reshape(-1)
         work = _Work(_CHUNK, blocks * ring.block_stride + inside, blocks, 0 * blocks, tickets)
         self._start_writing(op, work, box.reshape(-1, _CHUNK))
+        if self.touched[work.words].any():
+            self.blocks.fail(op, self._active, "this copy overwrites shared memory that threads used, with no fence")
         self.tensor_copies.append(work)
         for key in keys:
             self.barriers[key].bytes -= count * _CHUNK
@@ -262,7 +279,8 @@ def _read_box(tensor: MappedTensor, starts: Sequence[Lanes]) -> Lanes | None:
         offsets, inside = offsets + position * stride, inside & (position >= 0) & (position < size)
     offsets = np.where(inside, offsets, 0)
     aligned = not np.any(starts[0] % _CHUNK) and not any(n % _CHUNK for n in (pointer.start, *tensor.strides))
-    if not aligned or np.any(offsets[inside] >= pointer.size):
+    has_memory = 0 <= layout.offset < pointer.size  # even a copy that lies wholly outside the tensor needs that
+    if not aligned or not has_memory or np.any(offsets[inside] >= pointer.size):
         return None
     data = np.where(inside, pointer.data[offsets] if inside.any() else 0, 0).astype(np.uint8)
     return data.reshape(len(data), -1, _CHUNK)

@@ -22,7 +22,6 @@ _MODELS = arithmetic.MODELS | nvidia.MODELS | amd.MODELS
 _WAVE_MODELS = {"fly.ballot": waves.ballot} | nvidia.WAVE_MODELS | amd.WAVE_MODELS
 _ACCESSES = ("fly.load", "fly.store", "fly.atomic", "nv.copy", "nv.ldmatrix")
 _READS = ("fly.load", "nv.copy", "nv.ldmatrix")  # of the memory that their first operand names
-_IDLE = ("fly.fence", "fly.wait_for_producer", "fly.release_dependents")  # kernels run one at a time, in step
 _THREADS_AT_ONCE = 1 << 15
 _SHARED_BYTES_AT_ONCE = 1 << 22
 _ANY_ATOMIC = -1
@@ -51,7 +50,7 @@ class Emulator:
             values.update({number: Pointer.to_host(*tensor, races) for number, tensor in aliases.items()})
         slots = [0 if isinstance(argument, HostTensor) else argument.item() for argument in arguments]
         for number, layout in zip(self.body.arguments[len(arguments) :], self.program.tensor_maps):
-            values[number] = MappedTensor(values[self.body.arguments[layout.slot]], layout, *layout.geometry(slots))
+            values[number] = MappedTensor.of(values[self.body.arguments[layout.slot]], layout, slots)
         at_once = min(
             _THREADS_AT_ONCE // self.program.threads, _SHARED_BYTES_AT_ONCE // (self.program.shared_bytes + 1)
         )
@@ -73,6 +72,7 @@ class Blocks:
         self.shape = len(blocks), emulator.program.threads
         self.block_ids = [axis.astype(np.uint32)[:, None] for axis in np.unravel_index(blocks, grid, order="F")]
         self.active: Lanes = np.ones((1, 1), bool)
+        self.has_waited: Lanes = np.zeros((1, 1), bool)  # for the previous kernel
         self.phases = (blocks.astype(np.int64) + 1 << 24)[:, None]
         self.shared_bytes = -(-emulator.program.shared_bytes // 16) * 16
         self.shared = np.zeros(len(blocks) * self.shared_bytes, np.uint8)
@@ -87,7 +87,9 @@ class Blocks:
         self.handlers: dict[str, Callable[..., Any]] = {
             **_MODELS,
             **dict.fromkeys(_WAVE_MODELS, self._across_wave),
-            **dict.fromkeys(_IDLE, lambda op: []),
+            "fly.fence": lambda op: [],  # threads run in step
+            "fly.wait_for_producer": self._wait_for_producer,
+            "fly.release_dependents": self._release_dependents,
             "scf.if": self._if,
             "scf.while": self._while,
             "gpu.barrier": self._barrier,
@@ -151,6 +153,16 @@ class Blocks:
         self.phases = self.phases + arrived
         return []
 
+    def _wait_for_producer(self, op: Instruction) -> list[Any]:
+        self.has_waited = self.has_waited | self.active
+        return []
+
+    def _release_dependents(self, op: Instruction) -> list[Any]:
+        too_soon = self.active & ~self.has_waited
+        if np.any(too_soon) and not op.attrs.get("before_wait"):
+            self.fail(op, too_soon, "this releases the next kernel while the previous one may still be running")
+        return []
+
     def _across_wave(self, op: Instruction, *operands: Lanes) -> list[Lanes]:
         if self.active.shape[1] > 1:
             lanes = self.active.reshape(-1, self.wave)
@@ -196,6 +208,7 @@ class Blocks:
         positions = chosen(positions, enabled)
         if self.units and pointer.block_stride:
             self.units.check_access(op, positions, size, is_load, enabled)
+            self.units.note_threads_access(positions, size)
         if pointer.races:
             writer = None if is_load else op.attrs["site"] if op.name == "fly.store" else _ANY_ATOMIC
             threads, phases = chosen(np.arange(self.shape[1])[None], enabled), chosen(self.phases, enabled)

@@ -209,7 +209,8 @@ def slide(draft):
 
 
 def release(draft):
-    draft.write(f"fly.release_dependents(publish={draft.chance(0.5)})")
+    publish = draft.chance(0.5)
+    draft.write(f"fly.release_dependents(publish={publish}, before_wait={not publish and draft.chance(0.3)})")
 
 
 def _ordering(draft):

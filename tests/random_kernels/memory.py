@@ -103,6 +103,6 @@ def namespace():
     vars(fly).update({name: name for name in formats.ALL}, range=run_time_range, static_range=range)
     vars(fly).update({f"atomic_{name}": functools.partial(_atomic, combine) for name, combine in _ATOMICS.items()})
     fly.kernel = lambda **options: lambda function: function
-    fly.release_dependents = lambda publish: None
+    fly.release_dependents = lambda publish, before_wait: None
     fly.block_id = lambda axis: Tile(fly.block, "i64")
     return {"fly": fly, "range": run_time_range, "__name__": "model"}
