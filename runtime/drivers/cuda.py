@@ -188,10 +188,9 @@ class _TensorMaps:
     def _encode(self, index: int, start: int) -> Any:
         storage = ctypes.create_string_buffer(2 * _MAP_BYTES)
         encoded = (ctypes.c_char * _MAP_BYTES).from_buffer(storage, -ctypes.addressof(storage) % _MAP_BYTES)
-        is_empty = self._are_empty[index] or not start
-        address = (
-            interface.spare_memory(self._driver.index).data_ptr() if is_empty else start + self._maps[index].offset
-        )
+        address = start + self._maps[index].offset
+        if self._are_empty[index]:
+            address = interface.spare_memory(self._driver.index).data_ptr()
         (sizes, strides), box = self._geometry[index], self._maps[index].box
         wide, narrow = c_uint64 * len(box), c_uint * len(box)
         axes = len(box), c_void_p(address), wide(*sizes), wide(*strides), narrow(*box), narrow(*[1] * len(box))
