@@ -125,7 +125,7 @@ def attend(
     tensors = main_cache, main_indices, main_lengths, extra_cache, extra_indices, extra_lengths
     lists, entries = _open_lists(token, rows, block_sizes, *tensors), fly.arange(rows).to(fly.u32)[:, None, None]
     slots, next_slots = (_listed(lists, token, start + entries) for start in (first, first + stride))
-    fly.release_dependents()  # after a load, so that the next kernel may read early what was complete before this one
+    fly.release_dependents()
     depth, is_head = fly.arange(DIM).reshape(depths, 1, -1), heads < q.shape[1]
     queries = fly.load(q, (token, heads, depth), mask=is_head, check=False)
     sinks = sink[heads]

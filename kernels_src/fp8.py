@@ -42,7 +42,7 @@ def quantize_rows(x: fly.Tensor, values: fly.Tensor, scales: fly.Tensor, blocks:
     token, block = number // blocks, number % blocks
     columns = block * BLOCK + fly.arange(BLOCK).to(fly.u32)
     loaded = x[token, columns]
-    fly.release_dependents()  # only now, so that the next kernel may read early what was complete before this one
+    fly.release_dependents()
     values[token, columns], scales[token, block] = quantize_blocks(loaded, values.dtype)
 
 

@@ -120,7 +120,7 @@ def gate_up(
 ) -> None:
     early = x_scales is not None  # then the kernel before this one is not the sort, and has waited for it
     tile = _find_tile(entries, experts, count, matrices, blocks, early)
-    fly.release_dependents()  # only now: `down` reads the routing early
+    fly.release_dependents(before_wait=early)  # `down` reads the routing early, which by now is complete
     if tile.is_real:
         gate, up = _multiply((x, x_scales), tile.tokens, (weights, scales, bias), matrices, tile, blocks, early)
         result, columns = activation(gate, up).to(rounded_to), tile.first_column + fly.arange(blocks.tiling.columns)
@@ -145,7 +145,7 @@ def down(
     blocks: fly.Constexpr[_Blocks],
 ) -> None:
     """Adds each weighted route to `out` [tokens, width], or stores it in `out` [tokens, slots, width]."""
-    fly.release_dependents()
+    fly.release_dependents(before_wait=out.ndim == 3)  # `sum_routes` then follows, and reads nothing early
     tile = _find_tile(entries, experts, count, matrices, blocks, early=True)
     weight = fly.load(route_weights, tile.rows, early=True)
     if tile.is_real:

@@ -16,7 +16,7 @@ from flydsl.kernels.admission import TensorRule, refuse_tensors
 from flydsl.kernels.direct_experts import Router
 from flydsl.kernels.direct_gate_up import GateUp
 from flydsl.kernels.given_sorting import SortSizes, note_sizes
-from flydsl.kernels.routing import weigh
+from flydsl.kernels.routing import normalised
 from flydsl.kernels.sorting import SLOT_SHIFT
 
 EXPERTS, TOPK, BLOCK_M = 896, 16, 32
@@ -48,7 +48,7 @@ class _Results(NamedTuple):
 
     def write_routes(self, scores: fly.Tensor, ids: fly.Tile) -> None:
         picked, (entries, entry_weights) = fly.load(scores, ids, check=False), self._blocks()
-        weights = weigh(picked, renormalize=True)
+        weights = normalised(picked)
         self.topk_weights.reshape(TOPK)[:], self.topk_ids.reshape(TOPK)[:] = weights, ids
         block = fly.sum(ids[None, :] < ids[:, None], axis=1)
         self.sorted_expert_ids.reshape(TOPK)[block] = ids
@@ -67,8 +67,8 @@ def route_sort(
     num_valid_ids: fly.Tensor,
     moe_buf: fly.Tensor | None,
 ) -> None:
-    fly.release_dependents()
     logit, offset = logits.reshape(EXPERTS)[:], bias.reshape(EXPERTS)[:]
+    fly.release_dependents()
     results = _Results(topk_weights, topk_ids, sorted_token_ids, sorted_weights, sorted_expert_ids, num_valid_ids)
     results.write_padding()  # while the logits arrive
     if moe_buf is not None:

@@ -29,7 +29,6 @@ _SOLUTIONS: dict[str, tuple[str | None, int, float, str]] = {
 def normalise(x: fly.Tensor, gamma: fly.Tensor, eps: float, out: fly.Tensor, width: fly.Constexpr[int]) -> None:
     token, depth = fly.block_id(0), fly.arange(width)
     values, factors = x[token, depth], gamma[depth]
-    # Only now: the projection reads its weights early, and the loads above have waited for whatever wrote them.
     fly.release_dependents()
     if token < x.shape[0]:  # always: with no branch, the assembler moves the release to after the loads have arrived
         values = values.to(fly.f32)

@@ -54,12 +54,10 @@ class Router(NamedTuple):
     renormalize: bool
 
 
-def weigh(scores: fly.Tile, renormalize: bool) -> fly.Tile:
-    """The picked experts' weights, along the last axis: finite, even if every score is NaN or has underflowed."""
-    weights = fly.where(fly.isnan(scores), 0, scores)
-    if not renormalize:
-        return weights
-    return weights / fly.maximum(fly.sum(weights, axis=-1, keepdims=True), _SMALLEST)
+def normalised(scores: fly.Tile) -> fly.Tile:
+    """Along the last axis. Scores that have all underflowed stay zero."""
+    total = fly.sum(scores, axis=-1, keepdims=scores.ndim > 1)
+    return scores / fly.maximum(total, _SMALLEST)
 
 
 def _in_best_groups(merit: fly.Tile, router: Router, by_two: bool) -> fly.Tile:
@@ -90,7 +88,8 @@ def _pick(
     fly.release_dependents()
     # Scoring the winners again costs less than keeping every score.
     scores = score(fly.load(logits, (tokens, ids), check=False).to(fly.f32))
-    weights = weigh(scores, router.renormalize) * scale
+    scores = fly.where(fly.isnan(scores), 0, scores)
+    weights = (normalised(scores) if router.renormalize else scores) * scale
     if router.scoring == "sqrtsoftplus" and not router.renormalize:  # the only weights that exceed the scale
         weights = fly.clamp(weights, -_LARGEST, _LARGEST)
     return weights, ids
@@ -128,7 +127,6 @@ def route_and_place(
     plan: fly.Constexpr[Plan],
 ) -> None:
     """Every block routes every token, so that none waits for another."""
-    fly.release_dependents()
     rows, live = plan.span // router.topk, logits.shape[0].to(fly.i32)
     tokens, slots = fly.arange(rows)[:, None], fly.arange(router.topk)
     own_weights, own_ids = fly.shared((rows, router.topk)), fly.shared((rows, router.topk), fly.i32)

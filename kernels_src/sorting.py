@@ -133,6 +133,7 @@ def place_chunk(
     table[...] = 0
     expert = routes.experts(route, plan)
     weight = fly.load(weights, (token, slot), mask=token < routes.live, check=False)
+    fly.release_dependents()  # once these loads are on their way
     if counted is None:
         every = fly.arange(plan.span)
         row = fly.clamp(every // plan.width + 1 - block * plan.groups, 0, plan.groups + 1)
@@ -214,9 +215,9 @@ def place_routes(
     zeroed: fly.Tensor | None,
     plan: fly.Constexpr[Plan],
 ) -> None:
-    fly.release_dependents()
     spare = fly.block_id(0) - fly.maximum(*plan.needs(ids.shape[0]))
     if zeroed is not None and spare >= 0:
+        fly.release_dependents()
         for row in range(spare, zeroed.shape[0], _ZEROING_BLOCKS):
             for first in range(0, zeroed.shape[1], 8192):
                 zeroed[row, first + fly.arange(8192)] = 0

@@ -11,7 +11,7 @@ from flydsl.dtypes import DType
 from flydsl.errors import CompileError
 from flydsl.tracing import anatomy, holders
 
-OWN_IDENTITY = (int, bool, str, type(None), DType)  # values of these types that are equal are the same
+OWN_IDENTITY = frozenset({int, bool, str, type(None), DType})  # equal values of these types are the same
 
 
 class _Itself:
@@ -32,6 +32,10 @@ def identity(value: Any, within: tuple[int, ...] = ()) -> Any:
     kind = type(value)
     if kind in OWN_IDENTITY:
         return kind, value
+    if kind is float:
+        return kind, value.hex()
+    if issubclass(kind, tuple) and not kind.__dictoffset__:  # first, as every warm launch asks
+        return kind, *[identity(item, within) for item in value]
     if anatomy.is_value(value):
         return kind, repr(value)
     if isinstance(value, torch.Tensor):
@@ -39,7 +43,7 @@ def identity(value: Any, within: tuple[int, ...] = ()) -> Any:
     if id(value) in within:
         return within.index(id(value))
     within = (*within, id(value))
-    if kind is tuple or kind is list:
+    if kind is list:
         return kind, *[identity(item, within) for item in value]
     if isinstance(value, list | tuple | frozenset | dict):
         items = value.items() if isinstance(value, dict) else value

@@ -146,7 +146,7 @@ def events(compiled):
 
 def test_dependent_launch_waits_before_all_but_the_early_loads(monkeypatch):
     route, first, second = map(events, shipped("sm_90"))
-    assert route[:3] == ["wait", "release", "load"] and route.count("wait") == 1
+    assert route[:3] == ["wait", "load", "load"] and route.count("wait") == 1
     assert first[:2] == ["wait", "load"] and first.count("release") == 1
     early = re.split("fly.wait", shipped("sm_90")[2].mlir)[0]
     assert second[: second.index("wait")] == ["load"] * early.count("early = 1") and second.index("wait") >= 8

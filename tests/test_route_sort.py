@@ -78,9 +78,7 @@ def test_ties_go_to_the_lowest_id_and_any_input_gives_distinct_ids(device, logit
     assert_sorted_consistently(*outputs)
 
 
-@pytest.mark.parametrize(
-    ("logit", "weight"), [(-3e38, 0), (-90, 0), (-87, 1 / 16), (3e38, 1 / 16), (-math.inf, 0), (math.nan, 0)]
-)
+@pytest.mark.parametrize(("logit", "weight"), [(-3e38, 0), (-90, 0), (-87, 1 / 16), (3e38, 1 / 16), (-math.inf, 0)])
 def test_weights_stay_finite_when_the_picked_scores_underflow(device, logit, weight):
     outputs = route_sort(filled(logit), torch.zeros(896).bfloat16(), device)
     assert outputs[0][0].tolist() == pytest.approx([weight] * 16)

@@ -102,11 +102,12 @@ class RingEmitter:
         ring, builder = op.attrs["ring"], self.builder
         if self._is_async(ring):
             builder.create("nv.copy.wait", pending=ring.ahead - 1)
-        if any(tile.read_by_unit and not tile.tensor_copy for tile in ring.tiles):
+        is_fenced = any(tile.read_by_unit and not tile.tensor_copy for tile in ring.tiles)
+        if is_fenced:
             builder.create("nv.fence.proxy")
         if not self._runs_freely(ring):
             builder.create("gpu.barrier")
-        if ring in self._barriers and not ring.is_whole:
+        if ring in self._barriers and not ring.is_whole and not is_fenced:
             self._open[ring].refill_fence = self._fence_for_engine()
 
     def commit(self, op: Op) -> None:
