@@ -16,7 +16,7 @@ from timing import microseconds, relative_error
 from flydsl import kernels
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
-import layer_reference
+from references import layer as layer_reference
 
 CONFIG = kernels.KimiK3MoEConfig(intermediate_dim=3072 // 8, shared_intermediate_dim=6144 // 8)
 LAYERS, TOKENS = 92, (1, 2, 4, 8, 16)

@@ -7,7 +7,7 @@ from figures import optional, record
 from timing import fastest, microseconds, relative_error
 
 from flydsl import kernels
-from flydsl.kernels import dsv4_tuning
+from flydsl.kernels.deepseek import tuning as dsv4_tuning
 
 HEADS, WINDOW, TOKENS, CALLS = 16, 128, (1, 16, 64), 32
 # The compressed list's length, its width, and its cache's block size.

@@ -11,7 +11,7 @@ from timing import fastest, microseconds, read_floor, relative_error
 from flydsl import kernels
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
-import reference
+from references import kimi_k3 as reference
 
 SILU, SITU = (kernels.SiLU(), reference.silu), (kernels.SiTU(), reference.situ)
 LIMITED = kernels.SiLU(10), functools.partial(reference.silu, limit=10)

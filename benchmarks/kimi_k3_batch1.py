@@ -11,7 +11,7 @@ from timing import Call, fastest, microseconds, read_floor, relative_error
 from flydsl import kernels
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
-import reference
+from references import kimi_k3 as reference
 
 EXPERTS, TOPK, WIDTH, INNER = 896, 16, 3584, 384
 CALLS = 64  # each with its own logits, so that a replay reads far more weights than L2 holds

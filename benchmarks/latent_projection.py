@@ -10,7 +10,7 @@ from timing import microseconds, read_floor, relative_error
 from flydsl.kernels import kimi3_latent_projection_add3
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
-import reference
+from references import kimi_k3 as reference
 
 WIDTH, COLUMNS, EPS = 3584, 7168, 1e-5
 COPIES = 16  # of the weights, taken in turn so that they come from HBM

@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 from timing import fastest
 
-from flydsl.kernels.sorting import sort_routes
+from flydsl.kernels.routing.sorting import sort_routes
 
 
 class Config(NamedTuple):

@@ -40,8 +40,8 @@ from flydsl.builtins.messages import print, static_assert
 from flydsl.builtins.ranges import staged_range as range
 from flydsl.builtins.ranges import static_range
 from flydsl.builtins.reductions import all, any, argmax, argmin, cummax, cummin, cumprod, cumsum, max, min, prod, sum
-from flydsl.builtins.selection import topk
 from flydsl.builtins.shapes import arange, broadcast_to, concatenate, full, stack, with_layout, zeros
+from flydsl.builtins.tensor import Tensor, shared
 from flydsl.dtypes import (
     DType,
     bf16,
@@ -64,16 +64,16 @@ from flydsl.dtypes import (
 )
 from flydsl.errors import CompileError, KernelError, ToolchainError
 from flydsl.layout_picture import draw_layout
-from flydsl.runtime.arguments import Constexpr, overlaps
-from flydsl.runtime.devices import target_of
-from flydsl.runtime.kernel import Kernel, compile, kernel
-from flydsl.runtime.ops import op
-from flydsl.runtime.rehearsal import always_run
-from flydsl.runtime.replay import replayed
+from flydsl.runtime.calls.arguments import Constexpr, overlaps
+from flydsl.runtime.calls.dry_run import always_run
+from flydsl.runtime.launch.devices import target_of
+from flydsl.runtime.launch.kernel import Kernel, compile, kernel
+from flydsl.runtime.torch_ops.ops import op
+from flydsl.runtime.torch_ops.replay import replayed
 from flydsl.runtime.tuning.dispatch import autotune, explain
 from flydsl.runtime.tuning.variants import Call, Variant
-from flydsl.tensor import Tensor, shared
 from flydsl.tile import Tile
+from flydsl.topk import topk
 from flydsl.tracing.source import func
 
 __version__ = "0.1.0"

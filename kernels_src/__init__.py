@@ -1,30 +1,30 @@
 """The operators. Each is a program in the language, and uses only its public names. See `docs/operators.md`."""
 
 from flydsl.kernels.activations import SiLU, SiTU, SwiGLU
-from flydsl.kernels.dsv4_decode import sparse_mla_decode
-from flydsl.kernels.dsv4_insert import qnorm_rope_kv_insert
-from flydsl.kernels.experts import PreparedExperts, prepare_experts
-from flydsl.kernels.kimi_k3_handoff import kimi_k3_mxfp4_expert_handoff, kimi_k3_mxfp4_expert_stages
-from flydsl.kernels.kimi_k3_layer import KimiK3MoE, KimiK3MoEConfig
-from flydsl.kernels.kimi_k3_request import (
+from flydsl.kernels.deepseek.decode import sparse_mla_decode
+from flydsl.kernels.deepseek.insert import qnorm_rope_kv_insert
+from flydsl.kernels.dense.latent_projection import kimi3_latent_projection_add3
+from flydsl.kernels.experts.moe import fused_moe
+from flydsl.kernels.experts.prepared import PreparedExperts, prepare_experts
+from flydsl.kernels.formats.mxfp4 import mxfp4_dequantize, mxfp4_quantize
+from flydsl.kernels.formats.shuffles import e8m0_shuffle, shuffle_scale_a16w4, shuffle_weight, shuffle_weight_a16w4
+from flydsl.kernels.kimi_k3.handoff import kimi_k3_mxfp4_expert_handoff, kimi_k3_mxfp4_expert_stages
+from flydsl.kernels.kimi_k3.layer import KimiK3MoE, KimiK3MoEConfig
+from flydsl.kernels.kimi_k3.request import (
     KimiK3MXFP4ExpertMode,
     KimiK3MXFP4ExpertRequest,
     KimiK3MXFP4W13Layout,
     kimi_k3_mxfp4_expert_mode,
     supports_kimi_k3_mxfp4_expert_handoff,
 )
-from flydsl.kernels.kimi_k3_result import KimiK3MXFP4ExpertResult
-from flydsl.kernels.kimi_k3_route import (
+from flydsl.kernels.kimi_k3.result import KimiK3MXFP4ExpertResult
+from flydsl.kernels.kimi_k3.route import (
     KimiK3RouteSortDispatch,
     kimi_k3_b1_route_sort,
     kimi_k3_route_sort_dispatch,
     supports_kimi_k3_b1_route_sort,
 )
-from flydsl.kernels.latent_projection import kimi3_latent_projection_add3
-from flydsl.kernels.moe import fused_moe
-from flydsl.kernels.mxfp4 import mxfp4_dequantize, mxfp4_quantize
-from flydsl.kernels.routing_ops import moe_route, moe_route_sort, moe_sorting
-from flydsl.kernels.shuffles import e8m0_shuffle, shuffle_scale_a16w4, shuffle_weight, shuffle_weight_a16w4
+from flydsl.kernels.routing.ops import moe_route, moe_route_sort, moe_sorting
 
 __all__ = [
     "KimiK3MXFP4ExpertMode",

@@ -9,22 +9,22 @@ from collections.abc import Callable, Sequence
 from mlir import ir
 
 from flydsl.ir import Op, Program, Slot
-from flydsl.lowering.arranging import arrange
-from flydsl.lowering.dot_layouts import Plan, compute_type, plan_dot
-from flydsl.lowering.emit.builder import Builder, new_context
 from flydsl.lowering.emit.context import Context
 from flydsl.lowering.emit.kernel import KernelEmitter
-from flydsl.lowering.emit.ordering import OutOfSharedMemory
-from flydsl.lowering.layout_inference import Layouts
-from flydsl.lowering.limits import check_threads, check_work
-from flydsl.lowering.orientation import orient_dots
-from flydsl.lowering.pairs import pair_up
-from flydsl.lowering.partial_sums import plan_dots
-from flydsl.lowering.rings import Ring
-from flydsl.lowering.simplify import simplify
-from flydsl.lowering.staging import find_rings, schedule
+from flydsl.lowering.plan.dots import Plan, compute_type, plan_dot
+from flydsl.lowering.plan.layouts import Layouts
+from flydsl.lowering.plan.limits import check_threads, check_work
+from flydsl.lowering.plan.rings import Ring
+from flydsl.lowering.plan.shared_layouts import arrange
+from flydsl.lowering.rewrite.orientation import orient_dots
+from flydsl.lowering.rewrite.pairs import pair_up
+from flydsl.lowering.rewrite.partial_sums import plan_dots
+from flydsl.lowering.rewrite.pipelining import find_rings, schedule
+from flydsl.lowering.rewrite.simplify import simplify
 from flydsl.lowering.target import Target
-from flydsl.lowering.thread_program import ThreadProgram
+from flydsl.lowering.thread.builder import Builder, new_context
+from flydsl.lowering.thread.ordering import OutOfSharedMemory
+from flydsl.lowering.thread.program import ThreadProgram
 from flydsl.verifier import verify
 
 

@@ -12,9 +12,9 @@ from mock_gpu import build_cuda
 from random_kernels import amd_assembly
 
 from flydsl.lowering.amd import compiler as amd_compiler
-from flydsl.runtime import rehearsal
-from flydsl.runtime.cache import _read as read_entry
-from flydsl.runtime.kernel import Kernel
+from flydsl.runtime.calls import dry_run
+from flydsl.runtime.compiling.cache import _read as read_entry
+from flydsl.runtime.launch.kernel import Kernel
 
 # FLYDSL_TEST_TARGETS="sm_70 gfx942" runs everything on other targets, and on a GPU as code for those that it can run.
 EMULATED = os.environ.get("FLYDSL_TEST_TARGETS", "sm_90 gfx950").split()
@@ -85,7 +85,9 @@ def poisoned_allocations(monkeypatch):
 @pytest.fixture
 def poisoned_outputs(monkeypatch):
     """Only those of ops, for tests whose references torch has no deterministic way to compute."""
-    monkeypatch.setattr("flydsl.runtime.ops._allocate", lambda outputs, on: [poisoned(*each, on) for each in outputs])
+    monkeypatch.setattr(
+        "flydsl.runtime.torch_ops.ops._allocate", lambda outputs, on: [poisoned(*each, on) for each in outputs]
+    )
 
 
 @pytest.fixture(scope="module")
@@ -117,7 +119,7 @@ def _open(name, monkeypatch):
 
 
 def _always_slowly(kernel, grid, usual=Kernel.__getitem__):
-    if rehearsal.current.get():
+    if dry_run.current.get():
         return usual(kernel, grid)
 
     def launch(*args, **kwargs):

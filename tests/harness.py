@@ -11,7 +11,7 @@ import torch
 
 import flydsl as fly
 from flydsl.lowering.target import target_named
-from flydsl.runtime.arguments import slot_value, span_bytes
+from flydsl.runtime.calls.arguments import slot_value, span_bytes
 from flydsl.runtime.emulator.machine import Emulator, HostTensor
 
 

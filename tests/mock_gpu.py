@@ -9,8 +9,8 @@ from pathlib import Path
 
 import pytest
 
-from flydsl.runtime import devices
 from flydsl.runtime.drivers import cuda, interface
+from flydsl.runtime.launch import devices
 
 STREAMS = 0x4400000000
 

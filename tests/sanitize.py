@@ -10,8 +10,8 @@ import torch
 
 import flydsl as fly
 from flydsl import kernels
-from flydsl.kernels import dsv4_tuning
-from flydsl.kernels.dsv4_decode import run_decode
+from flydsl.kernels.deepseek import tuning as dsv4_tuning
+from flydsl.kernels.deepseek.decode import run_decode
 
 FP4, E8M0, BF16 = torch.float4_e2m1fn_x2, torch.float8_e8m0fnu, torch.bfloat16
 

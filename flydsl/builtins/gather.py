@@ -6,8 +6,8 @@ from flydsl import dtypes
 from flydsl.builtins import memory
 from flydsl.builtins.operands import as_tile, static_axis
 from flydsl.builtins.shapes import positions_along
+from flydsl.builtins.tensor import Tensor, shared
 from flydsl.errors import CompileError
-from flydsl.tensor import Tensor, shared
 from flydsl.tile import Tile
 
 

@@ -25,7 +25,7 @@ from flydsl.tile import Operand, Tile
 from flydsl.tracing import builder
 
 if TYPE_CHECKING:
-    from flydsl.tensor import Tensor
+    from flydsl.builtins.tensor import Tensor
 
 Cache = Literal["default", "stream", "l2"]
 Order = Literal["relaxed", "acquire", "release", "acq_rel"]

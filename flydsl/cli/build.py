@@ -16,8 +16,8 @@ import flydsl
 from flydsl.cli.options import Commands, add_imports, load, token_counts
 from flydsl.runtime import settings
 from flydsl.runtime.bundles import archive
-from flydsl.runtime.bundles.building import Recorder, compile_entries
-from flydsl.runtime.devices import target_of
+from flydsl.runtime.launch.devices import target_of
+from flydsl.runtime.launch.recording import Recorder, compile_entries
 from flydsl.runtime.tuning.spelling import read_target
 
 _USUAL_TOKENS = "1-256"

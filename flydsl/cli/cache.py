@@ -9,7 +9,8 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from flydsl.cli.options import Commands
-from flydsl.runtime import cache, settings
+from flydsl.runtime import settings
+from flydsl.runtime.compiling import cache
 
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12}
 

@@ -18,11 +18,12 @@ import torch
 import flydsl as fly
 from flydsl.cli.cache import amount
 from flydsl.cli.options import Commands, add_imports
+from flydsl.lowering.binary.tools import MLIR_DISTRIBUTIONS, packaged, pip_install
 from flydsl.lowering.target import target_named, targets
-from flydsl.lowering.tools import MLIR_DISTRIBUTIONS, packaged, pip_install
-from flydsl.runtime import cache, settings
+from flydsl.runtime import settings
 from flydsl.runtime.bundles import archive
-from flydsl.runtime.devices import Gpu, open_device
+from flydsl.runtime.compiling import cache
+from flydsl.runtime.launch.devices import Gpu, open_device
 from flydsl.runtime.tuning import catalogue
 from flydsl.runtime.tuning.dispatch import OPERATORS
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 
 from flydsl.cli.options import Commands, add_imports, add_target, add_tokens, chosen_target
-from flydsl.runtime.bundles.building import Recorder
+from flydsl.runtime.launch.recording import Recorder
 
 _STAGES = "report", "ir", "mlir", "llvm", "asm"
 

@@ -15,7 +15,7 @@ from typing import TypeAlias
 
 import torch
 
-from flydsl.runtime.devices import target_of
+from flydsl.runtime.launch.devices import target_of
 from flydsl.runtime.tuning.spelling import read_target, token_ranges
 
 Commands: TypeAlias = "argparse._SubParsersAction[argparse.ArgumentParser]"

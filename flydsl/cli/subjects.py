@@ -20,12 +20,12 @@ from flydsl import dtypes
 from flydsl.cli.options import import_named, is_python_file
 from flydsl.cli.recipes import MODELS, RECIPES, Step, empty
 from flydsl.errors import CompileError, ToolchainError
-from flydsl.runtime.bundles.building import Recorder
-from flydsl.runtime.ops import DEFINITIONS
+from flydsl.runtime.launch.recording import Recorder
+from flydsl.runtime.torch_ops.ops import DEFINITIONS
+from flydsl.runtime.torch_ops.signature import NO_DEFAULT, Parameter, evaluate
 from flydsl.runtime.tuning.dispatch import OPERATORS, Tuned
 from flydsl.runtime.tuning.fields import Fields
 from flydsl.runtime.tuning.spelling import find_operator, meaning, spelled_as
-from flydsl.signature import NO_DEFAULT, Parameter, evaluate
 
 _META = torch.device("meta")
 _WORDS = {"true": True, "false": False, "none": None}

@@ -15,8 +15,8 @@ from flydsl.cli.options import Commands, add_imports, add_tokens
 from flydsl.cli.shapes import Job, file_jobs, model_jobs, parse_shape
 from flydsl.errors import ToolchainError
 from flydsl.runtime import settings
-from flydsl.runtime.devices import target_of
 from flydsl.runtime.files import locked_for_writing
+from flydsl.runtime.launch.devices import target_of
 from flydsl.runtime.tuning import catalogue, tables, tuner
 from flydsl.runtime.tuning.checks import operator_named
 from flydsl.runtime.tuning.dispatch import OPERATORS, device_name

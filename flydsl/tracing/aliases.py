@@ -14,8 +14,8 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, NoReturn
 
 from flydsl.errors import CompileError, Location
+from flydsl.objects.holders import Contents, Holder
 from flydsl.tracing import builder
-from flydsl.tracing.holders import Contents, Holder
 
 
 class Origin(NamedTuple):

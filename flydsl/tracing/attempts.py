@@ -17,10 +17,11 @@ from typing import Any, NamedTuple
 
 from flydsl.errors import CompileError, Location
 from flydsl.ir import Program
+from flydsl.objects import anatomy
+from flydsl.objects.holders import Contents, Holder
 from flydsl.tile import Tile
-from flydsl.tracing import anatomy, builder
+from flydsl.tracing import builder
 from flydsl.tracing.aliases import Aliases, Origin
-from flydsl.tracing.holders import Contents, Holder
 from flydsl.tracing.state import Host, Walk, read_all, write_all
 
 _MAX_ATTEMPTS = 32  # which settles every combination of five doubts

@@ -6,10 +6,10 @@ from collections.abc import Callable
 from typing import Any
 
 from flydsl.ir import Block
+from flydsl.objects.holders import Holder, Opaque
 from flydsl.tile import Tile
 from flydsl.tracing import attempts, builder, forms
 from flydsl.tracing.forms import Mismatch, Side
-from flydsl.tracing.holders import Holder, Opaque
 from flydsl.tracing.merges import FLAG, RESULT, RETURNED, VALUE, Merge, lose
 from flydsl.tracing.state import Missing, Snapshot, State
 

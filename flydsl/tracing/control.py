@@ -13,11 +13,11 @@ from flydsl.builtins import messages, reductions
 from flydsl.builtins.arithmetic import maximum, minimum, where
 from flydsl.builtins.ranges import Range, plain_range
 from flydsl.errors import CompileError
+from flydsl.objects.anatomy import ABSENT
+from flydsl.objects.holders import Holder, Opaque
 from flydsl.tile import Tile
 from flydsl.tracing import attempts, builder, comparisons  # noqa: F401  (rewritten code finds it here)
-from flydsl.tracing.anatomy import ABSENT
 from flydsl.tracing.branches import Body, trace_if
-from flydsl.tracing.holders import Holder, Opaque
 from flydsl.tracing.loops import Loop, trace_loop
 from flydsl.tracing.merges import lose
 from flydsl.tracing.state import State, variables_of

@@ -18,11 +18,12 @@ from flydsl.dtypes import DType
 from flydsl.errors import CompileError
 from flydsl.ir import Block, Value
 from flydsl.layouts import Shape
+from flydsl.objects import anatomy, holders
+from flydsl.objects.anatomy import same_value
+from flydsl.objects.holders import Contents, Holder, Namespace
 from flydsl.tile import Tile
-from flydsl.tracing import anatomy, builder, holders
+from flydsl.tracing import builder
 from flydsl.tracing.aliases import Spoilt
-from flydsl.tracing.anatomy import same_value
-from flydsl.tracing.holders import Contents, Holder, Namespace
 from flydsl.tracing.state import Missing, Place, Snapshot, State, name_of
 
 Parts = dict[tuple[int, Any], Any]  # of an object: by the number of its holder, and the key there

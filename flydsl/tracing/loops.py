@@ -13,11 +13,11 @@ from flydsl import dtypes
 from flydsl.builtins.casts import convert
 from flydsl.errors import CompileError
 from flydsl.ir import Block, Op, Value
+from flydsl.objects.anatomy import same_value
+from flydsl.objects.holders import Holder, Opaque
 from flydsl.tile import Tile
 from flydsl.tracing import attempts, builder, forms
-from flydsl.tracing.anatomy import same_value
 from flydsl.tracing.forms import Kept, Mismatch, Side
-from flydsl.tracing.holders import Holder, Opaque
 from flydsl.tracing.merges import RESULT, Merge
 from flydsl.tracing.state import Missing, Place, Snapshot, State
 

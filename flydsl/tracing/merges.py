@@ -8,10 +8,11 @@ from typing import Any, NamedTuple
 
 from flydsl.errors import CompileError
 from flydsl.ir import Value
-from flydsl.tracing import attempts, builder, forms, holders
+from flydsl.objects import holders
+from flydsl.objects.holders import Holder, Opaque
+from flydsl.tracing import attempts, builder, forms
 from flydsl.tracing.aliases import Origin
 from flydsl.tracing.forms import Form, Forms, Group, Join, Kept, Mismatch, Side
-from flydsl.tracing.holders import Holder, Opaque
 from flydsl.tracing.state import Missing, Place, Snapshot, State, name_of, still_in_use
 
 RESULT = "_fly_result"  # the variable that takes a function's returned value

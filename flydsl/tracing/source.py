@@ -13,8 +13,8 @@ from collections.abc import Callable, Iterator
 from typing import Any, ParamSpec, TypeVar
 
 from flydsl.errors import CompileError, Location
+from flydsl.objects.bytecode import nested_code
 from flydsl.tracing import builder, control
-from flydsl.tracing.bytecode import nested_code
 from flydsl.tracing.rewrite import define, rewrite
 
 P = ParamSpec("P")

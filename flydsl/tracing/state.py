@@ -14,10 +14,11 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from flydsl.tracing import anatomy, builder, holders
-from flydsl.tracing.anatomy import is_inert, is_library, is_shipped
-from flydsl.tracing.holders import Contents, Holder, Namespace, Opaque
-from flydsl.tracing.places import Places
+from flydsl.objects import anatomy, holders
+from flydsl.objects.anatomy import is_inert, is_library, is_shipped
+from flydsl.objects.holders import Contents, Holder, Namespace, Opaque
+from flydsl.objects.places import Places
+from flydsl.tracing import builder
 
 Place = str | tuple[Holder, Any]  # one of the body's variables, or a key of a holder
 Named = tuple[Any, str]  # an object, and an expression that leads to it

@@ -11,15 +11,15 @@ from typing import Any
 
 from flydsl import dtypes, hints
 from flydsl.builtins.messages import LOG, NeedsLog
+from flydsl.builtins.tensor import Digit, Tensor
 from flydsl.dtypes import DType
 from flydsl.errors import CompileError, Location
 from flydsl.ir import Block, Buffer, Options, Program, Slot
-from flydsl.tensor import Digit, Tensor
+from flydsl.objects.places import Places
+from flydsl.objects.reach import places_read_by
 from flydsl.tile import Tile, emit
 from flydsl.tracing.attempts import settle
 from flydsl.tracing.builder import Builder, is_authors, location_in
-from flydsl.tracing.places import Places
-from flydsl.tracing.reach import places_read_by
 from flydsl.tracing.source import Source
 from flydsl.tracing.state import Host
 from flydsl.verifier import verify

@@ -6,8 +6,8 @@ import re
 
 from flydsl.lowering.amd import toolchain
 from flydsl.lowering.amd.toolchain import identity as identity
+from flydsl.lowering.binary.tools import Resources
 from flydsl.lowering.target import Target
-from flydsl.lowering.tools import Resources
 
 
 def assemble(assembly: str, target: Target) -> bytes:

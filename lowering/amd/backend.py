@@ -7,11 +7,11 @@ from typing import Any
 from mlir import ir
 from mlir.dialects import llvm
 
-from flydsl.lowering import expansion
 from flydsl.lowering.amd import TARGETS
-from flydsl.lowering.expansion import Expansion, Primitive, constant, elements, integer, intrinsic, parse, vector
+from flydsl.lowering.binary import expansion
+from flydsl.lowering.binary.expansion import Expansion, Primitive, constant, elements, integer, intrinsic, parse, vector
 from flydsl.lowering.target import Target
-from flydsl.lowering.thread_program import ThreadProgram
+from flydsl.lowering.thread.program import ThreadProgram
 
 _REGISTERS, _MAX_WAVES = 512, 8  # of one SIMD
 _SCOPES = {"block": "workgroup", "device": "agent", "system": None}

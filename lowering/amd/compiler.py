@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from flydsl.lowering.amd import toolchain
 from flydsl.lowering.amd.toolchain import identity as identity
+from flydsl.lowering.binary.tools import LLVM_OPTIONS
 from flydsl.lowering.target import Target
-from flydsl.lowering.tools import LLVM_OPTIONS
 
 _OPTIONS = (
     *("-x", "ir", "-S", "-O3", "-nogpulib", "-ffp-contract=off"),

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from flydsl.dtypes import DType
-from flydsl.lowering.emit.builder import Builder, Reg
 from flydsl.lowering.target import Target
+from flydsl.lowering.thread.builder import Builder, Reg
 
 # The DPP controls that take each lane to `lane ^ distance`: quad_perm, row_half_mirror and row_ror.
 _DPP = {1: (0xB1,), 2: (0x4E,), 4: (0x141, 0x1B), 8: (0x128,)}

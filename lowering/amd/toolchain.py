@@ -10,8 +10,8 @@ import os
 from pathlib import Path
 
 from flydsl.errors import ToolchainError
+from flydsl.lowering.binary.tools import Tool, identify, identify_package, packaged, pip_install
 from flydsl.lowering.target import Target
-from flydsl.lowering.tools import Tool, identify, identify_package, packaged, pip_install
 
 _OLDEST = (22, 1)  # that reads the LLVM IR that MLIR writes. 22.0 is a snapshot from before that release
 

@@ -12,12 +12,12 @@ from numpy.typing import NDArray
 
 from flydsl.dtypes import DType
 from flydsl.layouts import Layout, Shape
-from flydsl.lowering.affine import Affine
-from flydsl.lowering.emit.builder import Builder, Reg
-from flydsl.lowering.emit.ordering import Ordering
-from flydsl.lowering.emit.scalars import Element, Scalars, symbol
+from flydsl.lowering.analysis.affine import Affine
 from flydsl.lowering.target import Target
-from flydsl.lowering.thread_program import Note
+from flydsl.lowering.thread.builder import Builder, Reg
+from flydsl.lowering.thread.ordering import Ordering
+from flydsl.lowering.thread.program import Note
+from flydsl.lowering.thread.scalars import Element, Scalars, symbol
 
 Elements = NDArray[Any]  # of objects
 

@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from flydsl.ir import Op, Value
-from flydsl.lowering.affine import Affine
-from flydsl.lowering.emit.builder import Reg
+from flydsl.lowering.analysis.affine import Affine
 from flydsl.lowering.emit.context import Fragment
-from flydsl.lowering.emit.scalars import register_type, symbol
+from flydsl.lowering.thread.builder import Reg
+from flydsl.lowering.thread.scalars import register_type, symbol
 
 if TYPE_CHECKING:
     from flydsl.lowering.emit.kernel import KernelEmitter

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 
 from flydsl import dtypes
 from flydsl.dtypes import DType
-from flydsl.lowering.emit.builder import Reg
 from flydsl.lowering.emit.context import Context
-from flydsl.lowering.emit.scalars import Element, as_field, field, symbol
+from flydsl.lowering.thread.builder import Reg
+from flydsl.lowering.thread.scalars import Element, as_field, field, symbol
 
 _SIGN, _INFINITY, _NAN = 0x80000000, 0x7F800000, 0x7FC00000
 

@@ -12,12 +12,12 @@ import numpy as np
 from flydsl import dtypes
 from flydsl.dtypes import DType
 from flydsl.ir import Op
-from flydsl.lowering import integers
-from flydsl.lowering.affine import Affine
-from flydsl.lowering.emit.builder import Reg
+from flydsl.lowering.analysis import integers
+from flydsl.lowering.analysis.affine import Affine
 from flydsl.lowering.emit.context import Context, Elements, array, each
 from flydsl.lowering.emit.conversions import fp8_pair_as_f16, narrow, widen
-from flydsl.lowering.emit.scalars import Element, extract, symbol
+from flydsl.lowering.thread.builder import Reg
+from flydsl.lowering.thread.scalars import Element, extract, symbol
 from flydsl.verifier import COMPARISONS
 
 _FLOAT_OPS = {

@@ -11,16 +11,16 @@ from flydsl import dtypes
 from flydsl.errors import CompileError
 from flydsl.ir import Block, Op, Value
 from flydsl.layouts import Layout
-from flydsl.lowering.accesses import indices_of, shape_of, view_parts
-from flydsl.lowering.affine import Affine
-from flydsl.lowering.coordinates import source_coordinates
-from flydsl.lowering.dot_layouts import DotPlan
+from flydsl.lowering.analysis.accesses import indices_of, shape_of, view_parts
+from flydsl.lowering.analysis.affine import Affine
+from flydsl.lowering.analysis.coordinates import source_coordinates
 from flydsl.lowering.emit import control, elementwise, matrix, memory, moves, reductions
-from flydsl.lowering.emit.builder import Reg
 from flydsl.lowering.emit.context import Context, Elements, Fragment, array, each
 from flydsl.lowering.emit.rings import RingEmitter
-from flydsl.lowering.emit.scalars import Element, symbol
-from flydsl.lowering.layout_inference import SCALAR, Layouts
+from flydsl.lowering.plan.dots import DotPlan
+from flydsl.lowering.plan.layouts import SCALAR, Layouts
+from flydsl.lowering.thread.builder import Reg
+from flydsl.lowering.thread.scalars import Element, symbol
 from flydsl.verifier import ACCESSES, ELEMENTWISE, REARRANGEMENTS, STAGING
 
 

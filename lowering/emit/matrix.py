@@ -11,12 +11,12 @@ import numpy as np
 from flydsl import dtypes
 from flydsl.dtypes import DType
 from flydsl.layouts import Factors, Layout, Shape, extent
-from flydsl.lowering.affine import Affine
-from flydsl.lowering.dot_layouts import FP4_WORD, DotPlan
-from flydsl.lowering.emit.builder import Reg
+from flydsl.lowering.analysis.affine import Affine
 from flydsl.lowering.emit.context import Context, Elements, Fragment
 from flydsl.lowering.emit.conversions import narrow, widen
-from flydsl.lowering.emit.scalars import Element
+from flydsl.lowering.plan.dots import FP4_WORD, DotPlan
+from flydsl.lowering.thread.builder import Reg
+from flydsl.lowering.thread.scalars import Element
 
 _F16_RANGE = 2.0**16
 _JUST_BELOW_ONE = 1 - 2.0**-24  # in f32

@@ -12,10 +12,10 @@ import numpy as np
 from flydsl.dtypes import DType
 from flydsl.errors import CompileError
 from flydsl.ir import Buffer, Op
-from flydsl.lowering.affine import Affine, Atom
-from flydsl.lowering.emit.builder import Reg
+from flydsl.lowering.analysis.affine import Affine, Atom
+from flydsl.lowering.analysis.probe import VECTOR_BITS
 from flydsl.lowering.emit.context import Context, Elements, array, each
-from flydsl.lowering.probe import VECTOR_BITS
+from flydsl.lowering.thread.builder import Reg
 
 _MAX_BRANCHES = 2  # a store with more masks than this is predicated, or each branch would work out its own address
 

@@ -14,13 +14,13 @@ import numpy as np
 
 from flydsl import dtypes
 from flydsl.layouts import Layout, Shape
-from flydsl.lowering.affine import Affine
-from flydsl.lowering.banks import cycles
-from flydsl.lowering.coordinates import numeric_coordinates
+from flydsl.lowering.analysis.affine import Affine
+from flydsl.lowering.analysis.banks import cycles
+from flydsl.lowering.analysis.coordinates import numeric_coordinates
 from flydsl.lowering.emit import memory
-from flydsl.lowering.emit.builder import Reg
 from flydsl.lowering.emit.context import Context, Elements, Fragment, array, each
-from flydsl.lowering.emit.scalars import Element, as_field, field, symbol
+from flydsl.lowering.thread.builder import Reg
+from flydsl.lowering.thread.scalars import Element, as_field, field, symbol
 
 Mapping = Callable[[Sequence[Any]], Sequence[Any]]  # from coordinates of the result to those of the source
 

@@ -11,11 +11,11 @@ import numpy as np
 from flydsl import dtypes
 from flydsl.dtypes import DType
 from flydsl.layouts import Factor, Factors, Layout, extent, fit, split_at_wave
-from flydsl.lowering.affine import Affine
-from flydsl.lowering.emit.builder import Reg
+from flydsl.lowering.analysis.affine import Affine
 from flydsl.lowering.emit.context import Context, Elements, Fragment, array, each
 from flydsl.lowering.emit.moves import convert
-from flydsl.lowering.emit.scalars import symbol
+from flydsl.lowering.thread.builder import Reg
+from flydsl.lowering.thread.scalars import symbol
 
 _MAX_BALLOTS = 4  # counting by ballots beats adding and shuffling for this many registers of zeros and ones
 _MAX_GATHERED = 16  # partial results that one thread collects from the waves, if lanes can share the work

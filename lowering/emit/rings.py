@@ -13,12 +13,12 @@ import numpy as np
 
 from flydsl.ir import Buffer, Op
 from flydsl.layouts import Layout
-from flydsl.lowering.accesses import buffer_of
-from flydsl.lowering.affine import Affine
+from flydsl.lowering.analysis.accesses import buffer_of
+from flydsl.lowering.analysis.affine import Affine
 from flydsl.lowering.emit import memory
-from flydsl.lowering.emit.builder import Reg
 from flydsl.lowering.emit.context import Elements, array, each
-from flydsl.lowering.rings import SLOT_ALIGNMENT, Ring, StagedTile
+from flydsl.lowering.plan.rings import SLOT_ALIGNMENT, Ring, StagedTile
+from flydsl.lowering.thread.builder import Reg
 
 if TYPE_CHECKING:
     from flydsl.lowering.emit.kernel import KernelEmitter

@@ -9,9 +9,9 @@ import tempfile
 from pathlib import Path
 
 from flydsl.errors import ToolchainError
+from flydsl.lowering.binary.tools import Resources, Tool, identify, pip_install
 from flydsl.lowering.nvidia import processor
 from flydsl.lowering.target import Target
-from flydsl.lowering.tools import Resources, Tool, identify, pip_install
 
 _UNSUPPORTED = re.compile(r"option 'gpu-name'|Unsupported \.version")  # by a ptxas that is too new, or too old
 

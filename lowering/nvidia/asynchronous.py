@@ -7,7 +7,7 @@ from typing import Any
 
 from mlir.dialects import llvm
 
-from flydsl.lowering.expansion import Expansion, Primitive, constant, integer, intrinsic, is_true, offset_by
+from flydsl.lowering.binary.expansion import Expansion, Primitive, constant, integer, intrinsic, is_true, offset_by
 from flydsl.lowering.nvidia.inline import assembly
 
 _LETTERS = {"i1": "b", "i32": "r", "i64": "l", "f32": "f"}

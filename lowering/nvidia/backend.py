@@ -7,12 +7,12 @@ from typing import Any
 from mlir import ir
 from mlir.dialects import llvm
 
-from flydsl.lowering import expansion
-from flydsl.lowering.expansion import Expansion, Primitive, constant, integer, intrinsic, vector
+from flydsl.lowering.binary import expansion
+from flydsl.lowering.binary.expansion import Expansion, Primitive, constant, integer, intrinsic, vector
 from flydsl.lowering.nvidia import asynchronous
 from flydsl.lowering.nvidia.inline import assembly, members
 from flydsl.lowering.target import Target
-from flydsl.lowering.thread_program import ThreadProgram
+from flydsl.lowering.thread.program import ThreadProgram
 
 _EVERY_LANE = 0xFFFFFFFF
 _TENSOR_MAP = "{llvm.byval = !llvm.array<128 x i8>, llvm.align = 64 : i64, nvvm.grid_constant}"

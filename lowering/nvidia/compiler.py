@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from flydsl.errors import ToolchainError
+from flydsl.lowering.binary.tools import LLVM_OPTIONS, Tool, identify_package, packaged, pip_install
 from flydsl.lowering.nvidia import PTX_VERSION, processor
 from flydsl.lowering.target import Target
-from flydsl.lowering.tools import LLVM_OPTIONS, Tool, identify_package, packaged, pip_install
 
 # Shared pointers have 32 bits. `llc` derives this layout from `-nvptx-short-ptr`, and `opt` has to be told.
 _DATA_LAYOUT = "e-p3:32:32-p4:32:32-p5:32:32-p6:32:32-p7:32:32-i64:64-i128:128-i256:256-v16:16-v32:32-n16:32:64"

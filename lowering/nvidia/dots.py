@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from flydsl.ir import Op
-from flydsl.lowering.dot_layouts import Plan
 from flydsl.lowering.emit.context import Fragment
 from flydsl.lowering.nvidia import staged_dots, vector_dots, warpgroup_plans, warpgroups
-from flydsl.lowering.rings import Ring
+from flydsl.lowering.plan.dots import Plan
+from flydsl.lowering.plan.rings import Ring
 from flydsl.lowering.target import Target
 
 if TYPE_CHECKING:

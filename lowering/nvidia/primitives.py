@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 from flydsl import dtypes
 from flydsl.dtypes import DType
-from flydsl.lowering.emit.builder import Builder, Reg
 from flydsl.lowering.target import Target
+from flydsl.lowering.thread.builder import Builder, Reg
 
 BOTH_EXPONENTS = 0x00800080  # one step of the exponent, in each half of a bf16 pair
 _PAIR_BITS = 0x81C081C0  # where a bf16 pair has the bits of two FP4 values

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from flydsl.ir import Value
-from flydsl.lowering.rings import Arrangement, Ring, StagedTile
+from flydsl.lowering.plan.rings import Arrangement, Ring, StagedTile
 
 
 @dataclass(frozen=True)

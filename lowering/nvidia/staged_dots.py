@@ -13,12 +13,12 @@ import numpy as np
 
 from flydsl.ir import Op, Value
 from flydsl.layouts import Factor, Layout
-from flydsl.lowering.affine import Affine
-from flydsl.lowering.dot_layouts import DotPlan, Plan, plan_dot
+from flydsl.lowering.analysis.affine import Affine
 from flydsl.lowering.emit import matrix
 from flydsl.lowering.emit.context import Fragment
 from flydsl.lowering.nvidia.shared_operands import SharedOperand, shared_operand
-from flydsl.lowering.rings import Ring
+from flydsl.lowering.plan.dots import DotPlan, Plan, plan_dot
+from flydsl.lowering.plan.rings import Ring
 from flydsl.lowering.target import Target
 
 if TYPE_CHECKING:

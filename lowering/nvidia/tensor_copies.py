@@ -15,14 +15,14 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from flydsl.ir import Op, Value
-from flydsl.lowering.accesses import buffer_of, indices_of, view_of, view_parts
-from flydsl.lowering.affine import Affine
-from flydsl.lowering.coordinates import source_coordinates
+from flydsl.lowering.analysis.accesses import buffer_of, indices_of, view_of, view_parts
+from flydsl.lowering.analysis.affine import Affine
+from flydsl.lowering.analysis.coordinates import source_coordinates
 from flydsl.lowering.emit import memory
-from flydsl.lowering.emit.builder import Reg
 from flydsl.lowering.emit.context import array
-from flydsl.lowering.rings import Arrangement, Mode, StagedTile
-from flydsl.lowering.thread_program import Quantity, TensorMap
+from flydsl.lowering.plan.rings import Arrangement, Mode, StagedTile
+from flydsl.lowering.thread.builder import Reg
+from flydsl.lowering.thread.program import Quantity, TensorMap
 
 if TYPE_CHECKING:
     from flydsl.lowering.emit.kernel import KernelEmitter

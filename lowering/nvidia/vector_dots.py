@@ -18,13 +18,13 @@ import numpy as np
 from flydsl import dtypes
 from flydsl.ir import Op, Value
 from flydsl.layouts import Layout, Shape, cover, divide, extent
-from flydsl.lowering.affine import Affine
-from flydsl.lowering.dot_layouts import FP4_WORD, DotPlan, plan_dot, scale_groups
-from flydsl.lowering.emit.builder import Reg
+from flydsl.lowering.analysis.affine import Affine
 from flydsl.lowering.emit.context import Context, Elements, Fragment
-from flydsl.lowering.emit.scalars import Element
 from flydsl.lowering.nvidia.primitives import BOTH_EXPONENTS, Primitives, tiny_pairs
+from flydsl.lowering.plan.dots import FP4_WORD, DotPlan, plan_dot, scale_groups
 from flydsl.lowering.target import Target
+from flydsl.lowering.thread.builder import Reg
+from flydsl.lowering.thread.scalars import Element
 
 _GROUP, _RAISED = 32, 100
 

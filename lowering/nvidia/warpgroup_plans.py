@@ -14,9 +14,9 @@ from flydsl import dtypes
 from flydsl.dtypes import DType
 from flydsl.ir import Op
 from flydsl.layouts import Factor, Layout
-from flydsl.lowering.dot_layouts import Scale, scale_groups, scaled_while_decoded
 from flydsl.lowering.nvidia.shared_operands import SharedOperand, shared_operand
-from flydsl.lowering.rings import Ring
+from flydsl.lowering.plan.dots import Scale, scale_groups, scaled_while_decoded
+from flydsl.lowering.plan.rings import Ring
 
 THREADS, ROWS, DEPTH_BITS = 128, 64, 256
 FP8 = (dtypes.f8e4m3fn, dtypes.f8e5m2)

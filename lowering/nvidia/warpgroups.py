@@ -9,14 +9,14 @@ from typing import TYPE_CHECKING
 from flydsl import dtypes
 from flydsl.ir import Op
 from flydsl.layouts import Layout
-from flydsl.lowering.affine import Affine
-from flydsl.lowering.emit.builder import Reg
+from flydsl.lowering.analysis.affine import Affine
 from flydsl.lowering.emit.context import Elements, Fragment
 from flydsl.lowering.emit.matrix import add_scaled, as_operand, as_scale
-from flydsl.lowering.emit.scalars import symbol
 from flydsl.lowering.nvidia.primitives import decode_fp4_pair
 from flydsl.lowering.nvidia.shared_operands import SharedOperand
 from flydsl.lowering.nvidia.warpgroup_plans import DEPTH_BITS, THREADS, WarpgroupPlan
+from flydsl.lowering.thread.builder import Reg
+from flydsl.lowering.thread.scalars import symbol
 
 if TYPE_CHECKING:
     from flydsl.lowering.emit.kernel import KernelEmitter

@@ -11,9 +11,9 @@ from flydsl import dtypes
 from flydsl.builtins.messages import LOG
 from flydsl.errors import Location
 from flydsl.ir import Message, Options, Slot
-from flydsl.lowering.thread_program import TensorMap, ThreadProgram
+from flydsl.lowering.thread.program import TensorMap, ThreadProgram
 from flydsl.runtime.bundles.fingerprint import VERSION, spell
-from flydsl.runtime.contract import Contract
+from flydsl.runtime.calls.contract import Contract
 from flydsl.tracing.trace import Constant, Kind, ScalarKind, TensorKind
 
 T = TypeVar("T")

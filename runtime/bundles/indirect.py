@@ -22,8 +22,8 @@ from typing import Any
 
 import torch
 
+from flydsl.objects.anatomy import is_library
 from flydsl.runtime.bundles.syntax import syntax_of
-from flydsl.tracing.anatomy import is_library
 
 Finding = tuple[str, Any]  # a label, which is the same in every process, and a value
 

@@ -12,10 +12,10 @@ from flydsl.errors import ToolchainError
 from flydsl.ir import Options
 from flydsl.lowering.target import Target
 from flydsl.runtime import settings
-from flydsl.runtime.arguments import constants_of
 from flydsl.runtime.bundles import archive
 from flydsl.runtime.bundles.entries import Assumption, Entry, assumptions, holds
 from flydsl.runtime.bundles.fingerprint import VERSION, fingerprint, name_of
+from flydsl.runtime.calls.arguments import constants_of
 from flydsl.tracing.trace import Kind, ScalarKind, TensorKind
 
 opened = functools.cache(archive.read)

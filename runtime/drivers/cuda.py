@@ -13,7 +13,7 @@ from typing import Any
 from flydsl.errors import ToolchainError
 from flydsl.lowering.nvidia import OLDEST_CUDA
 from flydsl.lowering.target import Target
-from flydsl.lowering.thread_program import TensorMap, ThreadProgram
+from flydsl.lowering.thread.program import TensorMap, ThreadProgram
 from flydsl.runtime.drivers import interface
 from flydsl.runtime.drivers.interface import ParameterBlock
 

@@ -13,7 +13,7 @@ import torch
 from flydsl.errors import ToolchainError
 from flydsl.lowering.amd import TARGETS, assembler
 from flydsl.lowering.target import Target
-from flydsl.lowering.thread_program import ThreadProgram
+from flydsl.lowering.thread.program import ThreadProgram
 from flydsl.runtime.drivers import interface
 from flydsl.runtime.drivers.interface import ParameterBlock
 

@@ -12,7 +12,7 @@ from typing import Any, Protocol
 import torch
 
 from flydsl.lowering.target import Target
-from flydsl.lowering.thread_program import SPARE_BYTES, ThreadProgram
+from flydsl.lowering.thread.program import SPARE_BYTES, ThreadProgram
 
 _BUFFER_POINTER, _BUFFER_SIZE = 1, 2  # the same keys in CUDA and HIP
 

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from flydsl.lowering.thread_program import SPARE_BYTES, TensorMap
+from flydsl.lowering.thread.program import SPARE_BYTES, TensorMap
 from flydsl.runtime.emulator import wgmma
 from flydsl.runtime.emulator.arithmetic import signed
 from flydsl.runtime.emulator.memory import Pointer

@@ -11,7 +11,7 @@ import numpy as np
 
 from flydsl.errors import KernelError
 from flydsl.lowering.target import Target
-from flydsl.lowering.thread_program import ThreadProgram
+from flydsl.lowering.thread.program import ThreadProgram
 from flydsl.runtime.emulator import amd, arithmetic, memory, nvidia, waves
 from flydsl.runtime.emulator.asynchronous import AsynchronousUnits, MappedTensor
 from flydsl.runtime.emulator.memory import Pointer

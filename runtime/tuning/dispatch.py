@@ -15,9 +15,11 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_leaves
 
-from flydsl.runtime import locks, rehearsal, settings
-from flydsl.runtime.devices import open_device
-from flydsl.runtime.torch_hooks import between_graphs
+from flydsl.runtime import settings
+from flydsl.runtime.calls import dry_run
+from flydsl.runtime.calls.torch_hooks import between_graphs
+from flydsl.runtime.compiling import locks
+from flydsl.runtime.launch.devices import open_device
 from flydsl.runtime.tuning import catalogue, reach
 from flydsl.runtime.tuning.fields import Fields
 from flydsl.runtime.tuning.spelling import Names, Shape, check_distinct, check_name, shape_of, spell, spelled_as
@@ -88,7 +90,7 @@ class Tuned:
         pinned = tuple((stage, _pin(kwargs.pop(stage))) for stage in self.stages if stage in kwargs)
         fields, device = self.key(*args, **kwargs), _device_of(self.name, args, kwargs)
         memo = *fields.items(), device, pinned, settings.dispatch_state(), catalogue.generation
-        if (values := self._chosen.get(memo)) is None or rehearsal.current.get():
+        if (values := self._chosen.get(memo)) is None or dry_run.current.get():
             values, is_settled = self._choose(fields, device, pinned, args, kwargs)
             if len(self._chosen) > 4096:
                 self._chosen.clear()
@@ -102,20 +104,20 @@ class Tuned:
         """The stages' values, and whether a later call might not tune instead."""
         device, shape = device_name(where), shape_of({n: v for n, v in fields.items() if n != "tokens"})
         key = Key(open_device(where).target().name, shape, int(fields.get("tokens", 1)))
-        pinned, notes = tuple(pair for pair in pinned if pair[1] is not None), rehearsal.current.get()
+        pinned, notes = tuple(pair for pair in pinned if pair[1] is not None), dry_run.current.get()
         wants_tuning = self.tune_on_first_call and can_time(where)
         wants_tuning = wants_tuning and key.tokens > 0 and not pinned
         wants_tuning = wants_tuning and not (settings.run_only() or settings.disabled() or self.has_row(device, key))
         if wants_tuning and (not notes or notes.may_tune) and not is_capturing(where):
             from flydsl.runtime.tuning.tuner import tune_for_call  # which most processes never need
 
-            with locks.tuning, rehearsal.always_run():  # another thread may have found the row meanwhile
+            with locks.tuning, dry_run.always_run():  # another thread may have found the row meanwhile
                 wants_tuning = not (self.has_row(device, key) or tune_for_call(self, key, where, args, kwargs))
         decision = self.decide(device, key, pinned)
         if notes:
             notes.decisions.append(decision)
         if wants_tuning:
-            rehearsal.forbid_replay(f"{self.name} has yet to tune")
+            dry_run.forbid_replay(f"{self.name} has yet to tune")
         return self.values(decision.variants), not wants_tuning
 
     def values(self, names: Names) -> dict[str, Any]:
@@ -298,6 +300,6 @@ def _pin(given: Any) -> str | None:
 
 def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> list[Decision]:
     """Calls a function with its launches left out, and returns the decision of each tuned operator that it reaches."""
-    with rehearsal.rehearse() as notes:
+    with dry_run.rehearse() as notes:
         function(*args, **kwargs)
     return notes.decisions

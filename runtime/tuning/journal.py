@@ -7,7 +7,8 @@ import json
 from collections import Counter
 from typing import Any, NamedTuple
 
-from flydsl.runtime import cache, settings
+from flydsl.runtime import settings
+from flydsl.runtime.compiling import cache
 
 _MAX_STARTS = 2  # a process may be killed once by chance
 

@@ -13,12 +13,12 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from flydsl.runtime import rehearsal
-from flydsl.runtime.arguments import overlaps
-from flydsl.runtime.devices import open_device
+from flydsl.runtime.calls import dry_run
+from flydsl.runtime.calls.arguments import overlaps
+from flydsl.runtime.compiling.workers import side_by_side
+from flydsl.runtime.launch.devices import open_device
 from flydsl.runtime.tuning.dispatch import Tuned
 from flydsl.runtime.tuning.spelling import Names
-from flydsl.runtime.workers import side_by_side
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -125,7 +125,7 @@ class Trial:
         """Side by side. Whatever fails here fails again, and is reported, when its candidate runs."""
         found = {}
         for names in candidates:
-            with contextlib.suppress(Exception), rehearsal.rehearse() as notes:
+            with contextlib.suppress(Exception), dry_run.rehearse() as notes:
                 self._run(names, -1)
                 for kernel, args, kwargs in notes.launches:
                     each = kernel._specialise_for(args, kwargs, open_device(self.device).target())

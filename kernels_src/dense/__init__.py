@@ -1,0 +1,1 @@
+"""Products with dense weights, at any token count."""

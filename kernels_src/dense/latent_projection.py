@@ -1,0 +1,201 @@
+"""The tail of a latent mixture-of-experts layer: prefix + RMSNorm(x)·Wᵀ + shared. See `docs/layer.md`."""
+
+from __future__ import annotations
+
+import math
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import flydsl as fly
+from flydsl.kernels.dense import linear
+from flydsl.kernels.dense.linear import Tiling
+
+_MAX_NORM_WIDTH, _MAX_FUSED_WIDTH, _MAX_FUSED_TOKENS = 1 << 16, 8192, 16
+
+# Each way to force a path: the path, the token counts that it takes, and how its targets' names start.
+_SOLUTIONS: dict[str, tuple[str | None, int, float, str]] = {
+    "auto": (None, 0, math.inf, ""),
+    "composed": ("composed", 0, math.inf, ""),
+    "fused": ("fused", 0, _MAX_FUSED_TOKENS, ""),
+    "rowcta_gemv": ("fused", 1, 1, ""),
+    "skinny_add3": ("fused", 0, _MAX_FUSED_TOKENS, "sm_"),
+    "gluon_mfma_add3": ("fused", 16, 16, "gfx950"),
+}
+
+
+@fly.kernel(threads=256, dependent_launch=True)
+def normalise(x: fly.Tensor, gamma: fly.Tensor, eps: float, out: fly.Tensor, width: fly.Constexpr[int]) -> None:
+    token, depth = fly.block_id(0), fly.arange(width)
+    values, factors = x[token, depth], gamma[depth]
+    fly.release_dependents()
+    if token < x.shape[0]:  # always: with no branch, the assembler moves the release to after the loads have arrived
+        values = values.to(fly.f32)
+        scale = fly.rsqrt(fly.sum(values * values) * (1 / width) + eps)
+        out[token, depth] = (values * scale * factors).to(out.dtype)
+
+
+def _refuse_fused(call: fly.Call) -> str | None:
+    if call.norm == "false":
+        return "there is no norm to fuse"
+    if call.tokens > _MAX_FUSED_TOKENS or call.width > _MAX_FUSED_WIDTH:
+        return f"every block repeats the norm, so it is for up to {_MAX_FUSED_TOKENS} rows of {_MAX_FUSED_WIDTH}"
+    return None
+
+
+def _only(path: str, variant: fly.Variant) -> fly.Variant:
+    def refuse(call: fly.Call) -> str | None:
+        if call.path != path:
+            return f"it is for the {path} path"
+        return variant.refuse(call) if variant.refuse else None
+
+    return fly.Variant(variant.name, variant.value, refuse=refuse)
+
+
+_FUSED_TILINGS = [
+    linear.variant(Tiling(1, 32, 512, 3, 256), 1, 1),
+    linear.variant(Tiling(2, 32, 512, 3, 256), 1, 2),
+    linear.variant(Tiling(4, 32, 512, 3, 256), 3, 4),
+    linear.variant(Tiling(8, 64, 256, 5, 256), 5, 8),
+    linear.variant(Tiling(16, 64, 128, 5, 256), 9, 16),
+    linear.variant(Tiling(2, 32, 128, 4, 256), 1, 2),
+    linear.variant(Tiling(16, 32, 128, 3, 256), 3, 16),
+]
+
+
+def _key(x: torch.Tensor, weight: torch.Tensor, prefix: Any, shared: Any, gamma: Any, *rest: Any) -> dict[str, Any]:
+    return {"tokens": len(x), "width": x.shape[1], "columns": len(weight), "norm": gamma is not None}
+
+
+def _reference(
+    x: torch.Tensor, weight: torch.Tensor, prefix: Any, shared: Any, gamma: Any, eps: float, out: torch.Tensor
+) -> None:
+    if gamma is not None:
+        x = (x.float() * (x.float().square().mean(1, keepdim=True) + eps).rsqrt() * gamma).to(x.dtype)
+    out.copy_(x.float() @ weight.float().T + prefix + shared)
+
+
+def _example(device: torch.device, tokens: int, *, width: int, columns: int, norm: str = "true") -> list[Any]:
+    def random(*shape: int) -> torch.Tensor:
+        return torch.randn(shape, dtype=torch.bfloat16, device=device)
+
+    x, gamma = random(tokens, width), None if norm == "false" else random(width)
+    prefix, shared, out = (random(tokens, columns) for _ in range(3))
+    weights = (random(columns, width) / width**0.5 for _ in range(linear.cold_copies(2 * width * columns)))
+    return [(x, weight, prefix, shared, gamma, 1e-5, out) for weight in weights]
+
+
+@fly.autotune(
+    "flydsl::latent_projection",
+    stages={
+        "path": [fly.Variant("fused", "fused", refuse=_refuse_fused, fast_path="fused_latent"), "composed"],
+        "tiling": [*(_only("fused", v) for v in _FUSED_TILINGS), *(_only("composed", v) for v in linear.TILINGS)],
+    },
+    key=_key,
+    heuristic=lambda stage, call: ("fused" if call.tokens <= 2 else "composed") if stage == "path" else None,
+    reference=_reference,
+    outputs=("out",),
+    example=_example,
+    models={"kimi_k3": [({"width": 3584, "columns": 7168, "norm": True}, (1, 2, 4, 8, 16, 64))]},
+    table=Path(__file__).parents[1] / "tables" / "latent_projection.csv",
+    tune_on_first_call=False,
+)
+def _run(
+    x: torch.Tensor,
+    weight: torch.Tensor,
+    prefix: torch.Tensor,
+    shared: torch.Tensor,
+    gamma: torch.Tensor | None,
+    eps: float,
+    out: torch.Tensor,
+    *,
+    path: str,
+    tiling: Tiling,
+) -> None:
+    if path == "fused" or gamma is None:
+        linear.launch(linear.project, tiling, x, weight, out, prefix, shared, gamma, eps, early=False)
+        return
+    normalised = x.new_empty(x.shape)
+    normalise[len(x)](x, gamma, eps, normalised, x.shape[1])
+    linear.launch(linear.project, tiling, normalised, weight, out, prefix, shared, None, 0.0, early=True)
+
+
+@fly.op(
+    "flydsl::latent_projection",
+    """(hidden_states: bf16|f16[M, D], weight: hidden_states.dtype[N, D], prefix: hidden_states.dtype[M, N],
+        shared_output: hidden_states.dtype[M, N], norm_weight: hidden_states.dtype[D]?, eps: float, solution: str)
+        -> (out: hidden_states.dtype[M, N])""",
+)
+def _latent_projection_op(
+    hidden_states: torch.Tensor,
+    weight: torch.Tensor,
+    prefix: torch.Tensor,
+    shared_output: torch.Tensor,
+    norm_weight: torch.Tensor | None,
+    eps: float,
+    solution: str,
+    out: torch.Tensor,
+) -> None:
+    if solution not in _SOLUTIONS:
+        raise ValueError(f"solution must be one of {', '.join(map(repr, _SOLUTIONS))}, got {solution!r}")
+    (path, least, most, targets), (tokens, width) = _SOLUTIONS[solution], hidden_states.shape
+    if not least <= tokens <= most:
+        rows = f"{'at most ' * (least < most)}{most} row{'s' * (most > 1)}"
+        raise ValueError(f"solution {solution!r} takes {rows}, got {tokens}")
+    if targets and not (target := fly.target_of(out.device)).startswith(targets):
+        raise ValueError(f"solution {solution!r} is not for {target}: 'fused' is the same kernel on any target")
+    if not width or (norm_weight is not None and width > _MAX_NORM_WIDTH):
+        raise ValueError(f"hidden_states must have 1 or more columns, or with a norm 1 to {_MAX_NORM_WIDTH}: {width}")
+    if out.numel():
+        forced = None if norm_weight is None else path  # with no norm, either path is the projection's one kernel
+        _run(hidden_states, weight, prefix, shared_output, norm_weight, eps, out, path=forced)
+
+
+def _check(name: str, tensor: torch.Tensor, like: torch.Tensor, shape: tuple[int, ...]) -> None:
+    if not isinstance(tensor, torch.Tensor):
+        raise TypeError(f"{name} must be a torch.Tensor, got {type(tensor).__name__}")
+    if tensor.shape != shape:
+        raise ValueError(f"{name} must have shape {list(shape)}, got {list(tensor.shape)}")
+    if tensor.dtype != like.dtype or tensor.device != like.device:
+        raise ValueError(
+            f"{name} must be {like.dtype} on {like.device}, like hidden_states, got {tensor.dtype} on {tensor.device}"
+        )
+    if name != "weight" and shape[-1] > 1 and tensor.numel() and tensor.stride(-1) != 1:
+        raise ValueError(f"{name} must have an inner stride of 1, got strides {tensor.stride()}")
+
+
+def kimi3_latent_projection_add3(
+    hidden_states: torch.Tensor,
+    weight: torch.Tensor,
+    prefix: torch.Tensor,
+    shared_output: torch.Tensor,
+    *,
+    norm_weight: torch.Tensor | None = None,
+    eps: float | None = None,
+    solution: str = "auto",
+) -> torch.Tensor:
+    """`prefix + RMSNorm(hidden_states) @ weight.T + shared_output`, for [M, D], [N, D] and two of [M, N].
+
+    The norm is left out if there is no `norm_weight`. `solution` is "auto", or forces the "fused" or "composed" path.
+    """
+    for name, tensor in (("hidden_states", hidden_states), ("weight", weight)):
+        if not isinstance(tensor, torch.Tensor):
+            raise TypeError(f"{name} must be a torch.Tensor, got {type(tensor).__name__}")
+        if tensor.ndim != 2:
+            raise ValueError(f"{name} must be a matrix, got shape {list(tensor.shape)}")
+    (tokens, width), columns = hidden_states.shape, weight.shape[0]
+    _check("weight", weight, hidden_states, (columns, width))
+    _check("prefix", prefix, hidden_states, (tokens, columns))
+    _check("shared_output", shared_output, hidden_states, (tokens, columns))
+    if norm_weight is not None:
+        _check("norm_weight", norm_weight, hidden_states, (width,))
+        if isinstance(eps, bool) or not isinstance(eps, (int, float)) or not 0 < eps < math.inf:
+            raise ValueError(f"with norm_weight, eps must be a positive number, got {eps!r}")
+    elif eps is not None:
+        raise ValueError("eps belongs to the norm, but norm_weight was not given")
+    with torch.no_grad():  # weights are usually parameters, and the op has no gradient
+        out: torch.Tensor = _latent_projection_op(
+            hidden_states, weight, prefix, shared_output, norm_weight, eps or 0.0, solution
+        )
+    return out

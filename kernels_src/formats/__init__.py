@@ -1,0 +1,1 @@
+"""Number formats, and the orders in which weights are stored."""

@@ -1,0 +1,188 @@
+"""Kimi-K3's routing for one token: biased sigmoid top-16 of 896 experts, and the sorted metadata, in one launch.
+
+That launch may be the first stage of the experts.
+"""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+
+import flydsl as fly
+from flydsl.kernels.admission import TensorRule, refuse_tensors
+from flydsl.kernels.experts.direct import Router
+from flydsl.kernels.experts.direct_gate_up import GateUp
+from flydsl.kernels.routing.given_sorting import SortSizes, note_sizes
+from flydsl.kernels.routing.routers import normalised
+from flydsl.kernels.routing.sorting import SLOT_SHIFT
+
+EXPERTS, TOPK, BLOCK_M = 896, 16, 32
+SORT_SIZES = SortSizes(1, TOPK, BLOCK_M)
+
+
+def _choose(logit: fly.Tile, offset: fly.Tile) -> tuple[fly.Tensor, fly.Tile]:
+    """Every expert's score, and the ids of the best."""
+    scores = fly.shared(EXPERTS)
+    scores[:] = score = fly.sigmoid(logit)
+    return scores, fly.topk(score + offset, TOPK)[1]
+
+
+class _Results(NamedTuple):
+    topk_weights: fly.Tensor
+    topk_ids: fly.Tensor
+    sorted_token_ids: fly.Tensor
+    sorted_weights: fly.Tensor
+    sorted_expert_ids: fly.Tensor
+    num_valid_ids: fly.Tensor
+
+    def _blocks(self) -> tuple[fly.Tensor, fly.Tensor]:
+        return self.sorted_token_ids.reshape(TOPK, BLOCK_M), self.sorted_weights.reshape(TOPK, BLOCK_M)
+
+    def write_padding(self) -> None:
+        entries, entry_weights = self._blocks()
+        entries[...], entry_weights[...] = TOPK << SLOT_SHIFT | 1, 0
+        self.num_valid_ids.reshape(2)[:] = fly.where(fly.arange(2) == 0, TOPK * BLOCK_M, 1)
+
+    def write_routes(self, scores: fly.Tensor, ids: fly.Tile) -> None:
+        picked, (entries, entry_weights) = fly.load(scores, ids, check=False), self._blocks()
+        weights = normalised(picked)
+        self.topk_weights.reshape(TOPK)[:], self.topk_ids.reshape(TOPK)[:] = weights, ids
+        block = fly.sum(ids[None, :] < ids[:, None], axis=1)
+        self.sorted_expert_ids.reshape(TOPK)[block] = ids
+        entries[block, 0], entry_weights[block, 0] = fly.arange(TOPK) << SLOT_SHIFT, weights
+
+
+@fly.kernel(threads=448, dependent_launch=True)
+def route_sort(
+    logits: fly.Tensor,
+    bias: fly.Tensor,
+    topk_weights: fly.Tensor,
+    topk_ids: fly.Tensor,
+    sorted_token_ids: fly.Tensor,
+    sorted_weights: fly.Tensor,
+    sorted_expert_ids: fly.Tensor,
+    num_valid_ids: fly.Tensor,
+    moe_buf: fly.Tensor | None,
+) -> None:
+    logit, offset = logits.reshape(EXPERTS)[:], bias.reshape(EXPERTS)[:]
+    fly.release_dependents()
+    results = _Results(topk_weights, topk_ids, sorted_token_ids, sorted_weights, sorted_expert_ids, num_valid_ids)
+    results.write_padding()  # while the logits arrive
+    if moe_buf is not None:
+        for start in range(0, moe_buf.shape[1], 4096):
+            moe_buf[0, start + fly.arange(4096)] = 0
+    results.write_routes(*_choose(logit, offset))
+
+
+@fly.kernel(dependent_launch=True)
+def route_gate_up(
+    logits: fly.Tensor,
+    bias: fly.Tensor,
+    topk_weights: fly.Tensor,
+    topk_ids: fly.Tensor,
+    sorted_token_ids: fly.Tensor,
+    sorted_weights: fly.Tensor,
+    sorted_expert_ids: fly.Tensor,
+    num_valid_ids: fly.Tensor,
+    x: fly.Tensor,
+    w1: fly.Tensor,
+    w1_scale: fly.Tensor,
+    hidden: fly.Tensor,
+    work: fly.Constexpr[GateUp],
+) -> None:
+    """Every block routes for itself, which is quicker than waiting for a kernel that does. One more has the results."""
+    logit, offset = logits.reshape(EXPERTS)[:], bias.reshape(EXPERTS)[:]
+    inputs = work.load_inputs(x, 0)
+    scores, ids = _choose(logit, offset)
+    route, part = fly.block_id(0) // work.blocks, fly.block_id(0) % work.blocks
+    if route == TOPK:
+        results = _Results(topk_weights, topk_ids, sorted_token_ids, sorted_weights, sorted_expert_ids, num_valid_ids)
+        results.write_padding()
+        results.write_routes(scores, ids)
+        fly.release_dependents(publish=True)
+    else:
+        expert = fly.clamp(fly.max(fly.where(fly.arange(TOPK) == route, ids, 0)), 0, EXPERTS - 1)
+        work.run(inputs, w1, w1_scale, None, expert, part, hidden, route)
+
+
+def router(tensors: Sequence[torch.Tensor], hidden: torch.Tensor) -> Router:
+    """`tensors` are the logits, the bias and the six results."""
+    return Router(lambda: route_sort[1](*tensors, None), route_gate_up, tensors, hidden)
+
+
+@fly.op(
+    "flydsl::kimi_k3_b1_route_sort",
+    f"""(logits: f32[1, {EXPERTS}], correction_bias: bf16[{EXPERTS}], model_dim: int) -> (
+        topk_weights: f32[1, {TOPK}], topk_ids: i32[1, {TOPK}],
+        sorted_token_ids: i32[{TOPK * BLOCK_M}], sorted_weights: f32[{TOPK * BLOCK_M}],
+        sorted_expert_ids: i32[{TOPK}], num_valid_ids: i32[2], moe_buf: bf16[1, model_dim])""",
+)
+def _route_sort_op(
+    logits: torch.Tensor,
+    correction_bias: torch.Tensor,
+    model_dim: int,
+    topk_weights: torch.Tensor,
+    topk_ids: torch.Tensor,
+    sorted_token_ids: torch.Tensor,
+    sorted_weights: torch.Tensor,
+    sorted_expert_ids: torch.Tensor,
+    num_valid_ids: torch.Tensor,
+    moe_buf: torch.Tensor,
+) -> None:
+    sorting = sorted_token_ids, sorted_weights, sorted_expert_ids, num_valid_ids
+    route_sort[1](logits, correction_bias, topk_weights, topk_ids, *sorting, moe_buf)
+    note_sizes(sorted_token_ids, SORT_SIZES)
+
+
+class KimiK3RouteSortDispatch(enum.StrEnum):
+    FLYDSL_GFX950_B1 = enum.auto()  # aiter's name; here it serves every supported target
+    UNSUPPORTED = enum.auto()
+
+
+def routing_rules(logits: torch.Tensor, bias: torch.Tensor, logits_name: str) -> list[TensorRule]:
+    return [(logits_name, logits, torch.float32, (1, EXPERTS)), ("correction_bias", bias, torch.bfloat16, (EXPERTS,))]
+
+
+def supports_kimi_k3_b1_route_sort(
+    logits: torch.Tensor,
+    correction_bias: torch.Tensor,
+    *,
+    num_experts: int = EXPERTS,
+    topk: int = TOPK,
+    num_expert_group: int = 1,
+    topk_group: int = 1,
+    block_size_m: int = BLOCK_M,
+) -> bool:
+    """Whether `kimi_k3_b1_route_sort` computes this routing."""
+    is_kimi_k3 = (num_experts, topk, num_expert_group, topk_group, block_size_m) == (EXPERTS, TOPK, 1, 1, BLOCK_M)
+    return is_kimi_k3 and refuse_tensors(routing_rules(logits, correction_bias, "logits")) is None
+
+
+def kimi_k3_route_sort_dispatch(
+    logits: torch.Tensor, correction_bias: torch.Tensor, **routing: int
+) -> KimiK3RouteSortDispatch:
+    """`supports_kimi_k3_b1_route_sort`, with the same arguments, as an enum."""
+    supported = supports_kimi_k3_b1_route_sort(logits, correction_bias, **routing)
+    return KimiK3RouteSortDispatch.FLYDSL_GFX950_B1 if supported else KimiK3RouteSortDispatch.UNSUPPORTED
+
+
+@fly.replayed
+def kimi_k3_b1_route_sort(
+    logits: torch.Tensor, correction_bias: torch.Tensor, *, model_dim: int
+) -> tuple[torch.Tensor, ...]:
+    """Routes one token.
+
+    Returns topk_weights, topk_ids, sorted_token_ids, sorted_weights, sorted_expert_ids, num_valid_ids, and a zeroed
+    moe_buf of `model_dim` columns. Ties go to the lowest id, and any input gives 16 distinct ids in range.
+    """
+    if refusal := refuse_tensors(routing_rules(logits, correction_bias, "logits")):
+        raise NotImplementedError(f"kimi_k3_b1_route_sort: {refusal}")
+    if not isinstance(model_dim, (int, torch.SymInt)):
+        raise TypeError(f"model_dim must be an int, got {type(model_dim).__name__}")
+    if model_dim <= 0 or model_dim % 2:
+        raise ValueError(f"model_dim must be positive and even, got {model_dim}")
+    outputs: tuple[torch.Tensor, ...] = _route_sort_op(logits, correction_bias, model_dim)
+    return outputs

@@ -1,0 +1,1 @@
+"""From a router's logits to routes that are sorted by expert."""

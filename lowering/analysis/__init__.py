@@ -1,0 +1,1 @@
+"""Facts about a program. Nothing here changes one, or decides anything."""

@@ -1,0 +1,58 @@
+"""From per-thread MLIR to LLVM IR, which the `compiler` of the target's vendor takes further."""
+
+from __future__ import annotations
+
+import re
+from typing import Any
+
+from mlir import ir
+from mlir.dialects import llvm
+from mlir.passmanager import PassManager
+
+from flydsl.lowering.binary.expansion import SHARED_SYMBOL, expand, parse
+from flydsl.lowering.target import Target
+from flydsl.lowering.thread.builder import new_context
+from flydsl.lowering.thread.program import ThreadProgram
+
+_END_COLUMN = re.compile(r"(?<=\d) to :\d+(?=\))")  # line tables take only points
+_LINE_TABLES = (
+    "ensure-debug-info-scope-on-llvm-func{emission-kind=DebugDirectivesOnly}"  # more would stop ptxas optimising
+)
+
+
+def to_llvm(program: ThreadProgram, target: Target) -> str:
+    backend = target.module("backend")
+    with new_context(), ir.Location.unknown():
+        module = ir.Module.parse(_END_COLUMN.sub("", program.mlir))
+        kernels = module.body.operations[0].operation
+        function = kernels.regions[0].blocks[0].operations[0].operation
+        expand(function, target, backend.EXPANSIONS)
+        function.attributes["convergent"] = ir.UnitAttr.get()
+        for name, value in backend.kernel_attributes(program, target, function).items():
+            function.attributes[name] = value
+        with ir.InsertionPoint(function):
+            external = ir.Attribute.parse("#llvm.linkage<external>")
+            llvm.GlobalOp(parse("!llvm.array<0 x i8>"), SHARED_SYMBOL, external, addr_space=3, alignment=1024)
+        module.operation.verify()
+        PassManager.parse(
+            "builtin.module(canonicalize, cse, loop-invariant-code-motion, "
+            "convert-scf-to-cf{allow-pattern-rollback=false}, "  # its record of each split block is quadratic
+            f"gpu.module({backend.passes(target)}), reconcile-unrealized-casts, {_LINE_TABLES})"
+        ).run(module.operation)
+        kernels = module.body.operations[0].operation
+        _check_converted(kernels)
+        return str(llvm.translate_module_to_llvmir(kernels))
+
+
+def _check_converted(kernels: Any) -> None:
+    """The translation to LLVM IR crashes the process on any other op."""
+    left = set()
+
+    def visit(op: Any) -> Any:
+        if not op.name.startswith(("llvm.", "nvvm.", "rocdl.", "gpu.module")):
+            left.add(op.name)
+        return ir.WalkResult.ADVANCE
+
+    kernels.walk(visit)
+    if left:
+        raise AssertionError(f"the lowering left {sorted(left)} unconverted")

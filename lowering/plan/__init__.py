@@ -1,0 +1,1 @@
+"""Passes that decide how a program runs on a target. Each returns its decisions, which make up the schedule."""

@@ -1,0 +1,43 @@
+"""What a launch must know of a kernel besides its code. A trace gives it, and so does a bundle."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from flydsl.ir import Message, Program, Slot
+from flydsl.runtime.calls.arguments import span_bytes
+
+
+@dataclass(frozen=True)
+class Contract:
+    slots: tuple[Slot, ...]
+    required_bytes: Mapping[str, int]  # of the contiguous tensors that a view of fixed shape spans
+    written: frozenset[str]  # the tensors that it stores to
+    messages: tuple[Message, ...]
+
+    @staticmethod
+    def of(program: Program) -> Contract:
+        views = (op.operands[0].op for op in program.body.walk() if op.name in ("store", "atomic"))
+        buffers = (view.attrs["buffer"] for view in views if view)
+        written = frozenset(buffer.name for buffer in buffers if buffer.space == "global")
+        return Contract(tuple(program.slots), dict(program.required_bytes), written, tuple(program.messages))
+
+    def check(self, kernel: str, arguments: Mapping[str, Any]) -> None:
+        """What the kernel needs of its tensors, beyond what it was specialised on."""
+        for name, tensor in arguments.items():
+            if not isinstance(tensor, torch.Tensor):
+                continue
+            shape, strides, needed = tuple(tensor.shape), tensor.stride(), self.required_bytes.get(name)
+            if tensor.numel() and tensor.untyped_storage().nbytes() < span_bytes(tensor):
+                raise ValueError(f"{name} has no memory behind it: its storage was freed or shrunk")
+            if name in self.written and tensor.numel() and any(n > 1 and not s for n, s in zip(shape, strides)):
+                raise ValueError(f"{name} is written to, but several of its elements share memory: strides {strides}")
+            if needed and (not tensor.is_contiguous() or span_bytes(tensor) < needed):
+                raise ValueError(
+                    f"{name} must be contiguous and hold at least {needed} bytes for {kernel}'s view of it, "
+                    f"got shape {shape} and strides {strides} of {tensor.dtype}"
+                )

@@ -1,0 +1,1 @@
+"""Host functions as torch ops: their signatures, their checks, and replaying their launches."""

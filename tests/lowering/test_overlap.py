@@ -1,0 +1,110 @@
+"""Dependent launch: no more than two kernels overlap, unless an author asks for that by name."""
+
+import re
+
+import pytest
+import torch
+from harness import emulate_without
+
+import flydsl as fly
+from flydsl import kernels
+from flydsl.cli.subjects import expand, record
+from flydsl.runtime.launch.recording import Recorder
+
+
+def releases_first(x, out):
+    fly.release_dependents()
+    out[0] = fly.load(x, 0, early=True) + x[1]
+
+
+def releases_in_a_branch(x, out):
+    if fly.num_blocks(0) > 64:
+        fly.release_dependents()
+    out[0] = 1
+
+
+def waits_in_a_branch(x, out):
+    fly.release_dependents()
+    if fly.load(x, 0, early=True) > 0:
+        out[0] = 1
+
+
+def releases_before_waiting(x, out):
+    fly.release_dependents(before_wait=True)
+    out[0] = fly.load(x, 0, early=True) + x[1]
+
+
+@pytest.mark.parametrize(
+    ("function", "steps"),
+    [
+        (releases_first, "load wait release load store"),
+        (releases_in_a_branch, "wait release wait store"),
+        (waits_in_a_branch, "load wait release store wait"),
+        (releases_before_waiting, "release load wait load store"),
+    ],
+)
+def test_a_release_follows_the_wait_and_early_loads_stay_early(function, steps):
+    kernel, x, out = fly.kernel(dependent_launch=True)(function), torch.ones(2), torch.zeros(1)
+    mlir = fly.compile(kernel, x, out, target="sm_90").mlir
+    assert re.findall(r'"fly\.(load|store|wait|release)', mlir) == steps.split()
+    kernel[100](x, out)
+    assert out.item() in (1, 2)
+
+
+def test_the_emulator_catches_a_release_before_the_wait():
+    tensors = {"x": torch.ones(2), "out": torch.zeros(1)}
+    compiled = fly.compile(fly.kernel(dependent_launch=True)(releases_first), **tensors, target="sm_90")
+    with pytest.raises(fly.KernelError, match="releases the next kernel while the previous one may still be running"):
+        emulate_without("fly.wait_for_producer", compiled, tensors)
+
+
+class LastLaunch(Recorder):
+    def _note(self, kernel, kinds, target):
+        self.launches += 1
+        self.ir = kernel._specialise(kinds, target).compiled.ir
+
+
+@pytest.mark.parametrize("subject", [*expand(["kimi_k3", "minimax_m2.5", "deepseek_v4"]), "kimi_k3_layer ranks=8"])
+def test_no_operator_lets_a_longer_overlap_escape(subject):
+    for tokens in (1, 16, 4096):
+        record(recorder := LastLaunch(), subject, "sm_90", [tokens])
+        assert "before_wait=True" not in recorder.ir
+
+
+@fly.kernel(threads=32, dependent_launch=True)
+def write_slowly(x, value: float):
+    fly.release_dependents()
+    busy = x[0:32] * 0
+    for _ in range(50_000):
+        busy = fly.sin(busy)
+    x[0:32] = busy + value
+
+
+@fly.kernel(threads=32, dependent_launch=True)
+def read_early(x, out):
+    out[0:32] = fly.load(x, fly.arange(32), early=True)
+
+
+def operators():
+    logits, bias = torch.randn(4, 896), torch.zeros(896).bfloat16()
+    ids, weights = torch.randint(8, (4, 2), dtype=torch.int32), torch.rand(4, 2)
+    x, matrix = torch.randn(4, 128).bfloat16(), torch.randn(128, 128).bfloat16()
+    experts = kernels.prepare_experts(torch.randn(8, 256, 128).bfloat16(), torch.randn(8, 128, 128).bfloat16())
+    return [
+        lambda: kernels.kimi_k3_b1_route_sort(logits[:1], bias, model_dim=64),
+        lambda: kernels.moe_route_sort(logits, bias, topk=16),
+        lambda: kernels.moe_sorting(ids, weights, 8, 128, torch.bfloat16, 16),
+        lambda: kernels.fused_moe(x, experts, weights, ids, activation="silu"),
+        lambda: kernels.kimi3_latent_projection_add3(x, matrix, x, x),
+    ]
+
+
+@pytest.mark.gpu
+def test_an_early_load_sees_what_was_written_before_an_operator():
+    with torch.device("cuda"):
+        x, out, calls = torch.zeros(32), torch.zeros(32), operators()
+    for number, call in enumerate(calls * 10):
+        write_slowly[1](x, float(number))
+        call()
+        read_early[1](x, out)
+        assert out[0].item() == number

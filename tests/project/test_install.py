@@ -1,0 +1,47 @@
+"""The package works from outside the checkout. Its dependencies come from the running environment."""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from harness import python
+
+ROOT = Path(__file__).parents[2]
+SCRIPT = """
+    import torch, flydsl, flydsl.kernels, flydsl.lowering.pipeline, flydsl.runtime.drivers.hip, sys
+    logits, bias = torch.arange(896.0)[None] / 999, torch.zeros(896).bfloat16()
+    ids = flydsl.kernels.kimi_k3_b1_route_sort(logits, bias, model_dim=2)[1]
+    modules = [module for name, module in sys.modules.items() if name.startswith("flydsl")]
+    print(ids[0, 0].item(), all("installed" in module.__file__ for module in modules))
+"""
+
+
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_installs_and_runs(source, tmp_path):
+    copy = tmp_path / "copy"
+    shutil.copytree(
+        ROOT, copy, symlinks=True, ignore=shutil.ignore_patterns(".*", "build", "*.egg-info", "__pycache__")
+    )
+    pip, offline = [sys.executable, "-m", "pip", "-q"], ["--no-deps", "--no-build-isolation", "--no-index"]
+    if source == "wheel":
+        subprocess.run([*pip, "wheel", *offline, "-w", tmp_path, copy], check=True)
+        (requirement,) = tmp_path.glob("flydsl_tiles-*-py3-none-any.whl")
+    else:
+        for command in (["init", "-q"], ["add", "."], ["commit", "-qm", "copy"]):
+            subprocess.run(
+                ["git", "-c", "user.name=test", "-c", "user.email=test@localhost", *command], cwd=copy, check=True
+            )
+        requirement = f"git+{copy.as_uri()}"
+    subprocess.run([*pip, "install", *offline, "--target", tmp_path / "installed", requirement], check=True)
+    assert {path.name for path in (tmp_path / "installed").iterdir() if path.suffix != ".dist-info"} == {
+        "bin",
+        "flydsl",
+    }
+    assert os.listdir(tmp_path / "installed" / "bin") == ["flydsl"]
+
+    (tmp_path / "runtime.py").write_text("raise ImportError('a module of the user')")
+    path = os.pathsep.join([str(tmp_path / "installed"), os.environ.get("PYTHONPATH", "")])
+    assert python(SCRIPT, tmp_path, env=os.environ | {"PYTHONPATH": path}).stdout == "895 True\n"

@@ -1,0 +1,1 @@
+"""What the operators should give, in torch and at higher precision."""

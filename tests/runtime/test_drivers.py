@@ -1,0 +1,142 @@
+"""The ctypes bindings, against mock libraries that are compiled with the vendors' own headers."""
+
+import contextlib
+import ctypes
+import os
+import re
+import struct
+import types
+
+import pytest
+import torch
+from mock_gpu import STREAMS, build_cuda, build_mock, stand_in_for_the_cpu, use_cuda
+
+import flydsl as fly
+from flydsl.runtime.calls.arguments import slot_value
+from flydsl.runtime.drivers import cuda, hip, interface
+from flydsl.runtime.launch.devices import Gpu
+
+
+@pytest.fixture
+def current(monkeypatch):
+    """Stands in for torch's current device. Each device's current stream is STREAMS plus its index."""
+    state = types.SimpleNamespace(device=0, at_launch=None)
+
+    def stream(index):
+        state.at_launch = state.device
+        return STREAMS + index
+
+    @contextlib.contextmanager
+    def switch(index):
+        before, state.device = state.device, index
+        try:
+            yield
+        finally:
+            state.device = before
+
+    monkeypatch.setattr(interface, "torch_hooks", lambda: (lambda: state.device, stream))
+    monkeypatch.setattr(torch.cuda, "device", switch)
+    return state
+
+
+@pytest.fixture
+def mock_cuda(tmp_path, monkeypatch):
+    library, seen = build_cuda(tmp_path)
+    use_cuda(library, monkeypatch)
+    return seen
+
+
+@pytest.fixture
+def mock_hip(tmp_path, monkeypatch):
+    library, seen = build_mock(
+        "hip", "hip/hip_runtime_api.h", [os.environ.get("ROCM_PATH", "/opt/rocm"), "/usr"], tmp_path
+    )
+    monkeypatch.setattr(hip, "find_library", lambda: library)
+    properties = types.SimpleNamespace(gcnArchName="gfx950:sramecc+:xnack-")
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda index: properties)
+    return seen
+
+
+@fly.kernel(threads=192, dependent_launch=True)
+def mixed(scale: float, x, n: int, out, big: int):
+    out[0] = fly.sum(x[fly.arange(500), n]) * scale + big
+
+
+def launch_on(gpu, seen):
+    """Launches on GPU 1 while GPU 0 is current, and returns the compiled kernel."""
+    arguments = {"scale": 1.5, "x": torch.zeros(7, 9), "n": -3, "out": torch.zeros(2), "big": 2**40}
+    compiled = fly.compile(mixed, **arguments, target=gpu.target().name)
+    slots, loaded = compiled._program.slots, gpu.load(compiled)
+    values = [slot_value(slot, arguments) for slot in slots[:5]]
+    launch = loaded.bind((5, 6, 7), slots, arguments)
+    launch(*values)
+    launch(2.5, *values[1:])
+    expected = struct.pack("fPiPqiiii", 2.5, *values[1:], 7, 9, 9, 2)
+    assert bytes(seen.parameters)[: seen.size] == expected and seen.symbol == b"fly_mixed"
+    assert list(seen.geometry) == [5, 6, 7, 192, 1, 1, compiled.shared_bytes] and seen.stream == STREAMS + 1
+    with pytest.raises(fly.ToolchainError, match=r"launching fly_mixed failed.*mock failure"):
+        loaded.bind((13131, 1, 1), slots, arguments)(*values)
+    return compiled
+
+
+def test_cuda_launches_on_the_tensors_gpu_and_its_stream(mock_cuda, current):
+    launch_on(Gpu(cuda.CudaDriver(1)), mock_cuda)
+    assert mock_cuda.context == 0x3300000001 and mock_cuda.dependent
+
+
+def test_hip_launches_on_the_tensors_gpu_and_its_stream(mock_hip, current):
+    compiled = launch_on(Gpu(hip.HipDriver(1)), mock_hip)
+    assert (current.at_launch, current.device) == (1, 0)
+    offsets = [int(offset) for offset in re.findall(r"\.offset: +(\d+)", compiled.asm)]
+    assert offsets[:9] == [0, 8, 16, 24, 32, 40, 44, 48, 52]
+
+
+def test_each_gpu_gets_the_newest_target_that_it_runs(mock_cuda, monkeypatch):
+    assert [Gpu(cuda.CudaDriver(index)).target().name for index in (1, 2, 3, 4)] == ["sm_90", "sm_80", "sm_90", "sm_70"]
+    assert ["wgmma" in Gpu(cuda.CudaDriver(index)).target().features for index in (1, 3)] == [True, False]
+    with pytest.raises(fly.ToolchainError, match="this GPU is a sm_61"):
+        Gpu(cuda.CudaDriver(0)).target()
+    monkeypatch.setenv("FLYDSL_TARGET", "sm_80")
+    assert Gpu(cuda.CudaDriver(1)).target().name == "sm_80"
+    monkeypatch.setenv("FLYDSL_TARGET", "gfx950")
+    with pytest.raises(ValueError, match="which this sm_90 GPU cannot run"):
+        Gpu(cuda.CudaDriver(1)).target()
+
+
+def test_a_driver_that_cannot_read_the_ptx_is_named_with_the_remedy(tmp_path, monkeypatch):
+    library, _ = build_cuda(tmp_path)
+    ctypes.c_int.in_dll(ctypes.CDLL(library), "driver_version").value = 12000
+    monkeypatch.setattr(cuda, "LIBRARY", library)
+    gpu = Gpu(cuda.CudaDriver(1))
+    compiled = fly.compile(mixed, 1.5, torch.zeros(7, 9), -3, torch.zeros(2), 2**40, target="sm_90")
+    with pytest.raises(fly.ToolchainError, match=r"CUDA 12.0, which is too old.*install that of CUDA 12.1 or later"):
+        gpu.load(compiled)
+
+
+def test_a_gpu_with_less_shared_memory_than_its_target(mock_cuda):
+    @fly.kernel
+    def large(x):
+        buffer = fly.shared(30_000)
+        buffer[0] = 1
+        x[0] = buffer[0]
+
+    with pytest.raises(fly.CompileError, match="needs 120,000 bytes of shared memory, and this sm_89 GPU has 101,376"):
+        Gpu(cuda.CudaDriver(2)).load(fly.compile(large, torch.zeros(1), target="sm_80"))
+
+
+def test_layers_that_share_a_plan_each_encode_their_tensor_maps_once(tmp_path, monkeypatch):
+    @fly.kernel
+    def product(a, b, out):
+        rows, total = fly.arange(64)[:, None], fly.zeros((64, 64))
+        for start in fly.range(0, a.shape[1], 64, stages=2):
+            total = fly.dot(a[rows, start + fly.arange(64)], b[rows, start + fly.arange(64)].T, total)
+        out[:64, :64] = total
+
+    seen = stand_in_for_the_cpu(build_cuda(tmp_path)[0], monkeypatch)
+    (a, *layers), out = torch.zeros(4, 64, 256).half(), torch.zeros(64, 64)
+    slots = len(fly.compile(product, a, layers[0], out)._program.slots)
+    for b in layers * 3:
+        product[1](a, b, out)
+        first_words = [ctypes.c_uint64.from_address(seen.listing[n]).value for n in (1, slots, slots + 1)]
+        assert first_words[0] == b.data_ptr() and set(first_words[1:]) == {a.data_ptr(), b.data_ptr()}
+    assert seen.encodings == 4
