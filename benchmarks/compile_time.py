@@ -79,7 +79,8 @@ def reductions(x: fly.Tensor, out: fly.Tensor, n: int) -> None:
 
 
 def dots(x: fly.Tensor, out: fly.Tensor, n: int) -> None:
-    side, total = fly.arange(32), fly.zeros((32, 32))
+    side = fly.arange(32)
+    total = fly.zeros((32, 32))
     for step in range(n):
         tile = x[side[:, None], side + 32 * step].to(fly.f16)
         total = fly.dot(tile, tile.T, total)
@@ -236,7 +237,9 @@ def _measure(body: Body, n: int, target: str) -> tuple[float, float, int, str]:
     x, out = torch.empty(2, 4096, 4096, device="meta")
     with tempfile.TemporaryDirectory() as os.environ["FLYDSL_CACHE_DIR"]:
         assert fly.compile(_kernel, x, out, arithmetic, 1, target=target).asm
-        memory, start, refusal = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, time.process_time(), ""
+        memory = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        start = time.process_time()
+        refusal = ""
         try:
             compiled = fly.compile(_kernel, x, out, body, n, target=target)
         except fly.CompileError as error:

@@ -19,7 +19,8 @@ sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 from references import layer as layer_reference
 
 CONFIG = kernels.KimiK3MoEConfig(intermediate_dim=3072 // 8, shared_intermediate_dim=6144 // 8)
-LAYERS, TOKENS = 92, (1, 2, 4, 8, 16)
+LAYERS = 92
+TOKENS = 1, 2, 4, 8, 16
 SPARE_BYTES = 4 << 30  # for activations, graphs and the reference
 FAST_PATHS = "direct_experts,direct_order,atomic_reduction,fused_route_sort,fused_latent,tuning_tables,dependent_launch"
 

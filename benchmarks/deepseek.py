@@ -9,7 +9,10 @@ from timing import fastest, microseconds, relative_error
 from flydsl import kernels
 from flydsl.kernels.deepseek import tuning as dsv4_tuning
 
-HEADS, WINDOW, TOKENS, CALLS = 16, 128, (1, 16, 64), 32
+HEADS = 16
+WINDOW = 128
+TOKENS = 1, 16, 64
+CALLS = 32
 # The compressed list's length, its width, and its cache's block size.
 LAYERS = {"C4": (320, 512, 64), "C128": (10, 32, 2), "SWA": None, "C128 at 256K": (2048, 2048, 2)}
 GPU = torch.device("cuda")
@@ -26,7 +29,8 @@ def listed_rows(tokens: int, length: int, width: int, block_size: int) -> list[t
 
 def attention_inputs(tokens: int, extra: tuple[int, int, int] | None) -> list[tuple]:
     others = listed_rows(tokens, *extra) if extra else [(None, None, None)] * CALLS
-    queries, sink = torch.randn(CALLS, tokens, HEADS, 512, device=GPU).half(), torch.randn(HEADS, device=GPU)
+    queries = torch.randn(CALLS, tokens, HEADS, 512, device=GPU).half()
+    sink = torch.randn(HEADS, device=GPU)
     lists = zip(queries, listed_rows(tokens, WINDOW, WINDOW, 256), others)
     return [(q, *main, 512**-0.5, sink, torch.empty_like(q), *other) for q, main, other in lists]
 
@@ -71,7 +75,8 @@ def insert(tokens: int) -> None:
 
 def attention(name: str, tokens: int) -> None:
     inputs = attention_inputs(tokens, LAYERS[name])
-    last, expected = inputs[-1], torch.empty(tokens, HEADS, 512, device=GPU)
+    last = inputs[-1]
+    expected = torch.empty(tokens, HEADS, 512, device=GPU)
     dsv4_tuning.decode_reference(*last[:6], expected, *last[7:])
 
     def check(replay) -> None:

@@ -22,7 +22,9 @@ from layer_norm import layer_norm_backward, layer_norm_forward
 from softmax import softmax
 from transpose import transpose
 
-SETS, CALLS = 16, 16  # a set is at least 32 MB, so it has left every cache by the time that it is read again
+# A set is at least 32 MB, so it has left every cache by the time that it is read again.
+SETS = 16
+CALLS = 16
 ROW_SHAPES = [(4096, 4096), (8192, 3584)]
 
 

@@ -13,7 +13,8 @@ from flydsl import kernels
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 from references import kimi_k3 as reference
 
-SILU, SITU = (kernels.SiLU(), reference.silu), (kernels.SiTU(), reference.situ)
+SILU = kernels.SiLU(), reference.silu
+SITU = kernels.SiTU(), reference.situ
 LIMITED = kernels.SiLU(10), functools.partial(reference.silu, limit=10)
 CURVE = 1, 4, 16, 64, 256, 512, 1024, 4096, 16384
 # Experts, routes for each token, the two widths, the tokens' type, the activation and its formula, and token counts.
@@ -29,7 +30,8 @@ FP8 = torch.float8_e4m3fn
 def random_weights(name):
     """w1, w2 and their scales, as a checkpoint has them."""
     experts, _, width, inner, *_ = MODELS[name]
-    matrices, scales = [], []
+    matrices = []
+    scales = []
     for rows, depth in ((2 * inner, width), (width, inner)):
         if "FP8" in name:
             matrices.append(torch.stack([(torch.randn(rows, depth) * 60).to(FP8) for _ in range(experts)]))
@@ -66,9 +68,11 @@ def tuned_for_one_token(inputs, w1, w2, w1_scale, w2_scale):
 
 
 def measure(name, weights, experts, tokens):
-    calls, (activation, formula) = 64 if tokens == 1 else 32 if tokens <= 64 else 4, MODELS[name][5]
+    calls = 64 if tokens == 1 else 32 if tokens <= 64 else 4
+    activation, formula = MODELS[name][5]
     inputs = [random_inputs(name, tokens) for _ in range(calls)]
-    checked, is_fp8 = [part[-4:] for part in inputs[-1]], "FP8" in name
+    checked = [part[-4:] for part in inputs[-1]]
+    is_fp8 = "FP8" in name
     expected = functools.cache(lambda fp8: reference.moe(*checked, formula, *weights, fp8=fp8 if is_fp8 else None))
 
     def timed(row, function, tolerance, fp8=FP8):
@@ -78,7 +82,8 @@ def measure(name, weights, experts, tokens):
         record(f"{name}: tokens", row, tokens, time)
 
     def ours(row, reduction):
-        options, tolerance = {"activation": activation, "reduction": reduction}, 0.03 if is_fp8 else 0.01
+        options = {"activation": activation, "reduction": reduction}
+        tolerance = 0.03 if is_fp8 else 0.01
         timed(row, lambda x, *routes: kernels.fused_moe(x, experts, *routes, **options), tolerance, experts.w1.dtype)
 
     touched = sum(len(ids.unique()) for *_, ids in inputs) / calls * sum(tensor[0].nbytes for tensor in weights)

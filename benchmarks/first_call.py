@@ -26,7 +26,8 @@ def handoff_tensors(device: str) -> list[torch.Tensor]:
 
 
 if __name__ == "__main__":
-    tensors, start = handoff_tensors(sys.argv[1]), time.perf_counter()
+    tensors = handoff_tensors(sys.argv[1])
+    start = time.perf_counter()
     from flydsl import kernels
 
     request = kernels.KimiK3MXFP4ExpertRequest(*tensors, w13_layout=LAYOUT)

@@ -19,7 +19,8 @@ from first_call import LAYOUT, handoff_tensors
 import flydsl as fly
 from flydsl import kernels
 
-EAGER, LAUNCH = "Host time, µs", "A warm launch with three tensors"
+EAGER = "Host time, µs"
+LAUNCH = "A warm launch with three tensors"
 
 
 @fly.kernel
@@ -68,7 +69,8 @@ def launches() -> None:
 
 def handoff() -> None:
     requests = [kernels.KimiK3MXFP4ExpertRequest(*handoff_tensors("cuda"), w13_layout=LAYOUT) for _ in range(4)]
-    unreplayed, layers = kernels.kimi_k3_mxfp4_expert_handoff(requests[0]), itertools.cycle(requests)
+    unreplayed = kernels.kimi_k3_mxfp4_expert_handoff(requests[0])
+    layers = itertools.cycle(requests)
     (eager,) = host_microseconds(lambda: kernels.kimi_k3_mxfp4_expert_handoff(next(layers)))
     record(EAGER, "An eager handoff, with four layers in turn", "flydsl", eager)
     read = operator.attrgetter(*(field.name for field in dataclasses.fields(unreplayed)))

@@ -13,7 +13,10 @@ from flydsl import kernels
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 from references import kimi_k3 as reference
 
-EXPERTS, TOPK, WIDTH, INNER = 896, 16, 3584, 384
+EXPERTS = 896
+TOPK = 16
+WIDTH = 3584
+INNER = 384
 CALLS = 64  # each with its own logits, so that a replay reads far more weights than L2 holds
 
 
@@ -37,14 +40,17 @@ def torch_route_sort(logits: torch.Tensor, bias: torch.Tensor) -> tuple[torch.Te
     experts, slots = ids.sort()
     entries = torch.full((TOPK, 32), TOPK << 24 | 1, dtype=torch.int32, device="cuda")
     entry_weights = torch.zeros(TOPK, 32, device="cuda")
-    entries[:, 0], entry_weights[:, 0] = slots << 24, weights[slots]
+    entries[:, 0] = slots << 24
+    entry_weights[:, 0] = weights[slots]
     return weights, ids.int(), entries, entry_weights, experts.int()
 
 
 def main() -> None:
     torch.manual_seed(0)
-    (w1, s1), (w2, s2) = random_mxfp4(2 * INNER, WIDTH), random_mxfp4(WIDTH, INNER)
-    x, logits = torch.randn(1, WIDTH).bfloat16().cuda(), torch.randn(CALLS, 1, EXPERTS).cuda()
+    w1, s1 = random_mxfp4(2 * INNER, WIDTH)
+    w2, s2 = random_mxfp4(WIDTH, INNER)
+    x = torch.randn(1, WIDTH).bfloat16().cuda()
+    logits = torch.randn(CALLS, 1, EXPERTS).cuda()
     bias = (torch.randn(EXPERTS) / 100).bfloat16().cuda()
     shuffled = [kernels.shuffle_weight(w.view(torch.float4_e2m1fn_x2)) for w in (w1, w2)]
     shuffled += [kernels.e8m0_shuffle(s.flatten(0, 1)).view(torch.float8_e8m0fnu) for s in (s1, s2)]

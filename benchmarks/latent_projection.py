@@ -12,7 +12,9 @@ from flydsl.kernels import kimi3_latent_projection_add3
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 from references import kimi_k3 as reference
 
-WIDTH, COLUMNS, EPS = 3584, 7168, 1e-5
+WIDTH = 3584
+COLUMNS = 7168
+EPS = 1e-5
 COPIES = 16  # of the weights, taken in turn so that they come from HBM
 TOKENS = 1, 2, 4, 8, 16, 64, 256, 4096
 TABLE = "3584 → 7168: tokens"
@@ -23,7 +25,9 @@ def random(*shape):
 
 
 def measure(weights, gamma, tokens):
-    x, prefix, shared = random(tokens, WIDTH), random(tokens, COLUMNS), random(tokens, COLUMNS)
+    x = random(tokens, WIDTH)
+    prefix = random(tokens, COLUMNS)
+    shared = random(tokens, COLUMNS)
     expected = reference.latent_projection(x[-16:], weights[-1], prefix[-16:], shared[-16:], gamma, EPS)
 
     def ours(solution):
@@ -46,7 +50,8 @@ def measure(weights, gamma, tokens):
 
 
 def main(counts):
-    weights, gamma = [random(COLUMNS, WIDTH) / WIDTH**0.5 for _ in range(COPIES)], random(WIDTH)
+    weights = [random(COLUMNS, WIDTH) / WIDTH**0.5 for _ in range(COPIES)]
+    gamma = random(WIDTH)
     for tokens in counts:
         measure(weights, gamma, tokens)
     record(TABLE, "Reading the weights", 1, read_floor(weights[0].nbytes, 64))

@@ -20,21 +20,27 @@ def torch_route(logits: torch.Tensor, bias: torch.Tensor, topk: int) -> Tensors:
 
 
 def torch_sort(weights: torch.Tensor, ids: torch.Tensor, experts: int) -> Tensors:
-    (tokens, topk), rows = ids.shape, ids.numel() + experts * BLOCK
+    tokens, topk = ids.shape
+    rows = ids.numel() + experts * BLOCK
     owners, routes = ids.flatten().sort(stable=True)
     counts = ids.new_zeros(experts).index_add_(0, owners, torch.ones_like(owners))
     padding = -counts % BLOCK
     ends = (counts + padding).cumsum(0)
     places = torch.arange(len(routes), device=ids.device) + (padding.cumsum(0) - padding)[owners]
-    entries, entry_weights = ids.new_full((rows,), topk << 24 | tokens), weights.new_zeros(rows)
-    entries[places], entry_weights[places] = (routes % topk << 24 | routes // topk).int(), weights.flatten()[routes]
+    entries = ids.new_full((rows,), topk << 24 | tokens)
+    entry_weights = weights.new_zeros(rows)
+    entries[places] = (routes % topk << 24 | routes // topk).int()
+    entry_weights[places] = weights.flatten()[routes]
     block_experts = torch.searchsorted(ends, torch.arange(0, rows, BLOCK, device=ids.device), right=True)
     return entries, entry_weights, block_experts.int(), ends[-1:]
 
 
 def check_route(outputs: Tensors, logits: torch.Tensor, bias: torch.Tensor) -> None:
-    weights, ids, scores = outputs[0], outputs[1].long(), logits.double().sigmoid()
-    merit, picked = scores + bias, scores.gather(1, ids)
+    weights = outputs[0]
+    ids = outputs[1].long()
+    scores = logits.double().sigmoid()
+    merit = scores + bias
+    picked = scores.gather(1, ids)
     torch.testing.assert_close(merit.gather(1, ids), merit.topk(ids.shape[1]).values, rtol=1e-6, atol=0)
     torch.testing.assert_close(weights.double(), picked / picked.sum(1, keepdim=True), rtol=1e-5, atol=0)
 
@@ -48,7 +54,8 @@ def check_sort(outputs: Tensors, weights: torch.Tensor, ids: torch.Tensor, exper
 
 def measure(tokens: int, experts: int, topk: int) -> dict[str, float]:
     calls = 64 if tokens <= 1024 else 16
-    logits, bias = torch.randn(calls, tokens, experts, device="cuda"), (torch.randn(experts) / 100).bfloat16().cuda()
+    logits = torch.randn(calls, tokens, experts, device="cuda")
+    bias = (torch.randn(experts) / 100).bfloat16().cuda()
     weights, ids = zip(*(torch_route(batch, bias, topk) for batch in logits))
     times = {}
 

@@ -19,7 +19,8 @@ _DESCRIBE = "import torch; print(f'{torch.cuda.get_device_name()}, torch {torch.
 
 def measure(name: str, folder: Path) -> bool:
     """Each has a process of its own, and so all of the GPU's memory. One that fails leaves no table."""
-    log, partial = folder / f"{name}.jsonl", folder / f"{name}.partial"
+    log = folder / f"{name}.jsonl"
+    partial = folder / f"{name}.partial"
     log.unlink(missing_ok=True)
     partial.write_text("")
     if subprocess.run([sys.executable, HERE / f"{name}.py"], env=os.environ | {figures.LOG: str(partial)}).returncode:
@@ -38,7 +39,8 @@ def claim(folder: Path, machine: str) -> None:
 
 
 def report(folder: Path, into_docs: bool) -> None:
-    machine, logs = (folder / "machine.txt").read_text().strip(), [folder / f"{name}.jsonl" for name in BENCHMARKS]
+    machine = (folder / "machine.txt").read_text().strip()
+    logs = [folder / f"{name}.jsonl" for name in BENCHMARKS]
     results = {log.stem: figures.read(log) for log in logs if log.exists()}
     tables = {name: figures.markdown(found) for name, found in results.items()}
     sections = (f"## {name}\n\n{text}\n" for name, text in tables.items())
@@ -63,7 +65,8 @@ def main() -> int:
     parser.add_argument("--output", type=Path, default=HERE.parent / "build" / "bench", metavar="FOLDER")
     parser.add_argument("--report-only", action="store_true", help="use the figures that the folder has")
     parser.add_argument("--docs", action="store_true", help="also put the tables and the plot in docs/")
-    options, failed = parser.parse_args(), []
+    options = parser.parse_args()
+    failed = []
     if unknown := set(options.names) - set(BENCHMARKS):
         parser.error(f"there is no benchmark called {min(unknown)}: there are {', '.join(BENCHMARKS)}")
     if not options.report_only:

@@ -22,11 +22,13 @@ def microseconds(call: Call, calls: int = 64, replays: int = 31, cold: bool = Fa
     with torch.cuda.graph(graph):
         for index in range(calls):
             result = call(index)
-    times, ballast = [], torch.empty(cold << 27, device="cuda")  # twice the largest cache, which is AMD's
+    times = []
+    ballast = torch.empty(cold << 27, device="cuda")  # twice the largest cache, which is AMD's
     for _ in range(replays):
         if cold:
             ballast.sum()
-        start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+        start = torch.cuda.Event(enable_timing=True)
+        end = torch.cuda.Event(enable_timing=True)
         start.record()
         graph.replay()
         end.record()
@@ -37,7 +39,8 @@ def microseconds(call: Call, calls: int = 64, replays: int = 31, cold: bool = Fa
 
 def fastest(candidates: Iterable[Any], call_with: Callable[[Any], Call], calls: int = 64, cold: bool = False) -> Any:
     """The candidate whose call takes least time. One that cannot be compiled or launched is passed over."""
-    times, candidates = [], list(candidates)
+    times = []
+    candidates = list(candidates)
     with ThreadPoolExecutor() as pool:  # compiles them side by side
         for candidate in candidates:
             pool.submit(call_with(candidate), 0)
@@ -62,7 +65,8 @@ def _read(words: fly.Tensor, out: fly.Tensor, first: int) -> None:
 
 def read_floor(size: int, calls: int = 16) -> float:
     """The time of a kernel that only reads `size` bytes, none of them in a cache."""
-    blocks, spare = fly.cdiv(size, 4 * 8192), torch.empty(8192, dtype=torch.int32, device="cuda")
+    blocks = fly.cdiv(size, 4 * 8192)
+    spare = torch.empty(8192, dtype=torch.int32, device="cuda")
     turns = fly.cdiv(1 << 30, size)
     words = torch.randint(0, 1 << 30, (turns * blocks * 8192,), dtype=torch.int32, device="cuda")
     return microseconds(lambda i: _read[blocks](words, spare, i % turns * blocks * 8192), calls)[0]

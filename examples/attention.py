@@ -12,18 +12,26 @@ M = 64  # queries for each block
 @fly.kernel(threads=128, blocks_per_sm=3)  # so that one block's softmax hides behind the others' products
 def flash(q: fly.Tensor, k: fly.Tensor, v: fly.Tensor, out: fly.Tensor, N: fly.Constexpr, D: fly.Constexpr) -> None:
     # The last queries see the most keys, so their blocks go first.
-    first, head, batch = (fly.num_blocks(0) - 1 - fly.block_id(0)) * M, fly.block_id(1), fly.block_id(2)
-    rows, dims, scale = first + fly.arange(M)[:, None], fly.arange(D), math.log2(math.e) / math.sqrt(D)
+    first = (fly.num_blocks(0) - 1 - fly.block_id(0)) * M
+    head = fly.block_id(1)
+    batch = fly.block_id(2)
+    rows = first + fly.arange(M)[:, None]
+    dims = fly.arange(D)
+    scale = math.log2(math.e) / math.sqrt(D)
     queries = q[batch, head, rows, dims]
-    peak, total, acc = fly.full((M, 1), -math.inf), fly.zeros((M, 1)), fly.zeros((M, D))
+    peak = fly.full((M, 1), -math.inf)
+    total = fly.zeros((M, 1))
+    acc = fly.zeros((M, D))
     for start in fly.range(0, first + M, N, stages=2):
         keys = start + fly.arange(N)
         scores = fly.dot(queries, k[batch, head, keys[:, None], dims].T)
         if start + N > first:  # on the diagonal; this also hides the keys past the end, which load as 0
             scores = fly.where(keys <= rows, scores, -math.inf)
         new_peak = fly.maximum(peak, fly.max(scores, axis=1, keepdims=True) * scale)
-        p, fade = fly.exp2(fly.fma(scores, scale, -new_peak)), fly.exp2(peak - new_peak)
-        peak, total = new_peak, total * fade + fly.sum(p, axis=1, keepdims=True)
+        p = fly.exp2(fly.fma(scores, scale, -new_peak))
+        fade = fly.exp2(peak - new_peak)
+        peak = new_peak
+        total = total * fade + fly.sum(p, axis=1, keepdims=True)
         acc = fly.dot(p.to(v.dtype), v[batch, head, keys[:, None], dims], acc * fade)
     out[batch, head, rows, dims] = (acc * (1 / total)).to(out.dtype)
 

@@ -4,7 +4,10 @@ import torch
 
 import flydsl as fly
 
-M, N, K = 128, 256, 64  # one block's tile
+# One block's tile.
+M = 128
+N = 256
+K = 64
 GROUP = 16  # rows of tiles that run together, so that they share what is in the cache
 
 
@@ -13,7 +16,8 @@ def gemm(a: fly.Tensor, b: fly.Tensor, out: fly.Tensor) -> None:
     row = fly.block_id(1) * GROUP + fly.block_id(0) % GROUP
     if row * M >= out.shape[0]:
         return
-    rows, columns = row * M + fly.arange(M)[:, None], fly.block_id(0) // GROUP * N + fly.arange(N)
+    rows = row * M + fly.arange(M)[:, None]
+    columns = fly.block_id(0) // GROUP * N + fly.arange(N)
     total = fly.zeros((M, N))
     for start in fly.range(0, a.shape[1], K, stages=4):
         depth = start + fly.arange(K)

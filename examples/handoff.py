@@ -9,7 +9,10 @@ import torch
 import flydsl as fly
 from flydsl import kernels
 
-EXPERTS, TOPK, WIDTH, INNER = 896, 16, 3584, 384
+EXPERTS = 896
+TOPK = 16
+WIDTH = 3584
+INNER = 384
 FP4_VALUES = [0, 0.5, 1, 1.5, 2, 3, 4, 6, 0, -0.5, -1, -1.5, -2, -3, -4, -6]
 
 
@@ -18,8 +21,10 @@ def random_matrices(ids: torch.Tensor, rows: int, depth: int) -> tuple[torch.Ten
     codes = torch.randint(0, 256, (TOPK, rows, depth // 2), dtype=torch.uint8, device=ids.device)
     exponents = torch.randint(118, 123, (TOPK, rows, depth // 32), dtype=torch.uint8, device=ids.device)
     shuffled_scales = kernels.shuffle_scale_a16w4(exponents.flatten(0, 1), TOPK).view(TOPK, rows, -1)
-    weights, scales = codes.new_empty(EXPERTS, *codes.shape[1:]), codes.new_empty(EXPERTS, *shuffled_scales.shape[1:])
-    weights[ids], scales[ids] = kernels.shuffle_weight(codes), shuffled_scales
+    weights = codes.new_empty(EXPERTS, *codes.shape[1:])
+    scales = codes.new_empty(EXPERTS, *shuffled_scales.shape[1:])
+    weights[ids] = kernels.shuffle_weight(codes)
+    scales[ids] = shuffled_scales
 
     nibbles = torch.stack([codes & 15, codes >> 4], -1).flatten(-2)
     values = torch.tensor(FP4_VALUES, device=ids.device)[nibbles.int()].unflatten(-1, (-1, 32))
@@ -33,7 +38,8 @@ def main() -> None:
     print(f"Target {fly.target_of(device)}, on {place}")
 
     torch.manual_seed(0)
-    x, logits = torch.randn(1, WIDTH, device=device).bfloat16(), torch.randn(1, EXPERTS, device=device)
+    x = torch.randn(1, WIDTH, device=device).bfloat16()
+    logits = torch.randn(1, EXPERTS, device=device)
     bias = (torch.randn(EXPERTS, device=device) / 100).bfloat16()
     scores = logits[0].double().sigmoid()
     ids = (scores + bias).topk(TOPK).indices

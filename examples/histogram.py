@@ -4,12 +4,14 @@ import torch
 
 import flydsl as fly
 
-TILE, BLOCKS = 8192, 528  # four blocks for each multiprocessor of an H100
+TILE = 8192
+BLOCKS = 528  # four blocks for each multiprocessor of an H100
 
 
 @fly.kernel(threads=512)
 def count(x: fly.Tensor, out: fly.Tensor, BINS: fly.Constexpr[int]) -> None:
-    bins, counts = fly.arange(BINS), fly.shared((BINS,), fly.i32)
+    bins = fly.arange(BINS)
+    counts = fly.shared((BINS,), fly.i32)
     counts[bins] = 0
     for start in range(fly.block_id(0) * TILE, x.shape[0], fly.num_blocks(0) * TILE):
         values = fly.load(x, start + fly.arange(TILE), other=-1, cache="stream")

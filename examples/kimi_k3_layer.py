@@ -12,7 +12,11 @@ import torch.distributed as dist
 
 from flydsl import kernels
 
-HIDDEN, LATENT, EXPERTS, INNER, SHARED = 192, 128, 8, 256, 64
+HIDDEN = 192
+LATENT = 128
+EXPERTS = 8
+INNER = 256
+SHARED = 64
 CONFIG = kernels.KimiK3MoEConfig(
     hidden_dim=HIDDEN,
     latent_dim=LATENT,
@@ -52,7 +56,8 @@ def main() -> None:
     if dist.is_torchelastic_launched():
         dist.init_process_group("nccl" if on_gpus else "gloo")
     torch.manual_seed(0)  # every rank makes the same checkpoint, and the same inputs
-    state, inputs = random_checkpoint(), torch.randn(2, 3, HIDDEN).bfloat16().to(device)
+    state = random_checkpoint()
+    inputs = torch.randn(2, 3, HIDDEN).bfloat16().to(device)
 
     whole = kernels.KimiK3MoE(CONFIG, device=device)
     whole.load_state_dict(state)

@@ -12,7 +12,8 @@ PARTS = 132  # blocks of the backward pass: one for each multiprocessor of an H1
 
 @fly.kernel(threads=128)
 def forward(x: Tensor, w: Tensor, b: Tensor, y: Tensor, mean: Tensor, rstd: Tensor, eps: float, N: Constexpr) -> None:
-    row, cols = fly.block_id(0), fly.arange(N)
+    row = fly.block_id(0)
+    cols = fly.arange(N)
     v = x[row, cols].to(fly.f32)
     mean[row] = m = fly.sum(v) / N
     rstd[row] = r = fly.rsqrt(fly.sum((v - m) ** 2) / N + eps)
@@ -23,20 +24,28 @@ def forward(x: Tensor, w: Tensor, b: Tensor, y: Tensor, mean: Tensor, rstd: Tens
 def backward(
     dy: Tensor, x: Tensor, w: Tensor, mean: Tensor, rstd: Tensor, dx: Tensor, parts: Tensor, N: Constexpr
 ) -> None:
-    part, cols = fly.block_id(0), fly.arange(N)
-    weight, dw, db = w[cols], fly.zeros(N), fly.zeros(N)
+    part = fly.block_id(0)
+    cols = fly.arange(N)
+    weight = w[cols]
+    dw = fly.zeros(N)
+    db = fly.zeros(N)
     for row in fly.range(part, x.shape[0], fly.num_blocks(0), stages=6):
-        g, r = dy[row, cols].to(fly.f32), rstd[row]
+        g = dy[row, cols].to(fly.f32)
+        r = rstd[row]
         normed = (x[row, cols] - mean[row]) * r
-        slope, shift = fly.sum(g * weight * normed) / N, fly.sum(g * weight) / N
+        slope = fly.sum(g * weight * normed) / N
+        shift = fly.sum(g * weight) / N
         dx[row, cols] = ((g * weight - fly.fma(normed, slope, shift)) * r).to(dx.dtype)
-        dw, db = fly.fma(g, normed, dw), db + g
-    parts[0, part, cols], parts[1, part, cols] = dw, db
+        dw = fly.fma(g, normed, dw)
+        db = db + g
+    parts[0, part, cols] = dw
+    parts[1, part, cols] = db
 
 
 @fly.kernel(threads=256, dependent_launch=True)
 def add_parts(parts: Tensor, dw: Tensor, db: Tensor) -> None:
-    rows, cols = fly.arange(PARTS)[:, None], fly.block_id(0) * 32 + fly.arange(32)
+    rows = fly.arange(PARTS)[:, None]
+    cols = fly.block_id(0) * 32 + fly.arange(32)
     dw[cols], db[cols] = (fly.sum(parts[i, rows, cols], axis=0).to(dw.dtype) for i in (0, 1))
 
 
@@ -80,7 +89,8 @@ def layer_norm(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor, eps: f
 if __name__ == "__main__":
     device = "cuda" if torch.cuda.is_available() else "cpu"
     inputs = [torch.randn(shape, device=device, requires_grad=True) for shape in ((7, 333), 333, 333)]
-    dy, (x, weight, bias) = torch.randn(7, 333, device=device), (each.double() for each in inputs)
+    dy = torch.randn(7, 333, device=device)
+    x, weight, bias = (each.double() for each in inputs)
     expected = torch.nn.functional.layer_norm(x, [333], weight, bias)
     out = layer_norm(*inputs)
     torch.testing.assert_close(out, expected.float())

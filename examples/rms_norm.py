@@ -7,7 +7,8 @@ import flydsl as fly
 
 @fly.kernel(threads=256)
 def rms_norm(x: fly.Tensor, gamma: fly.Tensor, out: fly.Tensor, eps: float, D: fly.Constexpr[int]) -> None:
-    row, cols = fly.block_id(0), fly.arange(D)
+    row = fly.block_id(0)
+    cols = fly.arange(D)
     v = x[row, cols].to(fly.f32)
     out[row, cols] = (v * fly.rsqrt(fly.sum(v * v) / D + eps) * gamma[cols]).to(out.dtype)
 
@@ -19,7 +20,8 @@ def norm(x: torch.Tensor, gamma: torch.Tensor, out: torch.Tensor) -> None:
 
 if __name__ == "__main__":
     device = "cuda" if torch.cuda.is_available() else "cpu"
-    x, gamma = torch.randn(4, 3584, device=device).bfloat16(), torch.randn(3584, device=device).bfloat16()
+    x = torch.randn(4, 3584, device=device).bfloat16()
+    gamma = torch.randn(3584, device=device).bfloat16()
     expected = torch.nn.functional.rms_norm(x.double(), [3584], gamma.double(), 1e-5)
     torch.testing.assert_close(norm(x, gamma), expected.bfloat16())
     print(f"rms_norm matches torch on {device}")

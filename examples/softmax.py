@@ -7,7 +7,8 @@ import flydsl as fly
 
 @fly.kernel
 def softmax_rows(x: fly.Tensor, out: fly.Tensor, N: fly.Constexpr[int]) -> None:
-    row, cols = fly.block_id(0), fly.arange(N)
+    row = fly.block_id(0)
+    cols = fly.arange(N)
     v = x[row, cols].to(fly.f32)
     e = fly.exp(v - fly.max(v))
     out[row, cols] = (e * (1 / fly.sum(e))).to(out.dtype)

@@ -9,7 +9,8 @@ TILE = 128
 
 @fly.kernel(threads=256)
 def transpose_tiles(x: fly.Tensor, out: fly.Tensor) -> None:
-    rows, cols = fly.block_id(1) * TILE + fly.arange(TILE), fly.block_id(0) * TILE + fly.arange(TILE)
+    rows = fly.block_id(1) * TILE + fly.arange(TILE)
+    cols = fly.block_id(0) * TILE + fly.arange(TILE)
     out[cols[:, None], rows] = x[rows[:, None], cols].T
 
 

@@ -34,7 +34,8 @@ def parse_layout(text: str) -> Layout:
         raise CompileError(
             f"cannot read the layout {text!r} at column {error.column}: expected factors as in 'r2 t8@4, t4@1 r2'"
         ) from None
-    axes, stride = [], 1
+    axes = []
+    stride = 1
     for axis in reversed(list(tree.find_data("axis"))):
         factors = []
         for node in reversed(axis.children):

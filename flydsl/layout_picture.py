@@ -7,7 +7,9 @@ import math
 from flydsl.layout_notation import parse_layout
 from flydsl.layouts import Layout
 
-_WIDTH, _HEIGHT, _MARGIN = 44, 28, 48  # of a cell, and for the labels
+_WIDTH = 44  # of a cell
+_HEIGHT = 28
+_MARGIN = 48  # for the labels
 _WRAP = 32  # cells in a line of a layout with one axis
 _MAX_SIDE = 128
 _GOLDEN_ANGLE = 137.5  # keeps neighbouring threads' hues apart
@@ -27,18 +29,21 @@ def draw_layout(layout: str) -> Picture:
     columns = last if leading else min(last, _WRAP)
     rows = math.prod(leading) if leading else -(-last // columns)
     title = str(parsed) + (" (its first rows and columns)" if max(rows, columns) > _MAX_SIDE else "")
-    rows, columns = min(rows, _MAX_SIDE), min(columns, _MAX_SIDE)
+    rows = min(rows, _MAX_SIDE)
+    columns = min(columns, _MAX_SIDE)
     parts = [f'<text x="{_MARGIN}" y="16" text-anchor="start" font-size="13">{title}</text>']
     parts += [_label(_MARGIN + (column + 0.5) * _WIDTH, _MARGIN - 6, column) for column in range(columns)]
     for row in range(rows):
         start = [row // math.prod(leading[axis + 1 :]) % size for axis, size in enumerate(leading)]
-        top, first = _MARGIN + row * _HEIGHT, 0 if leading else row * columns
+        top = _MARGIN + row * _HEIGHT
+        first = 0 if leading else row * columns
         parts.append(_label(_MARGIN / 2, top + 18, ",".join(map(str, start or [first]))))
         parts += [
             _cell(parsed, [*start, first + column], _MARGIN + column * _WIDTH, top)
             for column in range(min(columns, last - first))
         ]
-    width, height = _MARGIN + max(columns * _WIDTH, 8 * len(title)), _MARGIN + rows * _HEIGHT
+    width = _MARGIN + max(columns * _WIDTH, 8 * len(title))
+    height = _MARGIN + rows * _HEIGHT
     style = 'font-family="monospace" font-size="10" text-anchor="middle"'
     opening = f'<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{height}" {style}>'
     return Picture("\n".join([opening, '<rect width="100%" height="100%" fill="white"/>', *parts, "</svg>"]))

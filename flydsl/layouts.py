@@ -123,26 +123,32 @@ class Layout:
 
     def coordinate(self, axis: int, thread: Any, register: Any) -> Any:
         """Where along `axis` a thread's register lies."""
-        total, worth = 0 * thread, 1
+        total = 0 * thread
+        worth = 1
         for factor in self.axes[axis]:
             if factor.stride:
                 total = total + thread // factor.stride % factor.size * worth
             else:
-                total, register = total + register % factor.size * worth, register // factor.size
+                total = total + register % factor.size * worth
+                register = register // factor.size
             worth *= factor.size
         return total
 
     def locate(self, coordinates: Sequence[Any]) -> tuple[Any, tuple[Any, ...]]:
         """The first thread that holds an element, and its register there."""
-        thread, registers = 0, []
+        thread = 0
+        registers = []
         for factors, rest in zip(self.axes, coordinates, strict=True):
-            register, worth = 0 * rest, 1
+            register = 0 * rest
+            worth = 1
             for factor in factors:
-                digit, rest = rest % factor.size, rest // factor.size
+                digit = rest % factor.size
+                rest = rest // factor.size
                 if factor.stride:
                     thread = thread + digit * factor.stride
                 else:
-                    register, worth = register + digit * worth, worth * factor.size
+                    register = register + digit * worth
+                    worth = worth * factor.size
             registers.append(register)
         return thread, tuple(registers)
 
@@ -152,7 +158,8 @@ class Layout:
 
     def replicas(self, threads: int) -> Factors:
         """The digits of a thread's number that make no difference to what it holds."""
-        unused, stride = [], 1
+        unused = []
+        stride = 1
         for factor in [*self.thread_factors, Factor(1, threads)]:
             unused.append(Factor(factor.stride // stride, stride))
             stride = factor.stride * factor.size
@@ -192,9 +199,11 @@ class Layout:
                 if extent(pending) != size:  # overhang in the middle of an axis
                     return None
                 source = sources.pop()
-                pending, size = canonical(pending + self.axes[source]), size * old[source]
+                pending = canonical(pending + self.axes[source])
+                size = size * old[source]
             parts = (pending, ()) if size == new[axis] else divide(pending, new[axis])
             if parts is None:
                 return None
-            (axes[axis], pending), size = parts, size // new[axis]
+            axes[axis], pending = parts
+            size = size // new[axis]
         return Layout(tuple(axes))

@@ -35,7 +35,8 @@ def topk(x: Tile, k: int, axis: int = -1) -> tuple[Tile, Tile]:
     Ties go to the lowest position, and NaN comes after everything else. The positions are always distinct.
     """
     x = as_tile(x)
-    axis, k = static_axis(axis, x.ndim), static_integer(k, "k")
+    axis = static_axis(axis, x.ndim)
+    k = static_integer(k, "k")
     if not 1 <= k <= x.shape[axis]:
         raise CompileError(f"cannot take the top {k} of {x.shape[axis]} elements")
     rows = move_axis(x, axis, x.ndim - 1)
@@ -68,7 +69,8 @@ def _may_be_best(keys: Tile, k: int) -> Tile:
 @func
 def _best_positions(keys: Tile, k: int) -> Tile:
     rows, size = keys.shape
-    row, counts = arange(rows)[:, None], shared((rows, 1), i32)
+    row = arange(rows)[:, None]
+    counts = shared((rows, 1), i32)
     kept_keys, kept_positions = kept = [shared((rows, size + 2 * k), dtype) for dtype in (keys.dtype, i32)]
 
     counts[...] = 0
@@ -83,14 +85,16 @@ def _best_positions(keys: Tile, k: int) -> Tile:
     window = cdiv(min(2 * k, size + 1), chunk) * chunk
 
     def read(place: Tile, first: Tile, winners: Tile) -> list[Tile]:
-        real, slot = (place < k) | (first + place < count), where(place < k, winners, first) + place
+        real = (place < k) | (first + place < count)
+        slot = where(place < k, winners, first) + place
         return [real, *(load(each, (row, slot), mask=real, check=False) for each in kept)]
 
     # Ties can let a whole row pass. So a window slides over the survivors, and its best k, which are put past the end
     # of the row, stand in for the start of the next.
     winners = zeros((), i32)
     for turn in range(clamp(cdiv(most - k, window - k), 1, size)):
-        first, next_winners = as_tile(turn * (window - k)).to(i32), as_tile(size + turn % 2 * k).to(i32)
+        first = as_tile(turn * (window - k)).to(i32)
+        next_winners = as_tile(size + turn % 2 * k).to(i32)
         end = window if window == chunk else clamp(most - first, 0, window)
         for own in range(0, end, chunk):
             real, key, position = (tile[:, :, None] for tile in read(own + arange(chunk), first, winners))
@@ -106,7 +110,8 @@ def _best_positions(keys: Tile, k: int) -> Tile:
 
 
 def _suits_lanes(x: Tile, k: int) -> bool:
-    (rows, size), threads = x.shape, builder.current().program.options.threads
+    rows, size = x.shape
+    threads = builder.current().program.options.threads
     fits = 2 * k <= _LANES and size <= 32 * _LANES  # a thread marks its elements in one word
     return fits and rows * _LANES == threads and rows.bit_count() == 1 and arithmetic_dtype([x]).is_float
 
@@ -120,10 +125,14 @@ def _count_bits(word: Tile) -> Tile:
 
 @func
 def _best_by_lanes(x: Tile, k: int) -> Tile:
-    rows, held = x.shape[0], cdiv(x.shape[1], _LANES)
-    run, size = math.gcd(held, 4), held * _LANES  # elements are dealt in runs, as a coalesced load leaves them
-    row, lane = arange(rows)[:, None, None], arange(_LANES)[:, None]
-    staged, kept = shared((rows, size)), shared((rows, size + 2 * _LANES), dtypes.u16)
+    rows = x.shape[0]
+    held = cdiv(x.shape[1], _LANES)
+    run = math.gcd(held, 4)  # elements are dealt in runs, as a coalesced load leaves them
+    size = held * _LANES
+    row = arange(rows)[:, None, None]
+    lane = arange(_LANES)[:, None]
+    staged = shared((rows, size))
+    kept = shared((rows, size + 2 * _LANES), dtypes.u16)
 
     def by_lane(tile: Tile) -> Tile:
         return with_layout(tile, f"t{rows}, t{_LANES}, r{tile.shape[2]}")
@@ -155,7 +164,8 @@ def _best_by_lanes(x: Tile, k: int) -> Tile:
         marks, own = mark(untied(position_of(arange(held))), u64.integer_range[1])
         most = reductions.max(reductions.sum(own, axis=1))
 
-    count, slot = reductions.sum(own, axis=1, keepdims=True), reductions.cumsum(own, axis=1) - own
+    count = reductions.sum(own, axis=1, keepdims=True)
+    slot = reductions.cumsum(own, axis=1) - own
     for taken in range(reductions.max(own)):
         rest = marks & marks - 1
         register = ((marks - rest).to(dtypes.f32).view(i32) >> 23) - 127  # the lowest bit's exponent

@@ -34,7 +34,8 @@ def build_mock(name, header, roots, folder):
     includes = [root / "include" for root in map(Path, roots) if (root / "include" / header).exists()]
     if not includes or not shutil.which("cc"):
         pytest.skip(f"needs a C compiler and {header}")
-    source, library = Path(__file__).with_name("mock_drivers") / f"{name}.c", folder / f"{name}.so"
+    source = Path(__file__).with_name("mock_drivers") / f"{name}.c"
+    library = folder / f"{name}.so"
     flags = ["-shared", "-fPIC", "-Wl,-Bsymbolic", "-D__HIP_PLATFORM_AMD__", f"-I{includes[0]}"]
     subprocess.run(["cc", *flags, source, "-o", library], check=True)
     return str(library), Seen.in_dll(ctypes.CDLL(str(library)), "seen")

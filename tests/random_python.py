@@ -168,7 +168,8 @@ class Writer:
 
     def loop(self, kind, depth):
         self.loops += 1
-        counter, bound = f"i{self.loops}", self.random.choice(["a", "b", "3"])
+        counter = f"i{self.loops}"
+        bound = self.random.choice(["a", "b", "3"])
         heading = {
             "for": f"for {counter} in range({bound})",
             "unrolled": f"for {counter} in (0, 2)",
@@ -190,14 +191,16 @@ class Writer:
 
 @fly.kernel(threads=32)
 def tabulate(out, program: fly.Constexpr):
-    a, b = fly.block_id(0), fly.block_id(1)
+    a = fly.block_id(0)
+    b = fly.block_id(1)
     out[a, b] = program(a, b)
 
 
 def outcome(seed):
     """ "right", or "refused" where that is allowed. Anything else is an AssertionError that shows the program."""
     writer = Writer(seed)
-    text, file = writer.module(), f"<random python {seed}>"
+    text = writer.module()
+    file = f"<random python {seed}>"
     linecache.cache[file] = len(text), None, text.splitlines(True), file
     code = compile(text, file, "exec")
 

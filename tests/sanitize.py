@@ -13,7 +13,9 @@ from flydsl import kernels
 from flydsl.kernels.deepseek import tuning as dsv4_tuning
 from flydsl.kernels.deepseek.decode import run_decode
 
-FP4, E8M0, BF16 = torch.float4_e2m1fn_x2, torch.float8_e8m0fnu, torch.bfloat16
+FP4 = torch.float4_e2m1fn_x2
+E8M0 = torch.float8_e8m0fnu
+BF16 = torch.bfloat16
 
 
 def name_of(kernel):
@@ -40,7 +42,8 @@ def normal(*shape, dtype=BF16):
 def handoff():
     weights = codes(896, 768, 1792).view(FP4), codes(896, 3584, 192).view(FP4)
     scales = [codes(*shape, low=118, high=123).view(E8M0) for shape in ((896 * 768, 112), (896 * 3584, 16))]
-    logits, bias = torch.randn(1, 896), normal(896) / 100
+    logits = torch.randn(1, 896)
+    bias = normal(896) / 100
     logits[0, [0, -1]] = 9
     for a8w4, reduction in (("0", "ordered"), ("0", "atomic"), ("1", "ordered")):
         os.environ["AITER_SITUV2_A8W4"] = a8w4
@@ -53,7 +56,8 @@ def handoff():
 
 def routing():
     for tokens, (experts, topk) in itertools.product((1, 7, 300, 2100), ((896, 16), (256, 8))):
-        logits, bias = torch.randn(tokens, experts), normal(experts)
+        logits = torch.randn(tokens, experts)
+        bias = normal(experts)
         logits[tokens // 2 :: 5] = torch.nan
         weights, ids = kernels.moe_route(logits, bias, topk=topk)
         kernels.moe_route_sort(logits, bias, topk=topk, block_size=16)
@@ -69,10 +73,13 @@ def experts():
         return values, torch.rand(24, rows // 128, depth // 128) if form == "fp8" else None
 
     for form in ("mxfp4", "fp8", "bf16"):
-        (w1, w1_scale), (w2, w2_scale) = matrices(form, 256, 1024), matrices(form, 1024, 128)
+        w1, w1_scale = matrices(form, 256, 1024)
+        w2, w2_scale = matrices(form, 1024, 128)
         prepared = kernels.prepare_experts(w1, w2, w1_scale, w2_scale)
         for tokens, reduction in ((1, "ordered"), (9, "atomic"), (700, "ordered")):
-            x, weights, ids = normal(tokens, 1024), torch.rand(tokens, 2), torch.randint(-1, 25, (tokens, 2)).int()
+            x = normal(tokens, 1024)
+            weights = torch.rand(tokens, 2)
+            ids = torch.randint(-1, 25, (tokens, 2)).int()
             kernels.fused_moe(x, prepared, weights, ids, activation="silu", reduction=reduction)
         sorting = kernels.moe_sorting(ids, weights, 24, 1024, BF16, 32)
         kernels.fused_moe(x, prepared, weights, ids, activation="silu", sorting=sorting, block_size=32)
@@ -82,7 +89,8 @@ def experts():
 def layer():
     sizes = {"hidden_dim": 136, "latent_dim": 96, "intermediate_dim": 64, "shared_intermediate_dim": 40}
     config = kernels.KimiK3MoEConfig(num_experts=12, topk=3, **sizes)
-    module, weight = kernels.KimiK3MoE(config, device=torch.get_default_device()), normal(1000, 3584)
+    module = kernels.KimiK3MoE(config, device=torch.get_default_device())
+    weight = normal(1000, 3584)
     for tokens in (1, 13, 70):
         module(normal(tokens, 136), normal(tokens, 136))
         for solution in ("fused", "composed")[tokens > 16 :]:
@@ -93,7 +101,8 @@ def layer():
 def deepseek():
     cache = dsv4_tuning.random_cache(torch.get_default_device(), 640, 64)
     for tokens, heads in ((1, 16), (5, 7), (70, 16)):
-        q, slots = normal(tokens, heads, 512, dtype=torch.half), torch.randint(-2, 700, (tokens,))
+        q = normal(tokens, heads, 512, dtype=torch.half)
+        slots = torch.randint(-2, 700, (tokens,))
         kv = normal(tokens, 512, dtype=torch.half)
         kernels.qnorm_rope_kv_insert(q, kv, cache, slots, slots, torch.rand(600, 64), 1e-6, 64)
         lists = [
@@ -138,7 +147,8 @@ def main():
 
 
 def launch(group, device):
-    launched, usual = set(), fly.Kernel.__getitem__
+    launched = set()
+    usual = fly.Kernel.__getitem__
     fly.Kernel.__getitem__ = lambda kernel, grid: launched.add(name_of(kernel)) or usual(kernel, grid)
     torch.set_default_device(device)
     GROUPS[group]()

@@ -86,11 +86,13 @@ def _float_divmod(a: Tile, b: Tile) -> tuple[Tile, Tile]:
         exponent = maximum(bits >> 23, 1)
         return bits - (exponent - 1 << 23), exponent
 
-    (rest, exponent), (divisor, divisor_exponent) = parts(a), parts(b)
+    rest, exponent = parts(a)
+    divisor, divisor_exponent = parts(b)
     remaining = maximum(exponent, divisor_exponent) - divisor_exponent
     for _ in range(7):
         step = minimum(remaining, 40)
-        rest, remaining = (rest << step) % divisor, remaining - step
+        rest = (rest << step) % divisor
+        remaining = remaining - step
     unit = (divisor_exponent << 23).to(u32).view(f32)
     truncated = copysign(where(abs(a) < abs(b), a, rest.to(f32) * 2.0**-23 * unit), a)
     truncated = where((b == 0) | isnan(b) | ~(abs(a) < float("inf")), float("nan"), truncated)
@@ -121,7 +123,8 @@ def power(x: Tile, exponent: Any) -> Tile:
 
         return sqrt(x) if exponent > 0 else rsqrt(x)
     if isinstance(exponent, float) and exponent.is_integer():
-        x, exponent = x.to(float_dtype([x])), int(exponent)
+        x = x.to(float_dtype([x]))
+        exponent = int(exponent)
     if not is_static_integer(exponent) or not 1 <= exponent <= 64:
         raise CompileError(
             "** takes 0.5, -0.5 or a compile-time integer from 1 to 64: otherwise write "

@@ -31,7 +31,8 @@ def _to_f32_for_rounding(x: Tile) -> Tile:
     if x.dtype.bits <= 16:
         return nearest
     unsigned = dtypes.UNSIGNED[x.dtype.bits]
-    magnitude, rounded = abs(x).view(unsigned), convert(abs(nearest), unsigned)
+    magnitude = abs(x).view(unsigned)
+    rounded = convert(abs(nearest), unsigned)
     too_large = (rounded > magnitude) | (abs(nearest) >= 2.0**unsigned.bits)
     return (nearest.view(dtypes.u32) - too_large | (too_large | (rounded != magnitude))).view(f32)
 

@@ -25,7 +25,8 @@ def take(x: Tile, indices: Tile, axis: int) -> Tile:
 
 def take_along_axis(x: Tile, indices: Tile, axis: int = -1) -> Tile:
     """For each position of `indices`, the element of `x` that it names along `axis`; zero if there is none."""
-    x, indices = as_tile(x), as_tile(indices)
+    x = as_tile(x)
+    indices = as_tile(indices)
     axis = static_axis(axis, x.ndim)
     if indices.ndim != x.ndim:
         raise CompileError(f"indices of shape {indices.shape} must have as many axes as the tile, {x.shape}")

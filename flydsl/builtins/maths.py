@@ -103,7 +103,8 @@ def sigmoid(x: Tile) -> Tile:
 
 @_in_f32
 def tanh(x: Tile) -> Tile:
-    size, square = abs(x), x * x
+    size = abs(x)
+    square = x * x
     small = fma(size * square, _polynomial(square, _TANH), size)
     large = fma(float_op("rcp", 1.0 + exp2(size * (2 * _LOG2_E))), -2.0, 1.0)
     return copysign(where(size < 0.6, small, large), x)
@@ -127,7 +128,8 @@ def _sine(size: Tile, quarter_turns: int) -> Tile:
     quadrant = where(small, 0, turns + (1 << 61) >> 62).to(u32) + quarter_turns
     x = where(small, size, (turns << 2).view(i64).to(f32) * (math.pi / 2**65))
     square = x * x
-    sine, cosine = fma(x * square, _polynomial(square, _SIN), x), fma(square, _polynomial(square, _COS), 1.0)
+    sine = fma(x * square, _polynomial(square, _SIN), x)
+    cosine = fma(square, _polynomial(square, _COS), 1.0)
     value = where(quadrant & 1 == 0, sine, cosine)
     return where(size < math.inf, where(quadrant & 2 == 0, value, -value), math.nan)
 

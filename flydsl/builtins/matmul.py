@@ -20,7 +20,8 @@ def dot(a: Tile, b: Tile, acc: Tile | None = None, *, a_scale: Tile | None = Non
     `a` is [..., M, K] and `b` is [..., K, N]; leading axes broadcast, and either may be a vector [K]. A scale has
     its operand's shape with K / G in place of K, and multiplies each run of G elements along K.
     """
-    a, b = as_tile(a), as_tile(b)
+    a = as_tile(a)
+    b = as_tile(b)
     if not a.shape or not b.shape or a.shape[-1] != b.shape[-min(2, b.ndim)]:
         raise CompileError(f"cannot multiply shapes {a.shape} and {b.shape}: expected [..., M, K] and [..., K, N]")
     compute = _compute_dtype(a.dtype, b.dtype)

@@ -47,7 +47,8 @@ def record(values: Sequence[Any], is_failure: bool) -> None:
     if trace.log is None:
         raise NeedsLog
     parts = [value if isinstance(value, Tile) else _text(value) for value in values]
-    tiles, messages = [part for part in parts if isinstance(part, Tile)], trace.program.messages
+    tiles = [part for part in parts if isinstance(part, Tile)]
+    messages = trace.program.messages
     spelled = tuple((part.dtype.name, part.shape) if isinstance(part, Tile) else part for part in parts)
     messages.append(Message(builder.caller_location() or trace.program.location, spelled, is_failure))
     if is_failure:

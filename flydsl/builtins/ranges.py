@@ -41,7 +41,9 @@ class Range:
 
     def trips(self) -> Any:
         """How often it runs, or less than 1 for never. No bounds overflow, and where they cannot this costs nothing."""
-        start, stop, step = self.start, self.stop, self.step
+        start = self.start
+        stop = self.stop
+        step = self.step
         if not any(isinstance(bound, Tile) for bound in (start, stop, step)):
             return min(max(cdiv(stop - start, step), 0), _HIGHEST)
         near = _lesser(stop, _lesser(start, 0) + _HIGHEST)

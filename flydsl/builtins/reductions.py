@@ -97,7 +97,8 @@ def argmin(x: Tile, axis: int | None = None, *, keepdims: bool = False) -> Tile:
 def _scan(kind: str, x: Tile, axis: int | None) -> Tile:
     x = _accumulable(x)
     if axis is None:
-        x, axis = x.reshape(-1), 0
+        x = x.reshape(-1)
+        axis = 0
     return emit("scan", [x], x.dtype, x.shape, axis=static_axis(axis, x.ndim), kind=kind)
 
 

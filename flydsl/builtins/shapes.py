@@ -51,7 +51,8 @@ def zeros(shape: int | Sequence[int], dtype: DType = dtypes.f32) -> Tile:
 
 
 def broadcast_to(x: Operand, shape: int | Sequence[int]) -> Tile:
-    tile, sizes = as_tile(x), static_shape(shape)
+    tile = as_tile(x)
+    sizes = static_shape(shape)
     if broadcast_shape([tile.shape, sizes]) != sizes:
         raise CompileError(f"shape {tile.shape} does not broadcast to {sizes}")
     return tile if tile.shape == sizes else emit("broadcast", [with_rank(tile, len(sizes))], tile.dtype, sizes)
@@ -133,7 +134,8 @@ def subscript(x: Tile, key: Any) -> Tile:
     if sum(isinstance(item, Tile) for item in items) > 1:
         raise CompileError("a tile takes one run-time index: for more, put it in a fly.shared tile and index that")
     shape: list[int] = []
-    axis, gather = 0, None
+    axis = 0
+    gather = None
     for item in items:
         if item is None:
             shape.append(1)
@@ -166,7 +168,8 @@ def concatenate(tiles: Sequence[Tile], axis: int = 0) -> Tile:
     if len({(tile.ndim, tile.shape[:axis], tile.shape[axis + 1 :]) for tile in tiles}) > 1:
         raise CompileError(f"cannot join shapes {', '.join(str(tile.shape) for tile in tiles)} along axis {axis}")
     total = sum(tile.shape[axis] for tile in tiles)
-    joined, start = window(tiles[0], axis, range(total)), tiles[0].shape[axis]
+    joined = window(tiles[0], axis, range(total))
+    start = tiles[0].shape[axis]
     for tile in tiles[1:]:
         placed = window(tile, axis, range(-start, total - start))
         joined = where(positions_along(joined.shape, axis) < start, joined, placed)
@@ -181,7 +184,8 @@ def stack(tiles: Sequence[Tile], axis: int = 0) -> Tile:
 
 def with_layout(x: Tile, layout: str) -> Tile:
     """The same values, held as `layout` says instead of as the compiler would choose."""
-    x, parsed = as_tile(x), parse_layout(layout)
+    x = as_tile(x)
+    parsed = parse_layout(layout)
     if len(parsed.axes) != x.ndim or any(covered < size for covered, size in zip(parsed.extents, x.shape)):
         raise CompileError(f"the layout {layout!r} spans {parsed.extents}, which does not cover shape {x.shape}")
     return emit("with_layout", [x], x.dtype, x.shape, layout=parsed)

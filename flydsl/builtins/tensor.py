@@ -36,7 +36,10 @@ class Tensor:
     def __init__(
         self, buffer: Buffer, dtype: DType, axes: Sequence[Sequence[Digit]], offset: Size = 0, limit: Size = None
     ) -> None:
-        self._buffer, self._axes, self._offset, self._limit = buffer, axes, offset, limit
+        self._buffer = buffer
+        self._axes = axes
+        self._offset = offset
+        self._limit = limit
         self._root = self  # the argument or shared tile that this is a view of
         self._last_load: Location | None = None
         self.dtype = dtype
@@ -59,7 +62,8 @@ class Tensor:
 
     def view(self, dtype: DType) -> Tensor:
         """The same bytes as another type. If the widths differ, the last axis must be contiguous, and changes size."""
-        old, new = self.dtype, dtypes.as_dtype(dtype)
+        old = self.dtype
+        new = dtypes.as_dtype(dtype)
         if old.bits == new.bits:
             return self._derive(new, self._axes, self._offset, self._limit)
         name = self._buffer.name
@@ -118,7 +122,8 @@ class Tensor:
         return span
 
     def _require_bytes(self, count: int) -> None:
-        buffer, required = self._buffer, builder.current().program.required_bytes
+        buffer = self._buffer
+        required = builder.current().program.required_bytes
         if buffer.space == "global":
             required[buffer.name] = max(count, required.get(buffer.name, 0))
         elif count > (buffer.max_bytes or 0):
@@ -203,7 +208,8 @@ def _known_divisor(number: Size) -> int:
 
 def shared(shape: int | Sequence[int], dtype: DType = dtypes.f32) -> Tensor:
     """An uninitialised tile in the block's shared memory, indexed like a tensor. The compiler places the barriers."""
-    sizes, dtype = static_shape(shape), dtypes.as_dtype(dtype)
+    sizes = static_shape(shape)
+    dtype = dtypes.as_dtype(dtype)
     builder.current().shared_tiles += 1
     number = builder.current().shared_tiles
     buffer = Buffer("a shared tile", "shared", number, number, 16, -(-math.prod(sizes) * dtype.bits // 8))

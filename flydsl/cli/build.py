@@ -92,7 +92,9 @@ def _record(request: Request) -> Recorder:
     from flydsl.cli.subjects import expand, record, resolve  # which imports the operators
 
     load(request.imports)
-    subjects, recorder, counts = expand(request.subjects), Recorder(), token_counts(request.tokens)
+    subjects = expand(request.subjects)
+    recorder = Recorder()
+    counts = token_counts(request.tokens)
     for subject in subjects:  # a mistake in the last should not wait for the others
         resolve(subject)
     with _progress("finding kernels", "call", len(request.targets) * len(subjects) * len(counts)) as bar:
@@ -125,7 +127,8 @@ def _run(options: argparse.Namespace) -> int:
         if any([options.subjects, options.output, options.target, options.tokens, options.rebuild]):
             raise ValueError("--list builds nothing, so it takes no other arguments")
         return _list(options.list)
-    request, output = _request(options), options.output or options.rebuild
+    request = _request(options)
+    output = options.output or options.rebuild
     if output is None:
         raise ValueError("--output must name the bundle")
     output.parent.mkdir(parents=True, exist_ok=True)
@@ -134,7 +137,8 @@ def _run(options: argparse.Namespace) -> int:
     if output != options.rebuild and not archive.is_replaceable(output):
         raise ValueError(f"{output} exists and is not a bundle: remove it, or name another file")
     with settings.overridden(FLYDSL_DISABLE=",".join(request.disable), FLYDSL_RUN_ONLY=""):
-        noted, entries = list(_record(request).noted.values()), []
+        noted = list(_record(request).noted.values())
+        entries = []
         with _progress("compiling", "kernel", len(noted)) as bar:
             for entry in compile_entries(noted):
                 entries.append(entry)

@@ -37,7 +37,8 @@ def amount(entries: Sequence[cache.Stored]) -> str:
 
 
 def _list(options: argparse.Namespace) -> int:
-    entries, groups = cache.stored(), defaultdict(list)
+    entries = cache.stored()
+    groups = defaultdict(list)
     for entry in entries:
         groups[entry.kernel, entry.target].append(entry)
     for (kernel, target), group in sorted(groups.items()):

@@ -135,7 +135,8 @@ def _in_a_spare_cache(attempt: Callable[[str], str], subject: str) -> str:
 
 
 def _checks() -> Iterator[Check]:
-    compiles, gpus = not settings.run_only(), range(torch.cuda.device_count() if torch.cuda.is_available() else 0)
+    compiles = not settings.run_only()
+    gpus = range(torch.cuda.device_count() if torch.cuda.is_available() else 0)
     yield Check("flydsl", lambda: f"{fly.__version__}, Python {platform.python_version()}, torch {torch.__version__}")
     yield Check("MLIR", _mlir, compiles)
     yield Check("LLVM", functools.partial(_code_generator, "sm_90"), compiles)
@@ -165,9 +166,11 @@ def _run(options: argparse.Namespace) -> int:
     with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # each has a line of its own here
         for title, attempt, is_needed in _checks():
             try:
-                verdict, text = "ok", attempt()
+                verdict = "ok"
+                text = attempt()
             except Exception as error:  # whatever a broken installation raises
-                verdict, text = "PROBLEM" if is_needed else "absent", " ".join(str(error).split()) or repr(error)
+                verdict = "PROBLEM" if is_needed else "absent"
+                text = " ".join(str(error).split()) or repr(error)
                 problems += is_needed
             print(f"{verdict:9}{title:14}{text}", flush=True)
     print(f"{problems or 'no'} problem{'s' * (problems != 1)}")

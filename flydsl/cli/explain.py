@@ -24,8 +24,10 @@ def register(commands: Commands) -> None:
 
 
 def _explain(options: argparse.Namespace) -> int:
-    operator, device = operator_named(options.operator), device_at_hand()
-    shape, target = parse_shape(operator, options.shape), chosen_target(options)
+    operator = operator_named(options.operator)
+    device = device_at_hand()
+    shape = parse_shape(operator, options.shape)
+    target = chosen_target(options)
     try:
         decisions = [operator.decide(device_name(device), Key(target, shape, n)) for n in options.tokens or [1]]
     except (AttributeError, TypeError, LookupError, ArithmeticError) as error:  # from a rule, given a wrong field

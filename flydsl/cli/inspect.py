@@ -24,7 +24,8 @@ def register(commands: Commands) -> None:
 def _run(options: argparse.Namespace) -> int:
     from flydsl.cli.subjects import expand, record  # which imports the operators
 
-    recorder, target = Recorder(), chosen_target(options)
+    recorder = Recorder()
+    target = chosen_target(options)
     for subject in expand(options.subjects):
         record(recorder, subject, target, options.tokens or [1])
     found = [noted.specialisation.compiled for noted in recorder.noted.values()]

@@ -83,7 +83,8 @@ def _checkpoint(weights: str, experts: int, rows: int, depth: int) -> tuple[torc
 
 
 def _prepared(weights: str, experts: int, width: int, inner: int, **options: Any) -> kernels.PreparedExperts:
-    first, second = _checkpoint(weights, experts, 2 * inner, width), _checkpoint(weights, experts, width, inner)
+    first = _checkpoint(weights, experts, 2 * inner, width)
+    second = _checkpoint(weights, experts, width, inner)
     return kernels.prepare_experts(first[0], second[0], first[1], second[1], **options)
 
 
@@ -144,7 +145,8 @@ def latent_projection(*, width: int, columns: int, dtype: Half = "bfloat16", nor
 def kimi_k3_layer(*, ranks: int) -> Step:
     """One rank of a tensor-parallel layer, which launches what a layer with that share of the widths does."""
     whole = kernels.KimiK3MoEConfig()
-    inner, shared = whole.intermediate_dim // ranks, whole.shared_intermediate_dim // ranks
+    inner = whole.intermediate_dim // ranks
+    shared = whole.shared_intermediate_dim // ranks
     config = kernels.KimiK3MoEConfig(intermediate_dim=inner, shared_intermediate_dim=shared)
     _prepared("mxfp4", config.num_experts, config.latent_dim, inner)
     layer = kernels.KimiK3MoE(config, device="meta")
@@ -170,7 +172,9 @@ def sparse_mla_decode(
 ) -> Step:
     def step(n: int) -> None:
         for main, other in zip(_caches(block_size), _caches(extra_block_size)):
-            q, out, sink = empty(dtype, n, heads, 512), empty(dtype, n, heads, 512), empty("float32", heads)
+            q = empty(dtype, n, heads, 512)
+            out = empty(dtype, n, heads, 512)
+            sink = empty("float32", heads)
             more = [other, empty("int32", n, extra), empty("int32", n)] if extra else []
             kernels.sparse_mla_decode(q, main, empty("int32", n, window), empty("int32", n), 1.0, sink, out, *more)
 

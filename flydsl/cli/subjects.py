@@ -83,7 +83,9 @@ def record(
     recorder: Recorder, subject: str, target: str, counts: Sequence[int], tick: Callable[[], object] = lambda: None
 ) -> None:
     """Notes the kernels that a subject launches. `tick` is called after each token count."""
-    start, before, place = resolve(subject), recorder.launches, f"{subject!r} for {target}"
+    start = resolve(subject)
+    before = recorder.launches
+    place = f"{subject!r} for {target}"
     try:
         with recorder.recording(target):
             step = start()
@@ -126,7 +128,8 @@ def _checked_fields(name: str, recipe: Callable[..., Step], fields: Mapping[str,
 def _run_script(path: str, arguments: Sequence[str]) -> Step:
     if not os.path.isfile(path):
         raise ValueError(f"there is no file {path}")
-    before, sys.argv = sys.argv, [path, *arguments]
+    before = sys.argv
+    sys.argv = [path, *arguments]
     sys.path.insert(0, os.path.dirname(os.path.abspath(path)))
     try:
         runpy.run_path(path, run_name="__main__")

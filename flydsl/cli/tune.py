@@ -100,7 +100,9 @@ def run_tune(options: argparse.Namespace) -> int:
     if options.list:
         print(*(" | ".join(filter(None, [_title(job), job.tag])) for job in jobs), sep="\n")
         return 0
-    device, output, failures = gpu(), options.output or catalogue.destination(), 0
+    device = gpu()
+    output = options.output or catalogue.destination()
+    failures = 0
     if output.is_dir():
         raise ValueError(f"--output must name a file, and {output} is a folder")
     with locked_for_writing(output):  # so that a table which cannot take the rows costs no measuring
@@ -109,7 +111,8 @@ def run_tune(options: argparse.Namespace) -> int:
     # With --again the table cannot say how far an interrupted run got.
     finished = Journal(str(output.resolve()), *map(_title, jobs))
     for number, job in enumerate(jobs, 1):
-        prefix, key = f"[{number}/{len(jobs)}]", Key(target_of(device), job.shape, job.tokens)
+        prefix = f"[{number}/{len(jobs)}]"
+        key = Key(target_of(device), job.shape, job.tokens)
         is_known = _has_row(known, job.operator.name, device_name(device), key)
         if is_known and (not options.again or _title(job) in finished.outcomes):
             print(f"{prefix} {_title(job)}: already in the table")
@@ -137,7 +140,8 @@ def _tune_one(job: Job, key: Key, device: torch.device, output: Path, prefix: st
         sets = [(tuple(args), {}) for args in job.operator.example(device, job.tokens, **fields)]  # type: ignore[var-annotated]
         with torch.no_grad():
             trial = Trial(job.operator, device, sets if sets[1:] else cold_copies(sets[0]))
-        report, save = functools.partial(_show, prefix), functools.partial(tables.write_row, output)
+        report = functools.partial(_show, prefix)
+        save = functools.partial(tables.write_row, output)
         row = tuner.tune(trial, key, report, save, job.tag)
     except tuner.DeviceLost as error:
         if (restarts := int(os.environ.get(_RESTARTS, 0))) == _MAX_RESTARTS:

@@ -30,7 +30,9 @@ _UNCHANGING = (
     *(functools.partial, staticmethod, classmethod, property, operator.attrgetter, operator.itemgetter),
 )
 _MEMOISED = type(functools.cache(int))
-_IMMUTABLE_TYPE, _HEAP_TYPE = 1 << 8, 1 << 9  # bits of a class's flags
+# Bits of a class's flags.
+_IMMUTABLE_TYPE = 1 << 8
+_HEAP_TYPE = 1 << 9
 
 
 def is_library(module: object) -> bool:

@@ -126,7 +126,8 @@ class _Reach:
             self._expose(sys.modules, "sys.modules")
 
     def _root(self, function: types.FunctionType, step: Step, arguments: Mapping[str, Any]) -> Any:
-        name, code = step.value, function.__code__
+        name = step.value
+        code = function.__code__
         if step.kind == "global":
             return self._global(function, name)
         if name not in code.co_freevars:
@@ -158,10 +159,12 @@ class _Reach:
                 break
             self.places.meet(value)
             if kind == "attribute":
-                value, name = self._attribute(value, step, name), f"{name}.{step}"
+                value = self._attribute(value, step, name)
+                name = f"{name}.{step}"
             else:
                 key = step.value if step.kind == "constant" else keys.get(step.value, ABSENT)
-                value, name = self._item(value, key, name), f"{name}[{step.value!r}]"
+                value = self._item(value, key, name)
+                name = f"{name}[{step.value!r}]"
         if type(value) is str:
             self._names.update(names_in(value))
         self._expose(value, name)
@@ -221,7 +224,8 @@ class _Reach:
             return self.places.slot(owner, attribute, name)
         method = member.fget if isinstance(member, property) else member
         if isinstance(member, classmethod):
-            method, owner = member.__func__, owner if is_class else type(owner)
+            method = member.__func__
+            owner = owner if is_class else type(owner)
         if _without_func(method) is not method:
             self._expose(method, name)
             method = _without_func(method)

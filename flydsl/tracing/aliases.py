@@ -84,7 +84,8 @@ class Aliases:
 
     def tie(self, origin: Origin, copy: Any, partners: Iterable[Any]) -> None:
         """All of them are being watched."""
-        own, others = self._watched[id(copy)], [self._watched[id(each)] for each in partners]
+        own = self._watched[id(copy)]
+        others = [self._watched[id(each)] for each in partners]
         for other in others:
             own.partners[id(other.value)] = other.value
             other.partners[id(copy)] = copy

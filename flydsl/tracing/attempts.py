@@ -87,7 +87,8 @@ def settle(trace: Callable[[], Program], host: Host) -> Program:
     """`trace` runs the kernel once. The host's objects end as one run leaves them, or unchanged after an error."""
     memoised = [each for each in host.objects.values() if anatomy.is_memoised(each)]
     misses = [each.cache_info().misses for each in memoised]
-    first, final = Attempt(host), host.initial
+    first = Attempt(host)
+    final = host.initial
     try:
         with first.running():
             program = trace()
@@ -108,7 +109,9 @@ def settle(trace: Callable[[], Program], host: Host) -> Program:
 
 class _Checks:
     def __init__(self, trace: Callable[[], Program], host: Host, program: Program) -> None:
-        self._trace, self._host, self._program = trace, host, program
+        self._trace = trace
+        self._host = host
+        self._program = program
 
     def _run(self, attempt: Attempt) -> Program | None:
         write_all(self._host.initial)
@@ -117,7 +120,8 @@ class _Checks:
         return None
 
     def _agrees(self, attempt: Attempt) -> bool:
-        other, own = self._run(attempt), self._program
+        other = self._run(attempt)
+        own = self._program
         return other is not None and _meaning(other) == _meaning(own)
 
     def try_doubts(self, doubts: Sequence[Doubt]) -> None:

@@ -18,9 +18,11 @@ Body = Callable[[], Any]
 
 def trace_if(condition: Tile, state: State, then: Body, otherwise: Body, skipped: bool = False) -> Any:
     """Returns the merged value of the arms. `skipped`: the second arm is that of a path that has left."""
-    trace, attempt = builder.current(), attempts.current()
+    trace = builder.current()
+    attempt = attempts.current()
     attempt.has_control_flow = True
-    began, before = attempt.aliases.now(), state.save()
+    began = attempt.aliases.now()
+    before = state.save()
     first = _trace_arm(state, then)
     with attempt.aliases.tracers_writes():
         state.restore(before)

@@ -111,7 +111,8 @@ def parts_of(value: Any) -> Parts:
 
 class Join:
     def __init__(self, first: Side, second: Side) -> None:
-        self.first, self.second = first, second
+        self.first = first
+        self.second = second
         self._groups: dict[tuple[int, int], Form] = {}  # one pair of objects stays one object
 
     def form(self, a: Any, b: Any, name: str, carry_all: bool = False) -> Form:
@@ -132,13 +133,15 @@ class Join:
             return Kept(a)  # if it changes, that is in its own holders
         if same_value(a, b) and a is not b:
             return Kept(a)
-        left, right = self.first.parts(a), self.second.parts(b)
+        left = self.first.parts(a)
+        right = self.second.parts(b)
         return _unify(a, b) if left is None or right is None else self._group(a, b, name, carry_all)
 
     def _group(self, a: Any, b: Any, name: str, carry_all: bool) -> Form:
         if (id(a), id(b)) in self._groups:
             return self._groups[id(a), id(b)]
-        left, right = self.first.parts(a) or {}, self.second.parts(b) or {}
+        left = self.first.parts(a) or {}
+        right = self.second.parts(b) or {}
         if type(a) is not type(b) or left.keys() != right.keys():
             raise Mismatch(f"a {type(a).__name__} of {len(left)} and a {type(b).__name__} of {len(right)}")
         group = Group(name, (a, b), other_order=None if list(left) == list(right) else list(right))
@@ -279,7 +282,8 @@ def _assemble(group: Group, parts: Mapping[tuple[int, Any], Any]) -> Any:
 
 def changed_places(first: Snapshot, second: Snapshot, holder: Holder) -> tuple[list[Any], str | None]:
     """The keys that both sides have; and how else the holder differs, if it does."""
-    before, after = first.contents[holder], second.contents[holder]
+    before = first.contents[holder]
+    after = second.contents[holder]
     if before.keys == after.keys:
         return list(before.keys), None
     if isinstance(holder, holders.Items | holders.Members):

@@ -52,7 +52,8 @@ class _Try:
 
 
 def trace_loop(loop: Loop) -> None:
-    trace, attempt = builder.current(), attempts.current()
+    trace = builder.current()
+    attempt = attempts.current()
     attempt.has_control_flow = True
     tracer = _LoopTracer(loop)
     merge, last = tracer.converge()
@@ -112,7 +113,8 @@ class _LoopTracer:
         raise CompileError("this loop's state does not settle")
 
     def _begin(self, merge: Merge, base: Snapshot, second_order: bool = False) -> _Try:
-        trace, block = builder.current(), Block()
+        trace = builder.current()
+        block = Block()
         trace.shared_tiles = self._shared_tiles  # so that the program does not show how many tries it took
         del trace.program.messages[self._messages :]
         types = [(dtypes.i64, ()), (dtypes.bool, ()), *forms.carried_types(merge.forms)]
@@ -185,7 +187,8 @@ def _are_alike(a: Any, b: Any, depth: int = 0) -> bool:
         return True
     if type(a) is not type(b) or depth > _MAX_LIKENESS_DEPTH or not forms.has_parts(a):
         return False
-    left, right = forms.parts_of(a), forms.parts_of(b)
+    left = forms.parts_of(a)
+    right = forms.parts_of(b)
     return list(left) == list(right) and all(_are_alike(left[key], right[key], depth + 1) for key in left)
 
 

@@ -32,7 +32,9 @@ class Merge:
     """The forms of what differs between two sides, and what could not be given one."""
 
     def __init__(self, first: Side, second: Side, began: int) -> None:
-        self.state, self.first, self.second = first.state, first, second
+        self.state = first.state
+        self.first = first
+        self.second = second
         self.forms: Forms = {}
         self.doubts: list[str] = []
         self.is_memo = True
@@ -55,7 +57,8 @@ class Merge:
 
     def add_holders(self, carried: Collection[Holder] = (), skipped: Collection[Place] = ()) -> None:
         """The tiles of `carried` holders are carried whether or not they differ."""
-        first, second = self.first.snapshot, self.second.snapshot
+        first = self.first.snapshot
+        second = self.second.snapshot
         for holder in self.state.holders:
             if holder not in carried and first.contents[holder].is_same(second.contents[holder]):
                 continue
@@ -126,7 +129,8 @@ class Merge:
         return rebuilt
 
     def _note_leftovers(self) -> None:
-        leftovers, host = attempts.current().leftovers, self.state.host
+        leftovers = attempts.current().leftovers
+        host = self.state.host
         for place in self.forms:
             if (own := self.state.hosts_place(place)) is None:
                 continue
@@ -138,7 +142,8 @@ class Merge:
     def _tie(self, rebuilt: forms.Rebuilt) -> None:
         if not any(older or peers for older, peers in self._ties.values()):
             return
-        attempt, host = attempts.current(), self.state.host
+        attempt = attempts.current()
+        host = self.state.host
         in_use = still_in_use(host, [*attempt.iterators, *rebuilt.values.values()])
         location = builder.caller_location()
         for group, (older, peers) in self._ties.items():
@@ -160,7 +165,8 @@ def _contents_holders(value: Any, state: State) -> list[Holder]:
 
 def lose(state: State, advanced: Iterable[Holder]) -> list[str]:
     """Opaque state cannot be put back, so nothing may see it again: the variables that lead to it lose their values."""
-    lost, names = list(advanced), []
+    lost = list(advanced)
+    names = []
     for holder in lost:
         for name in state.variables_leading_to(holder.owner):
             builder.current().unbound[name] = _lost(holder)

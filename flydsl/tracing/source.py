@@ -82,7 +82,8 @@ class _Text:
 
     @functools.cached_property
     def rewritten(self) -> types.CodeType | None:
-        code, definition = self.code, self._parse()
+        code = self.code
+        definition = self._parse()
         if definition is None:
             return None
         _check_supported(definition, code.co_filename)

@@ -125,7 +125,8 @@ def _stand_in(program: Program, name: str, kind: Kind) -> Any:
 
 def _as_compile_error(error: Exception, builder: Builder) -> CompileError:
     """Whatever went wrong while the author's code ran, as an error at the author's innermost line."""
-    location, entry = builder.program.location, error.__traceback__
+    location = builder.program.location
+    entry = error.__traceback__
     while entry is not None:
         if is_authors(entry.tb_frame):
             location = location_in(entry.tb_frame.f_code, entry.tb_lasti)

@@ -91,7 +91,9 @@ def _partial_scores(queries: fly.Tile, keys: fly.Tile) -> fly.Tile:
 
 def _dealt(x: fly.Tile, wave: int, back: bool = False) -> fly.Tile:
     """Reorders 512 columns so that a thread gets neighbours, as `dot` deals columns to lanes and waves in turn."""
-    waves, lanes, halves = THREADS // wave, wave // 4, 64 // wave
+    waves = THREADS // wave
+    lanes = wave // 4
+    halves = 64 // wave
     if back:
         return x.reshape(x.shape[0], -1, waves, halves, lanes).permute(0, 2, 4, 1, 3).reshape(x.shape)
     return x.reshape(x.shape[0], waves, lanes, -1, halves).permute(0, 3, 1, 4, 2).reshape(x.shape)
@@ -120,13 +122,18 @@ def attend(
     With `statistics`, `out` takes each split's sums for `merge`. Unless `looped`, a split has just one chunk.
     """
     rows, depths = tiling
-    token, split, heads = fly.block_id(0), fly.block_id(1), fly.block_id(2) * HEADS + fly.arange(HEADS)[:, None]
-    first, stride = (split * rows).to(fly.u32), (fly.num_blocks(1) * rows).to(fly.u32)
+    token = fly.block_id(0)
+    split = fly.block_id(1)
+    heads = fly.block_id(2) * HEADS + fly.arange(HEADS)[:, None]
+    first = (split * rows).to(fly.u32)
+    stride = (fly.num_blocks(1) * rows).to(fly.u32)
     tensors = main_cache, main_indices, main_lengths, extra_cache, extra_indices, extra_lengths
-    lists, entries = _open_lists(token, rows, block_sizes, *tensors), fly.arange(rows).to(fly.u32)[:, None, None]
+    lists = _open_lists(token, rows, block_sizes, *tensors)
+    entries = fly.arange(rows).to(fly.u32)[:, None, None]
     slots, next_slots = (_listed(lists, token, start + entries) for start in (first, first + stride))
     fly.release_dependents()
-    depth, is_head = fly.arange(DIM).reshape(depths, 1, -1), heads < q.shape[1]
+    depth = fly.arange(DIM).reshape(depths, 1, -1)
+    is_head = heads < q.shape[1]
     queries = fly.load(q, (token, heads, depth), mask=is_head, check=False)
     sinks = sink[heads]
     stored, exists = _fetch(read_rows, lists, first, entries, slots, THREADS)
@@ -140,11 +147,16 @@ def attend(
     pitch = DIM + 32
     quarter = rows // 4 * pitch + 16
     decoded = fly.shared((4, quarter), q.dtype).as_strided(((4, rows // 4), DIM), ((quarter, pitch), 1))
-    masks, parts = fly.shared(rows), fly.shared((depths, HEADS, rows + 32 // depths))
-    weights, shrinks = fly.shared((HEADS, rows), q.dtype), fly.shared((HEADS, 1))
-    keys, by_head = fly.arange(rows), f"r{depths}, {_BY_HEAD}, t16@1 r{rows // 16}"
+    masks = fly.shared(rows)
+    parts = fly.shared((depths, HEADS, rows + 32 // depths))
+    weights = fly.shared((HEADS, rows), q.dtype)
+    shrinks = fly.shared((HEADS, 1))
+    keys = fly.arange(rows)
+    by_head = f"r{depths}, {_BY_HEAD}, t16@1 r{rows // 16}"
 
-    peak, total, sums = fly.full((HEADS, 1), _LOWEST), fly.zeros((HEADS, rows)), fly.zeros((HEADS, DIM))
+    peak = fly.full((HEADS, 1), _LOWEST)
+    total = fly.zeros((HEADS, rows))
+    sums = fly.zeros((HEADS, DIM))
     steps = fly.range((fly.maximum(end, first) - first + stride - 1) // stride) if looped else [0]
     for _ in steps:
         decoded[entries, fly.arange(DIM).reshape(GROUPS, GROUP)] = decode_rows(stored, q.dtype)
@@ -157,15 +169,18 @@ def attend(
         scores = fly.sum(fly.with_layout(parts[:, :, :rows], by_head), axis=0)
         scores = fly.fma(scores, factor, masks[keys])
         raised = fly.maximum(peak, fly.max(scores, axis=1, keepdims=True))
-        powers, shrink = fly.exp2(scores - raised), fly.exp2(peak - raised)
-        peak, total = raised, fly.fma(total, shrink, powers)
+        powers = fly.exp2(scores - raised)
+        shrink = fly.exp2(peak - raised)
+        peak = raised
+        total = fly.fma(total, shrink, powers)
         weights[:, :] = powers.to(q.dtype)
         if looped:
             shrinks[:, :] = shrink
             sums *= shrinks[:, :]
         sums = fly.dot(weights[:, :], _dealt(decoded[:, :], wave), sums)
 
-    total, sums = fly.sum(total, axis=1, keepdims=True), _dealt(sums, wave, back=True)
+    total = fly.sum(total, axis=1, keepdims=True)
+    sums = _dealt(sums, wave, back=True)
     if statistics is None:
         result = (sums * _reciprocal(total, peak, sinks)).to(out.dtype)
         fly.store(out, (token, heads, fly.arange(DIM)), result, mask=is_head, check=False)
@@ -195,9 +210,14 @@ def attend_group(
 
     Without `out` it writes its part of the scores. With it, it adds the parts up, and writes its sums for `merge`.
     """
-    token, chunk, group = fly.block_id(0), fly.block_id(1), fly.block_id(2) % GROUPS
-    heads, dims = fly.block_id(2) // GROUPS * HEADS + fly.arange(HEADS)[:, None], group * GROUP + fly.arange(GROUP)
-    first, keys, is_head = (chunk * rows).to(fly.u32), fly.arange(rows).to(fly.u32), heads < q.shape[1]
+    token = fly.block_id(0)
+    chunk = fly.block_id(1)
+    group = fly.block_id(2) % GROUPS
+    heads = fly.block_id(2) // GROUPS * HEADS + fly.arange(HEADS)[:, None]
+    dims = group * GROUP + fly.arange(GROUP)
+    first = (chunk * rows).to(fly.u32)
+    keys = fly.arange(rows).to(fly.u32)
+    is_head = heads < q.shape[1]
     tensors = main_cache, main_indices, main_lengths, extra_cache, extra_indices, extra_lengths
     lists = _open_lists(token, rows, block_sizes, *tensors)
     slots = _listed(lists, token, first + keys[:, None])
@@ -230,8 +250,11 @@ def merge(
     lanes: fly.Constexpr[int],
 ) -> None:
     """One block for each token, head and 512 / `lanes` dimensions, whose lanes share up to `capacity` splits."""
-    token, head, splits = fly.block_id(0), fly.block_id(1), fly.arange(capacity)[:, None]
-    dims, across = fly.block_id(2) * (DIM // lanes) + fly.arange(DIM // lanes), 32 // lanes
+    token = fly.block_id(0)
+    head = fly.block_id(1)
+    splits = fly.arange(capacity)[:, None]
+    dims = fly.block_id(2) * (DIM // lanes) + fly.arange(DIM // lanes)
+    across = 32 // lanes
     exists = splits < sums.shape[2]
     # Splits without rows wrote no sums. Loading them regardless saves waiting to learn which they are.
     values = fly.load(sums, (token, head, splits, _in_runs(dims)), mask=exists, check=False)

@@ -12,10 +12,12 @@ import torch
 
 import flydsl as fly
 
-DIM, GROUP = 512, 64
+DIM = 512
+GROUP = 64
 GROUPS = DIM // GROUP  # the last is the rotated part
 PLAIN = DIM - GROUP
-DATA_BYTES, ROW_BYTES = PLAIN + 2 * GROUP, PLAIN + 2 * GROUP + GROUPS
+DATA_BYTES = PLAIN + 2 * GROUP
+ROW_BYTES = PLAIN + 2 * GROUP + GROUPS
 LEAST_MAGNITUDE = 1e-4  # that a group's scale is made for
 
 
@@ -70,7 +72,8 @@ def read_rows(cache: fly.Tensor, block_size: int, slots: fly.Tile, threads: int)
     """The rows of `slots` [rows, 1, 1], with zeros where the cache has no such slot; and where it has."""
     exists, block, data, scales = _locate(cache, block_size, slots)
     count = slots.shape[0]
-    lanes, group = threads // count, fly.arange(GROUPS)[:, None]
+    lanes = threads // count
+    group = fly.arange(GROUPS)[:, None]
 
     def read(offsets: fly.Tile, layout: str) -> fly.Tile:
         loaded = fly.load(cache, (block, offsets), mask=exists, check=False)

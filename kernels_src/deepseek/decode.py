@@ -38,7 +38,8 @@ def _refuse_blocks(call: fly.Call) -> str | None:
 
 
 def _heuristic(stage: str, call: fly.Call) -> str:
-    chunks, blocks = _chunks(call), _unsplit_blocks(call)
+    chunks = _chunks(call)
+    blocks = _unsplit_blocks(call)
     if stage == "tiling":
         return "16x8" if blocks * chunks <= 8 else "32x8" if blocks * chunks <= 320 and blocks < 64 else "32x4"
     return "unsplit" if blocks >= 64 and chunks <= 5 else "128"  # a merge costs about as much as 3 chunks do
@@ -93,7 +94,8 @@ def run_decode(
     tiling: Tiling | None,
     blocks: int,
 ) -> None:
-    (tokens, heads, _), groups = q.shape, fly.cdiv(q.shape[1], HEADS)
+    tokens, heads, _ = q.shape
+    groups = fly.cdiv(q.shape[1], HEADS)
     main = as_blocks(_NAME, "main_cache", main_cache), main_indices, main_lengths
     extra = None if extra_cache is None else as_blocks(_NAME, "extra_cache", extra_cache), extra_indices, extra_lengths
     block_sizes = tuple(cache.shape[1] for cache in (main_cache, extra_cache) if cache is not None)
@@ -101,13 +103,15 @@ def run_decode(
     rows = tiling.rows if tiling else _ROWS
     chunks = sum(fly.cdiv(each.shape[1], rows) for each in (main_indices, extra_indices) if each is not None)
     if tiling is None:
-        parts, partial = q.new_empty(tokens, chunks, GROUPS, heads, rows, dtype=torch.float32), _workspace(q, chunks)
+        parts = q.new_empty(tokens, chunks, GROUPS, heads, rows, dtype=torch.float32)
+        partial = _workspace(q, chunks)
         for outputs in (None, None), partial:
             attend_group[tokens, chunks, groups * GROUPS](*inputs, parts, *outputs, rows)
     else:
         splits = max(min(blocks // (tokens * groups), chunks, _MAX_SPLITS), 1)
         wave = wave_lanes(fly.target_of(q.device))
-        launch, options = _KERNELS[tiling.depths][tokens, splits, groups], (tiling, splits < chunks, wave)
+        launch = _KERNELS[tiling.depths][tokens, splits, groups]
+        options = tiling, splits < chunks, wave
         if splits == 1:
             launch(*inputs, attn_sink, out, None, *options)
             return

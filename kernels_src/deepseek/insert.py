@@ -17,7 +17,10 @@ _HEADS = 4  # in a block, with 32 threads each
 def _rotate(x: fly.Tile, cos: fly.Tile, sin: fly.Tile) -> fly.Tile:
     """Turns the neighbouring pairs along the last axis."""
     pairs = x.reshape(*x.shape[:-1], -1, 2)
-    u, v, cos, sin = pairs[..., :1], pairs[..., 1:], cos[:, None], sin[:, None]
+    u = pairs[..., :1]
+    v = pairs[..., 1:]
+    cos = cos[:, None]
+    sin = sin[:, None]
     turned = fly.where(fly.arange(2) == 0, fly.fma(u, cos, -(v * sin)), fly.fma(u, sin, v * cos))
     return turned.reshape(x.shape)
 
@@ -41,7 +44,8 @@ def insert(
     block_size: fly.Constexpr[int],
 ) -> None:
     """For each token, one block for its row of `kv` and then one for every 4 heads of `q`. Either may be left out."""
-    token, part = fly.block_id(0), fly.block_id(1) - (kv is not None)
+    token = fly.block_id(0)
+    part = fly.block_id(1) - (kv is not None)
     group = fly.arange(GROUPS)[:, None]
     dims = group * GROUP + fly.arange(GROUP)
     fly.release_dependents()
@@ -52,7 +56,8 @@ def insert(
         write_row(cache, block_size, slot, row, _rotate(row, *_angles(cos_sin, position)).to(kv.dtype))
     elif q is not None:
         heads = part * _HEADS + fly.arange(_HEADS)[:, None, None]
-        where, exists = (token, heads, dims), heads < q.shape[1]
+        where = token, heads, dims
+        exists = heads < q.shape[1]
         # One layout, and so one order of summation, whatever the tensor's strides and the form of the launch.
         x = fly.with_layout(fly.load(q, where, mask=exists, check=False), f"t{_HEADS}@32, r2 t4@8, t8@1 r8").to(fly.f32)
         cos, sin = _angles(cos_sin, position)
@@ -88,7 +93,8 @@ def run_insert(
     *,
     path: bool,
 ) -> None:
-    tokens, parts = len(q), fly.cdiv(q.shape[1], _HEADS)
+    tokens = len(q)
+    parts = fly.cdiv(q.shape[1], _HEADS)
     rest = as_blocks(_NAME, "cache", cache), slots, positions, cos_sin, eps, cache.shape[1]
     if path:
         insert[tokens, 1 + parts](q, kv, *rest)

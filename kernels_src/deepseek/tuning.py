@@ -14,7 +14,8 @@ _COLD_BYTES = 160 << 20  # of rows that a set of examples lists, so that they do
 
 def _row_bytes(cache: torch.Tensor, slots: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """Indices into `cache.flatten(1)` of each slot's data and then its scales."""
-    size, slots = cache.shape[1], slots.long()[..., None]
+    size = cache.shape[1]
+    slots = slots.long()[..., None]
     data = slots % size * DATA_BYTES + torch.arange(DATA_BYTES, device=cache.device)
     scales = size * DATA_BYTES + slots % size * GROUPS + torch.arange(GROUPS, device=cache.device)
     return slots // size, torch.cat([data, scales], -1)
@@ -31,7 +32,9 @@ def insert_reference(
 ) -> None:
     def rotated(x: torch.Tensor) -> torch.Tensor:
         """Rounds as the kernel's fused multiply-adds do, since the cache must match to the byte."""
-        u, v, (cos, sin) = x[..., PLAIN::2].double(), x[..., PLAIN + 1 :: 2], cos_sin[positions, None].chunk(2, -1)
+        u = x[..., PLAIN::2].double()
+        v = x[..., PLAIN + 1 :: 2]
+        cos, sin = cos_sin[positions, None].chunk(2, -1)
         turned = torch.stack([u * cos - v * sin, u * sin + v * cos], -1)
         return torch.cat([x[..., :PLAIN], turned.flatten(-2).float()], -1)
 
@@ -42,7 +45,8 @@ def insert_reference(
     codes = (groups / torch.exp2(exponent.float())[..., None]).to(torch.float8_e4m3fn).flatten(1)
     tail = rotated(kv.float()[:, None])[:, 0, PLAIN:].to(kv.dtype).bfloat16()
     scales = torch.nn.functional.pad(exponent + 127, (0, 1)).to(torch.uint8)
-    rows, slots = torch.cat([codes.view(torch.uint8), tail.view(torch.uint8), scales], 1), slots[: len(q)]
+    rows = torch.cat([codes.view(torch.uint8), tail.view(torch.uint8), scales], 1)
+    slots = slots[: len(q)]
     exists = (slots >= 0) & (slots < len(cache) * cache.shape[1])
     cache.flatten(1)[_row_bytes(cache, slots[exists])] = rows[: len(slots)][exists]
 
@@ -57,7 +61,8 @@ def decode_reference(
     out: torch.Tensor,
     *extra: Any,
 ) -> None:
-    values, counted = [], []
+    values = []
+    counted = []
     for cache, slots, lengths in [(main_cache, main_indices, main_lengths), extra][: 1 + (extra[0] is not None)]:
         counts = torch.arange(slots.shape[1], device=q.device) < lengths[:, None]
         counts &= (slots >= 0) & (slots < len(cache) * cache.shape[1])
@@ -74,7 +79,8 @@ def decode_reference(
 
 def random_cache(device: torch.device, slots: int, block_size: int) -> torch.Tensor:
     """Rows of about N(0, 1) / 8, in blocks padded as a server pads them."""
-    blocks, data_bytes = fly.cdiv(slots, block_size), block_size * DATA_BYTES
+    blocks = fly.cdiv(slots, block_size)
+    data_bytes = block_size * DATA_BYTES
     pitch = fly.cdiv(block_size * ROW_BYTES, DATA_BYTES) * DATA_BYTES
     storage = torch.full((blocks, pitch), 124, dtype=torch.uint8, device=device)
     data = storage[:, :data_bytes].view(blocks, block_size, DATA_BYTES)
@@ -87,12 +93,15 @@ def random_cache(device: torch.device, slots: int, block_size: int) -> torch.Ten
 def insert_examples(
     device: torch.device, tokens: int, *, heads: int, dtype: Literal["bfloat16", "float16"]
 ) -> list[tuple[Any, ...]]:
-    cache, steps = random_cache(device, 16 * tokens, 64), torch.arange(4096.0, device=device)
+    cache = random_cache(device, 16 * tokens, 64)
+    steps = torch.arange(4096.0, device=device)
     angles = steps[:, None] * 10000 ** (-steps[:32] / 32)
-    table, options = torch.cat([angles.cos(), angles.sin()], 1), {"dtype": getattr(torch, dtype), "device": device}
+    table = torch.cat([angles.cos(), angles.sin()], 1)
+    options = {"dtype": getattr(torch, dtype), "device": device}
     examples = []
     for slots in torch.randperm(16 * tokens, device=device).view(16, tokens):
-        q, kv = torch.randn(tokens, heads, DIM, **options), torch.randn(tokens, DIM, **options)
+        q = torch.randn(tokens, heads, DIM, **options)
+        kv = torch.randn(tokens, DIM, **options)
         examples.append((q, kv, cache, slots.clone(), torch.randint_like(slots, len(table)), table, 1e-6))
     return examples
 
@@ -104,7 +113,8 @@ def decode_examples(
     count = min(max(_COLD_BYTES // (tokens * (window + extra) * ROW_BYTES), 1), 16)
 
     def lists(width: int) -> list[tuple[Any, ...]]:
-        cache, lengths = random_cache(device, count * tokens * width, 64), torch.full((tokens,), width, device=device)
+        cache = random_cache(device, count * tokens * width, 64)
+        lengths = torch.full((tokens,), width, device=device)
         slots = torch.randperm(count * tokens * width, device=device).view(count, tokens, width)
         return [(cache, each.int(), lengths.int()) for each in slots]
 

@@ -12,7 +12,9 @@ import flydsl as fly
 from flydsl.kernels.dense import linear
 from flydsl.kernels.dense.linear import Tiling
 
-_MAX_NORM_WIDTH, _MAX_FUSED_WIDTH, _MAX_FUSED_TOKENS = 1 << 16, 8192, 16
+_MAX_NORM_WIDTH = 1 << 16
+_MAX_FUSED_WIDTH = 8192
+_MAX_FUSED_TOKENS = 16
 
 # Each way to force a path: the path, the token counts that it takes, and how its targets' names start.
 _SOLUTIONS: dict[str, tuple[str | None, int, float, str]] = {
@@ -27,8 +29,10 @@ _SOLUTIONS: dict[str, tuple[str | None, int, float, str]] = {
 
 @fly.kernel(threads=256, dependent_launch=True)
 def normalise(x: fly.Tensor, gamma: fly.Tensor, eps: float, out: fly.Tensor, width: fly.Constexpr[int]) -> None:
-    token, depth = fly.block_id(0), fly.arange(width)
-    values, factors = x[token, depth], gamma[depth]
+    token = fly.block_id(0)
+    depth = fly.arange(width)
+    values = x[token, depth]
+    factors = gamma[depth]
     fly.release_dependents()
     if token < x.shape[0]:  # always: with no branch, the assembler moves the release to after the loads have arrived
         values = values.to(fly.f32)
@@ -80,7 +84,8 @@ def _example(device: torch.device, tokens: int, *, width: int, columns: int, nor
     def random(*shape: int) -> torch.Tensor:
         return torch.randn(shape, dtype=torch.bfloat16, device=device)
 
-    x, gamma = random(tokens, width), None if norm == "false" else random(width)
+    x = random(tokens, width)
+    gamma = None if norm == "false" else random(width)
     prefix, shared, out = (random(tokens, columns) for _ in range(3))
     weights = (random(columns, width) / width**0.5 for _ in range(linear.cold_copies(2 * width * columns)))
     return [(x, weight, prefix, shared, gamma, 1e-5, out) for weight in weights]
@@ -139,7 +144,8 @@ def _latent_projection_op(
 ) -> None:
     if solution not in _SOLUTIONS:
         raise ValueError(f"solution must be one of {', '.join(map(repr, _SOLUTIONS))}, got {solution!r}")
-    (path, least, most, targets), (tokens, width) = _SOLUTIONS[solution], hidden_states.shape
+    path, least, most, targets = _SOLUTIONS[solution]
+    tokens, width = hidden_states.shape
     if not least <= tokens <= most:
         rows = f"{'at most ' * (least < most)}{most} row{'s' * (most > 1)}"
         raise ValueError(f"solution {solution!r} takes {rows}, got {tokens}")
@@ -184,7 +190,8 @@ def kimi3_latent_projection_add3(
             raise TypeError(f"{name} must be a torch.Tensor, got {type(tensor).__name__}")
         if tensor.ndim != 2:
             raise ValueError(f"{name} must be a matrix, got shape {list(tensor.shape)}")
-    (tokens, width), columns = hidden_states.shape, weight.shape[0]
+    tokens, width = hidden_states.shape
+    columns = weight.shape[0]
     _check("weight", weight, hidden_states, (columns, width))
     _check("prefix", prefix, hidden_states, (tokens, columns))
     _check("shared_output", shared_output, hidden_states, (tokens, columns))

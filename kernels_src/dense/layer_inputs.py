@@ -38,8 +38,10 @@ def fan_out(
     token, column = linear.own_tile(product)
     if token >= x.shape[0]:
         return
-    tokens, columns = token + fly.arange(tiling.tokens)[:, None], column + fly.arange(tiling.columns)
-    total, gated = linear.multiply(x, stacked, tokens, columns, product), 2 * hidden.shape[1]
+    tokens = token + fly.arange(tiling.tokens)[:, None]
+    columns = column + fly.arange(tiling.columns)
+    total = linear.multiply(x, stacked, tokens, columns, product)
+    gated = 2 * hidden.shape[1]
     if column < gated:
         gate, up = total.reshape(tiling.tokens, -1, 2).permute(2, 0, 1)
         hidden[tokens, column // 2 + fly.arange(tiling.columns // 2)] = activation(gate, up).to(hidden.dtype)
@@ -57,7 +59,10 @@ def _reference(
     x: torch.Tensor, stacked: Any, down: Any, activation: SiTU, shared: Any, latent: Any, logits: Any
 ) -> None:
     gated, *others = (x.float() @ stacked.float().T).split([2 * down.shape[1], latent.shape[1], logits.shape[1]], 1)
-    gate, up, beta, linear_beta = gated[:, ::2], gated[:, 1::2], activation.beta, activation.linear_beta
+    gate = gated[:, ::2]
+    up = gated[:, 1::2]
+    beta = activation.beta
+    linear_beta = activation.linear_beta
     hidden = beta * (gate / beta).tanh() * gate.sigmoid() * linear_beta * (up / linear_beta).tanh()
     for out, value in zip((shared, latent, logits), (hidden @ down.float().T, *others)):
         out.copy_(value)
@@ -67,7 +72,8 @@ def _example(device: torch.device, tokens: int, *, width: int, inner: int, laten
     def random(*shape: int) -> torch.Tensor:
         return torch.randn(shape, dtype=torch.bfloat16, device=device)
 
-    x, rows = random(tokens, width), 2 * inner + latent + experts
+    x = random(tokens, width)
+    rows = 2 * inner + latent + experts
     outputs = random(tokens, width), random(tokens, latent), random(tokens, experts).float()
     return [
         (x, random(rows, width) / width**0.5, random(width, inner) / inner**0.5, SiTU(), *outputs)

@@ -80,7 +80,8 @@ def cold_copies(size: int) -> int:
 
 def launch(kernel: fly.Kernel, tiling: Tiling, x: torch.Tensor, weight: torch.Tensor, *rest: Any, early: bool) -> None:
     """Runs `kernel(x, weight, *rest, product)` on every tile of the result."""
-    down, across = fly.cdiv(len(x), tiling.tokens), fly.cdiv(len(weight), tiling.columns)
+    down = fly.cdiv(len(x), tiling.tokens)
+    across = fly.cdiv(len(weight), tiling.columns)
     group = min(1 << (down - 1).bit_length(), _MAX_GROUP)  # a constant, as a division would delay the first load
     product = Product(tiling, x.shape[1], group, early)
     kernel.options(threads=tiling.threads)[group * across, fly.cdiv(down, group)](x, weight, *rest, product)
@@ -130,7 +131,8 @@ def multiply(
             extra = _sum(addends, tokens, columns) if addends and has_room else extra
             scale = scale if norm is None else _inverse_rms(x, tokens, width, norm[1], tiling.threads)
         depth = start + fly.arange(tiling.depth)
-        weights, inputs = fly.load(weight, (columns[:, None], depth), cache=cache, early=early), x[tokens, depth]
+        weights = fly.load(weight, (columns[:, None], depth), cache=cache, early=early)
+        inputs = x[tokens, depth]
         inputs = inputs if norm is None else (inputs * scale * norm[0][depth]).to(x.dtype)
         total = fly.dot(inputs, weights.T, total)
     if not addends:
@@ -153,9 +155,8 @@ def project(
     fly.release_dependents()
     token, column = own_tile(product)
     if token < x.shape[0]:
-        tokens, columns = (
-            token + fly.arange(product.tiling.tokens)[:, None],
-            column + fly.arange(product.tiling.columns),
-        )
-        norm, addends = None if gamma is None else (gamma, eps), [each for each in (prefix, shared) if each is not None]
+        tokens = token + fly.arange(product.tiling.tokens)[:, None]
+        columns = column + fly.arange(product.tiling.columns)
+        norm = None if gamma is None else (gamma, eps)
+        addends = [each for each in (prefix, shared) if each is not None]
         out[tokens, columns] = multiply(x, weight, tokens, columns, product, norm, addends).to(out.dtype)

@@ -47,13 +47,16 @@ def gate_up(
     work: fly.Constexpr[GateUp],
 ) -> None:
     """`order` lists the `count` routes that exist, by expert."""
-    route, token = fly.block_id(1), fly.block_id(2)
+    route = fly.block_id(1)
+    token = fly.block_id(2)
     is_first = route == 0 and fly.block_id(0) == 0
     if order is not None and count is not None:
         place = token * fly.num_blocks(1) + route
         entry = fly.load(order, place, mask=place < count[0])  # a block with no route repeats the first token's first
-        route, token = (entry >> SLOT_SHIFT).to(fly.i64), (entry % (1 << SLOT_SHIFT)).to(fly.i64)
-    chosen, inputs = fly.load(ids, (token, route), check=False), work.load_inputs(x, token)
+        route = (entry >> SLOT_SHIFT).to(fly.i64)
+        token = (entry % (1 << SLOT_SHIFT)).to(fly.i64)
+    chosen = fly.load(ids, (token, route), check=False)
+    inputs = work.load_inputs(x, token)
     expert, counts = local_expert(chosen, expert_map, work.matrices.experts)
     if zeroed is not None and is_first:
         zeroed[fly.block_id(2), fly.arange(work.matrices.depth)] = 0
@@ -83,17 +86,20 @@ def down(
     height = BAND * BAND if atomic else BAND
     rows = fly.block_id(0) % fly.cdiv(matrices.rows, height) * height + fly.arange(height)[:, None]
     # Knowing the token spares the last steps a wait for strides that have not been read before.
-    token, routes = 0 if one_token else fly.block_id(2), fly.arange(1 if atomic else topk)[:, None, None]
+    token = 0 if one_token else fly.block_id(2)
+    routes = fly.arange(1 if atomic else topk)[:, None, None]
     routes = routes + fly.block_id(1) if atomic else routes
     # Everything but `hidden` is on its way while `gate_up` still runs.
     chosen = fly.load(ids, (token, routes), early=True, check=False)
     weight = fly.load(route_weights, (token, routes), early=True, check=False)
     expert, counts = local_expert(chosen, expert_map, matrices.experts, early=True)
     weights, scales = matrices.mx_rows(w2, w2_scale, expert, rows, early=True)
-    results, shares = fly.shared((topk, BAND, 1)), fly.shared((topk, 1, 1))
+    results = fly.shared((topk, BAND, 1))
+    shares = fly.shared((topk, 1, 1))
     shares[...] = fly.where(counts, weight, 0)  # a dropped route's weight may be anything
     places = (token * topk + routes) * matrices.depth + fly.arange(matrices.depth)[:, None]
-    inputs, factors = fly.load(hidden, places, check=False), None
+    inputs = fly.load(hidden, places, check=False)
+    factors = None
     fly.release_dependents()
     if quantized is not None:
         inputs, factors = (part[..., None] for part in quantize_mx(inputs[..., 0], quantized, "F"))
@@ -102,7 +108,8 @@ def down(
     if atomic:
         fly.atomic_add(out, (token, rows), (products * weight).to(out.dtype)[0], mask=counts[0])
         return
-    results[...], total = fly.where(counts, products, 0), fly.zeros((BAND, 1))
+    results[...] = fly.where(counts, products, 0)
+    total = fly.zeros((BAND, 1))
     for route in fly.static_range(topk):
         total = fly.fma(shares[route, 0, 0], results[route, :, :], total)
     fly.store(out, (token, rows), total.to(out.dtype), check=False)
@@ -127,8 +134,12 @@ def run_direct_experts(
 
     If `is_sorted`, the first stage takes the routes by expert, so that those which share one find it in the cache.
     """
-    (first, second), (tokens, topk), order, count = stages, ids.shape, None, None
-    inner, width = first.matrices.rows, first.matrices.depth
+    first, second = stages
+    tokens, topk = ids.shape
+    order = None
+    count = None
+    inner = first.matrices.rows
+    width = first.matrices.depth
     is_fused = not (is_sorted or atomic) and expert_map is None and first.bias is None
     if router and not is_fused:
         router.alone()
@@ -150,7 +161,8 @@ def run_direct_experts(
         gate_up.options(**options)[work.blocks, topk, tokens](*arguments)
 
     grid = (fly.cdiv(width, BAND * BAND), topk, tokens) if atomic else (width // BAND, 1, tokens)
-    threads, is_light = 512 if atomic else 32 * topk * blocks[1].warps, inner <= 384 * blocks[1].warps
+    threads = 512 if atomic else 32 * topk * blocks[1].warps
+    is_light = inner <= 384 * blocks[1].warps
     tuned = down.options(threads=threads, blocks_per_sm=max(1024 // threads, 1) if is_light else None)  # 64 registers
     constants = second.matrices, quantized, topk, atomic, tokens == 1
     tuned[grid](hidden, ids, expert_map, route_weights, *second[1:], out, *constants)

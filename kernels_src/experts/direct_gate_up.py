@@ -53,10 +53,12 @@ class GateUp(NamedTuple):
 
         This releases `down`, which reads the routing early: so that must be complete, or published.
         """
-        first, rows = part * self.height, part * self.height + fly.arange(self.height)
+        first = part * self.height
+        rows = part * self.height + fly.arange(self.height)
         gate, up = (self._streamed if self.bands else self._at_once)(token, w1, w1_scale, expert, first)
         if bias is not None:
-            gate, up = gate + bias[expert, rows], up + bias[expert, self.matrices.rows + rows]
+            gate = gate + bias[expert, rows]
+            up = up + bias[expert, self.matrices.rows + rows]
         fly.store(hidden, route * self.matrices.rows + rows, self.activation(gate, up).to(hidden.dtype), check=False)
 
     def _prepared(self, token: fly.Tile) -> Inputs:
@@ -76,19 +78,24 @@ class GateUp(NamedTuple):
         self, token: fly.Tile, w1: fly.Tensor, w1_scale: fly.Tensor, expert: fly.Tile, first: fly.Tile
     ) -> list[fly.Tile]:
         """A wave keeps its stretch of the token for every band, and waits for no other until all are done."""
-        matrices, stretches, turns = self.matrices, self.matrices.depth // STRETCH, 2 * self.bands
+        matrices = self.matrices
+        stretches = self.matrices.depth // STRETCH
+        turns = 2 * self.bands
         inputs, factors = (t if t is None else t.reshape(stretches, -1, 1) for t in self._prepared(token))
         assert inputs is not None
         stretch, row, column = axes(stretches, BAND, STRETCH)
-        words, sums = matrices.scale_words(w1_scale), fly.shared((turns, BAND, stretches))
+        words = matrices.scale_words(w1_scale)
+        sums = fly.shared((turns, BAND, stretches))
         # With more under way, the multiprocessors that memory serves last fall too far behind to catch up.
         for turn in fly.range(turns, stages=turns, ahead=2):
             if turn == self.bands - 1:  # any sooner, and the next stage's weights would hold these up
                 fly.release_dependents()
-            part, start = turn % 2, turn // 2 * BAND
+            part = turn % 2
+            start = turn // 2 * BAND
             at = expert, part, first + start + row, stretch * STRETCH + column
             weights = fly.load(matrices.view(w1), at, cache="stream")
-            band, (half, group) = matrices.stored_row(part, first + start) // BAND, axes(2, 4)
+            band = matrices.stored_row(part, first + start) // BAND
+            half, group = axes(2, 4)
             loaded = words[expert, band // 2, stretch[..., None], group, row[..., None]]
             scales = matrices.scale_in(loaded, band % 2, half).reshape(stretches, BAND, STRETCH // GROUP)
             sums[turn, row, stretch] = fly.dot(weights, inputs, a_scale=scales, b_scale=factors)

@@ -48,10 +48,12 @@ def _find_tile(
     entries: fly.Tensor, experts: fly.Tensor, count: fly.Tensor, matrices: Matrices, blocks: _Blocks, early: bool
 ) -> _Tile:
     across = fly.cdiv(matrices.rows, blocks.tiling.columns)
-    first, column = fly.block_id(0) // across * blocks.rows, fly.block_id(0) % across * blocks.tiling.columns
+    first = fly.block_id(0) // across * blocks.rows
+    column = fly.block_id(0) % across * blocks.tiling.columns
     rows = first + fly.arange(blocks.rows)[:, None]
     chosen = fly.load(experts, first // blocks.block_size, early=early)
-    entry, end = fly.load(entries, rows, early=early), fly.load(count, 0, early=early)
+    entry = fly.load(entries, rows, early=early)
+    end = fly.load(count, 0, early=early)
     expert, exists = local_expert(chosen, None, matrices.experts)
     slots = entry.view(fly.u32) >> SLOT_SHIFT
     tokens = fly.where(slots < blocks.topk, entry % (1 << SLOT_SHIFT), 1 << SLOT_SHIFT)
@@ -69,12 +71,18 @@ def _multiply(
     early: bool,
 ) -> list[fly.Tile]:
     """Rows of x, with their scales, times each part of the expert's matrix, plus its bias."""
-    (values, x_scales), (weights, scales, bias), first, tiling = x, stage, tile.first_column, blocks.tiling
-    view, columns, shape = matrices.view(weights), first + fly.arange(tiling.columns), (tiling.columns, tiling.depth)
+    values, x_scales = x
+    weights, scales, bias = stage
+    first = tile.first_column
+    tiling = blocks.tiling
+    view = matrices.view(weights)
+    columns = first + fly.arange(tiling.columns)
+    shape = tiling.columns, tiling.depth
 
     def product(start: fly.Tile, inputs: fly.Tile, factors: fly.Tile | None, part: int, total: fly.Tile) -> fly.Tile:
         where = tile.expert, part, columns[:, None], start + fly.arange(tiling.depth)
-        loaded, scale = fly.load(view, where, early=early, cache=blocks.cache), None
+        loaded = fly.load(view, where, early=early, cache=blocks.cache)
+        scale = None
         if scales is not None and matrices.dtype is fly.f4e2m1:
             scale = matrices.mx_scales(scales, tile.expert, part, (first, start), shape, early).T
         elif scales is not None:
@@ -83,7 +91,8 @@ def _multiply(
 
     totals = [fly.zeros((rows.shape[0], tiling.columns))] * matrices.parts
     for start in fly.range(0, matrices.depth, tiling.depth, stages=tiling.stages):
-        inputs, factors = values[rows, start + fly.arange(tiling.depth)], None
+        inputs = values[rows, start + fly.arange(tiling.depth)]
+        factors = None
         if x_scales is not None:
             factors = x_scales[rows, start // fp8.BLOCK + fly.arange(tiling.depth // fp8.BLOCK)]
         totals = [product(start, inputs, factors, part, total) for part, total in enumerate(totals)]
@@ -96,7 +105,8 @@ def _block_scales(
     scales: fly.Tensor, expert: fly.Tile, row: fly.Tile, start: fly.Tile, tiling: Tiling, early: bool
 ) -> fly.Tile:
     """[depth / 128, columns], or one column where a tile has one scale across."""
-    steps, across = tiling.depth // fp8.BLOCK, fly.cdiv(tiling.columns, fp8.BLOCK)
+    steps = tiling.depth // fp8.BLOCK
+    across = fly.cdiv(tiling.columns, fp8.BLOCK)
     where = expert, row // fp8.BLOCK + fly.arange(across), start // fp8.BLOCK + fly.arange(steps)[:, None]
     loaded = fly.load(scales, where, early=early)
     return loaded if across == 1 else fly.broadcast_to(loaded[..., None], (steps, across, fp8.BLOCK)).reshape(steps, -1)
@@ -124,7 +134,8 @@ def gate_up(
     fly.release_dependents(before_wait=early)  # `down` reads the routing early, which by now is complete
     if tile.is_real:
         gate, up = _multiply((x, x_scales), tile.tokens, (weights, scales, bias), matrices, tile, blocks, early)
-        result, columns = activation(gate, up).to(rounded_to), tile.first_column + fly.arange(blocks.tiling.columns)
+        result = activation(gate, up).to(rounded_to)
+        columns = tile.first_column + fly.arange(blocks.tiling.columns)
         if hidden_scales is not None:
             result, hidden_scales[tile.rows, tile.first_column // fp8.BLOCK] = fp8.quantize_blocks(result, hidden.dtype)
         hidden[tile.rows, columns] = result
@@ -152,7 +163,8 @@ def down(
     if tile.is_real:
         stage = weights, scales, bias
         (total,) = _multiply((hidden, hidden_scales), tile.rows, stage, matrices, tile, blocks, early=True)
-        result, columns = (total * weight).to(out.dtype), tile.first_column + fly.arange(blocks.tiling.columns)
+        result = (total * weight).to(out.dtype)
+        columns = tile.first_column + fly.arange(blocks.tiling.columns)
         if out.ndim == 2:
             fly.atomic_add(out, (tile.tokens, columns), result)
         else:
@@ -171,7 +183,8 @@ def sum_routes(
 ) -> None:
     """The routes that `ids` drops were never stored."""
     fly.release_dependents()
-    token, columns = fly.block_id(0) // across, fly.block_id(0) % across * _SUM_COLUMNS + fly.arange(_SUM_COLUMNS)
+    token = fly.block_id(0) // across
+    columns = fly.block_id(0) % across * _SUM_COLUMNS + fly.arange(_SUM_COLUMNS)
     total = fly.zeros(_SUM_COLUMNS)
     for slot in fly.static_range(topk):
         counts = True if ids is None else local_expert(ids[token, slot], expert_map, experts)[1]
@@ -190,10 +203,16 @@ def run_grouped_experts(
     out: torch.Tensor,
 ) -> None:
     """`out` is as `down` takes it."""
-    (first, second), (entries, route_weights, experts, count), tokens = stages, routes, len(x)
-    sorted_rows, dtype, x_scales, hidden_scales = min(len(experts), tokens * topk) * block_size, x.dtype, None, None
+    first, second = stages
+    entries, route_weights, experts, count = routes
+    tokens = len(x)
+    sorted_rows = min(len(experts), tokens * topk) * block_size
+    dtype = x.dtype
+    x_scales = None
+    hidden_scales = None
     if first.matrices.dtype.bits == 8:
-        given, blocks = x, x.shape[1] // fp8.BLOCK
+        given = x
+        blocks = x.shape[1] // fp8.BLOCK
         x = torch.empty(x.shape, dtype=first.weights.dtype, device=x.device)
         x_scales = x.new_empty(tokens, blocks, dtype=torch.float32)
         hidden_scales = x.new_empty(sorted_rows, first.matrices.rows // fp8.BLOCK, dtype=torch.float32)

@@ -24,7 +24,8 @@ Sorting = tuple[SortedRoutes, int]  # with the size of its blocks
 
 
 def _key(x: torch.Tensor, stages: tuple[Stage, Stage], *rest: Any) -> dict[str, Any]:
-    first, (_, ids, expert_map, sorting, *_) = stages[0].matrices, rest
+    first = stages[0].matrices
+    _, ids, expert_map, sorting, *_ = rest
     shape = {"experts": first.experts, "topk": ids.shape[1], "width": first.depth, "inner": first.rows}
     # Only this rank's share of the routes is work, so it counts as that share of the tokens.
     tokens = len(x) if expert_map is None else fly.cdiv(len(x) * first.experts, max(len(expert_map), first.experts))
@@ -62,7 +63,8 @@ def run_experts(
     reduction: bool,
 ) -> None:
     """`reduction` says whether the routes are added to `out` atomically. A `router` has yet to fill in the routing."""
-    (tokens, topk), experts = topk_ids.shape, stages[0].matrices.experts
+    tokens, topk = topk_ids.shape
+    experts = stages[0].matrices.experts
     if isinstance(gate_up, tilings.Direct):
         options = {"expert_map": expert_map, "atomic": reduction, "is_sorted": sort > 0, "blocks": (gate_up, down)}
         run_direct_experts(x, stages, topk_ids, topk_weights, activation, out, router=router, **options)  # type: ignore[arg-type]
@@ -115,7 +117,8 @@ def _fused_moe_op(
     reduction: str,
     out: torch.Tensor,
 ) -> None:
-    (tokens, topk), experts = topk_ids.shape, len(w1)
+    tokens, topk = topk_ids.shape
+    experts = len(w1)
     if not 0 < topk <= MAX_TOPK or tokens >= 1 << SLOT_SHIFT or experts > MAX_EXPERTS:
         raise ValueError(
             f"fused_moe takes 1 to {MAX_TOPK} routes for each of fewer than {1 << SLOT_SHIFT} tokens, and up to "

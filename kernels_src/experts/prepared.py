@@ -13,7 +13,8 @@ from flydsl.kernels.formats.mxfp4 import GROUP
 from flydsl.kernels.formats.shuffles import repack_scales, repack_weights
 from flydsl.kernels.targets import native_fp8
 
-SEPARATED, INTERLEAVED = "gate_up_separated_preshuffled", "gate_up_interleaved_preshuffled"
+SEPARATED = "gate_up_separated_preshuffled"
+INTERLEAVED = "gate_up_interleaved_preshuffled"
 
 _BYTES = (torch.uint8, torch.int8)
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16)
@@ -47,14 +48,17 @@ def _check_types(tensors: dict[str, Any]) -> str:
 
 
 def _check_shapes(tensors: dict[str, Any], form: str, shuffled: bool) -> None:
-    w1, per_item = tensors["w1"], 2 if form == "mxfp4" else 1
+    w1 = tensors["w1"]
+    per_item = 2 if form == "mxfp4" else 1
     multiple = fp8.BLOCK if form == "fp8" else GROUP
     if w1.ndim != 3 or not w1.numel() or w1.shape[1] % (2 * multiple) or w1.shape[2] * per_item % multiple:
         raise ValueError(
             f"w1 must be [experts, 2 * inner, width{' / 2' * (per_item - 1)}], with both widths positive multiples of "
             f"{multiple} for {form}, got shape {tuple(w1.shape)}"
         )
-    experts, inner, width = len(w1), w1.shape[1] // 2, w1.shape[2] * per_item
+    experts = len(w1)
+    inner = w1.shape[1] // 2
+    width = w1.shape[2] * per_item
 
     def scales(rows: int, depth: int) -> tuple[int, ...]:
         if form == "fp8":
@@ -88,7 +92,8 @@ class PreparedExperts:
     w2_bias: torch.Tensor | None = None
 
     def __post_init__(self) -> None:
-        layout, form = getattr(self.layout, "value", self.layout), _check_types(self._everything())
+        layout = getattr(self.layout, "value", self.layout)
+        form = _check_types(self._everything())
         if layout not in (SEPARATED, INTERLEAVED)[: 1 if form == "fp8" else 2]:
             choices = repr(SEPARATED) + f" or {INTERLEAVED!r}" * (form != "fp8")
             raise ValueError(f"layout must be {choices} for {form}, got {layout!r}: see prepare_experts")
@@ -97,7 +102,8 @@ class PreparedExperts:
             raise ValueError(f"layout is {layout!r}, but w1 is marked as '{getattr(tag, 'value', tag)}'")
         object.__setattr__(self, "layout", layout)
         for name, weights in (("w1_scale", self.w1), ("w2_scale", self.w2)):
-            scale, rows = getattr(self, name), weights.shape[:2].numel()
+            scale = getattr(self, name)
+            rows = weights.shape[:2].numel()
             if form == "mxfp4" and scale.ndim == 2 and len(scale) in (rows, fly.cdiv(rows, 256) * 256):
                 object.__setattr__(self, name, scale[:rows].unflatten(0, weights.shape[:2]))
         _check_shapes(self._everything(), form, shuffled=True)

@@ -32,7 +32,10 @@ def stages_of(
     interleaved: bool = False,
 ) -> tuple[Stage, Stage]:
     """Of preshuffled weights. Bytes are MXFP4."""
-    dtype, experts, width, inner = _TYPES.get(w1.dtype, fly.f4e2m1), len(w1), w2.shape[1], w1.shape[1] // 2
+    dtype = _TYPES.get(w1.dtype, fly.f4e2m1)
+    experts = len(w1)
+    width = w2.shape[1]
+    inner = w1.shape[1] // 2
     for name, scales in (("w1_scale", w1_scale), ("w2_scale", w2_scale)):
         if dtype is fly.f4e2m1 and scales is not None and scales.data_ptr() % 16:
             raise ValueError(f"{name} must start at a multiple of 16 bytes: clone it")

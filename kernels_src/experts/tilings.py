@@ -11,7 +11,9 @@ from flydsl.kernels.formats import fp8
 from flydsl.kernels.formats.mxfp4 import GROUP
 from flydsl.kernels.targets import wave_lanes
 
-UNSORTED, GIVEN = 0, -1  # in place of a block size: no sort is needed, or the caller has sorted
+# In place of a block size:
+UNSORTED = 0  # no sort is needed
+GIVEN = -1  # the caller has sorted
 _ROUTE_BY_ROUTE = UNSORTED, 1  # as the direct kernels take them
 
 

@@ -37,10 +37,8 @@ def _layers(device: torch.device, experts: int, width: int, inner: int, form: st
             values, scales = (torch.empty(experts, rows, depth // n, dtype=torch.uint8, device=device) for n in (2, 32))
             return values.random_(), scales.random_(118, 123)
         dtype = native_fp8(device) if form == "fp8" else torch.bfloat16
-        values, unit = (
-            torch.empty(experts, rows, depth, dtype=dtype, device=device),
-            32 if form == "fp8" else depth**-0.5,
-        )
+        values = torch.empty(experts, rows, depth, dtype=dtype, device=device)
+        unit = 32 if form == "fp8" else depth**-0.5
         for each in values:
             each.copy_(torch.randn(rows, depth, device=device) * unit)
         if form != "fp8":
@@ -51,7 +49,8 @@ def _layers(device: torch.device, experts: int, width: int, inner: int, form: st
     while not layers or (
         device.type == "cuda" and len(layers) < min(_COLD_BYTES // 2 / layers[0][0].weights.nbytes, 16)
     ):
-        (w1, w1_scale), (w2, w2_scale) = matrix(2 * inner, width), matrix(width, inner)
+        w1, w1_scale = matrix(2 * inner, width)
+        w2, w2_scale = matrix(width, inner)
         made = prepare_experts(w1, w2, w1_scale, w2_scale, inplace=True)
         layers.append(stages_of(made.w1, made.w2, made.w1_scale, made.w2_scale))
     return layers
@@ -89,7 +88,9 @@ def example(
 
 def _plain(stage: Stage, chosen: torch.Tensor) -> torch.Tensor:
     """Some experts' matrices, in f32 and out of layouts W and S."""
-    count, rows, depth = len(chosen), stage.weights.shape[1], stage.matrices.depth
+    count = len(chosen)
+    rows = stage.weights.shape[1]
+    depth = stage.matrices.depth
     raw = (
         stage.weights.view(torch.uint8)[chosen]
         .view(count, rows // 16, -1, 16, 16)
@@ -110,7 +111,8 @@ def _plain(stage: Stage, chosen: torch.Tensor) -> torch.Tensor:
 def _as_multiplied(x: torch.Tensor, stage: Stage) -> torch.Tensor:
     if stage.matrices.dtype.bits != 8:
         return x.float()
-    blocks, dtype = x.float().view(*x.shape[:-1], -1, 128), stage.weights.dtype
+    blocks = x.float().view(*x.shape[:-1], -1, 128)
+    dtype = stage.weights.dtype
     scales = (blocks.abs().amax(-1, keepdim=True).double() / torch.finfo(dtype).max).float().clamp(min=1e-30)
     return ((blocks / scales).to(dtype).float() * scales).view(x.shape)
 
@@ -126,9 +128,11 @@ def reference(
     out: torch.Tensor,
 ) -> None:
     """For the calls that `example` makes. It takes a few experts at a time, each on the tokens that chose it."""
-    (first, second), total = stages, torch.zeros(x.shape, device=x.device)
+    first, second = stages
+    total = torch.zeros(x.shape, device=x.device)
     shares = torch.zeros(first.matrices.experts, len(x), device=x.device).scatter_(0, topk_ids.T.long(), topk_weights.T)
-    inputs, most = _as_multiplied(x, first), int(shares.count_nonzero(1).max())
+    inputs = _as_multiplied(x, first)
+    most = int(shares.count_nonzero(1).max())
     for chosen in torch.split(shares.any(1).nonzero().flatten(), max(_AT_ONCE // first.weights[0].numel(), 1)):
         share, tokens = shares[chosen].topk(most)
         gate, up = (inputs[tokens] @ _plain(first, chosen).mT).chunk(2, -1)

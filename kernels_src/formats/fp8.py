@@ -39,7 +39,8 @@ def quantize_mx(x: fly.Tile, dtype: fly.DType, rule: str) -> tuple[fly.Tile, fly
 def quantize_rows(x: fly.Tensor, values: fly.Tensor, scales: fly.Tensor, blocks: fly.Constexpr[int]) -> None:
     """`blocks` is how many a row has."""
     number = (fly.block_id(0) * _BLOCKS_AT_ONCE).to(fly.u32) + fly.arange(_BLOCKS_AT_ONCE)[:, None].to(fly.u32)
-    token, block = number // blocks, number % blocks
+    token = number // blocks
+    block = number % blocks
     columns = block * BLOCK + fly.arange(BLOCK).to(fly.u32)
     loaded = x[token, columns]
     fly.release_dependents()

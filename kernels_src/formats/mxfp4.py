@@ -82,10 +82,8 @@ def mxfp4_dequantize(values: torch.Tensor, scales: torch.Tensor, dtype: torch.dt
         raise ValueError("values is preshuffled, and mxfp4_dequantize takes the plain layout")
     if dtype not in (torch.float32, torch.float16, torch.bfloat16):
         raise TypeError(f"dtype must be float32, float16 or bfloat16, got {dtype}")
-    values, scales = (
-        as_bytes("values", values, torch.float4_e2m1fn_x2),
-        as_bytes("scales", scales, torch.float8_e8m0fnu),
-    )
+    values = as_bytes("values", values, torch.float4_e2m1fn_x2)
+    scales = as_bytes("scales", scales, torch.float8_e8m0fnu)
     *leading, size = values.shape
     if size % 16 or scales.shape not in ((*leading, size // 16), (values.shape[:-1].numel(), size // 16)):
         raise ValueError(

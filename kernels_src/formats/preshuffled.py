@@ -42,7 +42,8 @@ class Matrices(NamedTuple):
 
     def view(self, weights: fly.Tensor) -> fly.Tensor:
         """[experts, parts, rows, depth]."""
-        run, band = 128 // self.dtype.bits, 16 * self.depth
+        run = 128 // self.dtype.bits
+        band = 16 * self.depth
         part, next_band = (band, 2 * band) if self.interleaved else (self.rows * self.depth, band)
         return weights.view(self.dtype).as_strided(
             (self.experts, self.parts, (self.rows // 16, 16), (self.depth // run, run)),
@@ -54,7 +55,8 @@ class Matrices(NamedTuple):
 
         A word holds both bands, in both halves of the tile. Loading words keeps copies wide, and saves registers.
         """
-        pairs, tiles = self.parts * self.rows // 32, fly.cdiv(self.depth, 256)
+        pairs = self.parts * self.rows // 32
+        tiles = fly.cdiv(self.depth, 256)
         return scales.reshape(self.experts, pairs, tiles, 4, 64).view(fly.u32)
 
     @staticmethod
@@ -75,9 +77,12 @@ class Matrices(NamedTuple):
         self, scales: fly.Tensor, expert: fly.Tile, part: int, corner: Corner, shape: tuple[int, int], early: bool
     ) -> fly.Tile:
         """The e8m0 scales of a tile of weights, whose sides are multiples of 32 rows and of 128 along the depth."""
-        (row, start), (rows, depth) = corner, shape
-        groups, words = self.depth // 32, self.scale_words(scales)
-        bands, halves = 1 if self.interleaved else 2, 1 if depth % 256 else 2
+        row, start = corner
+        rows, depth = shape
+        groups = self.depth // 32
+        words = self.scale_words(scales)
+        bands = 1 if self.interleaved else 2
+        halves = 1 if depth % 256 else 2
         assert halves == 2 or depth == 128, "the depth of a tile of MXFP4 is 128, or a multiple of 256"
         first = row // 16 if self.interleaved else (part * self.rows + row) // 32
         # The axes: pairs of bands, bands, rows; tiles of 256 along the depth, their halves, groups.

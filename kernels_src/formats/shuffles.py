@@ -17,7 +17,8 @@ _CHUNK_BYTES = 64 << 20  # of weights that are repacked at once
 
 def _source_rows(rows: fly.Tile, count: int, order: str) -> fly.Tile:
     """An expert has `count` rows. "interleave" takes 16 from each half in turn, and "separate" the even ones first."""
-    within, half = rows % count, count // 2
+    within = rows % count
+    half = count // 2
     if order == "interleave":
         return rows - within + within // 16 % 2 * half + within // 32 * 16 + within % 16
     return rows - within + within % half * 2 + within // half if order == "separate" else rows
@@ -70,7 +71,8 @@ def _scale_op(plain: torch.Tensor, count: int, order: str, unit: int, out: torch
 
 
 def _shuffle_weight(name: str, weight: torch.Tensor, gate_up: bool, byte_multiple: int) -> torch.Tensor:
-    raw, row_multiple = as_bytes(name, weight), 32 if gate_up else 16
+    raw = as_bytes(name, weight)
+    row_multiple = 32 if gate_up else 16
     if getattr(weight, "is_shuffled", False):
         raise ValueError(f"{name} is already preshuffled")
     if raw.ndim < 2 or raw.shape[-2] % row_multiple or raw.shape[-1] % byte_multiple:

@@ -48,10 +48,12 @@ def _run_stages(
     routing: Router | None = None,
 ) -> None:
     w1, w2, w1_scale, w2_scale = weights
-    width, inner = w2.shape[1], 2 * w2.shape[2]
+    width = w2.shape[1]
+    inner = 2 * w2.shape[2]
     if width % GROUP or inner % GROUP:
         raise ValueError(f"the experts' widths must be multiples of {GROUP}, got {width} and {inner}")
-    stages, order = stages_of(w1, w2, w1_scale, w2_scale, interleaved=a8w4), settled(reduction) or "ordered"
+    stages = stages_of(w1, w2, w1_scale, w2_scale, interleaved=a8w4)
+    order = settled(reduction) or "ordered"
     if not a8w4:
         run_experts(x, stages, topk_weights, topk_ids, None, None, _ACTIVATION, out, routing, reduction=order)
         return
@@ -131,7 +133,8 @@ def _handoff(
 ) -> tuple[torch.Tensor, ...]:
     """A replay does not look at the tensors' attributes, so it is given what they say."""
     check_reduction(reduction)
-    routing, weights = routing_rules(router_logits, correction_bias, "router_logits"), (w1, w2, w1_scale, w2_scale)
+    routing = routing_rules(router_logits, correction_bias, "router_logits")
+    weights = w1, w2, w1_scale, w2_scale
     if refusal := refuse_experts(hidden_states, routing, weights, (w1_is_shuffled, w2_is_shuffled, stated, tag)):
         raise NotImplementedError(f"kimi_k3_mxfp4_expert_handoff: {refusal}")
     raw = [tensor.view(torch.uint8) for tensor in weights]
@@ -149,8 +152,13 @@ def kimi_k3_mxfp4_expert_handoff(
         raise NotImplementedError(
             f"kimi_k3_mxfp4_expert_handoff: situ_beta and situ_linear_beta must be {BETAS}, got {betas}"
         )
-    w1, w2, w1_scale, w2_scale = request.w1, request.w2, request.w1_scale, request.w2_scale
-    x, logits, bias = request.hidden_states, request.router_logits, request.correction_bias
+    w1 = request.w1
+    w2 = request.w2
+    w1_scale = request.w1_scale
+    w2_scale = request.w2_scale
+    x = request.hidden_states
+    logits = request.router_logits
+    bias = request.correction_bias
     w1_is_shuffled, w2_is_shuffled, stated, tag = marks_of(w1, w2, request.w13_layout)
     integers, floats, out = _handoff(
         x, logits, bias, w1, w2, w1_scale, w2_scale, reduction, w1_is_shuffled, w2_is_shuffled, stated, tag

@@ -45,7 +45,8 @@ class KimiK3MoEConfig:
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
-            value, is_size = getattr(self, field.name), field.type == "int"
+            value = getattr(self, field.name)
+            is_size = field.type == "int"
             if isinstance(value, bool) or not isinstance(value, int if is_size else (int, float)):
                 raise TypeError(f"{field.name} must be {'an int' if is_size else 'a number'}, got {value!r}")
             if not 0 < value < math.inf:
@@ -100,15 +101,20 @@ class KimiK3MoE(torch.nn.Module):
             raise ValueError(f"parallel must be 'tensor' or 'expert', got {parallel!r}")
         if group is not None and not isinstance(group, dist.ProcessGroup):
             raise TypeError(f"group must be a process group that this rank belongs to, got {group!r}")
-        self.config, self.group, self.parallel = config, group, parallel
+        self.config = config
+        self.group = group
+        self.parallel = parallel
         self.rank, self.ranks = own = (0, 1) if group is None else (group.rank(), group.size())
         by_expert, by_column = (own, (0, 1)) if parallel == "expert" else ((0, 1), own)
         self._experts = _share("num_experts", config.num_experts, 1, *by_expert)
         self._inner = _share("intermediate_dim", config.intermediate_dim, GROUP, *by_column)
         self._shared = _share("shared_intermediate_dim", config.shared_intermediate_dim, 1, *own)
 
-        hidden, latent = config.hidden_dim, config.latent_dim
-        experts, inner, shared = len(self._experts), len(self._inner), len(self._shared)
+        hidden = config.hidden_dim
+        latent = config.latent_dim
+        experts = len(self._experts)
+        inner = len(self._inner)
+        shared = len(self._shared)
         for name, dtype, *shape in (
             ("stacked", torch.bfloat16, 2 * shared + latent + config.num_experts, hidden),
             ("router_bias", torch.float32, config.num_experts),
@@ -149,7 +155,8 @@ class KimiK3MoE(torch.nn.Module):
     @torch.no_grad()
     def forward(self, hidden_states: torch.Tensor, residual: torch.Tensor) -> torch.Tensor:
         """Both are bf16 [..., hidden_dim]. `hidden_states` is already normalised."""
-        config, width = self.config, self.config.latent_dim
+        config = self.config
+        width = self.config.latent_dim
         for name, tensor in (("hidden_states", hidden_states), ("residual", residual)):
             if not isinstance(tensor, torch.Tensor) or tensor.dtype != torch.bfloat16:
                 raise TypeError(f"{name} must be a torch.bfloat16 tensor, got {getattr(tensor, 'dtype', type(tensor))}")
@@ -158,7 +165,8 @@ class KimiK3MoE(torch.nn.Module):
                 raise ValueError(f"{name} must have shape {wanted}, got {list(tensor.shape)}")
             if tensor.device != self.w1.device:
                 raise ValueError(f"{name} is on {tensor.device}, but the layer is on {self.w1.device}")
-        x, prefix = hidden_states.reshape(-1, config.hidden_dim), residual.reshape(-1, config.hidden_dim).contiguous()
+        x = hidden_states.reshape(-1, config.hidden_dim)
+        prefix = residual.reshape(-1, config.hidden_dim).contiguous()
         betas = config.situ_beta, config.situ_linear_beta
         sums, latent, logits = layer_inputs(x, self.stacked, self.shared_down, width, config.num_experts, *betas)
         routes = moe_route(logits, self.router_bias, topk=config.topk, scale=config.routed_scale)
@@ -173,7 +181,9 @@ class KimiK3MoE(torch.nn.Module):
 
     def _checkpoint_shapes(self) -> dict[str, tuple[int, ...]]:
         config = self.config
-        hidden, latent, inner = config.hidden_dim, config.latent_dim, config.intermediate_dim
+        hidden = config.hidden_dim
+        latent = config.latent_dim
+        inner = config.intermediate_dim
         shapes = {
             "gate.weight": (config.num_experts, hidden),
             "gate.e_score_correction_bias": (config.num_experts,),
@@ -224,7 +234,8 @@ class KimiK3MoE(torch.nn.Module):
         self, state: dict[str, Any], prefix: str, metadata: Any, strict: bool, *reports: list[str]
     ) -> None:
         """Takes what `state_dict` returned, or a checkpoint's tensors, which are loaded together or not at all."""
-        (missing, unexpected, errors), shapes = reports, self._checkpoint_shapes()
+        missing, unexpected, errors = reports
+        shapes = self._checkpoint_shapes()
         given = {name.removeprefix(prefix): value for name, value in state.items() if name.startswith(prefix)}
         if given.keys() & shapes.keys():
             unexpected += [prefix + name for name in given if name not in shapes]

@@ -12,7 +12,8 @@ from flydsl.kernels.admission import TensorRule, refuse_tensors
 from flydsl.kernels.formats.mxfp4 import GROUP
 from flydsl.kernels.kimi_k3.route import EXPERTS, routing_rules
 
-WIDTH, INNER = 3584, 384  # the latent width, and one rank's share of the intermediate width
+WIDTH = 3584  # the latent width
+INNER = 384  # one rank's share of the intermediate width
 BETAS = 4.0, 25.0
 ENVIRONMENT = "AITER_DISABLE", "AITER_SITUV2_A8W4"  # the variables that admission and the mode depend on
 
@@ -62,7 +63,8 @@ def kimi_k3_mxfp4_expert_mode() -> KimiK3MXFP4ExpertMode:
 
 def marks_of(w1: torch.Tensor, w2: torch.Tensor, stated: Layout) -> tuple[bool, bool, Layout, Layout]:
     """Whether each of the two is preshuffled, and the layouts that the caller and w1 claim."""
-    assumed, tag = stated is not None, getattr(w1, "kimi_k3_w13_layout", None)
+    assumed = stated is not None
+    tag = getattr(w1, "kimi_k3_w13_layout", None)
     return getattr(w1, "is_shuffled", assumed), getattr(w2, "is_shuffled", assumed), stated, tag
 
 
@@ -72,7 +74,8 @@ def refuse_experts(
     weights: tuple[torch.Tensor, ...],
     marks: tuple[bool, bool, Layout, Layout],
 ) -> str | None:
-    (w1, w2, w1_scale, w2_scale), (*are_shuffled, stated, tag) = weights, marks
+    w1, w2, w1_scale, w2_scale = weights
+    *are_shuffled, stated, tag = marks
     if os.environ.get("AITER_DISABLE") == "1":
         return "AITER_DISABLE is 1"
     rules: list[TensorRule] = [
@@ -88,7 +91,8 @@ def refuse_experts(
     for name, is_shuffled in zip(("w1", "w2"), are_shuffled):
         if not is_shuffled:
             return f"{name} must be preshuffled, and say so by a true `is_shuffled` attribute or by `w13_layout`"
-    wanted, mode = kimi_k3_mxfp4_expert_mode().w13_layout.value, "A8W4" if is_a8w4() else "A16W4"
+    wanted = kimi_k3_mxfp4_expert_mode().w13_layout.value
+    mode = "A8W4" if is_a8w4() else "A16W4"
     if is_a8w4() and stated is None and tag is None:
         return f"the A8W4 mode needs w13_layout or w1.kimi_k3_w13_layout to say '{wanted}'"
     for source, layout in (("w13_layout", stated), ("w1.kimi_k3_w13_layout", tag)):

@@ -69,6 +69,8 @@ def result_of(
             **routing, expert_output=out, activation_dtype=mode.activation_dtype, w13_layout=mode.w13_layout
         )
     fields = (result := object.__new__(KimiK3MXFP4ExpertResult)).__dict__
-    fields["_packed"], fields["expert_output"] = (integers, floats), out
-    fields["activation_dtype"], fields["w13_layout"] = mode.activation_dtype, mode.w13_layout
+    fields["_packed"] = integers, floats
+    fields["expert_output"] = out
+    fields["activation_dtype"] = mode.activation_dtype
+    fields["w13_layout"] = mode.w13_layout
     return result

@@ -19,7 +19,9 @@ from flydsl.kernels.routing.given_sorting import SortSizes, note_sizes
 from flydsl.kernels.routing.routers import normalised
 from flydsl.kernels.routing.sorting import SLOT_SHIFT
 
-EXPERTS, TOPK, BLOCK_M = 896, 16, 32
+EXPERTS = 896
+TOPK = 16
+BLOCK_M = 32
 SORT_SIZES = SortSizes(1, TOPK, BLOCK_M)
 
 
@@ -43,16 +45,20 @@ class _Results(NamedTuple):
 
     def write_padding(self) -> None:
         entries, entry_weights = self._blocks()
-        entries[...], entry_weights[...] = TOPK << SLOT_SHIFT | 1, 0
+        entries[...] = TOPK << SLOT_SHIFT | 1
+        entry_weights[...] = 0
         self.num_valid_ids.reshape(2)[:] = fly.where(fly.arange(2) == 0, TOPK * BLOCK_M, 1)
 
     def write_routes(self, scores: fly.Tensor, ids: fly.Tile) -> None:
-        picked, (entries, entry_weights) = fly.load(scores, ids, check=False), self._blocks()
+        picked = fly.load(scores, ids, check=False)
+        entries, entry_weights = self._blocks()
         weights = normalised(picked)
-        self.topk_weights.reshape(TOPK)[:], self.topk_ids.reshape(TOPK)[:] = weights, ids
+        self.topk_weights.reshape(TOPK)[:] = weights
+        self.topk_ids.reshape(TOPK)[:] = ids
         block = fly.sum(ids[None, :] < ids[:, None], axis=1)
         self.sorted_expert_ids.reshape(TOPK)[block] = ids
-        entries[block, 0], entry_weights[block, 0] = fly.arange(TOPK) << SLOT_SHIFT, weights
+        entries[block, 0] = fly.arange(TOPK) << SLOT_SHIFT
+        entry_weights[block, 0] = weights
 
 
 @fly.kernel(threads=448, dependent_launch=True)
@@ -67,7 +73,8 @@ def route_sort(
     num_valid_ids: fly.Tensor,
     moe_buf: fly.Tensor | None,
 ) -> None:
-    logit, offset = logits.reshape(EXPERTS)[:], bias.reshape(EXPERTS)[:]
+    logit = logits.reshape(EXPERTS)[:]
+    offset = bias.reshape(EXPERTS)[:]
     fly.release_dependents()
     results = _Results(topk_weights, topk_ids, sorted_token_ids, sorted_weights, sorted_expert_ids, num_valid_ids)
     results.write_padding()  # while the logits arrive
@@ -94,10 +101,12 @@ def route_gate_up(
     work: fly.Constexpr[GateUp],
 ) -> None:
     """Every block routes for itself, which is quicker than waiting for a kernel that does. One more has the results."""
-    logit, offset = logits.reshape(EXPERTS)[:], bias.reshape(EXPERTS)[:]
+    logit = logits.reshape(EXPERTS)[:]
+    offset = bias.reshape(EXPERTS)[:]
     inputs = work.load_inputs(x, 0)
     scores, ids = _choose(logit, offset)
-    route, part = fly.block_id(0) // work.blocks, fly.block_id(0) % work.blocks
+    route = fly.block_id(0) // work.blocks
+    part = fly.block_id(0) % work.blocks
     if route == TOPK:
         results = _Results(topk_weights, topk_ids, sorted_token_ids, sorted_weights, sorted_expert_ids, num_valid_ids)
         results.write_padding()

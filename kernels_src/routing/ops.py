@@ -18,7 +18,8 @@ from flydsl.kernels.routing.sorting import (
     number_experts,
 )
 
-MAX_ROUTED_EXPERTS, MAX_GROUPS = 1024, 64
+MAX_ROUTED_EXPERTS = 1024
+MAX_GROUPS = 64
 
 _FLOAT = "f32|bf16|f16"
 _ROUTER = f"""

@@ -11,7 +11,8 @@ import torch
 import flydsl as fly
 from flydsl.kernels.routing.sorting import Plan, Routes, launch_sort, place_chunk
 
-_LARGEST, _SMALLEST = torch.finfo(torch.float32).max, torch.finfo(torch.float32).tiny
+_LARGEST = torch.finfo(torch.float32).max
+_SMALLEST = torch.finfo(torch.float32).tiny
 
 FUSED_TOKENS = 4  # up to here, routing in every block of the sort costs less than a second launch
 
@@ -67,7 +68,8 @@ def _in_best_groups(merit: fly.Tile, router: Router, by_two: bool) -> fly.Tile:
     if by_two and members.shape[2] > 1:
         runner_up = fly.max(fly.where(members == worth, -math.inf, members), axis=2, keepdims=True)
         worth += fly.where(fly.sum(members == worth, axis=2, keepdims=True) > 1, worth, runner_up)
-    rivals, group = worth.permute(0, 2, 1), fly.arange(router.groups)
+    rivals = worth.permute(0, 2, 1)
+    group = fly.arange(router.groups)
     ahead = (rivals > worth) | ((rivals == worth) & (group < group[:, None]))
     kept = fly.sum(ahead, axis=2, keepdims=True) < router.topk_groups
     return fly.where(kept, members, math.nan).reshape(merit.shape)
@@ -107,7 +109,8 @@ def route(
 ) -> None:
     if fly.num_blocks(0) > 64:  # a small grid measures faster if it lets the next kernel in once it has picked
         fly.release_dependents()
-    tokens, slots = fly.block_id(0) * rows + fly.arange(rows)[:, None], fly.arange(router.topk)
+    tokens = fly.block_id(0) * rows + fly.arange(rows)[:, None]
+    slots = fly.arange(router.topk)
     picked = _pick(logits, bias, fly.minimum(tokens, logits.shape[0] - 1), scale, router)
     weights[tokens, slots], ids[tokens, slots] = picked
 
@@ -127,9 +130,12 @@ def route_and_place(
     plan: fly.Constexpr[Plan],
 ) -> None:
     """Every block routes every token, so that none waits for another."""
-    rows, live = plan.span // router.topk, logits.shape[0].to(fly.i32)
-    tokens, slots = fly.arange(rows)[:, None], fly.arange(router.topk)
-    own_weights, own_ids = fly.shared((rows, router.topk)), fly.shared((rows, router.topk), fly.i32)
+    rows = plan.span // router.topk
+    live = logits.shape[0].to(fly.i32)
+    tokens = fly.arange(rows)[:, None]
+    slots = fly.arange(router.topk)
+    own_weights = fly.shared((rows, router.topk))
+    own_ids = fly.shared((rows, router.topk), fly.i32)
     own_weights[...], own_ids[...] = picked = _pick(logits, bias, fly.minimum(tokens, live - 1), scale, router)
     if fly.block_id(0) == 0:
         weights[tokens, slots], ids[tokens, slots] = picked
@@ -147,11 +153,14 @@ def launch_route(
 ) -> None:
     tokens = len(logits)
     if tokens == 1 or router.topk > 16:
-        kernel, rows = route.options(threads=256), 1
+        kernel = route.options(threads=256)
+        rows = 1
     elif tokens <= 1024:  # `fly.topk` takes fewest instructions with 32 threads to a row
-        kernel, rows = route.options(threads=32), 1
+        kernel = route.options(threads=32)
+        rows = 1
     else:
-        kernel, rows = route.options(threads=128, blocks_per_sm=8), 4
+        kernel = route.options(threads=128, blocks_per_sm=8)
+        rows = 4
     kernel[fly.cdiv(tokens, rows)](logits, bias, weights, ids, scale, router, rows)
 
 
@@ -181,7 +190,8 @@ def launch_route_and_sort(
     fused: bool,
 ) -> None:
     """`out` is the weights, the ids and the four sorted tensors."""
-    tokens, (weights, ids, *sorted_routes) = len(logits), out
+    tokens = len(logits)
+    weights, ids, *sorted_routes = out
     if fused:
         threads, rows = (256, 1) if tokens == 1 else (32 * FUSED_TOKENS, FUSED_TOKENS)
         plan = Plan(router.experts, router.topk, block_size, threads, rows * router.topk, 1, 32)

@@ -21,8 +21,11 @@ import torch
 import flydsl as fly
 
 SLOT_SHIFT = 24  # a sorted entry is slot << 24 | token
-MAX_TOPK, MAX_EXPERTS, MAX_BLOCK_SIZE = 127, 2048, 256
-_SCAN_EXPERTS, _SCAN_CHUNKS = 8, 256
+MAX_TOPK = 127
+MAX_EXPERTS = 2048
+MAX_BLOCK_SIZE = 256
+_SCAN_EXPERTS = 8
+_SCAN_CHUNKS = 256
 _ZEROING_BLOCKS = 256
 
 
@@ -78,7 +81,8 @@ class Routes(NamedTuple):
 
     def experts(self, route: fly.Tile, plan: Plan) -> fly.Tile:
         """Outside [0, plan.experts) for a route that is dropped."""
-        token, slot = route // plan.topk, route % plan.topk
+        token = route // plan.topk
+        slot = route % plan.topk
         expert = fly.load(self.ids, (token, slot), mask=token < self.live, other=-1, check=False)
         if self.expert_map is not None:
             expert = fly.load(self.expert_map, expert, other=-1)
@@ -96,7 +100,9 @@ def _own_routes(plan: Plan) -> fly.Tile:
 
 def _rank_in_group(own: fly.Tensor, plan: Plan) -> fly.Tile:
     """For each of a chunk's routes, how many before it in its group have the same expert."""
-    member, rival, sharing = fly.arange(plan.chunk)[:, None], fly.arange(plan.width), plan.threads // plan.chunk
+    member = fly.arange(plan.chunk)[:, None]
+    rival = fly.arange(plan.width)
+    sharing = plan.threads // plan.chunk
     same = own[member // plan.width * plan.width + rival] == own[member]
     run = min(plan.width // sharing, 4)
     same = fly.with_layout(same, f"t{plan.chunk}, r{plan.width // sharing // run} t{sharing} r{run}")
@@ -105,8 +111,10 @@ def _rank_in_group(own: fly.Tensor, plan: Plan) -> fly.Tile:
 
 def _running_sum(counts: fly.Tile) -> fly.Tile:
     """`fly.cumsum` of a tile with a row to each 32 threads, which here share the work of adding up earlier rows."""
-    rows, lane = counts.shape[0], fly.arange(32)
-    counts, sums = fly.with_layout(counts, f"t{rows}, t32 r{counts.shape[1] // 32}"), fly.shared(rows, fly.i32)
+    rows = counts.shape[0]
+    lane = fly.arange(32)
+    counts = fly.with_layout(counts, f"t{rows}, t32 r{counts.shape[1] // 32}")
+    sums = fly.shared(rows, fly.i32)
     sums[:] = fly.sum(counts, axis=1)
     within = fly.cumsum(counts, axis=1)
     earlier = fly.with_layout(fly.where(lane < fly.arange(rows)[:, None], sums[lane], 0), f"t{rows}, t32")
@@ -123,13 +131,17 @@ def place_chunk(
 ) -> None:
     """Writes this block's chunk of routes, and its share of the padding."""
     sorted_token_ids, sorted_weights, sorted_expert_ids, num_valid_ids = out
-    block, size = fly.block_id(0).to(fly.i32), plan.block_size
+    block = fly.block_id(0).to(fly.i32)
+    size = plan.block_size
     experts = fly.arange(fly.cdiv(plan.experts, plan.threads) * plan.threads).reshape(plan.threads // 32, -1)
-    route, group = _own_routes(plan), fly.arange(plan.chunk) // plan.width
-    token, slot = route // plan.topk, route % plan.topk
+    route = _own_routes(plan)
+    group = fly.arange(plan.chunk) // plan.width
+    token = route // plan.topk
+    slot = route % plan.topk
 
     # One histogram for the routes before this chunk, one for each of its groups, and one for the routes after it.
-    table, own = fly.shared((plan.groups + 2, plan.experts), fly.i32), fly.shared(plan.chunk, fly.i32)
+    table = fly.shared((plan.groups + 2, plan.experts), fly.i32)
+    own = fly.shared(plan.chunk, fly.i32)
     table[...] = 0
     expert = routes.experts(route, plan)
     weight = fly.load(weights, (token, slot), mask=token < routes.live, check=False)
@@ -141,7 +153,8 @@ def place_chunk(
         own[:] = expert
         *reached, total = itertools.accumulate(table[row, experts] for row in range(plan.groups + 2))
     else:
-        before, total = counted[block - 1, experts], counted[counted.shape[0] - 1, experts]
+        before = counted[block - 1, experts]
+        total = counted[counted.shape[0] - 1, experts]
         fly.atomic_add(table, (group + 1, expert), 1)
         own[:] = expert
         reached = list(itertools.accumulate((table[row + 1, experts] for row in range(plan.groups)), initial=before))
@@ -156,12 +169,14 @@ def place_chunk(
     fly.store(num_valid_ids, 0 * experts, end, mask=is_last, check=False)
     fly.store(num_valid_ids, 1, routes.live, mask=block == 0, check=False)
 
-    place, kept = fly.load(table, (group, expert)) + rank, (expert >= 0) & (expert < plan.experts)
+    place = fly.load(table, (group, expert)) + rank
+    kept = (expert >= 0) & (expert < plan.experts)
     padding = table[plan.groups, block * plan.padded_experts + fly.arange(plan.padded_experts)[:, None]]
     fly.store(sorted_token_ids, place, slot << SLOT_SHIFT | token, mask=kept, check=False)
     fly.store(sorted_weights, place, weight, mask=kept, check=False)
     fly.store(sorted_expert_ids, place // size, expert, mask=kept & (place % size == 0), check=False)
-    gap, is_gap = padding + fly.arange(size), fly.arange(size) < -padding % size
+    gap = padding + fly.arange(size)
+    is_gap = fly.arange(size) < -padding % size
     fly.store(sorted_token_ids, gap, plan.topk << SLOT_SHIFT | tokens.to(fly.i32), mask=is_gap, check=False)
     fly.store(sorted_weights, gap, 0, mask=is_gap, check=False)
 
@@ -237,12 +252,14 @@ def launch_sort(
     zeroed: torch.Tensor | None = None,
 ) -> None:
     tokens, topk = ids.shape
-    plan, counted = plan_sort(tokens, topk, experts, block_size), None
+    plan = plan_sort(tokens, topk, experts, block_size)
+    counted = None
     if not plan.span:
         counted = ids.new_empty(fly.cdiv(tokens * topk, plan.chunk), experts, dtype=torch.int32)
         count_chunks[len(counted)](ids, expert_map, live, counted, plan)
         sum_chunks[fly.cdiv(experts, _SCAN_EXPERTS)](counted)
-    sorting, zeroing = max(plan.needs(tokens)), 0 if zeroed is None else min(len(zeroed), _ZEROING_BLOCKS)
+    sorting = max(plan.needs(tokens))
+    zeroing = 0 if zeroed is None else min(len(zeroed), _ZEROING_BLOCKS)
     launch = place_routes.options(threads=plan.threads)[sorting + zeroing]
     launch(ids, weights, expert_map, live, counted, *out, zeroed, plan)
 
@@ -272,7 +289,8 @@ def sort_routes(
     fills the matrix `zeroed` with zeros.
     """
     blocks = most_blocks(ids.numel(), experts, block_size)
-    rows, empty = blocks * block_size, functools.partial(ids.new_empty, dtype=torch.int32)
+    rows = blocks * block_size
+    empty = functools.partial(ids.new_empty, dtype=torch.int32)
     out = SortedRoutes(empty(rows), empty(rows, dtype=torch.float32), empty(blocks), empty(2))
     launch_sort(ids, weights, experts, block_size, out, expert_map, zeroed=zeroed)
     return out

@@ -20,7 +20,8 @@ from flydsl.runtime.bundles.fingerprint import VERSION
 from flydsl.runtime.files import replace_file
 
 MAX_BYTES = 4 << 30  # unpacked
-_FORMAT, _MANIFEST = "flydsl-bundle", "manifest.json"
+_FORMAT = "flydsl-bundle"
+_MANIFEST = "manifest.json"
 _CHECKSUM_BYTES = 64
 _FIRST_NAME = 30  # where a zip has its first file's name
 
@@ -83,7 +84,8 @@ def read(path: Path) -> Bundle:
 
 
 def _members(data: bytes) -> dict[str, bytes]:
-    members, reason = {}, "it is cut short, or is not a zip file"
+    members = {}
+    reason = "it is cut short, or is not a zip file"
     try:
         with zipfile.ZipFile(io.BytesIO(data)) as archive:
             if sum(member.file_size for member in archive.infolist()) > MAX_BYTES:

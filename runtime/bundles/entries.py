@@ -58,7 +58,8 @@ class Entry:
 
 def to_json(entry: Entry, store: Callable[[bytes], str]) -> dict[str, Any]:
     """`store` puts code in the bundle, and returns the file's name."""
-    contract, program = entry.contract, entry.program
+    contract = entry.contract
+    program = entry.program
     return {
         "name": entry.name,
         "source": entry.source,

@@ -85,7 +85,8 @@ class _Walk:
         self._objects: list[Any] = []
         self._attributes: set[str] = set()  # every name that the functions mention
         self._namespaces: dict[int, dict[str, Any]] = {}  # which count for just those names
-        self.lines, visited = [self._spell(tuple(roots))], 0
+        self.lines = [self._spell(tuple(roots))]
+        visited = 0
         while True:
             while visited < len(self._objects):
                 self.lines.append(f"#{visited} {self._spell(self._parts(visited, self._objects[visited]))}")
@@ -141,7 +142,8 @@ class _Walk:
         wrapped = getattr(function, "__wrapped__", None)
         if is_library(function.__globals__.get("__name__")):
             return function.__name__, None if is_library(function.__module__) else wrapped
-        syntax, enclosed = syntax_of(function.__code__), {}
+        syntax = syntax_of(function.__code__)
+        enclosed = {}
         self._attributes |= syntax.attributes
         read = {name: function.__globals__[name] for name in syntax.globals if name in function.__globals__}
         for name, cell in zip(function.__code__.co_freevars, function.__closure__ or ()):
@@ -153,7 +155,8 @@ class _Walk:
 
     def _class(self, number: int, kind: type) -> Any:
         """Python calls special methods without their being named. Those that it generates differ by version."""
-        members, is_data = vars(kind), dataclasses.is_dataclass(kind)
+        members = vars(kind)
+        is_data = dataclasses.is_dataclass(kind)
         self._namespaces[number] = {
             name: member
             for name, member in members.items()

@@ -83,7 +83,8 @@ class Indirect:
 
     def _ambient(self, functions: Sequence[Any]) -> Iterator[Finding]:
         """What code can ask for by a string."""
-        strings, called = sorted(self._names | self._strings), self._names | self._globals
+        strings = sorted(self._names | self._strings)
+        called = self._names | self._globals
         if called & {"environ", "getenv"}:
             yield from (
                 (f"${name}", os.environ[name]) for name in strings if name.isidentifier() and name in os.environ

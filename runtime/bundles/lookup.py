@@ -31,7 +31,8 @@ class _Mismatched(_Absent):
 
 def find(function: Callable[..., Any], options: Options, kinds: Mapping[str, Kind], target: Target) -> Entry | None:
     """None if the kernel is to be compiled instead, which under FLYDSL_RUN_ONLY is an error."""
-    paths, name = settings.bundles(), name_of(function)
+    paths = settings.bundles()
+    name = name_of(function)
     try:
         entries = _for_target([entry for path in paths for entry in opened(path).entries], name, target)
         entries = _for_call(entries, options, assumptions(kinds))

@@ -101,9 +101,11 @@ def _element_type(name: str, tensor: torch.Tensor) -> DType:
 
 def _geometry(tensor: torch.Tensor) -> tuple[list[int], list[int]]:
     """Sizes and strides in elements. One of torch's FP4 elements is two of ours."""
-    sizes, strides = list(tensor.shape), list(tensor.stride())
+    sizes = list(tensor.shape)
+    strides = list(tensor.stride())
     if tensor.dtype is torch.float4_e2m1fn_x2:
-        sizes[-1], strides = 2 * sizes[-1], [*(2 * stride for stride in strides[:-1]), 1]
+        sizes[-1] = 2 * sizes[-1]
+        strides = [*(2 * stride for stride in strides[:-1]), 1]
     return sizes, strides
 
 
@@ -143,7 +145,8 @@ def _tensor_kind(name: str, tensor: torch.Tensor, first_at: dict[int, str]) -> T
             f"{name} starts at an address that is not a multiple of its {tensor.element_size()}-byte elements"
         )
     sizes, strides = _geometry(tensor)
-    vector, least = 128 // dtype.bits, max(8 // dtype.bits, 1)
+    vector = 128 // dtype.bits
+    least = max(8 // dtype.bits, 1)
 
     def divisor(number: int) -> int:
         return least if number % vector else vector

@@ -31,7 +31,9 @@ class Contract:
         for name, tensor in arguments.items():
             if not isinstance(tensor, torch.Tensor):
                 continue
-            shape, strides, needed = tuple(tensor.shape), tensor.stride(), self.required_bytes.get(name)
+            shape = tuple(tensor.shape)
+            strides = tensor.stride()
+            needed = self.required_bytes.get(name)
             if tensor.numel() and tensor.untyped_storage().nbytes() < span_bytes(tensor):
                 raise ValueError(f"{name} has no memory behind it: its storage was freed or shrunk")
             if name in self.written and tensor.numel() and any(n > 1 and not s for n, s in zip(shape, strides)):

@@ -98,7 +98,8 @@ def fetch(name: Name, build: Callable[[], Parts], reason: str) -> Parts:
         raise ToolchainError(f"FLYDSL_RUN_ONLY is set, and {what} is not in the cache at {path.parent}")
     with _lock(path):
         if (parts := _read(path)) is None:
-            damaged, start = os.path.exists(path), time.perf_counter()
+            damaged = os.path.exists(path)
+            start = time.perf_counter()
             try:
                 parts = build()
             except ImportError as error:
@@ -124,7 +125,8 @@ def _read(path: Path) -> Parts | None:
     lengths, _, data = body.partition(b"\n")
     parts = {}
     for name, length in json.loads(lengths).items():
-        parts[name], data = data[:length], data[length:]
+        parts[name] = data[:length]
+        data = data[length:]
     return parts
 
 
@@ -154,7 +156,8 @@ def _lock(path: Path) -> Iterator[None]:
             locks = path.parent / ".locks"
             locks.mkdir(parents=True, exist_ok=True)
             # Not filelock's: it stalls a thread that has one while another forks, and a fork waits for this thread.
-            file, deadline = stack.enter_context(open(locks / path.name, "ab")), time.monotonic() + _LOCK_SECONDS
+            file = stack.enter_context(open(locks / path.name, "ab"))
+            deadline = time.monotonic() + _LOCK_SECONDS
             while time.monotonic() < deadline:
                 try:
                     fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -183,8 +186,10 @@ def stored() -> list[Stored]:
 
 def prune(limit: int) -> list[Stored]:
     """Removes entries until they fit in `limit` bytes, and returns those. Running processes lose only time."""
-    folder, entries = settings.cache_folder(), stored()
-    total, removed = sum(entry.size for entry in entries), []
+    folder = settings.cache_folder()
+    entries = stored()
+    total = sum(entry.size for entry in entries)
+    removed = []
     for entry in entries:
         if total > limit or not entry.size:
             entry.path.unlink(missing_ok=True)

@@ -36,8 +36,11 @@ class CompiledKernel:
     """What `fly.compile` returns. Each stage is read from the cache, or made, when it is first asked for."""
 
     def __init__(self, program: Program, target: Target, reason: str) -> None:
-        self._program, self._target, self._reason = program, target, reason
-        self.name, self.target = program.name, target.name
+        self._program = program
+        self._target = target
+        self._reason = reason
+        self.name = program.name
+        self.target = target.name
         self.ir = str(program)
         self._key = cache.key(self.ir, target.identity)
         self._dump("0-tile.ir", self.ir)

@@ -26,7 +26,8 @@ def _attempt(index: int) -> bool:
 
 def side_by_side(work: Callable[[T], object], items: Sequence[T]) -> Generator[bool, None, None]:
     """For each item in turn, whether a worker did its work. Only what that leaves in the cache comes back."""
-    workers, done = min(len(items), len(os.sched_getaffinity(0))), 0
+    workers = min(len(items), len(os.sched_getaffinity(0)))
+    done = 0
     if workers > 1 and not multiprocessing.current_process().daemon:  # which may have no children
         pool = ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), _inherited.extend, ([work, items],))
         try:

@@ -19,16 +19,26 @@ from flydsl.runtime.drivers.interface import ParameterBlock
 
 LIBRARY = "libcuda.so.1"
 
-_MAJOR, _MINOR, _MAX_SHARED_OPT_IN = 75, 76, 97  # CUdevice_attribute
+# CUdevice_attribute.
+_MAJOR = 75
+_MINOR = 76
+_MAX_SHARED_OPT_IN = 97
 _MAX_DYNAMIC_SHARED = 8  # CUfunction_attribute
-_ERROR_LOG, _ERROR_LOG_SIZE, _LINE_INFO = 5, 6, 13  # CUjit_option
+# CUjit_option.
+_ERROR_LOG = 5
+_ERROR_LOG_SIZE = 6
+_LINE_INFO = 13
 _PTX = 1  # CUjitInputType
 _PROGRAMMATIC_STREAM_SERIALIZATION = 6  # CUlaunchAttributeID
 _END_OF_EXTRA = 0
 _WRONG_CONTEXT = (201, 400)  # CUDA_ERROR_INVALID_CONTEXT and CUDA_ERROR_INVALID_HANDLE
 _MAP_BYTES = 128  # of a CUtensorMap
 _KEPT_MAPS = 256  # for each plan
-_BYTES, _NO_INTERLEAVE, _PROMOTE_TO_128_BYTES, _ZERO_FILL = 0, 0, 2, 0  # its data type and modes
+# A tensor map's data type and modes.
+_BYTES = 0
+_NO_INTERLEAVE = 0
+_PROMOTE_TO_128_BYTES = 2
+_ZERO_FILL = 0
 
 
 class _Attribute(ctypes.Structure):
@@ -58,7 +68,9 @@ class CudaDriver:
             self._cuda = ctypes.CDLL(LIBRARY)
         except OSError as error:
             raise ToolchainError(f"cannot load NVIDIA's driver: {error}") from None
-        self.index, self._device, self._context = index, c_int(), c_void_p()
+        self.index = index
+        self._device = c_int()
+        self._context = c_void_p()
         self._call("cuInit", 0)
         self._call("cuDeviceGet", byref(self._device), index)
         self._call("cuDevicePrimaryCtxRetain", byref(self._context), self._device)
@@ -105,7 +117,10 @@ class CudaDriver:
                 f"NVIDIA's driver is that of {_release(self._version())}, which is too old to read flydsl's PTX: "
                 f"install that of {_release(OLDEST_CUDA)} or later, or run from a bundle that `flydsl build` has made"
             )
-        log, state, cubin, size = ctypes.create_string_buffer(8192), c_void_p(), c_void_p(), c_size_t()
+        log = ctypes.create_string_buffer(8192)
+        state = c_void_p()
+        cubin = c_void_p()
+        size = c_size_t()
         options = (c_int * 3)(_ERROR_LOG, _ERROR_LOG_SIZE, _LINE_INFO)
         values = (c_void_p * 3)(ctypes.addressof(log), len(log), 1)
         ptx = assembly.encode() + b"\0"
@@ -120,7 +135,8 @@ class CudaDriver:
                 self._cuda.cuLinkDestroy(state)
 
     def load(self, binary: bytes, program: ThreadProgram) -> Any:
-        module, function = c_void_p(), c_void_p()
+        module = c_void_p()
+        function = c_void_p()
         with self._current():
             self._call("cuModuleLoadData", byref(module), binary)
             self._call("cuModuleGetFunction", byref(function), module, program.symbol.encode())
@@ -130,7 +146,8 @@ class CudaDriver:
     def launcher(
         self, function: Any, program: ThreadProgram, grid: tuple[int, int, int], parameters: ParameterBlock
     ) -> Callable[..., None]:
-        index, launch_kernel = self.index, self._cuda.cuLaunchKernelEx
+        index = self.index
+        launch_kernel = self._cuda.cuLaunchKernelEx
         current_stream = interface.torch_hooks()[1]
         overlap = ctypes.pointer(_Attribute(_PROGRAMMATIC_STREAM_SERIALIZATION, 0, (1,)))
         function = c_void_p.from_param(function.value)  # or ctypes converts it on every call
@@ -166,7 +183,9 @@ class _TensorMaps:
     """A plan's tensor maps. Only the driver knows where it aligns them, so it gets a list of the parameters."""
 
     def __init__(self, driver: CudaDriver, maps: Sequence[TensorMap], parameters: ParameterBlock) -> None:
-        self._driver, self._maps, self._geometry = driver, maps, [each.geometry(parameters.values) for each in maps]
+        self._driver = driver
+        self._maps = maps
+        self._geometry = [each.geometry(parameters.values) for each in maps]
         self._are_empty = [each.is_empty(parameters.values) for each in maps]
         self._offsets = parameters.offsets
         self.addresses = operator.itemgetter(*(each.slot for each in maps), maps[0].slot)  # always a tuple
@@ -191,8 +210,10 @@ class _TensorMaps:
         address = start + self._maps[index].offset
         if self._are_empty[index]:
             address = interface.spare_memory(self._driver.index).data_ptr()
-        (sizes, strides), box = self._geometry[index], self._maps[index].box
-        wide, narrow = c_uint64 * len(box), c_uint * len(box)
+        sizes, strides = self._geometry[index]
+        box = self._maps[index].box
+        wide = c_uint64 * len(box)
+        narrow = c_uint * len(box)
         axes = len(box), c_void_p(address), wide(*sizes), wide(*strides), narrow(*box), narrow(*[1] * len(box))
         modes = _NO_INTERLEAVE, (self._maps[index].swizzle // 16).bit_length() - 1, _PROMOTE_TO_128_BYTES, _ZERO_FILL
         with self._driver._current():

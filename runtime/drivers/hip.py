@@ -55,7 +55,8 @@ class HipDriver:
         return assembler.assemble(assembly, target)
 
     def load(self, binary: bytes, program: ThreadProgram) -> Any:
-        module, function = c_void_p(), c_void_p()
+        module = c_void_p()
+        function = c_void_p()
         self._binaries.append(binary)
         with torch.cuda.device(self.index):
             self._check("hipModuleLoadData", self._hip.hipModuleLoadData(byref(module), binary), _OLDEST_ROCM)
@@ -67,7 +68,9 @@ class HipDriver:
     def launcher(
         self, function: Any, program: ThreadProgram, grid: tuple[int, int, int], parameters: ParameterBlock
     ) -> Callable[..., None]:
-        index, pack, launch_kernel = self.index, parameters.changing.pack_into, self._hip.hipModuleLaunchKernel
+        index = self.index
+        pack = parameters.changing.pack_into
+        launch_kernel = self._hip.hipModuleLaunchKernel
         current_device, current_stream = interface.torch_hooks()
         geometry = (*grid, program.threads, 1, 1, program.shared_bytes)
         idle: list[tuple[Any, Any]] = []

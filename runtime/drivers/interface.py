@@ -14,7 +14,9 @@ import torch
 from flydsl.lowering.target import Target
 from flydsl.lowering.thread.program import SPARE_BYTES, ThreadProgram
 
-_BUFFER_POINTER, _BUFFER_SIZE = 1, 2  # the same keys in CUDA and HIP
+# The same keys in CUDA and HIP.
+_BUFFER_POINTER = 1
+_BUFFER_SIZE = 2
 
 
 @dataclass(frozen=True)
@@ -30,7 +32,8 @@ class ParameterBlock:
     def allocate(self, end_marker: int) -> tuple[Any, Any]:
         """A copy of the block, and the `extra` list that hands it to a launch."""
         initial = struct.pack(self.formats, *self.values)
-        data, size = ctypes.create_string_buffer(initial, len(initial)), ctypes.c_size_t(len(initial))
+        data = ctypes.create_string_buffer(initial, len(initial))
+        size = ctypes.c_size_t(len(initial))
         entries = _BUFFER_POINTER, ctypes.addressof(data), _BUFFER_SIZE, ctypes.addressof(size), end_marker
         extra: Any = (ctypes.c_void_p * len(entries))(*entries)
         extra.referents = data, size

@@ -19,7 +19,8 @@ _E8M0 = np.arange(256, dtype=np.uint8).view(ml_dtypes.float8_e8m0fnu).astype(np.
 
 
 def _dpp(op: Instruction, word: Lanes) -> Lanes:
-    control, lane = op.attrs["control"], np.arange(64)
+    control = op.attrs["control"]
+    lane = np.arange(64)
     if control <= 0xFF:  # quad_perm: two bits for each lane of a quad
         return from_lanes(word, lane & ~3 | control >> 2 * (lane & 3) & 3)
     if 0x121 <= control <= 0x12F:  # row_ror
@@ -34,7 +35,8 @@ def _swap_rows(op: Instruction, first: Lanes, second: Lanes) -> list[Lanes]:
     As Rust's `core::arch::amdgpu` documents the intrinsics.
     """
     lane = np.arange(64)
-    is_odd, other = lane & op.attrs["lanes"] != 0, lane ^ op.attrs["lanes"]
+    is_odd = lane & op.attrs["lanes"] != 0
+    other = lane ^ op.attrs["lanes"]
     return [np.where(is_odd, from_lanes(second, other), first), np.where(is_odd, second, from_lanes(first, other))]
 
 
@@ -48,7 +50,8 @@ def _decode_fp4(op: Instruction, word: Lanes, scale: Lanes) -> Lanes:
 
     As MLIR's ROCDL dialect describes the op, and as the software fallback in HIP's FP4 header does it.
     """
-    byte, factor = word >> 8 * op.attrs["byte"], _E8M0[scale.view(np.uint32) >> 23 & 0xFF]
+    byte = word >> 8 * op.attrs["byte"]
+    factor = _E8M0[scale.view(np.uint32) >> 23 & 0xFF]
     values = values_by_code("f4e2m1")
     return pack_halves(values[byte & 15] * factor, values[byte >> 4 & 15] * factor, "bf16")
 
@@ -77,7 +80,9 @@ def _scaled_mfma(op: Instruction, *registers: Lanes) -> list[Lanes]:
     That part is those same 32 values of FP4. Of FP8, it is the qth 16 of each half of the depth. The scales and FP4
     are as Modular's documentation of its MXFP4 kernels has them, and FP4 and FP8 as in Composable Kernel's tables.
     """
-    words, scales, sums = list(registers[:-6]), registers[-6:-4], registers[-4:]
+    words = list(registers[:-6])
+    scales = registers[-6:-4]
+    sums = registers[-4:]
     matrices = []
     for dtype, scale in zip((op.attrs["a"], op.attrs["b"]), scales):
         halves = 1 if dtype == "f4e2m1" else 2

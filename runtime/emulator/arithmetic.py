@@ -43,7 +43,8 @@ def extreme(pick: Any, a: Lanes, b: Lanes) -> Any:
 
 def fma(a: Lanes, b: Lanes, c: Lanes) -> Lanes:
     """The product is exact in f64. Rounding the sum to odd there makes the final rounding the only one."""
-    product, addend = a.astype(np.float64) * b, c.astype(np.float64)
+    product = a.astype(np.float64) * b
+    addend = c.astype(np.float64)
     total = product + addend
     part = total - product
     error = (product - (total - part)) + (addend - part)
@@ -68,7 +69,8 @@ def _compare_integers(op: Instruction, a: Lanes, b: Lanes) -> Any:
 
 def _to_integer(op: Instruction, x: Lanes) -> Any:
     kind = np.dtype(f"{'i' if op.attrs['signed'] else 'u'}{np.dtype(op.types[0]).itemsize}")
-    limits, whole = np.iinfo(kind), np.trunc(np.nan_to_num(x.astype(np.float64)))
+    limits = np.iinfo(kind)
+    whole = np.trunc(np.nan_to_num(x.astype(np.float64)))
     fits = (whole > limits.min) & (whole < float(limits.max + 1))
     saturated = np.where(whole <= limits.min, kind.type(limits.min), kind.type(limits.max))
     return np.where(fits, np.where(fits, whole, 0).astype(kind), saturated).view(op.types[0])

@@ -23,7 +23,8 @@ from flydsl.runtime.emulator.races import RaceDetector
 if TYPE_CHECKING:
     from flydsl.runtime.emulator.machine import Blocks
 
-_WORD, _CHUNK = 4, 16
+_WORD = 4
+_CHUNK = 16
 _MATRIX_UNIT = 2048  # it races like threads with numbers from here up, one for each warpgroup
 
 
@@ -69,8 +70,11 @@ class AsynchronousUnits:
     STARTERS = ("nv.copy.commit", "nv.tensor_copy", "nv.wgmma")
 
     def __init__(self, blocks: Blocks, races: RaceDetector) -> None:
-        self.blocks, self.races, words = blocks, races, len(blocks.shared) // _WORD
-        self.arriving, self.being_read = np.zeros(words, bool), np.zeros(words, np.int16)
+        self.blocks = blocks
+        self.races = races
+        words = len(blocks.shared) // _WORD
+        self.arriving = np.zeros(words, bool)
+        self.being_read = np.zeros(words, np.int16)
         self.unfenced = np.zeros(words, bool)  # written by threads, which the matrix unit does not see until a fence
         self.touched = np.zeros(words, np.int64)  # the phase of a thread's last access, until a fence covers it
         self.copies: list[_Work] = []
@@ -117,7 +121,8 @@ class AsynchronousUnits:
         self.touched[words] = self.blocks.phases[positions // self.blocks.shared_bytes]
 
     def _race(self, op: Instruction, work: _Work, writer: int | None, first_thread: int = 0) -> None:
-        threads, phases = work.threads + first_thread, self.blocks.phases[work.blocks, 0]
+        threads = work.threads + first_thread
+        phases = self.blocks.phases[work.blocks, 0]
         if other := self.races.check(work.positions, work.size, threads, phases, writer):
             verb = "reads" if writer is None else "writes"
             message = f"a race: this {verb} shared memory that another thread {other} since the last barrier"
@@ -141,7 +146,9 @@ class AsynchronousUnits:
     def _copy(
         self, op: Instruction, source: Pointer, offset: Lanes, mask: Lanes, ring: Pointer, to: Lanes
     ) -> list[Any]:
-        size, active, machine = op.attrs["bytes"], self._active, self.blocks
+        size = op.attrs["bytes"]
+        active = self._active
+        machine = self.blocks
         enabled, positions = machine.positions(op, source, offset, active & mask)
         data = np.zeros((*machine.shape, size), np.uint8)
         data[enabled] = source.read(positions, size).view(np.uint8)
@@ -161,10 +168,12 @@ class AsynchronousUnits:
         return []
 
     def _fence(self, op: Instruction) -> list[Any]:
-        blocks, count = self._active.all(1), self.blocks.shape[0]
+        blocks = np.asarray(self._active.all(1))
+        count = self.blocks.shape[0]
         self.unfenced.reshape(count, -1)[blocks] = self.arriving.reshape(count, -1)[blocks]
         # One thread's fence covers the others' accesses if a barrier lies in between.
-        touched, has_fenced = self.touched.reshape(count, -1), self._active.any(1, keepdims=True)
+        touched = self.touched.reshape(count, -1)
+        has_fenced = self._active.any(1, keepdims=True)
         touched[blocks[:, None] | (has_fenced & (touched < self.blocks.phases))] = 0
         return []
 
@@ -213,8 +222,10 @@ class AsynchronousUnits:
     def _tensor_copy(
         self, op: Instruction, tensor: MappedTensor, ring: Pointer, to: Lanes, barriers: Pointer, *rest: Lanes
     ) -> list[Any]:
-        keys, box = self._barriers_at(barriers, rest[0]), _read_box(tensor, [self._first(start) for start in rest[1:]])
-        starts, width = ring.start + self._first(to), tensor.layout.swizzle
+        keys = self._barriers_at(barriers, rest[0])
+        box = _read_box(tensor, [self._first(start) for start in rest[1:]])
+        starts = ring.start + self._first(to)
+        width = tensor.layout.swizzle
         if box is None or np.any(starts % max(128, 8 * width)):
             self.blocks.fail(op, self._active, "this copy is misaligned, or its tensor map leaves the tensor")
         count = box.shape[1]
@@ -230,7 +241,8 @@ class AsynchronousUnits:
         return []
 
     def _multiply(self, op: Instruction, *operands: Lanes) -> list[Lanes]:
-        machine, active = self.blocks, self._active.reshape(-1, wgmma.THREADS)
+        machine = self.blocks
+        active = self._active.reshape(-1, wgmma.THREADS)
         if np.any(active.any(1) != active.all(1)):
             machine.fail(op, ~self._active, "only some threads of a warpgroup reach wgmma")
         groups = np.flatnonzero(active[:, 0])
@@ -272,11 +284,15 @@ class _Barrier:
 
 def _read_box(tensor: MappedTensor, starts: Sequence[Lanes]) -> Lanes | None:
     """[copies, chunks, 16 bytes], with zeros outside the tensor. None if the hardware would fault."""
-    pointer, layout, rank = tensor.pointer, tensor.layout, len(starts)
-    offsets, inside = np.array(layout.offset), np.array(True)
+    pointer = tensor.pointer
+    layout = tensor.layout
+    rank = len(starts)
+    offsets = np.array(layout.offset)
+    inside = np.array(True)
     for axis, (start, box, size, stride) in enumerate(zip(starts, layout.box, tensor.sizes, [1, *tensor.strides])):
         position = start.reshape(-1, *[1] * rank) + np.arange(box).reshape(-1, *[1] * axis)
-        offsets, inside = offsets + position * stride, inside & (position >= 0) & (position < size)
+        offsets = offsets + position * stride
+        inside = inside & (position >= 0) & (position < size)
     offsets = np.where(inside, offsets, 0)
     aligned = not np.any(starts[0] % _CHUNK) and not any(n % _CHUNK for n in (pointer.start, *tensor.strides))
     has_memory = 0 <= layout.offset < pointer.size  # even a copy that lies wholly outside the tensor needs that

@@ -35,7 +35,8 @@ class HostTensor(NamedTuple):
 
 class Emulator:
     def __init__(self, program: ThreadProgram, target: Target) -> None:
-        self.program, self.wave = program, target.wave
+        self.program = program
+        self.wave = target.wave
         self.body = read(program.mlir)
         self.accesses = [op for op in self.body.walk() if op.name in _ACCESSES]
         self.is_asynchronous = any(op.name in AsynchronousUnits.STARTERS for op in self.body.walk())
@@ -68,7 +69,9 @@ class Emulator:
 
 class Blocks:
     def __init__(self, emulator: Emulator, grid: Sequence[int], blocks: Lanes, values: dict[int, Any]) -> None:
-        self.wave, self.grid, self.values = emulator.wave, grid, values
+        self.wave = emulator.wave
+        self.grid = grid
+        self.values = values
         self.shape = len(blocks), emulator.program.threads
         self.block_ids = [axis.astype(np.uint32)[:, None] for axis in np.unravel_index(blocks, grid, order="F")]
         self.active: Lanes = np.ones((1, 1), bool)
@@ -106,7 +109,8 @@ class Blocks:
         }
 
     def run(self, region: Region, arguments: Sequence[Any] = ()) -> list[Any]:
-        values, handlers = self.values, self.handlers
+        values = self.values
+        handlers = self.handlers
         values.update(zip(region.arguments, arguments))
         for op in region.instructions:
             made = handlers[op.name](op, *[values[number] for number in op.operands])
@@ -124,7 +128,8 @@ class Blocks:
         raise KernelError(f"{message} (block ({position}), thread {thread})", op.location)
 
     def _if(self, op: Instruction, condition: Lanes) -> list[Any]:
-        outer, arms = self.active, []
+        outer = self.active
+        arms = []
         for region, taken in zip(op.regions, (condition, ~condition)):
             self.active = outer if np.all(taken) else outer & taken
             if np.any(self.active):
@@ -133,7 +138,8 @@ class Blocks:
         return arms[0] if len(arms) == 1 else [np.where(condition, a, b) for a, b in zip(*arms)]
 
     def _while(self, op: Instruction, *carried: Lanes) -> list[Any]:
-        outer, state = self.active, list(carried)
+        outer = self.active
+        state = list(carried)
         while True:
             go, *state = self.run(op.regions[0], state)
             if not np.all(go):
@@ -183,14 +189,16 @@ class Blocks:
         return []
 
     def _shared(self, op: Instruction) -> Pointer:
-        start, size = op.attrs["offset"], op.attrs["bytes"]
+        start = op.attrs["offset"]
+        size = op.attrs["bytes"]
         blocks = np.broadcast_to(self.active.any(1), self.shape[0])
         self.written.reshape(self.shape[0], -1)[blocks, start : start + size] = False
         return Pointer("shared memory", self.shared, start, size, self.shared_races, self.shared_bytes, self.written)
 
     def positions(self, op: Instruction, pointer: Pointer, offset: Lanes, enabled: Lanes) -> tuple[Lanes, Lanes]:
         """Checks an access. Returns the threads that make it, and where in the pointer's data each goes."""
-        size, is_load = op.attrs["bytes"], op.name in _READS
+        size = op.attrs["bytes"]
+        is_load = op.name in _READS
         verb = "reads" if is_load else "writes"
         offset = (arithmetic.signed(offset) if op.attrs["signed"] else offset).astype(np.int64) + op.attrs["constant"]
         bad = enabled & ((offset < 0) | (offset > pointer.size - size) | ((offset + pointer.start) & size - 1 != 0))
@@ -211,7 +219,8 @@ class Blocks:
             self.units.note_threads_access(positions, size)
         if pointer.races:
             writer = None if is_load else op.attrs["site"] if op.name == "fly.store" else _ANY_ATOMIC
-            threads, phases = chosen(np.arange(self.shape[1])[None], enabled), chosen(self.phases, enabled)
+            threads = chosen(np.arange(self.shape[1])[None], enabled)
+            phases = chosen(self.phases, enabled)
             if other := pointer.races.check(positions, size, threads, phases, writer):
                 self.fail(
                     op,
@@ -241,9 +250,7 @@ class Blocks:
         enabled, positions = self.positions(op, pointer, offset, self.active & mask)
         values = list(map(functools.partial(chosen, enabled=enabled), operands))
         if op.attrs["bytes"] > values[0].itemsize:  # a vector, each word of which is updated on its own
-            positions, values = (
-                np.concatenate([positions + 4 * n for n in range(len(values))]),
-                [np.concatenate(values)],
-            )
+            positions = np.concatenate([positions + 4 * n for n in range(len(values))])
+            values = [np.concatenate(values)]
         found = memory.update(op, pointer, positions, values)
         return [scattered(found, enabled) for _ in op.results]

@@ -48,11 +48,14 @@ def update(op: Instruction, pointer: Pointer, positions: Lanes, operands: Sequen
     cells = pointer.data.view(f"u{min(op.attrs['bytes'], operands[0].itemsize)}")
     order = np.random.default_rng(len(positions)).permutation(len(positions))
     order = order[np.argsort(positions[order], kind="stable")]
-    places, values = positions[order] // cells.itemsize, [x[order].astype(cells.dtype) for x in operands]
+    places = positions[order] // cells.itemsize
+    values = [x[order].astype(cells.dtype) for x in operands]
     _, firsts, counts = np.unique(places, return_index=True, return_counts=True)
-    found, combine = np.empty(len(places), operands[0].dtype), _combiner(op.attrs["kind"], op.attrs["dtype"])
+    found = np.empty(len(places), operands[0].dtype)
+    combine = _combiner(op.attrs["kind"], op.attrs["dtype"])
     for turn in range(counts.max(initial=0)):
-        firsts, counts = firsts[counts > turn], counts[counts > turn]
+        firsts = firsts[counts > turn]
+        counts = counts[counts > turn]
         now = firsts + turn
         old = found[order[now]] = cells[places[now]]
         cells[places[now]] = combine(old, *(value[now] for value in values))

@@ -80,12 +80,13 @@ class _Reader:
         return Region([self.numbers[argument] for argument in _listed(block.arguments)], body, terminator.operands)
 
     def instruction(self, op: Any) -> Instruction:
-        name, where, results, numbers = op.name, op.location, _listed(op.results), self.numbers
+        name = op.name
+        where = op.location
+        results = _listed(op.results)
+        numbers = self.numbers
         if self.where is None or where != self.where:
-            self.where, self.location = (
-                where,
-                Location(where.filename, where.start_line, where.start_col, where.end_col),
-            )
+            self.where = where
+            self.location = Location(where.filename, where.start_line, where.start_col, where.end_col)
         types = [self.type(result.type) for result in results]
         attrs: dict[str, Any] = {}
         if name == "arith.constant":

@@ -13,7 +13,8 @@ class _Last:
     """For each cell, the thread that last did something there, and in which phase."""
 
     def __init__(self, cells: int) -> None:
-        self.phase, self.thread = np.zeros(cells, np.int64), np.zeros(cells, np.int16)
+        self.phase = np.zeros(cells, np.int64)
+        self.thread = np.zeros(cells, np.int16)
 
     def by_another(self, cells: Lanes, threads: Lanes, phases: Lanes) -> Lanes:
         found: Lanes = (self.phase[cells] == phases) & (self.thread[cells] != threads)
@@ -21,7 +22,8 @@ class _Last:
 
     def note(self, cells: Lanes, threads: Lanes, phases: Lanes) -> None:
         several = self.by_another(cells, threads, phases)
-        self.phase[cells], self.thread[cells] = phases, threads
+        self.phase[cells] = phases
+        self.thread[cells] = threads
         self.thread[cells[several | self.by_another(cells, threads, phases)]] = _SEVERAL
 
 
@@ -29,8 +31,10 @@ class RaceDetector:
     """A phase is a number that stands for one block between two of its barriers."""
 
     def __init__(self, size: int, cell_bytes: int) -> None:
-        self._cell_bytes, count = cell_bytes, -(-size // cell_bytes)
-        self._reads, self._writes = _Last(count), _Last(count)
+        self._cell_bytes = cell_bytes
+        count = -(-size // cell_bytes)
+        self._reads = _Last(count)
+        self._writes = _Last(count)
         self._writer = np.zeros(count, np.int32)
 
     def settle(self, offsets: Lanes, size: int) -> None:

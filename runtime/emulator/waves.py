@@ -75,8 +75,10 @@ class MatrixModel:
         return np.concatenate([np.argsort(a_places, None), a_places.size + np.argsort(b_places, None)])
 
     def __call__(self, op: Instruction, *registers: Lanes) -> list[Lanes]:
-        c_places, split = self._places[2], self.m * self.k
-        inputs, sums = registers[: -len(c_places)], registers[-len(c_places) :]
+        c_places = self._places[2]
+        split = self.m * self.k
+        inputs = registers[: -len(c_places)]
+        sums = registers[-len(c_places) :]
         held = np.concatenate([x for word in inputs for x in unpack(word, self.dtype)], 1)
         both = np.take(held, self._sources, 1).astype(np.float64)
         product = both[:, :split].reshape(-1, self.m, self.k) @ both[:, split:].reshape(-1, self.k, self.n)

@@ -11,7 +11,8 @@ import numpy as np
 from flydsl.runtime.emulator.arithmetic import HALVES
 from flydsl.runtime.emulator.program import Instruction, Lanes
 
-THREADS, ROWS = 128, 64
+THREADS = 128
+ROWS = 64
 _TYPES: dict[str, Any] = {**HALVES, "f8e4m3fn": ml_dtypes.float8_e4m3fn, "f8e5m2": ml_dtypes.float8_e5m2}
 
 Reader = Callable[[Lanes], Lanes]  # from offsets in shared memory to the 16 bytes at each
@@ -47,7 +48,9 @@ def _from_registers(words: Sequence[Lanes], dtype: str) -> Any:
 
 def multiply(op: Instruction, operands: Sequence[Lanes], read: Reader) -> Lanes:
     """The operands are [warpgroups, threads], and the result is [registers, warpgroups, threads]."""
-    attrs, count, columns = op.attrs, op.attrs["a_registers"], 2 * len(op.results)
+    attrs = op.attrs
+    count = op.attrs["a_registers"]
+    columns = 2 * len(op.results)
     if count > 1:
         a = _from_registers(operands[:count], attrs["a"])
     else:

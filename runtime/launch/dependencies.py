@@ -83,7 +83,8 @@ class Dependencies:
             self._watch_query(query)
 
     def _watch_namespace(self, holder: Namespace) -> None:
-        table, present = self._name(holder.table), holder.read().as_dict()
+        table = self._name(holder.table)
+        present = holder.read().as_dict()
         for key, value in present.items():
             self._require(self._is_still(f"{table}[{key!r}]", value), holder.name_of(key))
         absent = frozenset(holder.only or ()).difference(present)
@@ -93,7 +94,8 @@ class Dependencies:
             self._require(f"{key!r} not in {table}", holder.name_of(key))
 
     def _watch_fields(self, holder: Fields) -> None:
-        owner, present = self._name(holder.owner), holder.read().as_dict()
+        owner = self._name(holder.owner)
+        present = holder.read().as_dict()
         for key in holder.descriptors:
             if key in present:
                 expression = f"type({owner})" if key == "__class__" else f"{owner}.{key}"
@@ -113,7 +115,8 @@ class Dependencies:
                 self._require(f"len({self._name(view)}) == {len(items)}{are_same}", holder.name)
 
     def _watch_together(self, views: Sequence[Any], name: str) -> None:
-        lengths, items = list(map(len, views)), list(itertools.chain.from_iterable(views))
+        lengths = list(map(len, views))
+        items = list(itertools.chain.from_iterable(views))
         self._require(f"list(map(len, {self._name(views)})) == {self._name(lengths)}", name)
         self._require(f"all(map(is_, joined({self._name(views)}), {self._name(items)}))", name)
 

@@ -120,7 +120,8 @@ class Gpu:
     def load_bundled(self, entry: Entry) -> Loaded:
         if id(entry) in self._bundled:
             return self._bundled[id(entry)][1]
-        driver, binary = self.driver, entry.binary
+        driver = self.driver
+        binary = entry.binary
         if entry.program.shared_bytes > driver.shared_bytes:
             raise ToolchainError(
                 f"the bundle's {entry.name} needs {entry.program.shared_bytes:,} bytes of shared memory, and this "
@@ -136,10 +137,13 @@ class Gpu:
 
 class _OnGpu:
     def __init__(self, driver: Driver, program: ThreadProgram, binary: bytes) -> None:
-        self._driver, self._program, self._function = driver, program, driver.load(binary, program)
+        self._driver = driver
+        self._program = program
+        self._function = driver.load(binary, program)
 
     def bind(self, grid: Grid, slots: Sequence[Slot], arguments: Mapping[str, Any]) -> Launch:
-        formats, values = "".join(map(_format, slots)), [slot_value(slot, arguments) for slot in slots]
+        formats = "".join(map(_format, slots))
+        values = [slot_value(slot, arguments) for slot in slots]
         changing = struct.Struct("".join(_format(slot) for slot in slots if not slot.is_geometry))
         return self._driver.launcher(self._function, self._program, grid, ParameterBlock(formats, values, changing))
 

@@ -33,7 +33,8 @@ def define(name: str, signature: inspect.Signature, body: str, scope: dict[str, 
     parameters = signature.parameters.values()
     bare = inspect.Signature([p.replace(annotation=p.empty, default=p.empty) for p in parameters])
     exec(f"def _fly_defined{bare}:\n{body}", scope)
-    function, defaults = scope["_fly_defined"], [p for p in parameters if p.default is not p.empty]
+    function = scope["_fly_defined"]
+    defaults = [p for p in parameters if p.default is not p.empty]
     function.__defaults__ = tuple(p.default for p in defaults if p.kind is not p.KEYWORD_ONLY)
     function.__kwdefaults__ = {p.name: p.default for p in defaults if p.kind is p.KEYWORD_ONLY}
     function.__name__ = function.__qualname__ = name
@@ -95,10 +96,15 @@ class FastPath:
         self._latest: dict[Hashable, _Plan] = {}
         scope = {"_fly_plans": self._plans, "_fly_latest": self._latest, "_fly_behind": behind}
         scope |= {"_fly_type": type, "_fly_len": len, "_fly_identity": identity, "_fly_unusual": _unusual}
-        tests, rest, geometry, pointers, passed = ["not _fly_unknown"], ["_fly_grid"], [], [], []
+        tests = ["not _fly_unknown"]
+        rest = ["_fly_grid"]
+        geometry = []
+        pointers = []
+        passed = []
         self._tensors: list[str] = []
         for name, value in arguments.items():
-            scope[f"_fly_type_{name}"], kind = type(value), kinds.get(name)
+            scope[f"_fly_type_{name}"] = type(value)
+            kind = kinds.get(name)
             tests.append(f"_fly_type({name}) is _fly_type_{name}")
             if isinstance(value, torch.Tensor):
                 self._tensors.append(name)
@@ -113,8 +119,10 @@ class FastPath:
                 rest.append(
                     name if type(value) in OWN_IDENTITY or isinstance(value, enum.Enum) else f"_fly_identity({name})"
                 )
-        listed, tensors = ", ".join(pointers), ", ".join(self._tensors)
-        usual, unusual = ", ".join(rest), ", ".join([*rest, f"_fly_unusual({listed})"])  # one item makes no tuple
+        listed = ", ".join(pointers)
+        tensors = ", ".join(self._tensors)
+        usual = ", ".join(rest)
+        unusual = ", ".join([*rest, f"_fly_unusual({listed})"])  # one item makes no tuple
         rest_of_key = f"(({usual}) if {_are_usual(pointers, self._tensors)} else ({unusual}))"
         # A replay passes the dispatcher by, so it needs the same dispatch keys too. A launch does not.
         body = f"""
@@ -142,7 +150,8 @@ class FastPath:
             self._plans.clear()
             self._latest.clear()
         if isinstance(grid, int | tuple):
-            key, fits = self.key(grid, arguments), same_geometry([arguments[name] for name in self._tensors])
+            key = self.key(grid, arguments)
+            fits = same_geometry([arguments[name] for name in self._tensors])
             self._plans[key] = self._latest[key[0]] = fits, is_valid, launch
 
 
@@ -150,7 +159,8 @@ class FastPaths:
     """One for each combination of the arguments' classes, in a chain that ends in the slow path."""
 
     def __init__(self, name: str, signature: inspect.Signature, slow: Slow, replays: bool = False) -> None:
-        self._signature, self._replays = signature, replays
+        self._signature = signature
+        self._replays = replays
         self._paths: dict[Hashable, FastPath] = {}
         self.launch = binder(name, signature, slow)
 

@@ -58,7 +58,8 @@ class Kernel:
 
     def __init__(self, source: Source, options: Options) -> None:
         _check_options(options)
-        self._source, self._options = source, options
+        self._source = source
+        self._options = options
         functools.update_wrapper(self, source.function, updated=())
         self._name = source.function.__name__
         self._signature = inspect.signature(source.function)
@@ -213,7 +214,8 @@ def _check_names(options: Mapping[str, Any]) -> None:
 
 
 def _check_options(options: Options) -> None:
-    threads, blocks = options.threads, options.blocks_per_sm
+    threads = options.threads
+    blocks = options.blocks_per_sm
     if type(threads) is not int or threads < 32 or threads % 32:
         raise ValueError(f"threads must be a positive multiple of 32, got {threads!r}")
     if blocks is not None and (type(blocks) is not int or not 1 <= blocks <= 32):

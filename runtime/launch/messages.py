@@ -67,13 +67,16 @@ def _records(messages: Sequence[Message], words: Any) -> Iterator[_Record]:
     start = 0
     while start + HEADING <= len(words) and 0 <= words[start] < len(messages):
         number, *block = words[start : start + HEADING].tolist()
-        start, texts = start + HEADING, []
+        start = start + HEADING
+        texts = []
         for part in messages[number].parts:
             if isinstance(part, str):
                 texts.append(part)
                 continue
-            dtype, shape = dtypes.BY_NAME[part[0]], part[1]
-            bits, start = words[start : start + math.prod(shape)], start + math.prod(shape)
+            dtype = dtypes.BY_NAME[part[0]]
+            shape = part[1]
+            bits = words[start : start + math.prod(shape)]
+            start = start + math.prod(shape)
             if start > len(words):
                 return
             kind = {"float": np.uint32, "bool": np.bool_, "uint": np.uint64, "int": np.int64}[dtype.kind]

@@ -33,7 +33,8 @@ class Recorder:
     @contextlib.contextmanager
     def recording(self, target: str) -> Iterator[None]:
         """Inside it, meta tensors stand for tensors on that GPU, and their launches are noted instead of run."""
-        before, dry_run.recorder = dry_run.recorder, self._note
+        before = dry_run.recorder
+        dry_run.recorder = self._note
         try:
             with settings.overridden(FLYDSL_TARGET=target, FLYDSL_BUNDLES="", FLYDSL_RUN_ONLY=""):
                 yield
@@ -62,7 +63,8 @@ def compile_entries(noted: Sequence[Noted]) -> Iterator[Entry]:
 
 
 def _entry(kernel: Kernel, source: str, found: Specialisation) -> Entry:
-    compiled, target = found.compiled, found.compiled._target
+    compiled = found.compiled
+    target = found.compiled._target
     return Entry(
         name_of(kernel._source.function),
         source,

@@ -28,7 +28,8 @@ class _Written(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, tensor: torch.Tensor, name: str, *sources: torch.Tensor) -> torch.Tensor:
-        ctx.name, ctx.sources = name, [(source.shape, source.dtype) for source in sources]
+        ctx.name = name
+        ctx.sources = [(source.shape, source.dtype) for source in sources]
         ctx.mark_dirty(tensor)
         return tensor
 

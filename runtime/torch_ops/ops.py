@@ -57,7 +57,10 @@ def op(name: str, signature: str) -> Callable[[Callable[..., None]], Op]:
 
 class Definition:
     def __init__(self, name: str, signature: Signature, function: Callable[..., object]) -> None:
-        self.name, self.function, self.inputs, self.outputs = name, function, signature.inputs, signature.outputs
+        self.name = name
+        self.function = function
+        self.inputs = signature.inputs
+        self.outputs = signature.outputs
         expected = [parameter.name for parameter in (*self.inputs, *self.outputs)]
         if list(inspect.signature(function).parameters) != expected:
             raise TypeError(f"the function for {name} must take exactly ({', '.join(expected)})")
@@ -135,7 +138,8 @@ class Definition:
         tensors = [(p, values[p.name]) for p in self.inputs if not p.scalar and values[p.name] is not None]
         self.check_kinds({name: value for name, value in values.items() if value is None})  # torch lets None through
         sizes = {p.name: values[p.name] for p in self.inputs if p.scalar == "int"}
-        first, device = tensors[0][0].name, tensors[0][1].device
+        first = tensors[0][0].name
+        device = tensors[0][1].device
         sizes["..."] = next((_in_elements(t)[: max(t.ndim - len(p.shape), 0)] for p, t in tensors if p.leading), [])
         for parameter, tensor in tensors:
             allowed = [values[parameter.like].dtype] if parameter.like else list(map(_torch_dtype, parameter.dtypes))
@@ -148,7 +152,8 @@ class Definition:
                 if isinstance(size, str) and tensor.ndim == len(shape):
                     sizes.setdefault(size, actual)
         for parameter, tensor in sorted(tensors, key=lambda pair: pair[1].ndim == len(_shape(pair[0], sizes))):
-            shape, actual = _shape(parameter, sizes), _in_elements(tensor)
+            shape = _shape(parameter, sizes)
+            actual = _in_elements(tensor)
             if len(actual) != len(shape) or any(evaluate(size, sizes) != n for size, n in zip(shape, actual)):
                 raise ValueError(self._wrong_shape(parameter, tensor, sizes))
         return [self._output(parameter, values, sizes) for parameter in self.outputs], device

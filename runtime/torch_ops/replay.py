@@ -73,7 +73,8 @@ class _Script:
     """The text of a function that takes the inputs' addresses and then the inputs, and does what the tape shows."""
 
     def __init__(self, inputs: Sequence[torch.Tensor], watcher: _Watcher) -> None:
-        self._inputs, self._allocations = inputs, watcher.allocations
+        self._inputs = inputs
+        self._allocations = watcher.allocations
         self._scope: dict[str, Any] = {"allocate": torch_hooks.allocator(inputs[0].device)}
         self._lines: list[str] = []
         self._allocated: set[int] = set()
@@ -132,7 +133,8 @@ class _Script:
         raise _Unrepeatable("it returns something other than its arguments and whole new tensors")
 
     def finish(self, result: Any) -> Launch:
-        returned, names = self._returned(result), [f"input{index}" for index in range(len(self._inputs))]
+        returned = self._returned(result)
+        names = [f"input{index}" for index in range(len(self._inputs))]
         parameters = ", ".join([*(f"{name}_at" for name in names), *names])
         exec("\n ".join([f"def replay({parameters}):", *self._lines, f"return {returned}"]), self._scope)
         replay: Launch = self._scope["replay"]
@@ -141,7 +143,8 @@ class _Script:
 
 class _Replayer:
     def __init__(self, function: Callable[..., Any], signature: inspect.Signature) -> None:
-        self._function, self._signature = function, signature
+        self._function = function
+        self._signature = signature
         self._sightings: dict[Hashable, int] = {}  # how often a call like it has come this way
         self._reasons: set[str] = set()
         self.paths = FastPaths(function.__name__, self._signature, self._call_slowly, replays=True)
@@ -258,7 +261,7 @@ _CALL_SCOPE = settings.READING_SCOPE | {
     "_fly_has_mode": torch._C._is_torch_function_mode_enabled,
     "_fly_is_profiled": torch._C._autograd._profiler_enabled,
     "_fly_rehearsed": dry_run.current.get,
-    "_fly_rehearsal": rehearsal,
+    "_fly_rehearsal": dry_run,
     "_fly_catalogue": catalogue,
     "_fly_is_deterministic": torch._C._get_deterministic_algorithms,
     "_fly_has_grad": torch.is_grad_enabled,

@@ -69,7 +69,9 @@ class Signature:
 def evaluate(size: Size, known: Mapping[str, Any]) -> Any:
     if not isinstance(size, tuple):
         return known[size] if isinstance(size, str) else size
-    name, a, b = size[0], evaluate(size[1], known), evaluate(size[2], known)
+    name = size[0]
+    a = evaluate(size[1], known)
+    b = evaluate(size[2], known)
     if name in ("cdiv", "floordiv") and b == 0:
         raise ValueError(f"the size {describe(size)} divides by zero")
     if name == "cdiv":
@@ -129,7 +131,8 @@ def _size(node: Any, depth: int = 0) -> Size:
 
 def _parameter(node: Any) -> Parameter:
     mutated, name, types, shape, optional, literal = node.children
-    listed, like = [str(token) for token in types.children], types.data == "like"
+    listed = [str(token) for token in types.children]
+    like = types.data == "like"
     known = _SCALARS if shape is None else [*dtypes.BY_NAME, "any"]
     if (like and shape is None) or (not like and not set(listed) <= set(known)) or (shape is None and len(listed) > 1):
         raise ValueError(
@@ -167,7 +170,8 @@ def _check(signature: Signature) -> None:
     if not tensors:
         raise ValueError("an op needs a tensor input that is not optional, to say which device it runs on")
     for before, parameter in zip((None, *everything), everything):
-        name, is_output = parameter.name, parameter in signature.outputs
+        name = parameter.name
+        is_output = parameter in signature.outputs
         own = {size for size in parameter.shape if isinstance(size, str) and not is_output}
         if name in _RESERVED:
             raise ValueError(f"the name {name} is reserved")

@@ -88,7 +88,8 @@ class Tuned:
             between_graphs(self, *args, **kwargs)
             return
         pinned = tuple((stage, _pin(kwargs.pop(stage))) for stage in self.stages if stage in kwargs)
-        fields, device = self.key(*args, **kwargs), _device_of(self.name, args, kwargs)
+        fields = self.key(*args, **kwargs)
+        device = _device_of(self.name, args, kwargs)
         memo = *fields.items(), device, pinned, settings.dispatch_state(), catalogue.generation
         if (values := self._chosen.get(memo)) is None or dry_run.current.get():
             values, is_settled = self._choose(fields, device, pinned, args, kwargs)
@@ -102,9 +103,11 @@ class Tuned:
         self, fields: Mapping[str, Any], where: torch.device, pinned: Any, args: Any, kwargs: Any
     ) -> tuple[dict[str, Any], bool]:
         """The stages' values, and whether a later call might not tune instead."""
-        device, shape = device_name(where), shape_of({n: v for n, v in fields.items() if n != "tokens"})
+        device = device_name(where)
+        shape = shape_of({n: v for n, v in fields.items() if n != "tokens"})
         key = Key(open_device(where).target().name, shape, int(fields.get("tokens", 1)))
-        pinned, notes = tuple(pair for pair in pinned if pair[1] is not None), dry_run.current.get()
+        pinned = tuple(pair for pair in pinned if pair[1] is not None)
+        notes = dry_run.current.get()
         wants_tuning = self.tune_on_first_call and can_time(where)
         wants_tuning = wants_tuning and key.tokens > 0 and not pinned
         wants_tuning = wants_tuning and not (settings.run_only() or settings.disabled() or self.has_row(device, key))
@@ -161,7 +164,8 @@ class Tuned:
         for stage, name in pinned:
             if name not in self.stages[stage]:
                 raise ValueError(f"{self.name}: {stage} must be one of {', '.join(self.stages[stage])}, got {name!r}")
-        admission, skipped = Admission(self.stages, key, settings.disabled(), pinned), []
+        admission = Admission(self.stages, key, settings.disabled(), pinned)
+        skipped = []
         rows = []
         if "tuning_tables" not in admission.disabled:
             self._review_tables(key.shape)
@@ -169,14 +173,17 @@ class Tuned:
         for row in _nearest_first(rows, device, key):
             names = admission.rolled_back({**admission.respelled(row.variants), **dict(pinned)})
             if not (reason := admission.first_refusal(names)):
-                names, source = {stage: names[stage] for stage in self.stages}, _describe(row, device, key)
+                names = {stage: names[stage] for stage in self.stages}
+                source = _describe(row, device, key)
                 break
             skipped.append(f"{row.place}, as {reason}")
         else:
-            names, source = self.fallback(admission), "the heuristic"
+            names = self.fallback(admission)
+            source = "the heuristic"
         passed_over: dict[str, dict[str, str]] = {}
         for index, (stage, variants) in enumerate(self.stages.items()):
-            earlier, others = dict(list(names.items())[:index]), (name for name in variants if name != names[stage])
+            earlier = dict(list(names.items())[:index])
+            others = (name for name in variants if name != names[stage])
             passed_over[stage] = {n: admission.refusal(stage, n, earlier) or "admitted, but not chosen" for n in others}
         return Decision(self.name, key, names, source, passed_over, skipped[:5])
 

@@ -52,7 +52,8 @@ class Sheet:
 
     def body(self) -> dict[int, list[str]]:
         """The records below the header that are not blank, nor the header again."""
-        header, below = self.header, ((line, cells) for line, cells in self.records.items() if line > self.header_line)
+        header = self.header
+        below = ((line, cells) for line, cells in self.records.items() if line > self.header_line)
         return {line: cells for line, cells in below if "".join(cells).strip() and _names(cells) != header}
 
     def problem(self, line: int, column: str, message: str) -> Problem:
@@ -98,10 +99,13 @@ def read_open_sheet(path: Path, file: BinaryIO, *kinds: Collection[str]) -> Shee
     options = [(set(_names(line.replace('"', "").split(mark))), mark) for line in top for mark in ",;\t"]
     choices = [(*option, kind) for option in options or [(set(), ",")] for kind in kinds]
     names, delimiter, required = max(choices, key=lambda choice: len(choice[0] & set(choice[2])) / len(choice[2]))
-    reader, records, line = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, strict=True), {}, 1
+    reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, strict=True)
+    records = {}
+    line = 1
     try:
         for cells in reader:
-            records[line], line = cells, reader.line_num + 1
+            records[line] = cells
+            line = reader.line_num + 1
     except csv.Error as error:
         raise ValueError(f"{path}:{line}:1: is not valid CSV: {error}") from None
     header_line = next((line for line, cells in records.items() if set(_names(cells)) == names), 1)

@@ -23,7 +23,9 @@ from flydsl.runtime.tuning.spelling import Names
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 _COLD_BYTES = 256 << 20  # several times the largest cache
-_MAX_COPIES, _LEAST_CALLS, _SHORT_US = 128, 16, 200
+_MAX_COPIES = 128
+_LEAST_CALLS = 16
+_SHORT_US = 200
 
 
 def copy_of(arguments: Arguments) -> Arguments:
@@ -84,7 +86,9 @@ class Trial:
 
     def __init__(self, operator: Tuned, device: torch.device, sets: Sequence[Arguments]) -> None:
         assert operator.reference is not None
-        self.operator, self.device, self.sets = operator, device, list(sets)
+        self.operator = operator
+        self.device = device
+        self.sets = list(sets)
         tensors = _tensors(operator, sets[-1])
         self.outputs = [x for name, x in tensors if name in operator.outputs]
         generator = torch.Generator(device).manual_seed(0)

@@ -24,7 +24,9 @@ from flydsl.runtime.tuning.variants import Admission, Key
 
 Report = Callable[[int, int, str, Outcome], None]  # candidates done, about how many there are, the last, its outcome
 
-_SEARCH_REPLAYS, _FINAL_REPLAYS, _FINALISTS = 3, 9, 3
+_SEARCH_REPLAYS = 3
+_FINAL_REPLAYS = 9
+_FINALISTS = 3
 
 
 class DeviceLost(ToolchainError):
@@ -33,8 +35,11 @@ class DeviceLost(ToolchainError):
 
 class _Search:
     def __init__(self, operator: Tuned, key: Key, trial: Trial, report: Report) -> None:
-        self.operator, self.trial, self.report = operator, trial, report
-        self.admission, self.stages = Admission(operator.stages, key, settings.disabled()), list(operator.stages)
+        self.operator = operator
+        self.trial = trial
+        self.report = report
+        self.admission = Admission(operator.stages, key, settings.disabled())
+        self.stages = list(operator.stages)
         self.journal = Journal(operator.name, device_name(trial.device), repr(key))
         self.seen: dict[str, Names] = {}
         self.expected = 0
@@ -83,7 +88,8 @@ class _Search:
 
     def run(self) -> tuple[Names, Outcome, Outcome]:
         """The fastest candidate, its outcome, and that of the fallback."""
-        fallback, starts = self.operator.fallback(self.admission), list(self.neighbours({}, self.stages[0]))
+        fallback = self.operator.fallback(self.admission)
+        starts = list(self.neighbours({}, self.stages[0]))
         nearby = [*starts, *(each for start in starts for s in self.stages[1:] for each in self.neighbours(start, s))]
         self.expected = len(set(map(spell, nearby)))
         self.trial.compile([names for names in nearby if spell(names) not in self.journal.outcomes])

@@ -20,7 +20,8 @@ TOLERANCES = {torch.float16: {"atol": 1e-3, "rtol": 1e-3}, torch.bfloat16: {"ato
 @functools.cache
 def filled(blocks, size, pitch=None):
     """A storage whose odd slots hold rows. The others, which no list may reach, hold NaN."""
-    storage, generator = blank_cache(blocks, size, pitch), torch.Generator().manual_seed(size)
+    storage = blank_cache(blocks, size, pitch)
+    generator = torch.Generator().manual_seed(size)
     for slot in range(1, blocks * size, 2):
         values = torch.randn(8, 64, generator=generator) * 2.0 ** torch.randint(-4, 1, (8, 1), generator=generator)
         reference.write_row(storage, size, slot, values.flatten().half())
@@ -29,7 +30,8 @@ def filled(blocks, size, pitch=None):
 
 def random_list(blocks, size, width, lengths, pitch=None):
     """With repeats, holes, slots beyond the cache, and stale entries past each length."""
-    count, lengths = blocks * size, torch.as_tensor(lengths, dtype=torch.int32)
+    count = blocks * size
+    lengths = torch.as_tensor(lengths, dtype=torch.int32)
     indices = 2 * torch.randint(count // 2, (len(lengths), width), dtype=torch.int32) + 1
     outside = torch.tensor([-1, -1, count, 2**31 - 1, -(2**31)], dtype=torch.int32)[torch.randint(5, indices.shape)]
     indices = torch.where(torch.rand(indices.shape) < 0.15, outside, indices)
@@ -106,8 +108,10 @@ def test_many_tokens_with_a_window_alone(device):
 
 def test_lengths_are_clamped_and_extreme_scores_and_sinks_stay_finite(device):
     q, sink, main, extra = problem()
-    q[0, :8], sink[1:4] = 50 * q[0, :8], torch.tensor([math.inf, 1e4, -1e4])
-    main[3][0], extra[3][3] = 2**31 - 1, -5
+    q[0, :8] = 50 * q[0, :8]
+    sink[1:4] = torch.tensor([math.inf, 1e4, -1e4])
+    main[3][0] = 2**31 - 1
+    extra[3][3] = -5
     check(device, q, sink, main, extra)
 
 
@@ -139,7 +143,8 @@ def test_upstream_outputs(device, golden_folder, name):
         for kind in ("main", "extra")
         if f"{kind}_cache" in given
     ]
-    q, scale = given["q"].view(torch.float16), given["scale"].item()
+    q = given["q"].view(torch.float16)
+    scale = given["scale"].item()
     out = sparse_mla_decode(*arguments(device, q, given["attn_sink"], *lists, scale=scale)).cpu().float()
     torch.testing.assert_close(out, given["out_f16"].view(torch.float16).float(), atol=1e-3, rtol=1e-3)
     torch.testing.assert_close(out, given["out_bf16"].view(torch.bfloat16).float(), atol=1e-3, rtol=2**-7)
@@ -159,7 +164,8 @@ def test_under_torch_compile():
 @pytest.mark.gpu
 def test_a_graph_follows_64_changes_of_queries_indices_and_lengths():
     def fresh():
-        main, extra = random_list(2, 64, 48, torch.randint(49, (4,))), random_list(20, 2, 80, torch.randint(81, (4,)))
+        main = random_list(2, 64, 48, torch.randint(49, (4,)))
+        extra = random_list(20, 2, 80, torch.randint(81, (4,)))
         return 4 * torch.randn(4, 16, 512).half(), torch.randn(16), main, extra
 
     held = arguments("cuda", *fresh())

@@ -8,7 +8,8 @@ import flydsl as fly
 from flydsl.kernels import qnorm_rope_kv_insert
 from flydsl.kernels.deepseek import tuning as dsv4_tuning
 
-TABLE, EPS = reference.rotation_table(50), 1e-6
+TABLE = reference.rotation_table(50)
+EPS = 1e-6
 
 
 def random_tokens(tokens, heads, dtype=torch.float16):
@@ -36,8 +37,11 @@ def check(device, q, kv, storage, size, slots, positions):
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
 def test_queries_and_every_byte_of_the_cache(any_device, dtype):
     q, kv, positions = random_tokens(6, 16, dtype)
-    q[0, 3], kv[0, :64], kv[1, 64:128] = 0, -0.0, torch.linspace(-1.75, 1, 64)
-    kv[1, 128:192], kv[2, 0] = kv[1, 64:128] * (1 + torch.finfo(dtype).eps), torch.finfo(dtype).max
+    q[0, 3] = 0
+    kv[0, :64] = -0.0
+    kv[1, 64:128] = torch.linspace(-1.75, 1, 64)
+    kv[1, 128:192] = kv[1, 64:128] * (1 + torch.finfo(dtype).eps)
+    kv[2, 0] = torch.finfo(dtype).max
     check(any_device, q, kv, blank_cache(3, 64), 64, torch.tensor([0, 191, 64, 63, 7, 130]), positions)
 
 
@@ -65,7 +69,8 @@ def test_no_tokens(device):
 
 def test_the_rollback_takes_two_launches_and_gives_the_same_bits(device, monkeypatch):
     q, kv, positions = random_tokens(6, 16)
-    arguments, results = (device, q, kv, blank_cache(3, 64), 64, torch.randperm(192)[:6], positions), []
+    arguments = device, q, kv, blank_cache(3, 64), 64, torch.randperm(192)[:6], positions
+    results = []
     for disabled, path in ("", "fused"), ("fused_kv_insert", "two_launches"):
         monkeypatch.setenv("FLYDSL_DISABLE", disabled)
         assert [decision.variants for decision in fly.explain(inserted, *arguments)] == [{"path": path}]
@@ -86,7 +91,8 @@ def test_upstream_outputs(device, golden_folder, name):
 
 
 def test_the_tuners_reference_agrees_with_float64():
-    (q, kv, positions), slots = random_tokens(6, 2), torch.tensor([5, -1, 70, 192])
+    q, kv, positions = random_tokens(6, 2)
+    slots = torch.tensor([5, -1, 70, 192])
     expected = reference.insert(q, kv, storage := blank_cache(3, 64), 64, slots, positions, TABLE, EPS)
     dsv4_tuning.insert_reference(q, kv, as_cache(written := blank_cache(3, 64), 64), slots, positions, TABLE, EPS)
     assert_within_one_place(q, expected)
@@ -94,7 +100,9 @@ def test_the_tuners_reference_agrees_with_float64():
 
 
 def test_under_torch_compile():
-    (q, kv, positions), slots, storage = random_tokens(6, 16), torch.randperm(192)[:6], blank_cache(3, 64)
+    q, kv, positions = random_tokens(6, 16)
+    slots = torch.randperm(192)[:6]
+    storage = blank_cache(3, 64)
     expected = inserted("cpu", q, kv, storage, 64, slots, positions)
     compiled = torch.compile(qnorm_rope_kv_insert, fullgraph=True, backend="aot_eager")
     result = compiled(q, kv, as_cache(storage, 64), slots, positions, TABLE, EPS, 64)
@@ -104,7 +112,9 @@ def test_under_torch_compile():
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
 def test_graphs_of_both_forms_agree_over_64_changes_of_inputs(monkeypatch, dtype):
-    storage, table, forms = blank_cache(3, 64), TABLE.cuda(), []
+    storage = blank_cache(3, 64)
+    table = TABLE.cuda()
+    forms = []
     for disabled in "", "fused_kv_insert":
         monkeypatch.setenv("FLYDSL_DISABLE", disabled)
         q, kv, positions, slots, written = (

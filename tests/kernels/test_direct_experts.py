@@ -27,7 +27,8 @@ def test_the_stages_match_aiter(device, golden):
 
 
 def test_padding_routes_add_nothing_and_situ_is_not_clamped(device):
-    plain, x = random_experts(4, 256, 96), (torch.randn(3, 256) * 30).bfloat16()
+    plain = random_experts(4, 256, 96)
+    x = (torch.randn(3, 256) * 30).bfloat16()
     plain[1][0] = plain[3][3] = 0xFF  # what a clamped id would read is NaN
     ids = torch.tensor([[1, 2, 2], [-1, 2, 4], [-1, -1, 2**31 - 1]], dtype=torch.int32)
     weights = torch.where((ids >= 0) & (ids < 4), torch.rand(3, 3), torch.nan)
@@ -40,9 +41,12 @@ def test_padding_routes_add_nothing_and_situ_is_not_clamped(device):
 
 @pytest.mark.parametrize("bands", [1, 3])
 def test_streamed_weights_with_small_and_large_scales(device, bands):
-    plain, x = random_experts(3, 512, 96), torch.randn(2, 512).bfloat16()
-    plain[1][1, ::7, 3], plain[3][2, ::5, 1] = 129, 140
-    ids, weights = torch.tensor([[1, 0], [2, 1]], dtype=torch.int32), torch.rand(2, 2)
+    plain = random_experts(3, 512, 96)
+    x = torch.randn(2, 512).bfloat16()
+    plain[1][1, ::7, 3] = 129
+    plain[3][2, ::5, 1] = 140
+    ids = torch.tensor([[1, 0], [2, 1]], dtype=torch.int32)
+    weights = torch.rand(2, 2)
     out = small_experts(x, ids, weights, plain, device, blocks=(Direct(0, bands=bands), Direct(1)))
     for token in range(2):
         expected = reference.experts(x[token], weights[token], *(part[ids[token].long()] for part in plain))

@@ -13,7 +13,10 @@ import flydsl as fly
 from flydsl import kernels
 from flydsl.kernels.kimi_k3.result import result_of
 
-E, K, D, INNER = 896, 16, 3584, 384
+E = 896
+K = 16
+D = 3584
+INNER = 384
 SEPARATED, INTERLEAVED = kernels.KimiK3MXFP4W13Layout
 
 
@@ -23,7 +26,8 @@ class Model:
     def __init__(self, device):
         shapes = [(2 * INNER, D // 2), (D, INNER // 2), (2 * INNER, D // 32), (D, 16)]
         self.storage = [torch.empty(E, *shape, dtype=torch.uint8, device=device) for shape in shapes]
-        self.weights, self.device = typed(*self.storage), device
+        self.weights = typed(*self.storage)
+        self.device = device
 
     def fill(self, ids):
         plain = random_experts(len(ids), device=self.device)
@@ -32,7 +36,9 @@ class Model:
         return plain
 
     def request(self):
-        x, logits, bias = torch.randn(1, D).bfloat16(), torch.randn(1, E), (torch.randn(E) / 100).bfloat16()
+        x = torch.randn(1, D).bfloat16()
+        logits = torch.randn(1, E)
+        bias = (torch.randn(E) / 100).bfloat16()
         logits[0, [0, -1]] = 9  # the first expert and the last
         inputs = (tensor.to(self.device) for tensor in (x, logits, bias))
         return kernels.KimiK3MXFP4ExpertRequest(*inputs, *self.weights, 4.0, 25.0, SEPARATED)
@@ -146,7 +152,8 @@ def test_a_refusal_names_its_rule(request_, change, message):
 
 
 def test_the_layout_comes_from_attributes_or_from_the_request(request_):
-    w1, w2 = tagged(request_.w1, is_shuffled=True, kimi_k3_w13_layout=SEPARATED), tagged(request_.w2, is_shuffled=True)
+    w1 = tagged(request_.w1, is_shuffled=True, kimi_k3_w13_layout=SEPARATED)
+    w2 = tagged(request_.w2, is_shuffled=True)
     assert kernels.supports_kimi_k3_mxfp4_expert_handoff(dataclasses.replace(request_, w1=w1, w2=w2, w13_layout=None))
     parameters = {"w1": torch.nn.Parameter(w1, False), "w2": torch.nn.Parameter(w2, False)}
     assert not kernels.supports_kimi_k3_mxfp4_expert_handoff(
@@ -189,7 +196,8 @@ def saved_and_loaded(result):
 
 @pytest.mark.parametrize("passed", [copy.copy, copy.deepcopy, dataclasses.replace, saved_and_loaded])
 def test_a_result_whose_routing_was_not_read_is_a_whole_dataclass(passed):
-    integers, floats = torch.arange(546, dtype=torch.int32), torch.arange(528.0)
+    integers = torch.arange(546, dtype=torch.int32)
+    floats = torch.arange(528.0)
     result = passed(result_of(integers, floats, torch.ones(1, D), kernels.kimi_k3_mxfp4_expert_mode()))
     *routing, _, _, layout = dataclasses.astuple(result)
     assert [tuple(each.shape) for each in routing] == [(1, K), (1, K), (512,), (512,), (K,), (2,)]
@@ -223,7 +231,8 @@ def test_the_ops_pass_opcheck(device):
 def test_a_graph_of_dependent_calls_replays_with_changed_inputs():
     model = Model(torch.device("cuda"))
     plain = model.fill(torch.arange(E))
-    first, second = model.request(), model.request()
+    first = model.request()
+    second = model.request()
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         middle = kernels.kimi_k3_mxfp4_expert_handoff(first).expert_output

@@ -13,7 +13,8 @@ EPS = 1e-6
 def inputs(tokens, width, columns, device="cpu", dtype=torch.bfloat16):
     """The rows of x differ in size, so that one row's norm cannot pass for another's. The addends are slices."""
     x = torch.randn(tokens, width, device=device) * (1 + torch.arange(tokens, device=device)[:, None] % 5)
-    weight, gamma = torch.randn(columns, width, device=device) / width**0.5, torch.rand(width, device=device) + 0.5
+    weight = torch.randn(columns, width, device=device) / width**0.5
+    gamma = torch.rand(width, device=device) + 0.5
     addends = torch.randn(tokens, 2 * columns, device=device).to(dtype).chunk(2, 1)
     return x.to(dtype), weight.to(dtype), *addends, gamma.to(dtype)
 

@@ -29,7 +29,8 @@ ONE_OF_EIGHT_RANKS = KimiK3MoEConfig(intermediate_dim=384, shared_intermediate_d
 
 
 def loaded(config=SMALL, device="cpu"):
-    state, layer = layer_reference.random_checkpoint(config, device), KimiK3MoE(config, device=device)
+    state = layer_reference.random_checkpoint(config, device)
+    layer = KimiK3MoE(config, device=device)
     layer.load_state_dict(state)
     return state, layer
 
@@ -44,7 +45,8 @@ def check(config, state, inputs, out):
 
 
 def test_matches_float64(device, poisoned_outputs):
-    (state, layer), inputs = loaded(SMALL, device), random_inputs(SMALL, 6, device=device)
+    state, layer = loaded(SMALL, device)
+    inputs = random_inputs(SMALL, 6, device=device)
     check(SMALL, state, inputs, layer(*inputs))
 
 
@@ -71,14 +73,16 @@ def test_under_torch_compile(device):
 
 
 def test_casts_leave_the_weights_alone_and_a_residual_may_be_strided():
-    (state, layer), (x, residual) = loaded(), random_inputs(SMALL, 2)
+    state, layer = loaded()
+    x, residual = random_inputs(SMALL, 2)
     before = {name: tensor.clone() for name, tensor in layer.state_dict().items()}
     torch.testing.assert_close(layer.to(torch.bfloat16).float().state_dict(), before, rtol=0, atol=0)
     check(SMALL, state, (x, residual), layer(x, residual.T.contiguous().T))
 
 
 def test_leading_axes_are_kept():
-    (state, layer), inputs = loaded(), random_inputs(SMALL, 2, 3)
+    state, layer = loaded()
+    inputs = random_inputs(SMALL, 2, 3)
     out = layer(*inputs)
     assert out.shape == inputs[0].shape
     check(SMALL, state, [tensor[1] for tensor in inputs], out[1])
@@ -114,7 +118,8 @@ def test_loads_inside_a_model_from_the_meta_device_and_from_its_own_state():
     ],
 )
 def test_a_bad_checkpoint_changes_nothing(change, message):
-    state, layer = {**layer_reference.random_checkpoint(SMALL), **change}, KimiK3MoE(SMALL)
+    state = {**layer_reference.random_checkpoint(SMALL), **change}
+    layer = KimiK3MoE(SMALL)
     with pytest.raises(RuntimeError, match=message):
         layer.load_state_dict({name: tensor for name, tensor in state.items() if tensor is not None}, strict=False)
     assert not layer.stacked.any()
@@ -129,7 +134,8 @@ def test_foreign_state_is_refused():
 
 
 def test_bad_arguments_are_named():
-    layer, (x, residual) = KimiK3MoE(SMALL), random_inputs(SMALL, 2)
+    layer = KimiK3MoE(SMALL)
+    x, residual = random_inputs(SMALL, 2)
     for error, message, call in [
         (TypeError, "hidden_states must be a torch.bfloat16 tensor", lambda: layer(x.float(), residual)),
         (ValueError, r"residual must have shape \[2, 136\], got \[1, 136\]", lambda: layer(x, residual[:1])),

@@ -10,8 +10,10 @@ from flydsl import kernels
 from flydsl.kernels import PreparedExperts, SiLU, SiTU, SwiGLU, fused_moe, prepare_experts
 from flydsl.kernels.formats import fp8
 
-FP8, E8M0 = torch.float8_e4m3fn, torch.float8_e8m0fnu
-SEPARATED, INTERLEAVED = "gate_up_separated_preshuffled", "gate_up_interleaved_preshuffled"
+FP8 = torch.float8_e4m3fn
+E8M0 = torch.float8_e8m0fnu
+SEPARATED = "gate_up_separated_preshuffled"
+INTERLEAVED = "gate_up_interleaved_preshuffled"
 
 
 def checkpoint(form, experts=5, width=256, inner=128, biases=False):
@@ -47,7 +49,8 @@ def fp8_tolerance(device):
 
 
 def check(experts, weights, x, route_weights, ids, activation="silu", formula=reference.silu, local=None, **options):
-    device, narrow = experts.w1.device, experts.w1.dtype if experts.format == "fp8" else None
+    device = experts.w1.device
+    narrow = experts.w1.dtype if experts.format == "fp8" else None
     expected = reference.moe(x, route_weights, ids if local is None else local, formula, **weights, fp8=narrow)
     out = poisoned(x.shape, x.dtype, device)
     given = to_device(x, device), experts, to_device(route_weights, device), to_device(ids, device)
@@ -59,19 +62,22 @@ def check(experts, weights, x, route_weights, ids, activation="silu", formula=re
 @pytest.mark.parametrize("form", ["mxfp4", "fp8", "bf16"])
 @pytest.mark.parametrize(("tokens", "reduction"), [(12, "ordered"), (170, "atomic")])
 def test_every_format_at_few_and_many_tokens(any_device, form, tokens, reduction):
-    weights, x = checkpoint(form, 3, width=384), torch.randn(tokens, 384).bfloat16()
+    weights = checkpoint(form, 3, width=384)
+    x = torch.randn(tokens, 384).bfloat16()
     check(prepared(weights, any_device), weights, x, *routing(tokens, 3), reduction=reduction)
 
 
 @pytest.mark.parametrize("reduction", ["ordered", "atomic"])
 def test_few_routes_to_many_experts(any_device, reduction):
-    weights, x = checkpoint("mxfp4", 64, 288, 96, biases=True), torch.randn(2, 288).bfloat16()
+    weights = checkpoint("mxfp4", 64, 288, 96, biases=True)
+    x = torch.randn(2, 288).bfloat16()
     check(prepared(weights, any_device), weights, x, *routing(2, 64, 3), "situ", reference.situ, reduction=reduction)
 
 
 @pytest.mark.parametrize(("form", "tokens"), [("mxfp4", 9), ("mxfp4", 200), ("bf16", 9)])
 def test_widths_that_no_tile_divides_with_nan_in_the_scales_padding(device, form, tokens):
-    weights, x = checkpoint(form, 3, 160, 96), torch.randn(tokens, 160).bfloat16()
+    weights = checkpoint(form, 3, 160, 96)
+    x = torch.randn(tokens, 160).bfloat16()
     experts = prepared(weights, device)
     if form == "mxfp4":
         scales = {name: reference.layout_s(weights[name]).to(device) for name in ("w1_scale", "w2_scale")}
@@ -81,17 +87,20 @@ def test_widths_that_no_tile_divides_with_nan_in_the_scales_padding(device, form
 
 @pytest.mark.parametrize("form", ["mxfp4", "fp8"])
 def test_skewed_and_repeated_routes(device, form):
-    weights, x = checkpoint(form, 40), torch.randn(70, 256).bfloat16()
+    weights = checkpoint(form, 40)
+    x = torch.randn(70, 256).bfloat16()
     check(prepared(weights, device), weights, x, torch.rand(70, 3), torch.tensor([[7, 39, 7]]).repeat(70, 1))
 
 
 @pytest.mark.parametrize("tokens", [2, 30])
 @pytest.mark.parametrize("reduction", ["ordered", "atomic"])
 def test_ids_outside_the_experts_add_nothing(device, tokens, reduction):
-    weights, x = checkpoint("mxfp4", 64, 64, 32), torch.randn(tokens, 64).bfloat16()
+    weights = checkpoint("mxfp4", 64, 64, 32)
+    x = torch.randn(tokens, 64).bfloat16()
     route_weights, ids = routing(tokens, 64, 4)
     ids = ids.long()
-    ids[0], ids[1, 1:3] = torch.tensor([-1, 64, 2**32 + 1, -(2**40)]), -1
+    ids[0] = torch.tensor([-1, 64, 2**32 + 1, -(2**40)])
+    ids[1, 1:3] = -1
     route_weights[0] = torch.nan
     out = check(prepared(weights, device), weights, x, route_weights.half(), ids, reduction=reduction)
     assert not out[0].any()
@@ -99,34 +108,40 @@ def test_ids_outside_the_experts_add_nothing(device, tokens, reduction):
 
 @pytest.mark.parametrize("tokens", [2, 30])
 def test_an_expert_map(device, tokens):
-    weights, x = checkpoint("mxfp4", 64, 64, 32), torch.randn(tokens, 64).bfloat16()
-    table, (route_weights, ids) = (torch.randperm(128) - 64).clamp(min=-1).int(), routing(tokens, 130, 4)
+    weights = checkpoint("mxfp4", 64, 64, 32)
+    x = torch.randn(tokens, 64).bfloat16()
+    table = (torch.randperm(128) - 64).clamp(min=-1).int()
+    route_weights, ids = routing(tokens, 130, 4)
     local = torch.cat([table, torch.tensor([-1, -1])])[ids]
     experts = prepared(weights, device)
     check(experts, weights, x, route_weights, ids, local=local, expert_map=table.to(device), reduction="ordered")
 
 
 def test_gpt_oss_with_alternating_rows_and_biases(device):
-    weights, x = checkpoint("mxfp4", biases=True), torch.randn(12, 256).bfloat16() * 4
+    weights = checkpoint("mxfp4", biases=True)
+    x = torch.randn(12, 256).bfloat16() * 4
     stored = {n: t.unflatten(1, (2, -1)).transpose(1, 2).flatten(1, 2) if "w1" in n else t for n, t in weights.items()}
     check(prepared(stored, device, alternating=True), weights, x, *routing(12), SwiGLU(), reference.swiglu)
 
 
 @pytest.mark.parametrize("form", ["mxfp4", "fp8"])
 def test_half_precision_and_strided_tokens(device, form):
-    weights, x = checkpoint(form), torch.randn(12, 300).half()[:, 3:259]
+    weights = checkpoint(form)
+    x = torch.randn(12, 300).half()[:, 3:259]
     check(prepared(weights, device), weights, x, *routing(12), SiLU(0.5), functools.partial(reference.silu, limit=0.5))
 
 
 def test_fp8_scales_as_e8m0(device):
-    weights, x = checkpoint("fp8"), torch.randn(12, 256).bfloat16()
+    weights = checkpoint("fp8")
+    x = torch.randn(12, 256).bfloat16()
     weights |= {name: weights[name].to(E8M0) for name in ("w1_scale", "w2_scale")}
     check(prepared(weights, device), weights, x, *routing(12))
 
 
 @pytest.mark.parametrize("tokens", [1, 12])
 def test_out_may_be_x_and_the_fixed_order_gives_the_same_bits(device, tokens):
-    experts, x = prepared(checkpoint("mxfp4", 40, 64, 32), device), torch.randn(tokens, 64).bfloat16().to(device)
+    experts = prepared(checkpoint("mxfp4", 40, 64, 32), device)
+    x = torch.randn(tokens, 64).bfloat16().to(device)
     routes = [part.to(device) for part in routing(tokens, 40, 5)]
     expected = fused_moe(x, experts, *routes, activation="silu", reduction="ordered")
     torch.use_deterministic_algorithms(True)
@@ -139,9 +154,12 @@ def test_out_may_be_x_and_the_fixed_order_gives_the_same_bits(device, tokens):
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 def test_direct_order_gives_the_sorted_paths_bits(device, dtype, monkeypatch):
-    weights, x = checkpoint("mxfp4", 256, 128, 64), torch.randn(2, 128).to(dtype) * 20
-    (route_weights, ids), experts = routing(2, 256, 6), prepared(weights, device)
-    ids[1, 3], ids[0, 0] = ids[0, 2], -1
+    weights = checkpoint("mxfp4", 256, 128, 64)
+    x = torch.randn(2, 128).to(dtype) * 20
+    route_weights, ids = routing(2, 256, 6)
+    experts = prepared(weights, device)
+    ids[1, 3] = ids[0, 2]
+    ids[0, 0] = -1
     arguments = experts, weights, x, route_weights, ids, SiLU(10), functools.partial(reference.silu, limit=10)
     direct = check(*arguments, reduction="ordered")
     monkeypatch.setenv("FLYDSL_DISABLE", "direct_order")
@@ -152,12 +170,12 @@ def test_direct_order_gives_the_sorted_paths_bits(device, dtype, monkeypatch):
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 def test_direct_order_keeps_those_bits_under_graph_replay(dtype, monkeypatch):
     with torch.device("cuda"):
-        experts, x, routes = (
-            prepare_experts(**checkpoint("mxfp4", 256, 4096, 512)),
-            torch.randn(1, 4096).to(dtype),
-            routing(1, 256, 6),
-        )
-        outs, sorts, graph = [], [], torch.cuda.CUDAGraph()
+        experts = prepare_experts(**checkpoint("mxfp4", 256, 4096, 512))
+        x = torch.randn(1, 4096).to(dtype)
+        routes = routing(1, 256, 6)
+        outs = []
+        sorts = []
+        graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph):
             for disabled in ("", "direct_order"):
                 monkeypatch.setenv("FLYDSL_DISABLE", disabled)
@@ -173,14 +191,18 @@ def test_direct_order_keeps_those_bits_under_graph_replay(dtype, monkeypatch):
 
 
 def test_no_tokens(device):
-    x, routes = torch.empty(0, 256, device=device).bfloat16(), [part.to(device) for part in routing(0)]
+    x = torch.empty(0, 256, device=device).bfloat16()
+    routes = [part.to(device) for part in routing(0)]
     assert fused_moe(x, prepared(checkpoint("bf16"), device), *routes, activation="silu").shape == (0, 256)
 
 
 @pytest.mark.parametrize(("block_size", "reduction"), [(32, "atomic"), (256, "ordered")])
 def test_prepared_routing(device, block_size, reduction):
-    weights, x, (route_weights, ids) = checkpoint("mxfp4", 3), torch.randn(12, 256).bfloat16(), routing(12)
-    mask, live = torch.tensor([1, 0, 1, 0, 1]).int(), torch.tensor([9]).int()
+    weights = checkpoint("mxfp4", 3)
+    x = torch.randn(12, 256).bfloat16()
+    route_weights, ids = routing(12)
+    mask = torch.tensor([1, 0, 1, 0, 1]).int()
+    live = torch.tensor([9]).int()
     given = [tensor.to(device) for tensor in (ids, route_weights, mask, live)]
     sorting = kernels.moe_sorting(*given[:2], 5, 256, torch.bfloat16, block_size, *given[2:])
     local = torch.where(torch.arange(12)[:, None] < 9, torch.tensor([0, -1, 1, -1, 2])[ids], -1)
@@ -268,9 +290,12 @@ def test_misaligned_scales_are_named():
 
 
 def test_inputs_inside_out_are_found_by_their_addresses(device):
-    weights, x, (route_weights, ids) = checkpoint("mxfp4"), torch.randn(2, 256).bfloat16(), routing(2)
+    weights = checkpoint("mxfp4")
+    x = torch.randn(2, 256).bfloat16()
+    route_weights, ids = routing(2)
     expected = reference.moe(x, route_weights, ids, reference.silu, **weights)
-    experts, options = prepared(weights, device), {"activation": "silu", "reduction": "atomic"}
+    experts = prepared(weights, device)
+    options = {"activation": "silu", "reduction": "atomic"}
     out = torch.cat([x[:1], x]).to(device)[1:]
     fused_moe(torch.from_dlpack(out), experts, route_weights.to(device), ids.to(device), out=out, **options)
     assert relative_error(out, expected) < 8e-3
@@ -282,7 +307,8 @@ def test_inputs_inside_out_are_found_by_their_addresses(device):
 @pytest.mark.parametrize("layout", [SEPARATED, INTERLEAVED])
 @pytest.mark.parametrize("tokens", [1, 12])
 def test_aiters_tensors_are_adopted_without_a_copy(device, layout, tokens):
-    weights, interleave = checkpoint("mxfp4", 20, 384), layout == INTERLEAVED
+    weights = checkpoint("mxfp4", 20, 384)
+    interleave = layout == INTERLEAVED
     w1, w2, w1_scale, w2_scale = (weights[name].to(device) for name in ("w1", "w2", "w1_scale", "w2_scale"))
     tensors = (
         kernels.shuffle_weight_a16w4(w1, 16, interleave),
@@ -346,7 +372,9 @@ def test_the_golden_quantisations(any_device, golden, name):
 
 @pytest.mark.parametrize("form", ["mxfp4", "fp8"])
 def test_under_torch_compile(form):
-    experts, x, routes = prepared(checkpoint(form), "cpu"), torch.randn(12, 256).bfloat16(), routing(12)
+    experts = prepared(checkpoint(form), "cpu")
+    x = torch.randn(12, 256).bfloat16()
+    routes = routing(12)
 
     def layer(x, route_weights, ids):
         return fused_moe(x * 2, experts, route_weights, ids, activation=SiTU(2, 9), reduction="ordered") + 1
@@ -357,8 +385,11 @@ def test_under_torch_compile(form):
 @pytest.mark.gpu
 @pytest.mark.parametrize("form", ["mxfp4", "fp8", "bf16"])
 def test_a_graph_follows_its_inputs(form):
-    weights, x, routes = checkpoint(form), torch.randn(40, 256).bfloat16().cuda(), [part.cuda() for part in routing(40)]
-    experts, graph = prepared(weights, "cuda"), torch.cuda.CUDAGraph()
+    weights = checkpoint(form)
+    x = torch.randn(40, 256).bfloat16().cuda()
+    routes = [part.cuda() for part in routing(40)]
+    experts = prepared(weights, "cuda")
+    graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         out = fused_moe(x, experts, *routes, activation="silu")
     for _ in range(3):

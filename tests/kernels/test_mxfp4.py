@@ -7,7 +7,8 @@ from references import kimi_k3 as reference
 
 from flydsl import kernels
 
-FP4, E8M0 = torch.float4_e2m1fn_x2, torch.float8_e8m0fnu
+FP4 = torch.float4_e2m1fn_x2
+E8M0 = torch.float8_e8m0fnu
 
 
 def raw(tensor):
@@ -48,7 +49,8 @@ def test_quantize_takes_the_nearest_value_under_the_least_scale_that_fits(device
 
 def test_a_group_that_is_not_finite_stays_so(any_device):
     x = torch.ones(3, 32, device=any_device)
-    x[0, 3], x[1, 9] = math.inf, math.nan
+    x[0, 3] = math.inf
+    x[1, 9] = math.nan
     assert kernels.mxfp4_dequantize(*kernels.mxfp4_quantize(x)).isnan().all(1).tolist() == [True, True, False]
 
 
@@ -64,10 +66,8 @@ def test_shuffles_match_aiter(any_device, golden):
 
 @pytest.mark.parametrize("dtype", [FP4, torch.float8_e4m3fn, torch.bfloat16])
 def test_shuffles_follow_the_formulas_and_keep_the_type(device, dtype):
-    weights, scales = (
-        torch.randint(0, 256, (3, 48, 416), dtype=torch.uint8),
-        torch.randint(0, 256, (96, 43), dtype=torch.uint8),
-    )
+    weights = torch.randint(0, 256, (3, 48, 416), dtype=torch.uint8)
+    scales = torch.randint(0, 256, (96, 43), dtype=torch.uint8)
     shuffled = kernels.shuffle_weight(to_device(weights, device).view(dtype))
     assert shuffled.dtype == dtype and shuffled.is_shuffled and torch.equal(raw(shuffled), reference.layout_w(weights))
     shuffled = kernels.shuffle_scale_a16w4(to_device(scales.view(E8M0), device), 3)

@@ -19,8 +19,10 @@ def assert_sorted_consistently(weights, ids, entries, entry_weights, experts, va
     assert ids.dtype == entries.dtype == experts.dtype == valid.dtype == torch.int32
     assert len(set(ids[0].tolist())) == 16 and ids.min() >= 0 and ids.max() < 896
     ascending, slots = ids[0].sort()
-    expected_entries, expected_weights = torch.full((16, 32), 0x10000001, dtype=torch.int32), torch.zeros(16, 32)
-    expected_entries[:, 0], expected_weights[:, 0] = slots << 24, weights[0, slots]
+    expected_entries = torch.full((16, 32), 0x10000001, dtype=torch.int32)
+    expected_weights = torch.zeros(16, 32)
+    expected_entries[:, 0] = slots << 24
+    expected_weights[:, 0] = weights[0, slots]
     assert torch.equal(experts, ascending) and torch.equal(entries, expected_entries.flatten())
     torch.testing.assert_close(entry_weights, expected_weights.flatten(), rtol=0, atol=0, equal_nan=True)
     assert valid.tolist() == [512, 1] and moe_buf.dtype == torch.bfloat16 and not moe_buf.any()
@@ -29,7 +31,8 @@ def assert_sorted_consistently(weights, ids, entries, entry_weights, experts, va
 @pytest.mark.parametrize("spread", [0.1, 1, 3])
 def test_matches_float64(any_device, spread):
     for _ in range(8):
-        logits, bias = torch.randn(1, 896) * spread - 1, (torch.randn(896) / 20).bfloat16()
+        logits = torch.randn(1, 896) * spread - 1
+        bias = (torch.randn(896) / 20).bfloat16()
         outputs = route_sort(logits, bias, any_device)
         weights, ids = reference.route(logits, bias)
         assert torch.equal(outputs[1].long(), ids)
@@ -38,15 +41,19 @@ def test_matches_float64(any_device, spread):
 
 
 def test_matches_aiter(device, golden):
-    data, sorting = golden("topk"), golden("moe_sorting")
+    data = golden("topk")
+    sorting = golden("moe_sorting")
     for logits, ids, weights in zip(data["k3_logits"], data["k3_ids"], data["k3_weights"]):
         outputs = route_sort(logits[None], data["k3_bias_bf16"], device)
         assert torch.equal(outputs[1][0], ids)
         torch.testing.assert_close(outputs[0][0], weights, rtol=1e-6, atol=1e-7)
     # Logits and a bias that lead to the routing of aiter's sorting example.
-    ids, weights = sorting["k3b1_topk_ids"][0].long(), sorting["k3b1_topk_weights"][0].double()
-    logits, bias = torch.zeros(896), torch.zeros(896)
-    logits[ids], bias[ids] = (weights / 2).logit().float(), torch.arange(32.0, 16, -1)
+    ids = sorting["k3b1_topk_ids"][0].long()
+    weights = sorting["k3b1_topk_weights"][0].double()
+    logits = torch.zeros(896)
+    bias = torch.zeros(896)
+    logits[ids] = (weights / 2).logit().float()
+    bias[ids] = torch.arange(32.0, 16, -1)
     _, _, entries, entry_weights, experts, valid, _ = route_sort(logits[None], bias.bfloat16(), device)
     assert torch.equal(entries, sorting["k3b1_sorted_ids"]) and torch.equal(experts, sorting["k3b1_sorted_expert_ids"])
     assert torch.equal(valid, sorting["k3b1_num_valid_ids"])
@@ -99,7 +106,8 @@ def test_zeroes_a_buffer_of_any_even_width(device, model_dim):
     assert_sorted_consistently(*outputs)
 
 
-LOGITS, BIAS = torch.zeros(1, 896), torch.zeros(896).bfloat16()
+LOGITS = torch.zeros(1, 896)
+BIAS = torch.zeros(896).bfloat16()
 K3 = {"num_experts": 896, "topk": 16, "num_expert_group": 1, "topk_group": 1, "block_size_m": 32}
 
 
@@ -130,7 +138,8 @@ def test_admits_only_kimi_k3s_routing():
 
 
 def test_is_a_torch_op(device):
-    logits, bias = torch.randn(1, 896, device=device), BIAS.to(device)
+    logits = torch.randn(1, 896, device=device)
+    bias = BIAS.to(device)
     torch.library.opcheck(torch.ops.flydsl.kimi_k3_b1_route_sort.default, (logits, bias, 64))
     compiled = torch.compile(kernels.kimi_k3_b1_route_sort, fullgraph=True)
     eager = kernels.kimi_k3_b1_route_sort(logits, bias, model_dim=64)

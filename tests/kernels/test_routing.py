@@ -62,7 +62,8 @@ def test_matches_float64(device, experts, dtype, bias_dtype, options):
 
 @pytest.mark.parametrize("tokens", [0, 1, 2, 1024, 1025])
 def test_takes_strided_inputs_at_every_threshold(device, tokens):
-    logits, bias = torch.randn(40, tokens, device=device).T, torch.randn(80, device=device)[::2]
+    logits = torch.randn(40, tokens, device=device).T
+    bias = torch.randn(80, device=device)[::2]
     assert_routed(*route(device, logits, bias, topk=4), logits.cpu(), bias.cpu(), topk=4)
 
 
@@ -86,8 +87,11 @@ def test_matches_aiter(device, golden, case):
 def test_ties_go_to_the_lowest_id_and_nan_comes_last(any_device):
     logits = torch.zeros(6, 896)
     logits[1, 100:892:12] = 1
-    logits[2:4], logits[4], logits[5] = math.nan, math.inf, -math.inf
-    logits[3, [800, 5, 895, 40]], logits[5, 30] = torch.tensor([1, 1, math.inf, -math.inf]), 1
+    logits[2:4] = math.nan
+    logits[4] = math.inf
+    logits[5] = -math.inf
+    logits[3, [800, 5, 895, 40]] = torch.tensor([1, 1, math.inf, -math.inf])
+    logits[5, 30] = 1
     weights, ids = route(any_device, logits, torch.zeros(896).bfloat16(), topk=16)
     first = range(16)
     expected = first, range(100, 292, 12), first, [895, 5, 800, 40, *range(5), *range(6, 13)], first, [30, *range(15)]
@@ -97,7 +101,8 @@ def test_ties_go_to_the_lowest_id_and_nan_comes_last(any_device):
 
 def test_equal_groups_go_to_the_lowest(device):
     logits = torch.zeros(3, 256)
-    logits[1, 200], logits[2, 40:] = 1, math.nan
+    logits[1, 200] = 1
+    logits[2, 40:] = math.nan
     _, ids = route(device, logits.bfloat16(), torch.zeros(256), topk=40, groups=8, topk_groups=2)
     assert ids.tolist() == [[*range(40)], [200, *range(32), *range(192, 199)], [*range(40)]]
 
@@ -134,7 +139,8 @@ def test_extreme_logits_give_finite_weights(device, operator, scoring, renormali
     ("experts", "options"), [(896, {"topk": 16}), (48, {"topk": 11, "groups": 3, "topk_groups": 2})]
 )
 def test_routes_and_sorts_together(device, tokens, experts, options):
-    logits, bias = torch.randn(tokens, experts), (torch.randn(experts) / 20).bfloat16()
+    logits = torch.randn(tokens, experts)
+    bias = (torch.randn(experts) / 20).bfloat16()
     weights, ids, *outputs = route(device, logits, bias, kernels.moe_route_sort, block_size=16, **options)
     assert_routed(weights, ids, logits, bias, **options)
     assert_sorted(outputs, ids, weights, experts, 16)
@@ -181,7 +187,8 @@ def test_compiles_whole_for_any_token_count(device):
 @pytest.mark.gpu
 @pytest.mark.parametrize("tokens", [1, 16, 256, 4096])
 def test_a_graph_replays_with_new_logits(tokens):
-    logits, bias = torch.zeros(tokens, 896, device="cuda"), torch.randn(896, device="cuda") / 20
+    logits = torch.zeros(tokens, 896, device="cuda")
+    bias = torch.randn(896, device="cuda") / 20
     kernels.moe_route_sort(logits, bias, topk=16)
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):

@@ -32,7 +32,8 @@ def test_sorts_any_shape(device, tokens, topk, experts, block_size):
 @pytest.mark.parametrize("tokens", [9, 1100])
 def test_maps_and_drops_strided_wide_ids_and_zeroes_a_matrix(device, tokens):
     choices = torch.tensor([*range(-2, 42), 2**32 + 1, -(2**32) + 2, 2**31, 2**63 - 1])
-    ids, weights = choices[torch.randint(len(choices), (16, tokens))].T, torch.rand(tokens, 32).bfloat16()
+    ids = choices[torch.randint(len(choices), (16, tokens))].T
+    weights = torch.rand(tokens, 32).bfloat16()
     expert_map = torch.randint(-3, 12, (80,))
     expert_map[:4:2] = torch.tensor([2**32, 2**32 + 3])
     matrix = poisoned((tokens, 50), torch.bfloat16, device)
@@ -67,7 +68,8 @@ def test_token_counts_share_a_few_plans():
 def test_matches_aiter(device, golden, case):
     data = {key.partition("_")[2]: value for key, value in golden("moe_sorting").items() if key.startswith(f"{case}_")}
     experts, block_size, live, rows, blocks = data["params"].tolist()
-    ids, weights = data["topk_ids"].to(device), data["topk_weights"].to(device)
+    ids = data["topk_ids"].to(device)
+    weights = data["topk_weights"].to(device)
     mask = data["expert_mask"].to(device) if "expert_mask" in data else None
     count = torch.tensor([live], dtype=torch.int32, device=device) if live < len(ids) else None
     *outputs, moe_buf = kernels.moe_sorting(ids, weights, experts, 24, torch.bfloat16, block_size, mask, count)
@@ -79,7 +81,9 @@ def test_matches_aiter(device, golden, case):
 
 @pytest.mark.parametrize("tokens", [0, 30, 4200])
 def test_masks_experts_and_counts_only_live_tokens(device, tokens):
-    ids, weights, mask = torch.randint(-1, 41, (tokens, 4)).int(), torch.rand(tokens, 4), torch.randint(2, (40,)).int()
+    ids = torch.randint(-1, 41, (tokens, 4)).int()
+    weights = torch.rand(tokens, 4)
+    mask = torch.randint(2, (40,)).int()
     local = {expert: index for index, expert in enumerate(mask.nonzero().flatten().tolist())}
     for count in (-3, tokens // 3, tokens + 5):
         on_device = mask.to(device), torch.tensor([count], dtype=torch.int32, device=device)
@@ -89,7 +93,8 @@ def test_masks_experts_and_counts_only_live_tokens(device, tokens):
 
 
 def test_the_buffer_is_as_wide_as_the_model_or_absent(any_device):
-    ids, weights = torch.tensor([[0, 1, 1]] * 3, dtype=torch.int32), torch.rand(3, 3)  # more slots than experts
+    ids = torch.tensor([[0, 1, 1]] * 3, dtype=torch.int32)
+    weights = torch.rand(3, 3)  # more slots than experts
     for accumulate, shape in ((True, (3, 8195)), (False, (0, 0))):
         inputs = ids.to(any_device), weights.to(any_device), 2, 8195, torch.float32, 2
         outputs = kernels.moe_sorting(*inputs, accumulate=accumulate)
@@ -130,7 +135,8 @@ def test_the_bare_op_refuses_outputs_that_could_overflow():
 def test_compiles_whole_for_any_token_count(device):
     compiled = torch.compile(kernels.moe_sorting, fullgraph=True, backend="aot_eager")
     for tokens in (5, 9, 20):
-        ids, weights = torch.randint(8, (tokens, 2)).int(), torch.rand(tokens, 2)
+        ids = torch.randint(8, (tokens, 2)).int()
+        weights = torch.rand(tokens, 2)
         outputs = compiled(ids.to(device), weights.to(device), 8, 16, torch.bfloat16, 8)
         assert_sorted(outputs, ids, weights, 8, 8)
         assert outputs[4].shape == (tokens, 16) and not outputs[4].any()
@@ -139,9 +145,12 @@ def test_compiles_whole_for_any_token_count(device):
 @pytest.mark.gpu
 @pytest.mark.parametrize("tokens", [16, 2000])
 def test_a_graph_replays_with_new_routes(tokens):
-    ids, weights = torch.zeros(tokens, 16, dtype=torch.int32, device="cuda"), torch.rand(tokens, 16, device="cuda")
-    mask, live = torch.ones(896, dtype=torch.int32, device="cuda"), ids.new_zeros(1)
-    inputs, graph = (ids, weights, 896, 3584, torch.bfloat16, 32, mask, live), torch.cuda.CUDAGraph()
+    ids = torch.zeros(tokens, 16, dtype=torch.int32, device="cuda")
+    weights = torch.rand(tokens, 16, device="cuda")
+    mask = torch.ones(896, dtype=torch.int32, device="cuda")
+    live = ids.new_zeros(1)
+    inputs = ids, weights, 896, 3584, torch.bfloat16, 32, mask, live
+    graph = torch.cuda.CUDAGraph()
     kernels.moe_sorting(*inputs)
     with torch.cuda.graph(graph):
         outputs = kernels.moe_sorting(*inputs)

@@ -51,7 +51,9 @@ def test_gives_the_eager_logits(device, kind):
 
 
 def test_weights_are_repacked_only_when_they_change(monkeypatch):
-    model, calls, prepare = random_model("minimax_m2"), [], transformers_adapter.prepare_experts
+    model = random_model("minimax_m2")
+    calls = []
+    prepare = transformers_adapter.prepare_experts
     monkeypatch.setattr(transformers_adapter, "prepare_experts", lambda *a, **k: calls.append(1) or prepare(*a, **k))
     model(TOKENS), model(TOKENS)
     assert len(calls) == 1

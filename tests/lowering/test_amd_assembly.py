@@ -66,7 +66,8 @@ def test_the_checker_follows_what_is_outstanding(listing, broken):
 
 @fly.kernel
 def product(a, b, out):
-    rows, depth = fly.arange(32), fly.arange(128)
+    rows = fly.arange(32)
+    depth = fly.arange(128)
     out[rows[:, None], rows] = fly.dot(a[rows[:, None], depth], b[rows[:, None], depth].T)
 
 

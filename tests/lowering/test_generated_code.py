@@ -23,8 +23,13 @@ W2 = meta(torch.uint8, 896, 3584, 192), meta(torch.uint8, 896, 3584, 16)
 
 
 def shipped(target):
-    f32, i32, bf16 = torch.float32, torch.int32, torch.bfloat16
-    ids, weights, hidden, x = meta(i32, 1, 16), meta(f32, 1, 16), meta(bf16, 16 * 384), meta(bf16, 1, 3584)
+    f32 = torch.float32
+    i32 = torch.int32
+    bf16 = torch.bfloat16
+    ids = meta(i32, 1, 16)
+    weights = meta(f32, 1, 16)
+    hidden = meta(bf16, 16 * 384)
+    x = meta(bf16, 1, 3584)
     sorting = meta(i32, 512), meta(f32, 512), meta(i32, 16), meta(i32, 2)
     first = Matrices(fly.f4e2m1, 896, 2, 384, 3584)
     calls = [
@@ -53,7 +58,8 @@ def test_gfx950_uses_matrix_units_hardware_fp4_wide_loads_and_no_scratch():
     kernels = shipped("gfx950")
     for compiled in kernels:
         assert ".private_segment_fixed_size: 0\n" in compiled.asm and "scratch_" not in compiled.asm
-        elf_type, machine = compiled.binary[16:18], compiled.binary[18:20]
+        elf_type = compiled.binary[16:18]
+        machine = compiled.binary[18:20]
         assert (elf_type, machine) == (b"\3\0", b"\xe0\0")  # a shared object for AMDGPU
     for compiled, weight_bytes in zip(kernels[1:], (32 * 1792, 16 * 16 * 192)):
         vectors = weight_bytes // 16 // compiled.threads
@@ -65,9 +71,11 @@ def test_gfx950_uses_matrix_units_hardware_fp4_wide_loads_and_no_scratch():
 
 @fly.kernel(threads=256)
 def scaled_product(a, b, scales, out):
-    rows, total = fly.arange(64)[:, None], fly.zeros((64, 64))
+    rows = fly.arange(64)[:, None]
+    total = fly.zeros((64, 64))
     for start in fly.range(0, a.shape[1], 128, stages=2):
-        depth, factors = start + fly.arange(128), scales[rows, start // 128]
+        depth = start + fly.arange(128)
+        factors = scales[rows, start // 128]
         total = fly.dot(a[rows, depth], b[rows, depth].T, total, a_scale=factors)
     out[rows, fly.arange(64)] = total
 
@@ -109,11 +117,14 @@ def test_grouped_experts_use_the_matrix_units_and_no_scratch(target, dtype, inst
     def compile_only(kernel, grid):
         return lambda *arguments: compiled.append(fly.compile(kernel, *arguments, target=target))
 
-    compiled, scales, per_byte = [], [], 2 if dtype is torch.uint8 else 1
+    compiled = []
+    scales = []
+    per_byte = 2 if dtype is torch.uint8 else 1
     for rows, depth in ((1536, 3072), (3072, 768)) if dtype is not torch.bfloat16 else ():
         shape = (64, rows, depth // 32) if per_byte == 2 else (64, rows // 128, depth // 128)
         scales.append(torch.empty(shape, dtype=dtype if per_byte == 2 else torch.float32))
-    w1, w2 = torch.empty(64, 1536, 3072 // per_byte, dtype=dtype), torch.empty(64, 3072, 768 // per_byte, dtype=dtype)
+    w1 = torch.empty(64, 1536, 3072 // per_byte, dtype=dtype)
+    w2 = torch.empty(64, 3072, 768 // per_byte, dtype=dtype)
     experts = PreparedExperts(w1, w2, *scales, layout="gate_up_separated_preshuffled")
     monkeypatch.setenv("FLYDSL_TARGET", target)
     monkeypatch.setattr(fly.Kernel, "__getitem__", compile_only)
@@ -181,7 +192,8 @@ def test_a_dependent_kernel_cannot_finish_without_waiting():
 
 @fly.kernel(threads=256)
 def rms_norm(x, gamma, out, D: fly.Constexpr[int]):
-    row, columns = fly.block_id(0), fly.arange(D)
+    row = fly.block_id(0)
+    columns = fly.arange(D)
     v = x[row, columns].to(fly.f32)
     out[row, columns] = (v * fly.rsqrt(fly.sum(v * v) / D) * gamma[columns]).to(out.dtype)
 
@@ -202,7 +214,8 @@ def test_vectors_survive_gathers_masks_and_counters():
     @fly.kernel
     def gather(x, pages, out, n: int):
         page = pages[fly.block_id(0)]
-        rows, columns = page * 8 + fly.arange(8)[:, None], fly.arange(128)
+        rows = page * 8 + fly.arange(8)[:, None]
+        columns = fly.arange(128)
         for _ in range(4):
             fly.store(out, (fly.arange(8)[:, None], columns), x[rows, columns], mask=columns < n)
             columns += 128
@@ -215,7 +228,8 @@ def test_vectors_survive_gathers_masks_and_counters():
 def test_a_transpose_is_wide_on_both_sides():
     @fly.kernel
     def transpose(x, out):
-        rows, columns = fly.arange(64)[:, None], fly.arange(64)
+        rows = fly.arange(64)[:, None]
+        columns = fly.arange(64)
         out[rows, columns] = x[rows, columns].T
 
     x = meta(torch.float16, 64, 64)
@@ -239,7 +253,8 @@ def test_the_upper_half_of_a_wgmma_descriptor_survives_ptxas():
 
     @fly.kernel
     def product(a, b, out):
-        rows, total = fly.arange(64)[:, None], fly.zeros((64, 64))
+        rows = fly.arange(64)[:, None]
+        total = fly.zeros((64, 64))
         for start in fly.range(0, 256, 64, stages=4):
             total = fly.dot(a[rows, start + fly.arange(64)], b[rows, start + fly.arange(64)].T, total)
         out[:64, :64] = total

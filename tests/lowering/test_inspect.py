@@ -16,7 +16,8 @@ from flydsl.lowering.nvidia import assembler
 
 @fly.kernel
 def turn(x, out):
-    rows, cols = fly.arange(64)[:, None], fly.arange(64)
+    rows = fly.arange(64)[:, None]
+    cols = fly.arange(64)
     tile = x[rows, cols]
     out[rows, cols] = tile.T
 
@@ -27,7 +28,8 @@ def compiled(target):
 
 @pytest.mark.parametrize("target", ["sm_90", "gfx950"])
 def test_the_report_gives_resources_widths_and_conversions_by_line(target):
-    kernel, first = compiled(target), inspect.getsourcelines(turn.__wrapped__)[1]
+    kernel = compiled(target)
+    first = inspect.getsourcelines(turn.__wrapped__)[1]
     assert 16 <= kernel.registers <= 128 and kernel.spilled_bytes == 0
     heading, load, store = re.split(r"\n  (?=test_inspect)", kernel.report)
     assert f"{kernel.registers} registers" in heading and f"{kernel.shared_bytes:,} bytes shared" in heading
@@ -37,7 +39,8 @@ def test_the_report_gives_resources_widths_and_conversions_by_line(target):
 
 @pytest.mark.parametrize("target", ["sm_90", "gfx950"])
 def test_binaries_have_line_tables(target):
-    kernel, first = compiled(target), inspect.getsourcelines(turn.__wrapped__)[1]
+    kernel = compiled(target)
+    first = inspect.getsourcelines(turn.__wrapped__)[1]
     assert (
         re.search(rf"\.loc\s+\d+ {first + 3} ", kernel.asm)
         and "debug" not in re.findall(r"\.\w*target.*", kernel.asm)[0]

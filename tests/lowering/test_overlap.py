@@ -44,7 +44,9 @@ def releases_before_waiting(x, out):
     ],
 )
 def test_a_release_follows_the_wait_and_early_loads_stay_early(function, steps):
-    kernel, x, out = fly.kernel(dependent_launch=True)(function), torch.ones(2), torch.zeros(1)
+    kernel = fly.kernel(dependent_launch=True)(function)
+    x = torch.ones(2)
+    out = torch.zeros(1)
     mlir = fly.compile(kernel, x, out, target="sm_90").mlir
     assert re.findall(r'"fly\.(load|store|wait|release)', mlir) == steps.split()
     kernel[100](x, out)
@@ -86,9 +88,12 @@ def read_early(x, out):
 
 
 def operators():
-    logits, bias = torch.randn(4, 896), torch.zeros(896).bfloat16()
-    ids, weights = torch.randint(8, (4, 2), dtype=torch.int32), torch.rand(4, 2)
-    x, matrix = torch.randn(4, 128).bfloat16(), torch.randn(128, 128).bfloat16()
+    logits = torch.randn(4, 896)
+    bias = torch.zeros(896).bfloat16()
+    ids = torch.randint(8, (4, 2), dtype=torch.int32)
+    weights = torch.rand(4, 2)
+    x = torch.randn(4, 128).bfloat16()
+    matrix = torch.randn(128, 128).bfloat16()
     experts = kernels.prepare_experts(torch.randn(8, 256, 128).bfloat16(), torch.randn(8, 128, 128).bfloat16())
     return [
         lambda: kernels.kimi_k3_b1_route_sort(logits[:1], bias, model_dim=64),
@@ -102,7 +107,9 @@ def operators():
 @pytest.mark.gpu
 def test_an_early_load_sees_what_was_written_before_an_operator():
     with torch.device("cuda"):
-        x, out, calls = torch.zeros(32), torch.zeros(32), operators()
+        x = torch.zeros(32)
+        out = torch.zeros(32)
+        calls = operators()
     for number, call in enumerate(calls * 10):
         write_slowly[1](x, float(number))
         call()

@@ -30,7 +30,8 @@ def test_shrinking_keeps_a_valid_program_that_still_fails():
 
 
 def test_a_worker_that_dies_is_reported_and_replaced():
-    worker, text = Worker(), generate(3)
+    worker = Worker()
+    text = generate(3)
     dying = text + "else:\n    __name__ == 'model' or __import__('os')._exit(1)"
     assert worker.attempt(dying, "sm_80", ["cpu"]).startswith("Abort")
     assert worker.attempt(text, "sm_80", ["cpu"]) is None

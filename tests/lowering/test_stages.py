@@ -11,13 +11,15 @@ from references.kimi_k3 import dequantize
 import flydsl as fly
 from flydsl.runtime.emulator.machine import Blocks
 
-FP8, BF16 = torch.float8_e4m3fn, torch.bfloat16
+FP8 = torch.float8_e4m3fn
+BF16 = torch.bfloat16
 
 
 @fly.kernel
 def matmul(a, b, out, tile: fly.Constexpr, stages: fly.Constexpr[int]):
     m, n, k = tile
-    rows, columns = fly.block_id(0) * m + fly.arange(m)[:, None], fly.block_id(1) * n + fly.arange(n)
+    rows = fly.block_id(0) * m + fly.arange(m)[:, None]
+    columns = fly.block_id(1) * n + fly.arange(n)
     total = fly.full((m, n), 1.0)
     for start in fly.range(0, a.shape[1], k, stages=stages):
         depth = start + fly.arange(k)
@@ -30,7 +32,8 @@ def matmul(a, b, out, tile: fly.Constexpr, stages: fly.Constexpr[int]):
 def test_a_short_loop_gets_a_slot_for_each_iteration(most_devices, stages, ahead, strided):
     @fly.kernel
     def running_sums(x, out):
-        total, cols = fly.zeros(1024), fly.arange(1024)
+        total = fly.zeros(1024)
+        cols = fly.arange(1024)
         for repeat in range(out.shape[0]):
             for row in fly.range(5, stages=stages, ahead=ahead):
                 total = total * 2 + x[repeat + row, cols]
@@ -46,14 +49,16 @@ def test_a_short_loop_gets_a_slot_for_each_iteration(most_devices, stages, ahead
 def test_scalars_are_staged_with_the_tiles(most_devices):
     @fly.kernel
     def weighted(x, picks, weights, out):
-        total, cols = fly.zeros(200), fly.arange(200)
+        total = fly.zeros(200)
+        cols = fly.arange(200)
         for step in fly.range(picks.shape[0], stages=3):
             pick = picks[step]  # both an address and a value
             total += x[pick, cols] * weights[pick] + pick
         out[cols] = total
 
     x, weights = (torch.randint(-9, 9, shape, device=most_devices) for shape in ((6, 200), (6,)))
-    picks, out = torch.randint(6, (7,), device=most_devices), poisoned(200, torch.float32, most_devices)
+    picks = torch.randint(6, (7,), device=most_devices)
+    out = poisoned(200, torch.float32, most_devices)
     weighted[1](x.float(), picks, weights.half(), out)
     assert torch.equal(out.long(), (x[picks] * weights[picks, None] + picks[:, None]).sum(0))
     if not out.is_cuda:  # a report needs ptxas, and a GPU host's own may be too new for sm_70
@@ -80,7 +85,8 @@ def check_product(a, b, tile, stages, threads=128):
     ids=str,
 )
 def test_products_in_every_order_of_memory(most_devices, orders, tile, stages, threads):
-    a, b = matrix(136, 328, BF16, most_devices, orders[0]), matrix(328, 72, BF16, most_devices, orders[1])
+    a = matrix(136, 328, BF16, most_devices, orders[0])
+    b = matrix(328, 72, BF16, most_devices, orders[1])
     check_product(a, b, tile, stages, threads)
 
 
@@ -119,7 +125,8 @@ def test_a_broadcast_operand_and_a_tile_of_odd_sides(device):
 @pytest.mark.parametrize("disabled", ["tma", "wgmma", "tma,async_copy"])
 def test_each_unit_can_be_rolled_back(device, disabled, monkeypatch):
     monkeypatch.setenv("FLYDSL_DISABLE", disabled)
-    a, b = matrix(128, 256, BF16, device), matrix(256, 64, BF16, device)
+    a = matrix(128, 256, BF16, device)
+    b = matrix(256, 64, BF16, device)
     check_product(a, b, (64, 64, 64), 3)
     asm = fly.compile(matmul, a, b, a.float(), (64, 64, 64), 3).asm
     names = {"tma": "cp.async.bulk", "wgmma": "wgmma.", "async_copy": "cp.async"}
@@ -132,12 +139,15 @@ def test_mxfp4_weights(bf16_device, columns):
     def scaled(w, scales, x, out, n: fly.Constexpr[int]):
         total = fly.zeros((64, n))
         for start in fly.range(0, 512, 128, stages=3):
-            depth, groups = start + fly.arange(128), start // 32 + fly.arange(4)
+            depth = start + fly.arange(128)
+            groups = start // 32 + fly.arange(4)
             total = fly.dot(w[:64, depth], x[:n, depth].T, total, a_scale=scales[:64, groups])
         out[:64, :n] = total
 
-    w, scales = torch.randint(0, 256, (64, 256)).byte(), torch.randint(110, 140, (64, 16)).byte()
-    x, out = matrix(columns, 512, BF16, bf16_device), poisoned((64, columns), torch.float32, bf16_device)
+    w = torch.randint(0, 256, (64, 256)).byte()
+    scales = torch.randint(110, 140, (64, 16)).byte()
+    x = matrix(columns, 512, BF16, bf16_device)
+    out = poisoned((64, columns), torch.float32, bf16_device)
     typed = w.to(bf16_device).view(torch.float4_e2m1fn_x2), scales.to(bf16_device).view(torch.float8_e8m0fnu)
     scaled[1](*typed, x, out, columns)
     assert relative_error(out, dequantize(w, scales) @ x.cpu().double().T) < 2e-6
@@ -159,7 +169,9 @@ def test_pages_masks_and_loops_of_different_lengths_one_inside_another(any_devic
                 total += cache[rows, fly.arange(64)] + fly.load(cache, (rows, 0), mask=rows % 2 == 0, other=5)
             out[fly.block_id(0), turn, :16, :64] = total
 
-    cache, pages, lengths = torch.randn(9, 16, 64), torch.randint(0, 9, (4, 7)), torch.tensor([7, 0, 1, 4])
+    cache = torch.randn(9, 16, 64)
+    pages = torch.randint(0, 9, (4, 7))
+    lengths = torch.tensor([7, 0, 1, 4])
     out = poisoned((4, 2, 16, 64), torch.float32, any_device)
     paged[4](cache.flatten(0, 1).to(any_device), pages.to(any_device), lengths.to(any_device), out)
     for block, turn in np.ndindex(4, 2):
@@ -175,7 +187,8 @@ def test_what_the_loop_writes_is_not_fetched_ahead(device):
         for row in fly.range(1, 9, stages=4):
             x[row, :512] = x[row - 1, :512] + steps[row, :512]
 
-    x, steps = torch.zeros(9, 512, device=device), torch.randint(0, 9, (9, 512), device=device).float()
+    x = torch.zeros(9, 512, device=device)
+    steps = torch.randint(0, 9, (9, 512), device=device).float()
     running_sum[1](x, steps)
     assert torch.equal(x[1:], steps[1:].cumsum(0))
 
@@ -194,7 +207,8 @@ def test_stages_leave_room_for_what_else_the_loop_needs(monkeypatch):
             out[turn, :64, :128] = fly.cumsum(x[turn, :128, :64], axis=0).T
 
     monkeypatch.setenv("FLYDSL_TARGET", "gfx942")
-    x, out = torch.randint(0, 9, (3, 128, 64)).half(), poisoned((3, 64, 128), torch.float32)
+    x = torch.randint(0, 9, (3, 128, 64)).half()
+    out = poisoned((3, 64, 128), torch.float32)
     column_sums[1](x, out)
     assert torch.equal(out, x.float().cumsum(1).mT)
     with pytest.MonkeyPatch.context() as patch:
@@ -210,7 +224,8 @@ def test_streamed_tiles_are_prefetched_before_the_wait_and_copied_after_it():
             sums += fly.load(x, (start + fly.arange(16)[:, None], fly.arange(64)), cache="stream")
         out[:16, :64] = sums
 
-    x, out = torch.randint(0, 9, (128, 64)).float(), poisoned((16, 64), torch.float32)
+    x = torch.randint(0, 9, (128, 64)).float()
+    out = poisoned((16, 64), torch.float32)
     total[1](x, out)
     assert torch.equal(out, x.view(8, 16, 64).sum(0))
     events = re.findall(r"tensor_prefetch|wait_for_producer|tensor_copy", fly.compile(total, x, out).mlir)
@@ -238,7 +253,8 @@ def test_staged_tiles_are_read_without_bank_conflicts(target, dtype, transposed,
                 ways.append(np.bincount(np.unique(lanes) % (128 // size)).max())
         return enabled, positions
 
-    ways, original = [], Blocks.positions
+    ways = []
+    original = Blocks.positions
     monkeypatch.setattr(Blocks, "positions", recorded)
     monkeypatch.setenv("FLYDSL_TARGET", target)
     check_product(matrix(32, 128, dtype, "cpu"), matrix(128, 32, dtype, "cpu", transposed), (32, 32, 128), 2)
@@ -290,7 +306,8 @@ def test_the_copy_engine_refills_with_no_fence_only_what_no_thread_reads():
 
 @fly.kernel
 def sum_of_tiles(x, out, depth: int):
-    total, i = fly.zeros((64, 64)), fly.arange(64)
+    total = fly.zeros((64, 64))
+    i = fly.arange(64)
     for start in fly.range(0, depth, 64, stages=2):
         tile = x[(0,) * (x.ndim - 2) + (i[:, None], start + i)]
         total = fly.dot(tile, tile.T, total)

@@ -42,7 +42,8 @@ def test_layer_norm_and_its_gradients_under_torch_compile(run, device):
         out = function(*inputs)
         return out, torch.autograd.grad(out, inputs, gradient)
 
-    inputs, gradient = layer_norm_inputs(device), torch.randn(7, 333, device=device)
+    inputs = layer_norm_inputs(device)
+    gradient = torch.randn(7, 333, device=device)
     compiled = torch.compile(run("layer_norm")["layer_norm"], backend="aot_eager", fullgraph=True)
     expected = results(lambda x, weight, bias: torch.nn.functional.layer_norm(x, [333], weight, bias))
     torch.testing.assert_close(results(compiled), expected, rtol=1e-4, atol=1e-4)

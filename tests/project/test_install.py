@@ -25,7 +25,8 @@ def test_installs_and_runs(source, tmp_path):
     shutil.copytree(
         ROOT, copy, symlinks=True, ignore=shutil.ignore_patterns(".*", "build", "*.egg-info", "__pycache__")
     )
-    pip, offline = [sys.executable, "-m", "pip", "-q"], ["--no-deps", "--no-build-isolation", "--no-index"]
+    pip = [sys.executable, "-m", "pip", "-q"]
+    offline = ["--no-deps", "--no-build-isolation", "--no-index"]
     if source == "wheel":
         subprocess.run([*pip, "wheel", *offline, "-w", tmp_path, copy], check=True)
         (requirement,) = tmp_path.glob("flydsl_tiles-*-py3-none-any.whl")

@@ -55,7 +55,8 @@ def counter(draft):
 
 def ramp(draft, shape, axis):
     """Distinct positions for one axis, and about how far they reach."""
-    size, step = shape[axis], draft.pick((1, 1, 1, 1, 1, 2, 3, -1))
+    size = shape[axis]
+    step = draft.pick((1, 1, 1, 1, 1, 2, 3, -1))
     start = draft.pick((0, 0, 0, 0, 1, -2, 8, 16)) + (size - 1) * (step < 0)
     text = along(
         shape, axis, f"fly.arange({start}, {start + size * step}, {step})" if (start, step) != (0, 1) else None
@@ -63,7 +64,8 @@ def ramp(draft, shape, axis):
     reach = max(start, start + (size - 1) * step) + 1
     if draft.chance(0.35):
         scale = draft.pick((1, 2, 4, 16, size))
-        text, reach = f"({text} + {counter(draft)} * {scale})", reach + 2 * scale
+        text = f"({text} + {counter(draft)} * {scale})"
+        reach = reach + 2 * scale
     return text, max(reach, 1)
 
 
@@ -108,9 +110,11 @@ def _view(draft, dtype, sizes, fill):
     digits = [
         (size // low, low) for size in sizes for low in [draft.pick([n for n in (1, 2, 3, 4, 8) if size % n == 0])]
     ]
-    strides, stride = {}, 1
+    strides = {}
+    stride = 1
     for axis, place in draft.random.sample([(a, p) for a in range(len(sizes)) for p in (0, 1)], 2 * len(sizes)):
-        strides[axis, place], stride = stride, stride * digits[axis][place]
+        strides[axis, place] = stride
+        stride = stride * digits[axis][place]
     nested = tuple((strides[axis, 0], strides[axis, 1]) for axis in range(len(sizes)))
     offset = draft.between(0, 8)
     return f"{flat}.as_strided({tuple(digits)}, {nested}, {draft.scalar(offset) if draft.chance(0.3) else offset})"
@@ -118,13 +122,15 @@ def _view(draft, dtype, sizes, fill):
 
 def load(draft, shape=None, dtype=None, fill=None):
     shape = draft.shape() if shape is None else shape
-    dtype, fill = dtype or draft.dtype(), fill or draft.pick(("plain", "plain", "small", "wild"))
+    dtype = dtype or draft.dtype()
+    fill = fill or draft.pick(("plain", "plain", "small", "wild"))
     axes = [ramp(draft, shape, axis) for axis in range(len(shape))]
     if len(axes) > 1 and draft.chance(0.15):  # two axes of the tile share one of the tensor
         (high, rows), (low, columns) = axes[-2:]
         axes[-2:] = [(f"({high} * {columns} + {low})", rows * columns)]
     elif axes and draft.chance(0.1):  # or the other way round
-        (text, reach), radix = axes.pop(), draft.pick((2, 3, 4, 8))
+        text, reach = axes.pop()
+        radix = draft.pick((2, 3, 4, 8))
         axes += [(f"{text} // {radix}", -(-reach // radix)), (f"{text} % {radix}", radix)]
     if not axes or draft.chance(0.3):
         axes.insert(0, (scattered(draft, shape, 4) if draft.tiles and draft.chance(0.4) else counter(draft), 4))
@@ -143,11 +149,13 @@ def load(draft, shape=None, dtype=None, fill=None):
 def observe(draft, name, plainly=True):
     """Stores a variable in a new output."""
     draft.unread.discard(name)
-    shape, dtype = draft.names[name].shape, draft.names[name].dtype
+    shape = draft.names[name].shape
+    dtype = draft.names[name].dtype
     if dtype == "f4e2m1" and shape and shape[-1] % 2 == 0:
         plainly = True  # so that the store covers whole bytes
     elif dtype == "f4e2m1":
-        name, dtype = f"{name}.to(fly.f16)", "f16"
+        name = f"{name}.to(fly.f16)"
+        dtype = "f16"
     axes = [(along(shape, axis), size) if plainly else ramp(draft, shape, axis) for axis, size in enumerate(shape)]
     sizes = [reach if plainly else _near(draft, reach) for _, reach in axes]
     if math.prod(sizes) > 1 << 16:
@@ -162,11 +170,13 @@ def store(draft):
 
 
 def _new_scratch(draft):
-    shape, dtype = draft.shape(draft.pick((1, 2, 2, 3))), draft.dtype(formats.ALL[:-1])
+    shape = draft.shape(draft.pick((1, 2, 2, 3)))
+    dtype = draft.dtype(formats.ALL[:-1])
     if draft.chance(0.4) or math.prod(shape) * formats.bits(dtype) > 1 << 16:
         draft.scratch.append((draft.tensor(dtype, (draft.blocks, *shape), "plain"), ["block"], shape))
         return
-    name, value = draft.fresh("s"), operand(draft, shape, dtype)
+    name = draft.fresh("s")
+    value = operand(draft, shape, dtype)
     draft.write(f"{name} = fly.shared({shape}, fly.{dtype})")
     draft.write(f"fly.store({name}, {_subscript([along(shape, axis) for axis in range(len(shape))])}, {value})")
     draft.scratch.append((name, [], shape))
@@ -185,7 +195,8 @@ def use_scratch(draft):
         if action == "l" and draft.chance(0.3):
             indices[-1] = scattered(draft, shape, sizes[-1])
         shape = np.broadcast_shapes(*(draft.value(index).shape for index in indices))
-        place, options = f"{name}, {_subscript(leading + indices)}", _maybe_mask(draft, shape)
+        place = f"{name}, {_subscript(leading + indices)}"
+        options = _maybe_mask(draft, shape)
         if action == "l":
             draft.let(f"fly.load({place}{options})")
         elif action == "a" and dtype in _WORDS:
@@ -198,8 +209,10 @@ def use_scratch(draft):
 
 def slide(draft):
     """Updates a window of a tensor in place. Whether that needs a barrier depends on how the window moves."""
-    size, dtype = draft.shape(1)[0], draft.dtype(("f32", "i32", "bf16", "i8"))
-    tensor, total = draft.tensor(dtype, (draft.blocks, 6 * size), "plain", tidy=0.8), "1"
+    size = draft.shape(1)[0]
+    dtype = draft.dtype(("f32", "i32", "bf16", "i8"))
+    tensor = draft.tensor(dtype, (draft.blocks, 6 * size), "plain", tidy=0.8)
+    total = "1"
     starts = [f"{counter(draft)} * {draft.pick((1, size, size, size, max(size // 2, 1)))}" for _ in range(2)]
     starts = starts[: draft.between(1, 2)]
     for _ in range(draft.pick((1, 1, 2, 3))):
@@ -214,7 +227,8 @@ def release(draft):
 
 
 def _ordering(draft):
-    order, scope = draft.pick(("acquire", "release", "acq_rel")), draft.pick(("device", "system"))
+    order = draft.pick(("acquire", "release", "acq_rel"))
+    scope = draft.pick(("device", "system"))
     return f", order={order!r}, scope={scope!r}" * draft.chance(0.2)
 
 
@@ -223,7 +237,8 @@ def contend(draft):
     dtype = draft.dtype((*_WORDS, *FLOATS))
     kinds = ("add", "min", "max", "and", "or", "xor")
     kind = draft.pick(kinds if dtype in _WORDS else kinds[:3] if dtype == "f32" else kinds[:1])
-    shape, size = draft.shape(), draft.between(1, 40)
+    shape = draft.shape()
+    size = draft.between(1, 40)
     if dtype in ("f16", "bf16"):
         if draft.enclosing:  # the sums would grow past what these types hold exactly
             return

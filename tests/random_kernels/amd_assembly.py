@@ -98,7 +98,8 @@ class EveryLane:
         )
 
     def after(self, covers, instruction):
-        name, operands = instruction.name, instruction.operands
+        name = instruction.name
+        operands = instruction.operands
         if name == "v_writelane_b32":  # a spill
             return self._assign(covers, f"{operands[0]} lane {operands[2]}", "mov", _registers(operands[1])[:1])
         if name == "v_readlane_b32":

@@ -32,7 +32,8 @@ def evaluate(text):
 
 @np.errstate(all="ignore")
 def _launch(program, device):
-    arguments, allocations = dict(program["ARGUMENTS"]), {}
+    arguments = dict(program["ARGUMENTS"])
+    allocations = {}
     for name, value in program["ARGUMENTS"].items():
         if isinstance(value, tuple):
             allocations[name], arguments[name] = Data(*value).on(device)
@@ -51,7 +52,8 @@ def _differences(program, expected, actual):
     for name, wanted in expected.items():
         dtype = Data(*program["ARGUMENTS"][name]).dtype
         found = formats.regroup(actual[name], "u8", dtype)
-        a, b = formats.decode(found, dtype), formats.decode(wanted, dtype)
+        a = formats.decode(found, dtype)
+        b = formats.decode(wanted, dtype)
         if (wrong := np.flatnonzero((found != wanted) & ((a == a) | (b == b)))).size:
             some = wrong[:6]
             yield f"{wrong.size} in {name}: at {some.tolist()} are {a[some].tolist()}, not {b[some].tolist()}"
@@ -59,7 +61,8 @@ def _differences(program, expected, actual):
 
 def check(text, target, devices=("cpu",)):
     """On "cpu" the program is emulated, and also compiled to assembly."""
-    expected, faults = evaluate(text), []
+    expected = evaluate(text)
+    faults = []
     with (
         tempfile.TemporaryDirectory() as folder,
         mock.patch.dict(os.environ, FLYDSL_TARGET=target, FLYDSL_CACHE_DIR=folder),

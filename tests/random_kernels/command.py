@@ -81,10 +81,13 @@ def main():
     parser.add_argument("--save", type=Path, help="a folder for the failing programs, which are otherwise printed")
     options = parser.parse_args()
     targets = options.targets or (("sm_90",) if options.gpu else TARGETS)
-    devices, worker, began = ("cpu", "cuda") if options.gpu else ("cpu",), Worker(), time.monotonic()
+    devices = ("cpu", "cuda") if options.gpu else ("cpu",)
+    worker = Worker()
+    began = time.monotonic()
 
     def fails(seed):
-        text, target = worker.call(_generate, seed), targets[seed % len(targets)]
+        text = worker.call(_generate, seed)
+        target = targets[seed % len(targets)]
         if not (fault := worker.attempt(text, target, devices)):
             return False
         if options.shrink:

@@ -24,7 +24,8 @@ class Data(NamedTuple):
         """Of the whole allocation."""
         count = self.offset + sum((size - 1) * stride for size, stride in zip(self.shape, self.strides)) + _MARGIN
         count += count % 2
-        rng, dtype = np.random.default_rng(self.seed), self.dtype
+        rng = np.random.default_rng(self.seed)
+        dtype = self.dtype
         width = 1 if dtype == "bool" else formats.bits(dtype)
         if self.fill == "poison":
             return np.full(count, 0xA5A5A5A5A5A5A5A5 % (1 << width), formats.code_type(dtype))
@@ -49,9 +50,13 @@ class Data(NamedTuple):
     def on(self, device):
         """The allocation's bytes, and the tensor within it."""
         memory = torch.from_numpy(formats.regroup(self.codes(), self.dtype, "u8")).to(device, copy=True)
-        shape, strides, offset = self.shape, self.strides, self.offset
+        shape = self.shape
+        strides = self.strides
+        offset = self.offset
         if self.dtype == "f4e2m1":
-            shape, strides, offset = (*shape[:-1], shape[-1] // 2), (*(n // 2 for n in strides[:-1]), 1), offset // 2
+            shape = *shape[:-1], shape[-1] // 2
+            strides = *(n // 2 for n in strides[:-1]), 1
+            offset = offset // 2
         return memory, memory.view(formats.torch_type(self.dtype)).as_strided(shape, strides, offset)
 
 

@@ -27,7 +27,8 @@ class Draft:
         self.blocks = self.pick((1, 2, 3))
         self.room = min(self.threads * self.pick((1, 2, 4, 8)), 2048)  # the most elements in a tile
         self.names = memory.namespace()
-        self.lines, self.arguments = [], {}
+        self.lines = []
+        self.arguments = {}
         self.tiles = []  # the variables in scope
         self.unread = set()
         self.counters = []  # small scalars, which nothing assigns to
@@ -98,19 +99,22 @@ class Draft:
 
     def scalar(self, value):
         name = self.fresh("n")
-        self.arguments[name], self.names[name] = value, for_numpy(value)
+        self.arguments[name] = value
+        self.names[name] = for_numpy(value)
         return name
 
     def tensor(self, dtype, shape, fill, tidy=0.5, order=None):
         """A new argument. One that is `tidy` has rows that start at multiples of 16 bytes."""
-        is_tidy, pairs = self.chance(tidy), dtype == "f4e2m1"
+        is_tidy = self.chance(tidy)
+        pairs = dtype == "f4e2m1"
         if order is None or pairs:
             order = (
                 range(len(shape)) if pairs or self.chance(0.7) else self.random.sample(range(len(shape)), len(shape))
             )
         unit = 128 // formats.bits(dtype) if is_tidy else 1 + pairs
         shape = (*shape[:-1], shape[-1] + shape[-1] % 2) if pairs else tuple(shape)
-        strides, stride = [0] * len(shape), 1 if is_tidy or pairs else self.pick((1, 1, 1, 2, 3))
+        strides = [0] * len(shape)
+        stride = 1 if is_tidy or pairs else self.pick((1, 1, 1, 2, 3))
         for axis in reversed(order):
             strides[axis] = stride
             stride = -(-stride * shape[axis] // unit) * unit + unit * self.pick((0, 0, 1))

@@ -86,11 +86,9 @@ def positions(draft):
         if not depth:
             leaf = along(shape, draft.between(0, len(shape) - 1)) if draft.chance(0.6) else counter(draft)
             return typed(draft, leaf, draft.pick(SIGNED)) if draft.chance(0.2) else leaf
-        a, b, number = (
-            term(depth - 1),
-            term(draft.between(0, depth - 1)),
-            draft.pick((1, 2, 3, 4, 6, 8, 16, 32, -1, -4)),
-        )
+        a = term(depth - 1)
+        b = term(draft.between(0, depth - 1))
+        number = draft.pick((1, 2, 3, 4, 6, 8, 16, 32, -1, -4))
         forms = [f"({a} {symbol} {number})" for symbol in ("+", "-", "*", "*", "//", "//", "%", "%", "&", "|", "^")]
         forms += [f"({a} {symbol} {b})" for symbol in ("+", "+", "+", "-", "-", "*", "//", "%")]
         forms += [f"({a} {symbol} {draft.between(0, 5)})" for symbol in ("<<", ">>")]
@@ -102,7 +100,8 @@ def positions(draft):
 
 def select(draft):
     a = _tile(draft)
-    shape, dtype = draft.names[a].shape, draft.names[a].dtype
+    shape = draft.names[a].shape
+    dtype = draft.names[a].dtype
     if dtype == "bool" and draft.chance(0.7):
         return draft.let(f"{draft.pick(('', '~'))}{a} {draft.pick('&|^')} {mask(draft, shape)}")
     b = _literal(draft, dtype) if dtype in INTEGERS + FLOATS and draft.chance(0.4) else operand(draft, shape, dtype)
@@ -110,7 +109,8 @@ def select(draft):
 
 
 def cast(draft):
-    x, dtype = _tile(draft), draft.pick(formats.ALL)
+    x = _tile(draft)
+    dtype = draft.pick(formats.ALL)
     tile = draft.names[x]
     grows = bits(tile.dtype) / bits(dtype)
     whole = (tile.shape or (1,))[-1] * grows % 1 == 0 and math.prod(tile.shape) * grows <= draft.room
@@ -121,7 +121,8 @@ def cast(draft):
 
 def reshape(draft):
     x = _tile(draft, 1)
-    rest, sizes = math.prod(draft.names[x].shape), []
+    rest = math.prod(draft.names[x].shape)
+    sizes = []
     for _ in range(draft.pick((0, 1, 1, 1, 2, 3))):
         sizes.append(draft.pick([size for size in range(1, rest + 1) if rest % size == 0]))
         rest //= sizes[-1]
@@ -135,7 +136,8 @@ def permute(draft):
 
 
 def subscript(draft):
-    x, items = _tile(draft, 1), []
+    x = _tile(draft, 1)
+    items = []
     for size in draft.names[x].shape:
         start = draft.pick((0, size // 2, draft.between(0, size - 1)))
         part = f"{start}:{draft.between(start + 1, size)}"
@@ -151,8 +153,10 @@ def enlarge(draft):
     x = draft.read(lambda tile: 2 * math.prod(tile.shape) <= draft.room and tile.ndim < 4)
     if x is None:
         return
-    shape, dtype = draft.names[x].shape, draft.names[x].dtype
-    most, axis = draft.room // math.prod(shape), draft.between(0, len(shape))
+    shape = draft.names[x].shape
+    dtype = draft.names[x].dtype
+    most = draft.room // math.prod(shape)
+    axis = draft.between(0, len(shape))
     form = draft.pick(("broadcast", "stack", "concatenate"))
     if form == "broadcast":
         wider = (*shape[:axis], draft.between(2, min(most, 40)), *shape[axis:])
@@ -180,7 +184,8 @@ def with_layout(draft):
     """Deals the binary digits of a thread's number among the axes, and leaves a few to replicate the tile."""
     x = _tile(draft, 1)
     shape = draft.names[x].shape
-    needed, axes = list(shape), [[] for _ in shape]
+    needed = list(shape)
+    axes = [[] for _ in shape]
     strides = [1 << bit for bit in range((draft.threads & -draft.threads).bit_length() - 1)]
     for stride in draft.random.sample(strides, len(strides)) if draft.chance(0.3) else strides:
         open_axes = [axis for axis, size in enumerate(needed) if size > 1]

@@ -5,8 +5,10 @@ import functools
 import numpy as np
 import torch
 
-SIGNED, UNSIGNED = ("i8", "i16", "i32", "i64"), ("u8", "u16", "u32", "u64")
-INTEGERS, FLOATS = SIGNED + UNSIGNED, ("f32", "f16", "bf16")
+SIGNED = "i8", "i16", "i32", "i64"
+UNSIGNED = "u8", "u16", "u32", "u64"
+INTEGERS = SIGNED + UNSIGNED
+FLOATS = "f32", "f16", "bf16"
 STORAGE = ("f8e4m3fn", "f8e4m3fnuz", "f8e5m2", "e8m0", "f4e2m1")
 ALL = ("bool", *INTEGERS, *FLOATS, *STORAGE)
 

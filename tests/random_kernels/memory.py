@@ -14,7 +14,9 @@ class Tensor:
     """A view of a flat array of codes. An entry of the shape may be a tuple of digits, most significant first."""
 
     def __init__(self, codes, dtype, shape, strides, offset=0):
-        self.codes, self.dtype, self.offset = codes, dtype, int(offset)
+        self.codes = codes
+        self.dtype = dtype
+        self.offset = int(offset)
         self.digits = [[*zip(*(x if isinstance(x, tuple) else (x,) for x in axis))] for axis in zip(shape, strides)]
         self.shape = tuple(Tile(math.prod(int(size) for size, _ in axis), "i64") for axis in self.digits)
 
@@ -27,20 +29,24 @@ class Tensor:
     def view(self, dtype):
         """Of a tensor with plain axes, whose last is contiguous."""
         *rows, (size, _) = (digit for (digit,) in self.digits)
-        old, new = formats.bits(self.dtype), formats.bits(dtype)
+        old = formats.bits(self.dtype)
+        new = formats.bits(dtype)
         codes = self.codes[: len(self.codes) * old // 64 * 64 // old].view(formats.code_type(dtype))
-        shape, strides = [*(n for n, _ in rows), size * old // new], [*(n * old // new for _, n in rows), 1]
+        shape = [*(n for n, _ in rows), size * old // new]
+        strides = [*(n * old // new for _, n in rows), 1]
         return Tensor(codes, dtype, shape, strides, self.offset * old // new)
 
     def places(self, indices, mask, *values):
         """Where each element lies, and whether it is accessed."""
         indices = indices if isinstance(indices, tuple) else (indices,)
-        place, inside = np.int64(self.offset), getattr(mask, "values", mask)
+        place = np.int64(self.offset)
+        inside = getattr(mask, "values", mask)
         for index, size, digits in zip(indices, self.shape, self.digits, strict=True):
             index = np.asarray(getattr(index, "values", index)).astype(np.int64)
             inside = inside & (index >= 0) & (index < int(size))
             for radix, stride in reversed(digits):
-                place, index = place + index % int(radix) * int(stride), index // int(radix)
+                place = place + index % int(radix) * int(stride)
+                index = index // int(radix)
         return np.broadcast_arrays(np.where(inside, place, 0), inside, *(self.typed(x).values for x in values))
 
     def typed(self, value):

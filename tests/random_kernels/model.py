@@ -36,8 +36,10 @@ class Tile:
     __array_ufunc__ = None
 
     def __init__(self, values, dtype):
-        self.values, self.dtype = convert(values, dtype), dtype
-        self.shape, self.ndim = self.values.shape, self.values.ndim
+        self.values = convert(values, dtype)
+        self.dtype = dtype
+        self.shape = self.values.shape
+        self.ndim = self.values.ndim
 
     def to(self, dtype):
         return self if dtype == self.dtype else Tile(self.values, dtype)
@@ -84,7 +86,8 @@ class Tile:
     __and__, __rand__ = _operator(np.bitwise_and)
     __or__, __ror__ = _operator(np.bitwise_or)
     __xor__, __rxor__ = _operator(np.bitwise_xor)
-    __lshift__, __rshift__ = _shift(np.left_shift), _shift(np.right_shift)
+    __lshift__ = _shift(np.left_shift)
+    __rshift__ = _shift(np.right_shift)
     __lt__, __le__, __eq__ = map(_comparison, (np.less, np.less_equal, np.equal))
     __gt__, __ge__, __ne__ = map(_comparison, (np.greater, np.greater_equal, np.not_equal))
 
@@ -92,7 +95,8 @@ class Tile:
 def exactly(values, dtype):
     """A tile of values that the type already has, such as an infinity of f8e5m2, which a conversion would saturate."""
     tile = Tile(np.zeros(np.shape(values), builtins.bool), "bool")
-    tile.values, tile.dtype = np.asarray(values, formats.holder(dtype)), dtype
+    tile.values = np.asarray(values, formats.holder(dtype))
+    tile.dtype = dtype
     return tile
 
 
@@ -123,7 +127,8 @@ def _apply(function, *operands, floating=False):
 
 def _fused(a, b, c):
     """The sum in f64 is rounded to odd, so that rounding it again does no harm."""
-    product, c = np.float64(a) * b, np.float64(c)
+    product = np.float64(a) * b
+    c = np.float64(c)
     total = np.asarray(product + c)
     share = total - product
     error = (product - (total - share)) + (c - share)
@@ -183,7 +188,8 @@ def with_layout(x, layout):
 
 def _gather(take, x, indices, axis):
     """A position outside the axis finds zero bits."""
-    size, zero = x.shape[axis], formats.decode(np.zeros((), formats.code_type(x.dtype)), x.dtype)
+    size = x.shape[axis]
+    zero = formats.decode(np.zeros((), formats.code_type(x.dtype)), x.dtype)
     padded = np.pad(x.values, [(0, int(n == axis)) for n in range(x.ndim)], constant_values=zero)
     positions = indices.values.astype(np.int64)
     return exactly(take(padded, np.where((positions >= 0) & (positions < size), positions, size), axis), x.dtype)
@@ -206,8 +212,10 @@ def _reducing(function, dtype=None):
 
 sum, prod, cumsum, cumprod = map(_accumulating, (np.sum, np.prod, np.cumsum, np.cumprod))
 min, max, cummin, cummax = map(_reducing, (np.min, np.max, np.minimum.accumulate, np.maximum.accumulate))
-any, all = _reducing(np.any, "bool"), _reducing(np.all, "bool")
-argmin, argmax = _reducing(np.argmin, "i32"), _reducing(np.argmax, "i32")
+any = _reducing(np.any, "bool")
+all = _reducing(np.all, "bool")
+argmin = _reducing(np.argmin, "i32")
+argmax = _reducing(np.argmax, "i32")
 
 
 def topk(x, k, axis):

@@ -15,7 +15,9 @@ def _problem(draft):
         sides = draft.pick((64, 64, 128)), draft.pick((8, 16, 24, 32, 64))
         return *draft.random.sample(sides, 2), draft.pick((32, 64, 64, 128)), a, b
     while True:
-        rows, columns, depth = draft.pick(_SIDES), draft.pick(_SIDES), draft.pick(_DEPTHS)
+        rows = draft.pick(_SIDES)
+        columns = draft.pick(_SIDES)
+        depth = draft.pick(_DEPTHS)
         work = rows * columns * depth * (8 if "f32" in (a, b) else 1)
         if work <= 512 * draft.threads and (rows + columns) * depth <= min(48 * draft.threads, 8192):
             return rows, columns, depth, a, b
@@ -33,7 +35,8 @@ def dot(draft):
     shapes = [(*batch[: draft.between(0, 1)], rows, depth), (*batch[: draft.between(0, 1)], depth, columns)]
     if draft.chance(0.15):
         shapes[draft.between(0, 1)] = (depth,)
-    operands, options = [], ""
+    operands = []
+    options = ""
     for side, shape, dtype in zip("ab", shapes, types):
         loaded = draft.chance(0.7)
         operands.append(
@@ -53,9 +56,11 @@ def dot(draft):
 
 def _side(draft, size):
     """The positions of an operand's rows or columns, and the tensor's size there."""
-    text, reach = f"fly.arange({size})", size
+    text = f"fly.arange({size})"
+    reach = size
     if draft.chance(0.5):
-        text, reach = f"(block * {size} + {text})", size * draft.blocks
+        text = f"(block * {size} + {text})"
+        reach = size * draft.blocks
     elif draft.chance(0.3):
         text = f"({operand(draft, (size,), 'i32', whole=True)} % {size + 1})"
     name = draft.fresh("side")
@@ -67,18 +72,18 @@ def pipeline(draft, extra):
     """The main loop of a matrix product. `extra` writes whatever else stands in it."""
     rows, columns, depth, *types = _problem(draft)
     length = max(1, depth * draft.between(1, 5) - draft.pick((0, 0, 0, 1, depth // 2)))
-    sides, groups = [_side(draft, rows), _side(draft, columns)], [_group(draft, depth), _group(draft, depth)]
-    total, start = draft.fresh("total"), draft.fresh("start")
+    sides = [_side(draft, rows), _side(draft, columns)]
+    groups = [_group(draft, depth), _group(draft, depth)]
+    total = draft.fresh("total")
+    start = draft.fresh("start")
     draft.write(f"{total} = fly.full({(rows, columns)}, {draft.between(0, 2)}, fly.f32)")
     stop = draft.pick((length, length, draft.scalar(length), draft.scalar(length), f"{counter(draft)} * {depth}"))
     at = draft.fresh("at") if draft.chance(0.2) else start  # a counter in place of the loop's variable
     first = draft.pick((0, 0, 0, depth, f"block * {depth}"))
 
     def fetch(side, dtype, fill, group=1):
-        (across, size), deep = (
-            sides[side],
-            f"({at} // {group} + fly.arange({depth // group}))".replace(" // 1 ", " "),
-        )
+        across, size = sides[side]
+        deep = f"({at} // {group} + fly.arange({depth // group}))".replace(" // 1 ", " ")
         indices = [f"{across}[:, None]", deep] if side == 0 else [across, f"{deep}[:, None]"]
         sizes = [size, -(-length // group)]
         if draft.chance(0.3):

@@ -65,7 +65,8 @@ def _without_unused_arguments(text):
     kernel.args.args = [argument for argument in kernel.args.args if argument.arg in used]
     table = next(node for node in ast.walk(tree) if isinstance(node, ast.Dict))
     kept = [(key, value) for key, value in zip(table.keys, table.values) if key.value in used]
-    table.keys, table.values = [key for key, _ in kept], [value for _, value in kept]
+    table.keys = [key for key, _ in kept]
+    table.values = [value for _, value in kept]
     return ast.unparse(tree) + "\n"
 
 

@@ -88,7 +88,8 @@ def _leave(draft):
 
 
 def _body(draft, carried):
-    known, lines = len(draft.tiles), len(draft.lines)
+    known = len(draft.tiles)
+    lines = len(draft.lines)
     steps = [lambda: _statements(draft, 1)] * draft.between(0, 3) + [lambda: _leave(draft)] * draft.chance(0.3)
     steps += [lambda name=name: _assign(draft, name) for name in carried if draft.chance(0.8)]
     for step in draft.random.sample(steps, len(steps)) if draft.chance(0.5) else steps:
@@ -113,7 +114,8 @@ def _branch(draft):
 
 
 def _loop(draft):
-    carried, index = _carried(draft), draft.fresh("i")
+    carried = _carried(draft)
+    index = draft.fresh("i")
     low, high = (draft.pick((number, counter(draft))) for number in (draft.between(-1, 1), draft.between(0, 4)))
     bounds = draft.pick((f"{high}", "3", f"{low}, {high} + 2", f"{low}, {high} + 4, 2", f"{high}, {low} - 2, -1"))
     form = draft.pick(("for", "for", "for", "staged", "staged", "while", "static"))
@@ -145,7 +147,8 @@ def _loop(draft):
 
 def _sweep(draft):
     """A loop that only updates memory in place, so that no other statement's barrier hides a missing one."""
-    index, staged = draft.fresh("i"), draft.chance(0.5)
+    index = draft.fresh("i")
+    staged = draft.chance(0.5)
     draft.names[index] = draft.names["block"]
     bounds = f"{draft.pick((3, draft.scalar(4)))}, {draft.stages()}" if staged else "3"
     with draft.inside(f"for {index} in fly.range({bounds})", "staged"):
@@ -157,7 +160,8 @@ def _sweep(draft):
 
 def _guard(draft):
     """Both arms make comparisons that the condition decides, or just fails to."""
-    a, b = counter(draft), draft.pick((counter(draft), draft.between(0, 2)))
+    a = counter(draft)
+    b = draft.pick((counter(draft), draft.between(0, 2)))
     symbols = ("<", "<=", ">", ">=")
     for header in (f"if {draft.pick(('', 'not '))}{a} {draft.pick(symbols)} {b}", "else"):
         with draft.inside(header, "if"):

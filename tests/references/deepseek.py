@@ -18,7 +18,8 @@ def as_cache(storage, size):
 
 def row_of(storage, size, slot):
     """Views of a row's codes, rotated part and scales."""
-    block, row = storage[slot // size], slot % size
+    block = storage[slot // size]
+    row = slot % size
     data = block[576 * row : 576 * (row + 1)]
     return data[:448], data[448:], block[576 * size + 8 * row :][:8]
 
@@ -46,9 +47,12 @@ def rotation_table(count):
 
 def rotate(x, angles):
     """As the contract has it, the product of the odd element is rounded to f32 before it is added."""
-    x, (cos, sin) = x.double().clone(), angles.double().chunk(2)
-    u, v = x[..., 448::2].clone(), x[..., 449::2].clone()
-    x[..., 448::2], x[..., 449::2] = u * cos - (v * sin).float(), u * sin + (v * cos).float()
+    x = x.double().clone()
+    cos, sin = angles.double().chunk(2)
+    u = x[..., 448::2].clone()
+    v = x[..., 449::2].clone()
+    x[..., 448::2] = u * cos - (v * sin).float()
+    x[..., 449::2] = u * sin + (v * cos).float()
     return x
 
 

@@ -22,7 +22,8 @@ def dequantize(packed, scales):
 def layout_w(weights):
     """Moves byte (n, j) of each matrix to its offset in layout W."""
     rows, size = weights.shape[-2:]
-    n, j = torch.arange(rows, device=weights.device)[:, None], torch.arange(size, device=weights.device)
+    n = torch.arange(rows, device=weights.device)[:, None]
+    j = torch.arange(size, device=weights.device)
     offsets = n // 16 * 16 * size + j // 16 * 256 + n % 16 * 16 + j % 16
     return weights.flatten(-2)[..., offsets.flatten().argsort()].view(weights.shape)
 
@@ -31,7 +32,8 @@ def layout_s(scales, padding=0xFF):
     """[..., rows, groups] in layout S, with the groups padded to a multiple of 8."""
     padded = torch.nn.functional.pad(scales, (0, -scales.shape[-1] % 8), value=padding)
     rows, size = padded.shape[-2:]
-    r, c = torch.arange(rows, device=scales.device)[:, None], torch.arange(size, device=scales.device)
+    r = torch.arange(rows, device=scales.device)[:, None]
+    c = torch.arange(size, device=scales.device)
     offsets = r // 32 * 32 * size + c // 8 * 256 + c % 4 * 64 + r % 16 * 4 + c % 8 // 4 * 2 + r % 32 // 16
     return padded.flatten(-2)[..., offsets.flatten().argsort()].view(padded.shape)
 
@@ -68,7 +70,8 @@ def swiglu(gate, up, alpha=1.702, limit=7.0):
 
 def through_fp8_blocks(x, dtype):
     """Each 128 along a row, quantised with an f32 scale and expanded again."""
-    blocks, largest = x.float().unflatten(-1, (-1, 128)), torch.finfo(dtype).max
+    blocks = x.float().unflatten(-1, (-1, 128))
+    largest = torch.finfo(dtype).max
     scales = (blocks.abs().amax(-1, keepdim=True).double() / largest).float()
     scales = torch.where(scales == 0, 1, scales)
     return ((blocks / scales).clamp(-largest, largest).to(dtype).double() * scales).flatten(-2)
@@ -76,7 +79,8 @@ def through_fp8_blocks(x, dtype):
 
 def through_mxfp8(x, dtype, rule):
     """Each 32 along a row, quantised with a power of two by aiter's rule R or F and expanded again."""
-    groups, largest = x.double().unflatten(-1, (-1, 32)), torch.finfo(dtype).max
+    groups = x.double().unflatten(-1, (-1, 32))
+    largest = torch.finfo(dtype).max
     top = groups.abs().amax(-1, keepdim=True).clamp(min=2.0**-100)
     if rule == "R":
         scales = (top / largest).log2().ceil().exp2()

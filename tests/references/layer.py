@@ -6,7 +6,9 @@ from references import kimi_k3 as reference
 
 
 def random_checkpoint(config, device="cpu"):
-    hidden, latent, inner = config.hidden_dim, config.latent_dim, config.intermediate_dim
+    hidden = config.hidden_dim
+    latent = config.latent_dim
+    inner = config.intermediate_dim
 
     def dense(rows, depth):
         return (torch.randn(rows, depth, device=device) / depth**0.5).bfloat16()
@@ -22,7 +24,8 @@ def random_checkpoint(config, device="cpu"):
         "shared_experts.down_proj.weight": dense(hidden, config.shared_intermediate_dim),
     }
     for name, rows, depth in (("w1", inner, latent), ("w3", inner, latent), ("w2", latent, inner)):
-        least, options = 124 - depth.bit_length() // 2, {"dtype": torch.uint8, "device": device}
+        least = 124 - depth.bit_length() // 2
+        options = {"dtype": torch.uint8, "device": device}
         packed = torch.randint(0, 256, (config.num_experts, rows, depth // 2), **options)
         scales = torch.randint(least, least + 3, (config.num_experts, rows, depth // 32), **options)
         for expert, pair in enumerate(zip(packed, scales)):

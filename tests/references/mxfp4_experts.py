@@ -4,7 +4,8 @@ import torch
 
 from references import kimi_k3 as reference
 
-FP4, E8M0 = torch.float4_e2m1fn_x2, torch.float8_e8m0fnu
+FP4 = torch.float4_e2m1fn_x2
+E8M0 = torch.float8_e8m0fnu
 
 
 def random_experts(count, width=3584, inner=384, device="cpu"):

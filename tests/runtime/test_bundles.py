@@ -95,7 +95,9 @@ def test_a_bundled_launch_is_the_compiled_one_and_keeps_its_checks(mine, serve, 
     assert build("mine.py:warm_up", target="sm_90,gfx950") == 0
     out, err = capsys.readouterr()
     assert "3 kernels for sm_90, 3 kernels for gfx950" in out and "compiling: 100%" in err
-    x, out, seen = torch.zeros(5, 64), torch.zeros(5, 64), stand_in_for_the_cpu(library, monkeypatch)
+    x = torch.zeros(5, 64)
+    out = torch.zeros(5, 64)
+    seen = stand_in_for_the_cpu(library, monkeypatch)
     mine().scale[5](x, out, 5, 64)
     compiled = bytes(seen)[:-8]
     ctypes.memset(ctypes.addressof(seen), 0, 64)
@@ -160,7 +162,8 @@ def test_other_gpus_and_rollbacks(mine, serve, monkeypatch):
     monkeypatch.setenv("FLYDSL_DISABLE", "wgmma")
     assert cli.main(["build", "--rebuild", "b.zip"]) == 0
     monkeypatch.delenv("FLYDSL_DISABLE")
-    seen, assembled = serve(3), []
+    seen = serve(3)
+    assembled = []
     monkeypatch.setattr(
         "flydsl.runtime.drivers.cuda.CudaDriver.assemble", lambda *a: assembled.append(a[1]) or b"\x7fELF"
     )
@@ -239,7 +242,8 @@ def test_targets_add_up(mine, capsys):
 def test_tensor_maps_and_messages_come_back_as_they_were(tmp_path):
     @fly.kernel
     def product(a, b, out):
-        rows, total = fly.arange(64)[:, None], fly.zeros((64, 64))
+        rows = fly.arange(64)[:, None]
+        total = fly.zeros((64, 64))
         for start in fly.range(0, a.shape[1], 64, stages=2):
             total = fly.dot(a[rows, start + fly.arange(64)], b[rows, start + fly.arange(64)].T, total)
         out[:64, :64] = total

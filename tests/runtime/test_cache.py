@@ -119,7 +119,8 @@ def test_run_only_refuses_to_compile(cache, monkeypatch):
 def test_dumps_one_numbered_file_for_each_stage(cache, tmp_path, monkeypatch):
     monkeypatch.setenv("FLYDSL_DUMP_DIR", str(tmp_path / "dump"))
     compiled = fly.compile(new_kernel(), torch.ones(3), target="gfx950")
-    binary, files = compiled.binary, sorted((tmp_path / "dump").glob("double-gfx950-*/*"))
+    binary = compiled.binary
+    files = sorted((tmp_path / "dump").glob("double-gfx950-*/*"))
     assert [file.name[0] for file in files] == list("01234")
     assert [file.read_text() for file in files[:4]] == [compiled.ir, compiled.mlir, compiled.llvm, compiled.asm]
     assert files[4].read_bytes() == binary
@@ -130,7 +131,8 @@ def test_a_sweep_of_token_counts_compiles_once_or_twice(compilations):
     def first_column(x, counts, tokens: int):
         x[tokens - 1, 0] = counts[tokens - 1]
 
-    x, counts = torch.zeros(4096, 64), torch.arange(4096.0)
+    x = torch.zeros(4096, 64)
+    counts = torch.arange(4096.0)
     for tokens in [*range(1, 70), *range(70, 4097, 61), 4096]:
         first_column[1](x[:tokens], counts, tokens)
         assert x[tokens - 1, 0] == tokens - 1
@@ -138,7 +140,8 @@ def test_a_sweep_of_token_counts_compiles_once_or_twice(compilations):
 
 
 def test_a_launch_survives_garbage_collection(device):
-    launch, x = new_kernel()[1], torch.ones(3, device=device)
+    launch = new_kernel()[1]
+    x = torch.ones(3, device=device)
     launch(x)
     gc.collect()
     launch(x)

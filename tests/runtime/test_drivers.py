@@ -28,7 +28,8 @@ def current(monkeypatch):
 
     @contextlib.contextmanager
     def switch(index):
-        before, state.device = state.device, index
+        before = state.device
+        state.device = index
         try:
             yield
         finally:
@@ -66,7 +67,8 @@ def launch_on(gpu, seen):
     """Launches on GPU 1 while GPU 0 is current, and returns the compiled kernel."""
     arguments = {"scale": 1.5, "x": torch.zeros(7, 9), "n": -3, "out": torch.zeros(2), "big": 2**40}
     compiled = fly.compile(mixed, **arguments, target=gpu.target().name)
-    slots, loaded = compiled._program.slots, gpu.load(compiled)
+    slots = compiled._program.slots
+    loaded = gpu.load(compiled)
     values = [slot_value(slot, arguments) for slot in slots[:5]]
     launch = loaded.bind((5, 6, 7), slots, arguments)
     launch(*values)
@@ -127,13 +129,15 @@ def test_a_gpu_with_less_shared_memory_than_its_target(mock_cuda):
 def test_layers_that_share_a_plan_each_encode_their_tensor_maps_once(tmp_path, monkeypatch):
     @fly.kernel
     def product(a, b, out):
-        rows, total = fly.arange(64)[:, None], fly.zeros((64, 64))
+        rows = fly.arange(64)[:, None]
+        total = fly.zeros((64, 64))
         for start in fly.range(0, a.shape[1], 64, stages=2):
             total = fly.dot(a[rows, start + fly.arange(64)], b[rows, start + fly.arange(64)].T, total)
         out[:64, :64] = total
 
     seen = stand_in_for_the_cpu(build_cuda(tmp_path)[0], monkeypatch)
-    (a, *layers), out = torch.zeros(4, 64, 256).half(), torch.zeros(64, 64)
+    a, *layers = torch.zeros(4, 64, 256).half()
+    out = torch.zeros(64, 64)
     slots = len(fly.compile(product, a, layers[0], out)._program.slots)
     for b in layers * 3:
         product[1](a, b, out)

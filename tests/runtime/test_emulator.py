@@ -51,7 +51,8 @@ def test_an_overflow_that_reaches_an_index():
         page = pages[fly.arange(2)]
         out[fly.arange(2)] = fly.load(cache, page * 37440 + 1, mask=page != 2**31 - 1)  # here
 
-    cache, out = torch.arange(8.0), torch.zeros(2)
+    cache = torch.arange(8.0)
+    out = torch.zeros(2)
     paged[1](torch.tensor([0, 2**31 - 1], dtype=torch.int32), cache, out)  # masked, so it is no mistake
     assert out.tolist() == [1, 0]
     fault(paged, r"overflowed i32.*\.to\(fly.i64\)", torch.tensor([0, 60000], dtype=torch.int32), cache, out)
@@ -69,7 +70,8 @@ def test_a_hash_may_wrap_around():
 
 @fly.kernel
 def reverse_through_shared(x):
-    buffer, i = fly.shared(128), fly.arange(128)
+    buffer = fly.shared(128)
+    i = fly.arange(128)
     buffer[:] = x.reshape(128)[:]
     x.reshape(128)[:] = buffer[127 - i]
 

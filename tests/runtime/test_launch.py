@@ -125,7 +125,8 @@ def test_an_unknown_target_in_the_environment(monkeypatch):
 @pytest.mark.parametrize("place", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_threads_launch_at_once(place):
     def work(seed):
-        x, out = torch.full((700,), float(seed), device=place), poisoned(700, torch.float32, place)
+        x = torch.full((700,), float(seed), device=place)
+        out = poisoned(700, torch.float32, place)
         for a in range(40):
             axpy[2](x, out, float(a), BLOCK=384)
             assert (out == a * seed + 1).all()
@@ -136,7 +137,8 @@ def test_threads_launch_at_once(place):
 
 @pytest.mark.gpu
 def test_a_graph_replays_with_changed_inputs_even_if_captured_on_the_first_call():
-    x, out = torch.zeros(1000, device="cuda"), poisoned(1000, torch.float32, "cuda")
+    x = torch.zeros(1000, device="cuda")
+    out = poisoned(1000, torch.float32, "cuda")
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         axpy[4](x, out, 3.0, BLOCK=250)
@@ -159,8 +161,10 @@ def test_a_launch_comes_after_everything_before_it_in_its_stream(captured):
     def note(x, seen, place: int):
         seen[place] = fly.load(x, x.shape[0] - 1, early=True)
 
-    source, side = torch.full((1 << 22,), 7.0).pin_memory(), torch.cuda.Stream()
-    x, seen = torch.zeros(1 << 22, device="cuda"), torch.zeros(4, device="cuda")
+    source = torch.full((1 << 22,), 7.0).pin_memory()
+    side = torch.cuda.Stream()
+    x = torch.zeros(1 << 22, device="cuda")
+    seen = torch.zeros(4, device="cuda")
 
     def steps():
         x.copy_(source, non_blocking=True)
@@ -187,8 +191,11 @@ def test_a_launch_comes_after_everything_before_it_in_its_stream(captured):
 @pytest.mark.skipif(bool(torch.version.hip), reason="needs NVIDIA's driver")
 def test_a_launch_finds_its_own_context_while_another_is_current():
     """The other context stands in for another GPU's."""
-    x, out, driver = torch.ones(8, device="cuda"), torch.zeros(8, device="cuda"), ctypes.CDLL("libcuda.so.1")
-    other, streams = ctypes.c_void_p(), [torch.cuda.default_stream(), torch.cuda.Stream()]
+    x = torch.ones(8, device="cuda")
+    out = torch.zeros(8, device="cuda")
+    driver = ctypes.CDLL("libcuda.so.1")
+    other = ctypes.c_void_p()
+    streams = [torch.cuda.default_stream(), torch.cuda.Stream()]
     axpy[1](x, out)
     assert not driver.cuCtxCreate_v2(ctypes.byref(other), 0, 0) and not driver.cuCtxPopCurrent_v2(None)
     for a, stream in enumerate(streams, 2):
@@ -206,7 +213,8 @@ def test_a_launch_finds_its_own_context_while_another_is_current():
 @pytest.mark.gpu
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
 def test_runs_on_the_tensors_gpu():
-    x, out = torch.ones(8, device="cuda:1"), torch.zeros(8, device="cuda:1")
+    x = torch.ones(8, device="cuda:1")
+    out = torch.zeros(8, device="cuda:1")
     axpy[1](x, out)
     assert out.tolist() == [2] * 8 and torch.cuda.current_device() == 0
 

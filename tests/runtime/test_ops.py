@@ -10,7 +10,8 @@ from flydsl.runtime.torch_ops.signature import parse_signature
 
 @fly.kernel
 def gated_kernel(x, bias, calls, out, scale: float):
-    row, columns = fly.block_id(0), fly.arange(64)
+    row = fly.block_id(0)
+    columns = fly.arange(64)
     value = x[row, columns].to(fly.f32) * x[row, columns + out.shape[1]] * scale
     out[row, columns] = (value if bias is None else value + bias[columns]).to(out.dtype)
     fly.atomic_add(calls, 0, 1)
@@ -31,7 +32,8 @@ def inputs(device, rows=3):
 
 
 def test_allocates_its_outputs_and_applies_defaults(device):
-    (x, calls), bias = inputs(device), torch.randn(24, device=device)
+    x, calls = inputs(device)
+    bias = torch.randn(24, device=device)
     assert torch.equal(gated(x, calls, 24), x[:, :24] * x[:, 24:])
     assert torch.equal(torch.ops.tests.gated(x, calls, 24, scale=2.0, bias=bias), x[:, :24] * x[:, 24:] * 2 + bias)
     assert gated(x[:0].bfloat16(), calls, 24).shape == (0, 24)
@@ -115,7 +117,8 @@ def sums(x, start, out, copy):
 
 @pytest.mark.parametrize("leading", [(), (3,), (2, 0), (2, 3, 4)])
 def test_leading_axes_are_any_in_number(leading):
-    x, start = torch.randn(*leading, 5), torch.randn(leading)
+    x = torch.randn(*leading, 5)
+    start = torch.randn(leading)
     out, copy = sums(x, start)
     assert torch.equal(out, x.sum(-1) + start) and copy.shape == (*leading, 1, 5)
 

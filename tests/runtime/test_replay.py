@@ -21,7 +21,8 @@ def seen(library, monkeypatch):
 
 
 def define(also=lambda x, out: out):
-    settings, runs = types.SimpleNamespace(offset=1), []
+    settings = types.SimpleNamespace(offset=1)
+    runs = []
 
     @fly.kernel
     def scale(x, out, factor: float):
@@ -46,9 +47,12 @@ def last_launch(seen):
 
 
 def test_a_warm_call_repeats_the_launches_on_its_own_tensors(seen):
-    (run, runs, _), kept = define(), []
+    run, runs, _ = define()
+    kept = []
     for _ in range(5):
-        x, count, before = torch.zeros(8), torch.zeros(8), seen.launches
+        x = torch.zeros(8)
+        count = torch.zeros(8)
+        before = seen.launches
         out, same = run(x, count)
         assert last_launch(seen) == (x.data_ptr(), out[1].data_ptr(), 2.0) and seen.launches == before + 3
         assert same is count and count._version == 1 and (out.shape, out.dtype) == ((2, 8), torch.float32)
@@ -73,7 +77,9 @@ class Listing(TorchDispatchMode):
 
 
 def test_whatever_could_change_the_launches_runs_the_host_code_again(seen, monkeypatch):
-    (run, runs, settings), x, count = define(), torch.zeros(8), torch.zeros(8)
+    run, runs, settings = define()
+    x = torch.zeros(8)
+    count = torch.zeros(8)
 
     def runs_again(*arguments, **keywords):
         before = len(runs)
@@ -140,12 +146,14 @@ def test_an_argument_that_may_change_unseen_is_not_replayed_or_kept(seen, caplog
     assert [message for message in caplog.messages if "not replayed" in message] == [
         "run is not replayed: its argument layers is an object that may change"
     ]
-    reference, layer = weakref.ref(layer), None
+    reference = weakref.ref(layer)
+    layer = None
     assert reference() is None
 
 
 def test_a_global_is_not_taken_for_the_argument_that_it_equals(seen):
-    copy, table = fly.kernel(lambda x, out: fly.store(out, 0, x[0])), torch.zeros(8)
+    copy = fly.kernel(lambda x, out: fly.store(out, 0, x[0]))
+    table = torch.zeros(8)
 
     @fly.replayed
     def run(x):
@@ -165,7 +173,9 @@ def test_what_cannot_be_marked():
 
 @pytest.mark.gpu
 def test_replays_are_right_on_any_stream_and_in_a_graph():
-    (run, runs, _), count, graph = define(), torch.zeros(8, device="cuda"), torch.cuda.CUDAGraph()
+    run, runs, _ = define()
+    count = torch.zeros(8, device="cuda")
+    graph = torch.cuda.CUDAGraph()
     for _ in range(5):
         torch.cuda.synchronize()
         with torch.cuda.stream(torch.cuda.Stream()):

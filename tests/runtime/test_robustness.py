@@ -51,7 +51,8 @@ def in_a_child(function):
 
 def test_threads_compile_at_once_and_each_kernel_once(cache, caplog):
     caplog.set_level(logging.INFO, "flydsl")
-    shared, barrier = new_kernel(), threading.Barrier(6)
+    shared = new_kernel()
+    barrier = threading.Barrier(6)
 
     def work(index):
         barrier.wait()
@@ -72,7 +73,8 @@ def test_a_worker_that_is_forked_while_another_thread_compiles(cache, monkeypatc
     def worker():
         assert all(counted(kernel, step) for step in (1, 2, 3))
 
-    kernel, started = new_kernel(), threading.Event()
+    kernel = new_kernel()
+    started = threading.Event()
     assert counted(kernel, 1)
     monkeypatch.setattr(pipeline, "verify", slowly)
     with concurrent.futures.ThreadPoolExecutor(1) as pool:
@@ -135,7 +137,8 @@ def test_a_kept_file_survives_a_full_disk_and_a_writer_that_is_killed(tmp_path, 
         with room_for(50):
             write(path, 3)
 
-    (write, read), path = KEPT_FILES[kind], tmp_path / "kept"
+    write, read = KEPT_FILES[kind]
+    path = tmp_path / "kept"
     write(path, 1)
     with pytest.raises(OSError, match=r"File too large: .*kept"), room_for(50):
         write(path, 2)

@@ -98,7 +98,8 @@ def test_a_scalar_may_choose_the_write_but_a_counter_does_not_keep_launches_slow
     def op(x, step):
         atomically[1](x if step == 2 else scratch)
 
-    x, scratch = torch.zeros(8), torch.zeros(8)
+    x = torch.zeros(8)
+    scratch = torch.zeros(8)
     op(x, 1)
     with reported():
         op(x, 2)

@@ -62,7 +62,8 @@ def test_every_call_of_fused_moe_has_a_variant(target):
 
 
 def test_fused_moe_explains_itself_and_rolls_back(monkeypatch, capsys):
-    w1, w2 = torch.zeros(64, 64, 32, dtype=torch.uint8), torch.zeros(64, 64, 16, dtype=torch.uint8)
+    w1 = torch.zeros(64, 64, 32, dtype=torch.uint8)
+    w2 = torch.zeros(64, 64, 16, dtype=torch.uint8)
     experts = kernels.prepare_experts(w1, w2, w1[..., :2], w2[..., :1])
 
     def decision():

@@ -120,7 +120,9 @@ def _copy(x, out, layout: fly.Constexpr[str], shape: fly.Constexpr[tuple]):
 @settings(repeatable, max_examples=60)
 @given(LAYOUTS)
 def test_a_layout_is_refused_or_keeps_the_values(text):
-    x, out, shape = torch.arange(1.0, 26), torch.zeros(25), (2,)
+    x = torch.arange(1.0, 26)
+    out = torch.zeros(25)
+    shape = (2,)
     with contextlib.suppress(fly.CompileError):
         shape = tuple(min(size, 5) for size in parse_layout(text).extents)
     try:
@@ -144,7 +146,8 @@ def test_a_table_with_an_odd_cell_gives_its_row_or_says_where(tmp_path_factory, 
 
     words = re.split("([ =])", ROW[column])
     words[data.draw(st.integers(0, len(words) - 1))] = data.draw(ODD | st.text(max_size=4))
-    text, path = io.StringIO(), tmp_path_factory.getbasetemp() / "odd.csv"
+    text = io.StringIO()
+    path = tmp_path_factory.getbasetemp() / "odd.csv"
     csv.writer(text, delimiter=delimiter).writerows(
         [tables.COLUMNS, [*ROW[:column], "".join(words), *ROW[column + 1 :]]]
     )

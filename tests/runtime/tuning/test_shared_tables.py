@@ -11,7 +11,9 @@ import pytest
 from flydsl.runtime.tuning import tables
 from flydsl.runtime.tuning.variants import Key
 
-FIRST_USER, SECOND_USER, TEAM = 61001, 61002, 61000
+FIRST_USER = 61001
+SECOND_USER = 61002
+TEAM = 61000
 
 needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="only root can act as other users")
 

@@ -130,7 +130,8 @@ def test_writing_a_row_keeps_the_rest_of_the_owners_file(tmp_path):
     lines = german().splitlines()
     path = saved(tmp_path, "\n".join(["\ufeffMy title", f"{lines[0]};Notes", f"{lines[1]};grün", f"{lines[2]};blau"]))
     first, second = tables.read_table(path)
-    changed, added = dataclasses.replace(first, us=70.5), dataclasses.replace(first, device="Other")
+    changed = dataclasses.replace(first, us=70.5)
+    added = dataclasses.replace(first, device="Other")
     tables.write_row(path, changed)
     tables.write_row(path, added)
     assert tables.read_table(path) == [changed, second, added]

@@ -85,8 +85,11 @@ def timed(monkeypatch, table):
 
 
 def test_the_first_call_tunes_without_leaking_and_a_fast_wrong_kernel_never_wins(timed, table):
-    calls, x, out = [], torch.randn(3, 96), torch.ones(3, 96)
-    add, state = define(calls), torch.get_rng_state()
+    calls = []
+    x = torch.randn(3, 96)
+    out = torch.ones(3, 96)
+    add = define(calls)
+    state = torch.get_rng_state()
     add(x, out)
     assert torch.equal(out, 1 + 2 * x) and calls[-1] == (32, 2) and torch.equal(torch.get_rng_state(), state)
     assert all(names["factor"] != "wrong" and names["n"] in ("32", "64") for names in timed)
@@ -121,7 +124,8 @@ def test_an_output_that_cannot_be_copied_is_refused_before_it_is_touched(timed):
 
 
 def test_nothing_is_tuned_during_capture_but_a_later_call_tunes(timed, monkeypatch, table):
-    calls, x = [], torch.randn(3, 96)
+    calls = []
+    x = torch.randn(3, 96)
     add = define(calls)
     monkeypatch.setattr(dispatch, "is_capturing", lambda device: True)
     add(x, torch.zeros_like(x))
@@ -132,7 +136,8 @@ def test_nothing_is_tuned_during_capture_but_a_later_call_tunes(timed, monkeypat
 
 
 def test_no_right_candidate_is_an_error_and_an_unwritable_table_a_warning(timed, monkeypatch, tmp_path):
-    x, out = torch.randn(3, 96), torch.zeros(3, 96)
+    x = torch.randn(3, 96)
+    out = torch.zeros(3, 96)
     with pytest.raises(ValueError, match=r"no candidate ran and matched .* its error is"):
         define([], reference=lambda x, out: out.add_(x))(x, out)
     assert not out.any()
@@ -201,7 +206,8 @@ def test_lookup_takes_the_exact_row_then_tokens_then_shape_then_the_heuristic(ta
 def test_a_users_row_overrides_a_shipped_one_and_a_caller_overrides_both(table, tmp_path):
     write(tmp_path / "shipped.csv", "GPU,sm_90,width=96,3,n=32 factor=right", "GPU,sm_90,width=96,9,n=32 factor=right")
     write(table, "gpu,sm_90,width=96,3,n=64 factor=also")
-    add, x = define(calls := [], table=tmp_path / "shipped.csv"), torch.zeros(9, 96)
+    add = define(calls := [], table=tmp_path / "shipped.csv")
+    x = torch.zeros(9, 96)
     add(x[:3], x[:3])
     add(x, x)
     add(x[:3], x[:3], n="32")
@@ -213,12 +219,14 @@ def test_a_users_row_overrides_a_shipped_one_and_a_caller_overrides_both(table, 
 
 
 def test_explaining_launches_nothing(table):
-    x, out = torch.ones(2, 96), torch.zeros(2, 96)
+    x = torch.ones(2, 96)
+    out = torch.zeros(2, 96)
     assert len(fly.explain(define([]), x, out)) == 1 and not out.any()
 
 
 def test_what_must_always_run_does_so_while_explaining(table):
-    add, (x, kept, out) = define([]), torch.ones(3, 2, 96)
+    add = define([])
+    x, kept, out = torch.ones(3, 2, 96)
 
     def both():
         with fly.always_run():
@@ -229,7 +237,8 @@ def test_what_must_always_run_does_so_while_explaining(table):
 
 
 def test_a_broken_or_absent_table_is_named(table, monkeypatch):
-    add, x = define([]), torch.zeros(2, 96)
+    add = define([])
+    x = torch.zeros(2, 96)
     write(table, "gpu,sm_90,width=96,many,n=64 factor=also")
     with pytest.raises(ValueError, match=r"tuned.csv:2:6: tokens: expected a positive whole number"):
         add(x, x)
@@ -251,7 +260,9 @@ def test_mistakes_in_a_definition():
 
 @pytest.mark.gpu
 def test_on_a_gpu_the_first_call_equals_the_second_and_capture_does_not_tune(table):
-    add, x, graph = define([]), torch.randn(64, 4096, device="cuda"), torch.cuda.CUDAGraph()
+    add = define([])
+    x = torch.randn(64, 4096, device="cuda")
+    graph = torch.cuda.CUDAGraph()
     first, second, third = torch.ones(3, 64, 4096, device="cuda")
     with torch.cuda.graph(graph):
         add(x, third)
@@ -355,7 +366,9 @@ def test_a_candidate_that_overwrites_its_input_loses_and_spoils_no_other(timed, 
 
 
 def test_threads_that_meet_a_new_key_together_tune_once(timed):
-    add, x, outs = define([]), torch.randn(3, 96), torch.zeros(3, 3, 96)
+    add = define([])
+    x = torch.randn(3, 96)
+    outs = torch.zeros(3, 3, 96)
     with concurrent.futures.ThreadPoolExecutor(3) as pool:
         list(pool.map(lambda out: add(x, out), outs))
     assert len(timed) == 4 + 4 and (outs == 2 * x).all()
@@ -382,7 +395,8 @@ def test_a_field_that_only_some_calls_have(timed, table, capsys):
 
 
 def test_a_name_that_rolls_nothing_back_costs_a_warning(table, monkeypatch):
-    add, x = define([]), torch.zeros(2, 96)
+    add = define([])
+    x = torch.zeros(2, 96)
     monkeypatch.setenv("FLYDSL_DISABLE", "integer,WGMMA,direct_expert")
     with pytest.warns(RuntimeWarning, match="names direct_expert, which rolls nothing back: .* direct_experts"):
         add(x, x)
@@ -394,7 +408,8 @@ def test_a_name_that_rolls_nothing_back_costs_a_warning(table, monkeypatch):
 def test_the_first_call_of_an_op_tunes(timed, table):
     add = define([])
     op = fly.op("test::tuned", "(x: f32[M, N], mut out: f32[M, N]) -> ()")(lambda x, out: add(x, out))
-    x, out = torch.randn(3, 96), torch.zeros(3, 96)
+    x = torch.randn(3, 96)
+    out = torch.zeros(3, 96)
     op(x, out)
     assert torch.equal(out, 2 * x) and [row.variants["n"] for row in tables.read_table(table)] == ["32"]
 
