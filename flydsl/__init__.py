@@ -1,109 +1,71 @@
 """A tile language for GPU kernels. `docs/language.md` is the reference."""
 
+# ruff: noqa: F403  (each module of builtins lists its public names)
+
+import types as _types
 import typing as _typing
 
 from flydsl import hints as _hints
-from flydsl.builtins.arithmetic import absolute as abs
-from flydsl.builtins.arithmetic import (
-    cdiv,
-    ceil,
-    clamp,
-    copysign,
-    floor,
-    fma,
-    isinf,
-    isnan,
-    maximum,
-    minimum,
-    round,
-    sqrt,
-    trunc,
-    where,
-)
-from flydsl.builtins.gather import take_along_axis
-from flydsl.builtins.grid import block_id, num_blocks, release_dependents
-from flydsl.builtins.maths import cos, erf, exp, exp2, log, log2, rsqrt, sigmoid, sin, tanh
-from flydsl.builtins.matmul import dot
-from flydsl.builtins.memory import (
-    atomic_add,
-    atomic_and,
-    atomic_cas,
-    atomic_exchange,
-    atomic_max,
-    atomic_min,
-    atomic_or,
-    atomic_xor,
-    load,
-    store,
-)
-from flydsl.builtins.messages import print, static_assert
-from flydsl.builtins.ranges import staged_range as range
-from flydsl.builtins.ranges import static_range
-from flydsl.builtins.reductions import all, any, argmax, argmin, cummax, cummin, cumprod, cumsum, max, min, prod, sum
-from flydsl.builtins.shapes import arange, broadcast_to, concatenate, full, stack, with_layout, zeros
-from flydsl.builtins.tensor import Tensor, shared
+from flydsl.builtins import methods as _methods
+from flydsl.builtins.arithmetic import *
+from flydsl.builtins.grid import *
+from flydsl.builtins.indexing import *
+from flydsl.builtins.maths import *
+from flydsl.builtins.matmul import *
+from flydsl.builtins.memory import *
+from flydsl.builtins.messages import *
+from flydsl.builtins.ranges import staged_range as _staged_range, static_range as static_range
+from flydsl.builtins.reductions import *
+from flydsl.builtins.shapes import *
+from flydsl.builtins.tensor import *
 from flydsl.dtypes import (
-    DType,
-    bf16,
-    bool,
-    e8m0,
-    f4e2m1,
-    f8e4m3fn,
-    f8e4m3fnuz,
-    f8e5m2,
-    f16,
-    f32,
-    i8,
-    i16,
-    i32,
-    i64,
-    u8,
-    u16,
-    u32,
-    u64,
+    DType as DType,
+    bf16 as bf16,
+    bool as bool,
+    e8m0 as e8m0,
+    f4e2m1 as f4e2m1,
+    f8e4m3fn as f8e4m3fn,
+    f8e4m3fnuz as f8e4m3fnuz,
+    f8e5m2 as f8e5m2,
+    f16 as f16,
+    f32 as f32,
+    i8 as i8,
+    i16 as i16,
+    i32 as i32,
+    i64 as i64,
+    u8 as u8,
+    u16 as u16,
+    u32 as u32,
+    u64 as u64,
 )
-from flydsl.errors import CompileError, KernelError, ToolchainError
-from flydsl.layout_picture import draw_layout
-from flydsl.runtime.calls.arguments import Constexpr, overlaps
-from flydsl.runtime.calls.dry_run import always_run
-from flydsl.runtime.launch.devices import target_of
-from flydsl.runtime.launch.kernel import Kernel, compile, kernel
-from flydsl.runtime.torch_ops.ops import op
-from flydsl.runtime.torch_ops.replay import replayed
-from flydsl.runtime.tuning.dispatch import autotune, explain
-from flydsl.runtime.tuning.variants import Call, Variant
-from flydsl.tile import Tile
-from flydsl.topk import topk
-from flydsl.tracing.source import func
+from flydsl.errors import CompileError as CompileError, KernelError as KernelError, ToolchainError as ToolchainError
+from flydsl.layout_picture import draw_layout as draw_layout
+from flydsl.runtime.calls.arguments import Constexpr as Constexpr, overlaps as overlaps
+from flydsl.runtime.calls.dry_run import always_run as always_run
+from flydsl.runtime.launch.devices import target_of as target_of
+from flydsl.runtime.launch.kernel import Kernel as Kernel, compile as compile, kernel as kernel
+from flydsl.runtime.torch_ops.ops import op as op
+from flydsl.runtime.torch_ops.replay import replayed as replayed
+from flydsl.runtime.tuning.dispatch import autotune as autotune, explain as explain
+from flydsl.runtime.tuning.variants import Call as Call, Variant as Variant
+from flydsl.selection import topk as topk
+from flydsl.tile import Tile as Tile
+from flydsl.tracing.source import func as func
 
 __version__ = "0.1.0"
 
-# fmt: off
-__all__ = [  # noqa: RUF022  (grouped by subject)
-    "kernel", "func", "op", "compile", "target_of", "overlaps", "Kernel", "Constexpr", "Tensor", "Tile",
-    "autotune", "explain", "always_run", "replayed", "Variant", "Call",
-    "CompileError", "KernelError", "ToolchainError",
-    "DType", "bool", "i8", "i16", "i32", "i64", "u8", "u16", "u32", "u64",
-    "f16", "bf16", "f32", "f8e4m3fn", "f8e4m3fnuz", "f8e5m2", "e8m0", "f4e2m1",
-    "block_id", "num_blocks", "range", "static_range", "release_dependents",
-    "arange", "zeros", "full", "broadcast_to", "concatenate", "stack", "take_along_axis", "with_layout",
-    "shared", "load", "store",
-    "atomic_add", "atomic_min", "atomic_max", "atomic_and", "atomic_or", "atomic_xor", "atomic_exchange", "atomic_cas",
-    "where", "abs", "minimum", "maximum", "clamp", "cdiv", "fma", "copysign", "isnan", "isinf",
-    "floor", "ceil", "trunc", "round",
-    "sqrt", "rsqrt", "exp", "exp2", "log", "log2", "sigmoid", "tanh", "erf", "sin", "cos",
-    "sum", "prod", "min", "max", "any", "all", "argmin", "argmax", "cumsum", "cumprod", "cummin", "cummax",
-    "topk", "dot",
-    "print", "static_assert", "draw_layout",
-]
-# fmt: on
+range = _staged_range
+_methods.install()
 
+if not _typing.TYPE_CHECKING:  # a type checker reads the imports above, and with `__getattr__` would take any name
+    __all__ = [
+        name
+        for name, value in globals().items()
+        if not name.startswith("_") and not isinstance(value, _types.ModuleType)
+    ]
 
-def __dir__() -> list[str]:
-    return [*__all__, "__version__"]
-
-
-if not _typing.TYPE_CHECKING:  # or a type checker would take any name
+    def __dir__() -> list[str]:
+        return [*__all__, "__version__"]
 
     def __getattr__(name: str) -> _typing.NoReturn:
         raise _hints.no_attribute("module 'flydsl'", name, _hints.MODULE)

@@ -3,24 +3,47 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, ClassVar, NoReturn, TypeAlias
 
 from flydsl import hints
 from flydsl.dtypes import DType
 from flydsl.errors import CompileError
-from flydsl.ir import Value
+from flydsl.ir import Op, Value, builder
+from flydsl.ir.ops import BinaryKind, CompareKind, UnaryKind
 from flydsl.layouts import Shape
-from flydsl.tracing import builder
 
 Operand: TypeAlias = "Tile | bool | int | float"
 
 
-def _operator(name: str) -> Callable[[Tile, Operand], Tile]:
-    return lambda self, other: arithmetic.binary(name, self, other)
+@dataclass(frozen=True)
+class Methods:
+    """The builtins behind a tile's methods. They are built on `Tile`, so `flydsl.builtins.methods` supplies them."""
+
+    unary: Callable[[UnaryKind, Tile], Tile]
+    binary: Callable[[BinaryKind, Operand, Operand], Tile]
+    compare: Callable[[CompareKind, Operand, Operand], Tile]
+    invert: Callable[[Tile], Tile]
+    power: Callable[[Tile, float], Tile]
+    dot: Callable[[Tile, Tile], Tile]
+    convert: Callable[[Tile, DType], Tile]
+    reinterpret: Callable[[Tile, DType], Tile]
+    reshape: Callable[[Tile, Sequence[int]], Tile]
+    permute: Callable[[Tile, Sequence[int]], Tile]
+    subscript: Callable[[Tile, Any], Tile]
 
 
-def _reflected(name: str) -> Callable[[Tile, Operand], Tile]:
-    return lambda self, other: arithmetic.binary(name, other, self)
+def spread(arguments: Sequence[Any]) -> Sequence[Any]:
+    """Accepts both `f(2, 3)` and `f((2, 3))`."""
+    return arguments[0] if len(arguments) == 1 and isinstance(arguments[0], Sequence) else arguments
+
+
+def _operator(kind: BinaryKind) -> Callable[[Tile, Operand], Tile]:
+    return lambda self, other: self._methods.binary(kind, self, other)
+
+
+def _reflected(kind: BinaryKind) -> Callable[[Tile, Operand], Tile]:
+    return lambda self, other: self._methods.binary(kind, other, self)
 
 
 class Tile:
@@ -28,6 +51,7 @@ class Tile:
 
     __slots__ = ("_value",)
     __array_ufunc__ = None  # so that a NumPy scalar on the left defers to us
+    _methods: ClassVar[Methods]
 
     def __init__(self, value: Value) -> None:
         self._value = value
@@ -50,20 +74,20 @@ class Tile:
 
     def to(self, dtype: DType) -> Tile:
         """Converts the values."""
-        return casts.convert(self, dtype)
+        return self._methods.convert(self, dtype)
 
     def view(self, dtype: DType) -> Tile:
         """Reinterprets the bits. The last axis grows or shrinks if the widths differ."""
-        return casts.reinterpret(self, dtype)
+        return self._methods.reinterpret(self, dtype)
 
     def reshape(self, *shape: int | Sequence[int]) -> Tile:
-        return shapes.reshape(self, shapes.spread(shape))
+        return self._methods.reshape(self, spread(shape))
 
     def permute(self, *order: int | Sequence[int]) -> Tile:
-        return shapes.permute(self, shapes.spread(order))
+        return self._methods.permute(self, spread(order))
 
     def __getitem__(self, subscript: Any) -> Tile:
-        return shapes.subscript(self, subscript)
+        return self._methods.subscript(self, subscript)
 
     def __setitem__(self, subscript: Any, value: Any) -> NoReturn:
         raise CompileError("tiles cannot be changed in place: use fly.where(condition, new, old), or fly.shared")
@@ -106,40 +130,48 @@ class Tile:
     __rlshift__ = _reflected("shl")
     __rshift__ = _operator("shr")
     __rrshift__ = _reflected("shr")
-    __lt__ = _operator("lt")
-    __gt__ = _reflected("lt")
-    __le__ = _operator("le")
-    __ge__ = _reflected("le")
+
+    def __lt__(self, other: Operand) -> Tile:
+        return self._methods.compare("lt", self, other)
+
+    def __le__(self, other: Operand) -> Tile:
+        return self._methods.compare("le", self, other)
+
+    def __gt__(self, other: Operand) -> Tile:
+        return self._methods.compare("lt", other, self)
+
+    def __ge__(self, other: Operand) -> Tile:
+        return self._methods.compare("le", other, self)
 
     def __hash__(self) -> NoReturn:
         raise CompileError("a run-time value cannot be a key or in a set: use ==, `in` with a tuple, or fly.where")
 
     def __eq__(self, other: Operand) -> Tile:  # type: ignore[override]
-        return arithmetic.binary("eq", self, other)
+        return self._methods.compare("eq", self, other)
 
     def __ne__(self, other: Operand) -> Tile:  # type: ignore[override]
-        return arithmetic.binary("ne", self, other)
+        return self._methods.compare("ne", self, other)
 
     def __neg__(self) -> Tile:
-        return arithmetic.unary("neg", self)
+        return self._methods.unary("neg", self)
 
     def __pos__(self) -> Tile:
         return self
 
     def __abs__(self) -> Tile:
-        return arithmetic.unary("abs", self)
+        return self._methods.unary("abs", self)
 
     def __invert__(self) -> Tile:
-        return arithmetic.invert(self)
+        return self._methods.invert(self)
 
     def __pow__(self, exponent: float) -> Tile:
-        return arithmetic.power(self, exponent)
+        return self._methods.power(self, exponent)
 
     def __rpow__(self, base: Operand) -> NoReturn:
         raise CompileError("** takes a compile-time exponent: write 1 << n, fly.exp2(x) or fly.exp(x * fly.log(base))")
 
     def __matmul__(self, other: Tile) -> Tile:
-        return matmul.dot(self, other)
+        return self._methods.dot(self, other)
 
     def __bool__(self) -> bool:
         if self.shape:
@@ -168,9 +200,7 @@ _NEEDS_REWRITING = (
 )
 
 
-def emit(name: str, operands: Sequence[Tile], dtype: DType, shape: Shape, **attrs: Any) -> Tile:
+def emit(op: Op) -> Tile:
     """Appends an op with one result to the trace."""
-    return Tile(builder.current().append(name, [tile._value for tile in operands], [(dtype, shape)], **attrs).result)
-
-
-from flydsl.builtins import arithmetic, casts, matmul, shapes  # noqa: E402  (they build on Tile)
+    (result,) = builder.current().append(op)
+    return Tile(result)

@@ -1,99 +1,136 @@
-"""From tile IR to the per-thread MLIR that both the emulator and `codegen.py` take."""
+"""From tile IR to a schedule, from that to one thread's MLIR, and from that to LLVM IR."""
 
 from __future__ import annotations
 
-import contextlib
-import copy
-from collections.abc import Callable, Sequence
+import dataclasses
+from types import MappingProxyType
 
-from mlir import ir
-
-from flydsl.ir import Op, Program, Slot
+from flydsl.ir import Parameter, Program, ops
+from flydsl.ir.verifier import verify
+from flydsl.lowering.analysis.probe import Probe
+from flydsl.lowering.backend import Backend
+from flydsl.lowering.binary import codegen
 from flydsl.lowering.emit.context import Context
-from flydsl.lowering.emit.kernel import KernelEmitter
-from flydsl.lowering.plan.dots import Plan, compute_type, plan_dot
-from flydsl.lowering.plan.layouts import Layouts
-from flydsl.lowering.plan.limits import check_threads, check_work
-from flydsl.lowering.plan.rings import Ring
-from flydsl.lowering.plan.shared_layouts import arrange
-from flydsl.lowering.rewrite.orientation import orient_dots
+from flydsl.lowering.emit.kernel import emit_kernel
+from flydsl.lowering.emit.units import Units
+from flydsl.lowering.plan import limits
+from flydsl.lowering.plan.accesses import Coalescing
+from flydsl.lowering.plan.conversions import plan_conversions
+from flydsl.lowering.plan.dots import Setting, plan_dots
+from flydsl.lowering.plan.layout_rules import Rules
+from flydsl.lowering.plan.layouts import infer_layouts
+from flydsl.lowering.plan.rings import plan_rings, with_overlaps
+from flydsl.lowering.plan.schedule import Schedule
+from flydsl.lowering.plan.shared_memory import plan_shared_memory
+from flydsl.lowering.plan.storage import plan_storage
+from flydsl.lowering.rewrite.dots import adapt_dots
 from flydsl.lowering.rewrite.pairs import pair_up
-from flydsl.lowering.rewrite.partial_sums import plan_dots
-from flydsl.lowering.rewrite.pipelining import find_rings, schedule
+from flydsl.lowering.rewrite.partial_sums import expose_partial_sums
+from flydsl.lowering.rewrite.pipelining import pipeline_loops
 from flydsl.lowering.rewrite.simplify import simplify
+from flydsl.lowering.rewrite.stageable import expose_stageable_tiles
 from flydsl.lowering.target import Target
-from flydsl.lowering.thread.builder import Builder, new_context
-from flydsl.lowering.thread.ordering import OutOfSharedMemory
+from flydsl.lowering.thread import primitives
+from flydsl.lowering.thread.builder import Builder
+from flydsl.lowering.thread.dialects import new_context
 from flydsl.lowering.thread.program import ThreadProgram
-from flydsl.verifier import verify
+from flydsl.lowering.vendors import vendor_of
 
 
 def lower(program: Program, target: Target) -> ThreadProgram:
-    """How much shared memory the rest needs is known only at the end, so stages that leave too little are cut then."""
-    for slots in range(max((op.attrs.get("stages", 1) for op in program.body.walk()), default=1), 1, -1):
-        with contextlib.suppress(OutOfSharedMemory):
-            return _lower(copy.deepcopy(program), target, slots)
-    return _lower(program, target, 1)
+    backend = vendor_of(target).backend(target)
+    return emit(plan(program, target, backend.units), backend)
 
 
-def _lower(program: Program, target: Target, most_slots: int) -> ThreadProgram:
-    options = program.options
-    threads = -(-options.threads // target.wave) * target.wave
-    check_threads(program, target, threads)
+def to_llvm(program: ThreadProgram, target: Target) -> str:
+    return codegen.to_llvm(program, vendor_of(target).backend(target).llvm)
+
+
+def plan(program: Program, target: Target, units: Units) -> Schedule:
+    """Rings get their stages before it is known how much shared memory the rest needs. If that is more than they left,
+    the deepest give up a stage.
+    """
+    schedule = _plan(program.clone(), target, units, most_stages=None)
+    while schedule.shared_memory.size > target.shared_bytes:
+        deepest = max((ring.stages for ring in schedule.rings.values()), default=1)
+        if deepest == 1:
+            raise limits.out_of_shared_memory(schedule.shared_memory, target)
+        schedule = _plan(program.clone(), target, units, most_stages=deepest - 1)
+    return schedule
+
+
+def _plan(program: Program, target: Target, units: Units, most_stages: int | None) -> Schedule:
+    threads = limits.threads_in_block(program, target)
 
     simplify(program)  # first, so that nothing dead claims a layout
     pair_up(program)
-    orient_dots(program.body, target)
-    rings = find_rings(program, target, most_slots)  # before the dots, as some matrix units can read what is staged
-    dots = plan_dots(
-        program, _dot_planner(target, threads, options.blocks_per_sm or 1, rings)
-    )  # they dictate layouts, and the rest follows
-    schedule(program, rings)
+    adapt_dots(program, target)
+    stageable = expose_stageable_tiles(program)
+
+    # Rings come before dots, as some matrix units read what is staged. Each then leaves its mark on the program.
+    rings = plan_rings(program, stageable, target, most_stages)
+    setting = Setting(target, threads, program.options.blocks_per_sm or 1, rings)
+    dots = plan_dots(program, setting, units.matrix_unit.plan if units.matrix_unit else None)
+    rings = with_overlaps(rings, [dot for dot, each in dots.items() if each.overlaps])
+    expose_partial_sums(program, {dot: each.result for dot, each in dots.items()})
+    pipeline_loops(program, rings)
     verify(program)
-    layouts = Layouts(program, target, threads, dots)
-    check_work(program, layouts)
-    tensor_maps = arrange(program, rings, layouts)  # now that it is known which lanes read a staged tile together
 
-    symbol, overlaps = f"fly_{program.name}", "dependent_launch" in target.features
-    with new_context() as mlir_context, ir.Location.file(*program.location[:3]):
-        builder = Builder(mlir_context)
-        builder.at(program.location)
-        types = [*map(_parameter_type, program.slots), *["tensor_map"] * len(tensor_maps)]
-        module, entry = _declare(builder, symbol, types)
-        builder.begin(entry)
-        if overlaps and not options.dependent_launch:  # so it keeps the stream's order, and its launch costs less
-            builder.create("fly.wait_for_producer")
-        context = Context(builder, target, threads, overlaps and options.dependent_launch)
-        KernelEmitter(context, layouts, builder.wrap(entry.arguments, types)).emit_block(program.body)
-        # Last, because changes of layout bring shared memory and accesses of their own.
-        shared_bytes = context.ordering.finish(target.shared_bytes, target.name)
-        builder.create("llvm.return")
-        module.operation.verify()
-        text = module.operation.get_asm(enable_debug_info=True, assume_verified=True)
-    launch = symbol, threads, shared_bytes, options.blocks_per_sm, overlaps, tensor_maps
-    return ThreadProgram(text, *launch, options.max_registers, context.notes)
+    # From here on the program stays as it is. Dots and copies dictate some layouts, and the rest follow.
+    coalescing = Coalescing(Probe("vector_atomics" in target.features), threads, target.wave)
+    layouts = infer_layouts(program, Rules(threads, target.wave, dots), coalescing)
+    limits.check_work(program, layouts, dots, threads)
+    accesses = {
+        (op, placement.layout): coalescing.plan(op, placement.layout)
+        for op in program.body.find(ops.Access)
+        for placement in layouts.of(op)
+    }
 
-
-def _dot_planner(target: Target, threads: int, blocks: int, rings: Sequence[Ring]) -> Callable[[Op], Plan]:
-    def plan(op: Op) -> Plan:
-        op.attrs["compute"] = compute_type(op, target)
-        own = target.has_own_dots and target.module("dots").plan(op, target, threads, blocks, rings)
-        return own or plan_dot(op, target, threads)
-
-    return plan
+    # Now it is known which lanes read a staged tile together, and where a tile changes its layout.
+    setting = dataclasses.replace(setting, rings=rings)
+    storage = plan_storage(program, setting, dots, layouts, units.copy_engine.plan if units.copy_engine else None)
+    conversions = plan_conversions(program, layouts, threads, target.wave)
+    shared_memory = plan_shared_memory(program, conversions, storage, target.shared_bytes)
+    return Schedule(
+        program,
+        target,
+        threads,
+        rings=MappingProxyType({ring.loop: ring for ring in rings}),
+        dots=MappingProxyType(dots),
+        layouts=layouts,
+        storage=MappingProxyType(storage),
+        conversions=conversions,
+        accesses=MappingProxyType(accesses),
+        shared_memory=shared_memory,
+    )
 
 
-def _parameter_type(slot: Slot) -> str:
-    return "global" if slot.part == "pointer" else "f32" if slot.dtype.is_float else f"i{max(slot.dtype.bits, 32)}"
+def emit(schedule: Schedule, backend: Backend) -> ThreadProgram:
+    program = schedule.program
+    symbol = f"fly_{program.name}"
+    types = [*map(_register_type, program.parameters), *("tensor_map" for _ in schedule.tensor_maps)]
+    with new_context([*primitives.PORTABLE, *backend.primitives]) as mlir_context:
+        builder = Builder(mlir_context, symbol, types, program.location)
+        if schedule.overlaps_neighbours and not program.options.dependent_launch:
+            builder.create(primitives.WAIT_FOR_PRODUCER)  # so it keeps the stream's order, and its launch costs less
+        context = Context(builder, schedule, backend.intrinsics(builder))
+        emit_kernel(context, backend.units)
+        mlir = builder.finish()
+    return ThreadProgram(
+        mlir,
+        symbol,
+        schedule.threads,
+        schedule.shared_memory.size,
+        program.options.blocks_per_sm,
+        dependent_launch=schedule.overlaps_neighbours,
+        tensor_maps=schedule.tensor_maps,
+        max_registers=program.options.max_registers,
+        notes=context.notes,
+        schedule=str(schedule),
+    )
 
 
-def _declare(builder: Builder, symbol: str, types: list[str]) -> tuple[ir.Module, ir.Block]:
-    module = ir.Module.create()
-    name = {"sym_name": ir.StringAttr.get("kernels")}
-    kernels = ir.Operation.create("gpu.module", attributes=name, regions=1, ip=ir.InsertionPoint(module.body))
-    parameters = [builder.type(kind) for kind in types]
-    signature = ir.Type.parse(f"!llvm.func<void ({', '.join(map(str, parameters))})>")
-    attributes = {"sym_name": ir.StringAttr.get(symbol), "function_type": ir.TypeAttr.get(signature)}
-    inside = ir.InsertionPoint(ir.Block.create_at_start(kernels.regions[0]))
-    function = ir.Operation.create("llvm.func", attributes=attributes, regions=1, ip=inside)
-    return module, ir.Block.create_at_start(function.regions[0], parameters)
+def _register_type(parameter: Parameter) -> str:
+    if parameter.part == "pointer":
+        return "global"
+    return "f32" if parameter.dtype.is_float else f"i{max(parameter.dtype.bits, 32)}"

@@ -3,23 +3,18 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
-import importlib
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
 
 from flydsl.dtypes import DType, f32
 from flydsl.layouts import Factor, Factors, extent
-
-_VENDORS = ("flydsl.lowering.nvidia", "flydsl.lowering.amd")
 
 
 @dataclass(frozen=True)
 class MatrixInstruction:
     """How one wave holds the operands of C += A B. Both A and B have `depth` across lanes, and `run` in each lane."""
 
-    name: str
+    name: str  # with its dialect in front
     dtype: DType
     run: int
     depth: Factors
@@ -35,28 +30,43 @@ class MatrixInstruction:
     def shape(self) -> tuple[int, int]:
         return extent(self.a_rows), extent(self.b_columns)
 
+    @property
+    def mnemonic(self) -> str:
+        return self.name.partition(".")[2]
+
+    @property
+    def primitive(self) -> str:
+        """Its name in a thread's MLIR. Only MLIR's own ops may have several dots."""
+        dialect = self.name.partition(".")[0]
+        return self.name if dialect == "llvm" else f"{dialect}.{self.mnemonic.replace('.', '_')}"
+
 
 def scalar_fma(wave: int) -> MatrixInstruction:
     """One fused multiply-add in each lane, described as a matrix instruction, for f32 where there is no real one."""
-    rows, columns = (Factor(wave // 8, 8),), (Factor(8, 1),)
-    return MatrixInstruction("llvm.intr.fma", f32, 1, (), rows, columns, rows, columns)
+    rows = (Factor(wave // 8, 8),)
+    columns = (Factor(8, 1),)
+    return MatrixInstruction(
+        "llvm.intr.fma", f32, run=1, depth=(), a_rows=rows, b_columns=columns, c_rows=rows, c_columns=columns
+    )
 
 
 @dataclass(frozen=True)
 class Target:
+    """The compiler asks what a target has by name, and never which vendor's or how recent it is."""
+
     name: str
-    package: str  # with the modules `primitives`, `backend`, `compiler` and `assembler`
-    generation: int  # a GPU runs the code of its own vendor's earlier generations, if `portable`
+    vendor: str
+    generation: int  # for the drivers: a GPU runs the code of its own vendor's earlier generations, if `portable`
     portable: bool
     wave: int
     simds: int  # in one multiprocessor
     shared_bytes: int
     max_grid: tuple[int, int, int]
     max_grid_threads: int  # along one axis
-    matrix_instructions: tuple[MatrixInstruction, ...]
-    features: frozenset[str] = frozenset()  # each can be rolled back by its name
+    matrix_instructions: tuple[MatrixInstruction, ...]  # the usual one first
+    instructions: frozenset[str] = frozenset()  # that only some of its vendor's targets have
+    features: frozenset[str] = frozenset()  # the same, but FLYDSL_DISABLE can roll each back, and bundles record them
     exclusive: frozenset[str] = frozenset()  # the features that later generations lack
-    has_own_dots: bool = False  # its package has a module `dots`
     max_threads: int = 1024
 
     def without(self, features: Iterable[str]) -> Target:
@@ -65,17 +75,3 @@ class Target:
     @property
     def identity(self) -> str:
         return " ".join([self.name, str(self.shared_bytes), *sorted(self.features)])
-
-    def module(self, name: str) -> Any:
-        return importlib.import_module(f"{self.package}.{name}")
-
-
-@functools.cache
-def targets() -> dict[str, Target]:
-    return {target.name: target for vendor in _VENDORS for target in importlib.import_module(vendor).TARGETS}
-
-
-def target_named(name: str, what: str = "target") -> Target:
-    if name not in targets():
-        raise ValueError(f"{what} must be one of {', '.join(targets())}, not {name!r}")
-    return targets()[name]

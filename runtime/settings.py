@@ -11,7 +11,8 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
-from flydsl.lowering.target import Target, target_named, targets
+from flydsl.lowering.target import Target
+from flydsl.lowering.vendors import target_named, targets
 
 _logger = logging.getLogger("flydsl")
 

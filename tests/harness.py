@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 import flydsl as fly
-from flydsl.lowering.target import target_named
+from flydsl.lowering.vendors import target_named
 from flydsl.runtime.calls.arguments import slot_value, span_bytes
 from flydsl.runtime.emulator.machine import Emulator, HostTensor
 
@@ -61,7 +61,7 @@ def emulate_without(name, compiled, tensors):
     """Runs one block of a kernel with every op of that name cut out, as if the compiler had forgotten them."""
     edited = dataclasses.replace(compiled._thread_program, mlir=re.sub(f".*{name}.*\n", "", compiled.mlir))
     arguments = [HostTensor(name, tensor.data_ptr(), span_bytes(tensor)) for name, tensor in tensors.items()]
-    geometry = compiled._program.slots[len(tensors) :]
+    geometry = compiled._program.parameters[len(tensors) :]
     arguments += [np.full((1, 1), slot_value(slot, tensors), np.uint32) for slot in geometry]
     Emulator(edited, target_named(compiled.target)).launch((1, 1, 1), arguments)
 

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from flydsl.lowering.vendors import vendor_of
 from flydsl.runtime.drivers import cuda, interface
 from flydsl.runtime.launch import devices
 
@@ -52,7 +53,7 @@ def build_cuda(folder):
 def use_cuda(library, patch):
     patch.setattr(cuda, "LIBRARY", library)
     patch.setattr(cuda.CudaDriver, "identity", lambda self: "mock")
-    patch.setattr(cuda.CudaDriver, "assemble", lambda self, *code: code[1].module("assembler").assemble(*code))
+    patch.setattr(cuda.CudaDriver, "assemble", lambda self, *code: vendor_of(code[1]).assembler.assemble(*code))
 
 
 def stand_in_for_the_cpu(library, patch, index=1):

@@ -2,20 +2,38 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Sequence
 from typing import Any, overload
 
 from flydsl import dtypes
 from flydsl.builtins.casts import convert
-from flydsl.builtins.operands import as_tile, common_dtype, elementwise, is_static_integer, natural_dtype
+from flydsl.builtins.operands import aligned, as_tile, common_dtype, natural_dtype
 from flydsl.dtypes import DType, f32, u32, u64
 from flydsl.errors import CompileError
-from flydsl.tile import Operand, Tile
-from flydsl.tracing import builder
-from flydsl.verifier import COMPARISONS
+from flydsl.ir import builder, ops
+from flydsl.ir.instructions import Instruction
+from flydsl.tile import Operand, Tile, emit
+
+__all__ = [
+    "abs",
+    "cdiv",
+    "ceil",
+    "clamp",
+    "copysign",
+    "floor",
+    "fma",
+    "isinf",
+    "isnan",
+    "maximum",
+    "minimum",
+    "round",
+    "sqrt",
+    "trunc",
+    "where",
+]
 
 _BITWISE = {"and": "&", "or": "|", "xor": "^", "shl": "<<", "shr": ">>"}
+_ON_BOOLS: dict[ops.BinaryKind, ops.BinaryKind] = {"min": "and", "max": "or"}
 
 
 def arithmetic_dtype(values: Sequence[Operand]) -> DType:
@@ -30,43 +48,50 @@ def float_dtype(values: Sequence[Operand]) -> DType:
     return dtype if dtype.is_float else f32
 
 
-def _widened(values: Sequence[Operand], dtype: DType) -> list[Tile]:
+def widened(values: Sequence[Operand], dtype: DType) -> list[Tile]:
     """For a float type, f32: so a literal or an integer is not first rounded to 16 bits."""
     return [convert(value, f32 if dtype.is_float else dtype) for value in values]
 
 
-def binary(name: str, a: Operand, b: Operand) -> Tile:
-    if name in ("shl", "shr"):
-        return _shift(name, a, b)
-    dtype = float_dtype([a, b]) if name == "div" else arithmetic_dtype([a, b])
-    if name in COMPARISONS:
-        # A literal is rounded like the tile, so that `x == 0.1` finds what `x[i] = 0.1` stored.
-        rounded = [value if isinstance(value, Tile) else convert(value, dtype) for value in (a, b)]
-        return elementwise(name, _widened(rounded, dtypes.i32 if dtype is dtypes.bool else dtype), dtypes.bool)
-    if name in _BITWISE and dtype.is_float:
-        raise CompileError(f"{_BITWISE[name]} needs integers or bools, not {dtype}: .view(...) gives a float's bits")
+def compare(kind: ops.CompareKind, a: Operand, b: Operand) -> Tile:
+    dtype = arithmetic_dtype([a, b])
+    # A literal is rounded like the tile, so that `x == 0.1` finds what `x[i] = 0.1` stored.
+    rounded = [value if isinstance(value, Tile) else convert(value, dtype) for value in (a, b)]
+    x, y = aligned(*widened(rounded, dtypes.i32 if dtype is dtypes.bool else dtype))
+    return emit(ops.Compare(kind, x, y))
+
+
+def binary(kind: ops.BinaryKind, a: Operand, b: Operand) -> Tile:
+    if kind in ("shl", "shr"):
+        return _shift(kind, a, b)
+    dtype = float_dtype([a, b]) if kind == "div" else arithmetic_dtype([a, b])
+    if kind in _BITWISE and dtype.is_float:
+        raise CompileError(f"{_BITWISE[kind]} needs integers or bools, not {dtype}: .view(...) gives a float's bits")
     if dtype is dtypes.bool:
-        name = {"min": "and", "max": "or"}.get(name, name)
-        dtype = dtype if name in _BITWISE else dtypes.i32
-    x, y = _widened([a, b], dtype)
-    if dtype.is_float and name in ("floordiv", "mod"):
-        return _float_divmod(x, y)[name == "mod"].to(dtype)
-    return elementwise(name, [x, y], x.dtype).to(dtype)
+        kind = _ON_BOOLS.get(kind, kind)
+        if kind not in _BITWISE:
+            dtype = dtypes.i32
+    x, y = widened([a, b], dtype)
+    if dtype.is_float and kind in ("floordiv", "mod"):
+        quotient, remainder = _float_divmod(x, y)
+        return (remainder if kind == "mod" else quotient).to(dtype)
+    return emit(ops.Binary(kind, *aligned(x, y))).to(dtype)
 
 
-def _shift(name: str, value: Operand, count: Operand) -> Tile:
+def _shift(kind: ops.BinaryKind, value: Operand, count: Operand) -> Tile:
     """The result has the type of the shifted value, whatever the count's."""
     if natural_dtype(value).is_float or natural_dtype(count).is_float:
-        raise CompileError(f"{_BITWISE[name]} needs integers: .view(...) gives a float's bits")
+        raise CompileError(f"{_BITWISE[kind]} needs integers: .view(...) gives a float's bits")
     dtype = value.dtype if isinstance(value, Tile) else common_dtype([value, count])
-    dtype = dtypes.i32 if dtype is dtypes.bool else dtype
-    if name == "shl" and dtype.bits < 32:
+    if dtype is dtypes.bool:
+        dtype = dtypes.i32
+    if kind == "shl" and dtype.bits < 32:
         _warn_of_lost_bits(dtype, count)
     if not isinstance(count, Tile):
         count = count if 0 <= count < dtype.bits else dtype.bits
     elif count.dtype.bits > dtype.bits:
         count = where((count >= 0) & (count < dtype.bits), count, dtype.bits)
-    return elementwise(name, [convert(value, dtype), convert(count, dtype)], dtype)
+    return emit(ops.Binary(kind, *aligned(convert(value, dtype), convert(count, dtype))))
 
 
 def _warn_of_lost_bits(dtype: DType, count: Operand) -> None:
@@ -103,44 +128,36 @@ def _float_divmod(a: Tile, b: Tile) -> tuple[Tile, Tile]:
     return where(b == 0, a / b, whole), copysign(where(crosses, truncated + b, truncated), b)
 
 
-def unary(name: str, x: Operand) -> Tile:
+def unary(kind: ops.UnaryKind, x: Operand) -> Tile:
     dtype = arithmetic_dtype([x])
     if dtype is dtypes.bool:
         raise CompileError("- and abs need a number, not a bool: ~ negates a mask")
-    (wide,) = _widened([x], dtype)
-    return elementwise(name, [wide], wide.dtype).to(dtype)
+    (wide,) = widened([x], dtype)
+    return emit(ops.Unary(kind, wide._value)).to(dtype)
 
 
 def invert(x: Tile) -> Tile:
     if x.dtype.is_float:
         raise CompileError(f"~ needs integers or bools, not {x.dtype}")
-    return x ^ (True if x.dtype is dtypes.bool else -1 if x.dtype.kind == "int" else x.dtype.integer_range[1])
+    if x.dtype is dtypes.bool:
+        return x ^ True
+    every_bit = -1 if x.dtype.kind == "int" else x.dtype.integer_range[1]
+    return x ^ every_bit
 
 
-def power(x: Tile, exponent: Any) -> Tile:
-    if isinstance(exponent, float) and abs(exponent) == 0.5:
-        from flydsl.builtins.maths import rsqrt  # it builds on this module
-
-        return sqrt(x) if exponent > 0 else rsqrt(x)
-    if isinstance(exponent, float) and exponent.is_integer():
-        x = x.to(float_dtype([x]))
-        exponent = int(exponent)
-    if not is_static_integer(exponent) or not 1 <= exponent <= 64:
-        raise CompileError(
-            "** takes 0.5, -0.5 or a compile-time integer from 1 to 64: otherwise write "
-            "1 / x ** n, or fly.exp(y * fly.log(x))"
-        )
-    (wide,) = _widened([x], arithmetic_dtype([x]))
-    return functools.reduce(lambda product, _: product * wide, range(exponent - 1), wide).to(x.dtype)
+def execute(instruction: Instruction, *values: Operand) -> Tile:
+    """Runs a hardware instruction on each element. The values are converted to the types that it takes."""
+    arguments = [convert(value, dtype) for value, dtype in zip(values, instruction.operands, strict=True)]
+    return emit(ops.Execute(instruction, aligned(*arguments)))
 
 
-def float_op(name: str, *values: Operand) -> Tile:
-    dtype = float_dtype(values)
-    return elementwise(name, _widened(values, dtype), f32).to(dtype)
+def _on_float(kind: ops.UnaryKind, x: Operand) -> Tile:
+    dtype = float_dtype([x])
+    return emit(ops.Unary(kind, convert(x, f32)._value)).to(dtype)
 
 
-def _rounding(name: str, x: Operand) -> Tile:
-    return float_op(name, x) if natural_dtype(x).is_float else as_tile(x)
+def _rounding(kind: ops.UnaryKind, x: Operand) -> Tile:
+    return _on_float(kind, x) if natural_dtype(x).is_float else as_tile(x)
 
 
 def floor(x: Operand) -> Tile:
@@ -164,14 +181,18 @@ def absolute(x: Operand) -> Tile:
     return unary("abs", x)
 
 
+abs = absolute  # bundles know it by the longer name
+
+
 def sqrt(x: Operand) -> Tile:
     """Correctly rounded."""
-    return float_op("sqrt", x)
+    return _on_float("sqrt", x)
 
 
 def fma(a: Operand, b: Operand, c: Operand) -> Tile:
     """`a * b + c` with one rounding in f32. The compiler never fuses the two on its own."""
-    return float_op("fma", a, b, c)
+    dtype = float_dtype([a, b, c])
+    return emit(ops.Fma(*aligned(*widened([a, b, c], dtype)))).to(dtype)
 
 
 def minimum(a: Operand, b: Operand) -> Tile:
@@ -190,7 +211,7 @@ def clamp(x: Operand, low: Operand, high: Operand) -> Tile:
 
 def copysign(magnitude: Operand, sign: Operand) -> Tile:
     dtype = float_dtype([magnitude, sign])
-    x, y = _widened([magnitude, sign], dtype)
+    x, y = widened([magnitude, sign], dtype)
     return (x.view(u32) & 0x7FFFFFFF | y.view(u32) & 0x80000000).view(f32).to(dtype)
 
 
@@ -212,7 +233,7 @@ def as_mask(mask: Operand, what: str) -> Tile:
 def where(condition: Operand, a: Operand, b: Operand) -> Tile:
     """`a` where the condition holds, and `b` elsewhere."""
     dtype = common_dtype([a, b])
-    return elementwise("select", [as_mask(condition, "a condition"), convert(a, dtype), convert(b, dtype)], dtype)
+    return emit(ops.Select(*aligned(as_mask(condition, "a condition"), convert(a, dtype), convert(b, dtype))))
 
 
 @overload

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from flydsl import dtypes
-from flydsl.builtins.operands import constant, elementwise, natural_dtype
+from flydsl.builtins.operands import constant, natural_dtype
 from flydsl.dtypes import DType, f32
 from flydsl.errors import CompileError
+from flydsl.ir import ops
 from flydsl.tile import Operand, Tile, emit
 
 
@@ -17,12 +18,12 @@ def convert(x: Operand, dtype: DType) -> Tile:
     if x.dtype is dtype:
         return x
     if x.dtype.is_float and x.dtype is not f32:
-        return convert(elementwise("cast", [x], f32), dtype)
+        return convert(emit(ops.Cast(x._value, f32)), dtype)
     if dtype is dtypes.bool:
         return x != 0
     if dtype.is_float and dtype is not f32 and x.dtype is not f32:
-        return elementwise("cast", [_to_f32_for_rounding(x)], dtype)
-    return elementwise("cast", [x], dtype)
+        x = _to_f32_for_rounding(x)
+    return emit(ops.Cast(x._value, dtype))
 
 
 def _to_f32_for_rounding(x: Tile) -> Tile:
@@ -34,7 +35,9 @@ def _to_f32_for_rounding(x: Tile) -> Tile:
     magnitude = abs(x).view(unsigned)
     rounded = convert(abs(nearest), unsigned)
     too_large = (rounded > magnitude) | (abs(nearest) >= 2.0**unsigned.bits)
-    return (nearest.view(dtypes.u32) - too_large | (too_large | (rounded != magnitude))).view(f32)
+    truncated = nearest.view(dtypes.u32) - too_large
+    is_inexact = too_large | (rounded != magnitude)
+    return (truncated | is_inexact).view(f32)
 
 
 def convert_losslessly(x: Operand, dtype: DType, destination: str) -> Tile:
@@ -53,13 +56,13 @@ def reinterpret(x: Tile, dtype: DType) -> Tile:
     if dtypes.bool in (dtype, x.dtype):
         raise CompileError("bool has no bits to reinterpret: use .to(...)")
     if x.dtype.bits == dtype.bits:
-        return elementwise("bitcast", [x], dtype)
+        return emit(ops.Bitcast(x._value, dtype))
     *leading, last = x.shape or (1,)
     if x.dtype.bits > dtype.bits:
-        parts = emit("unpack", [x.reshape(*leading, last, 1)], dtype, (*leading, last, x.dtype.bits // dtype.bits))
+        parts = emit(ops.Unpack(x.reshape(*leading, last, 1)._value, dtype))
         return parts.reshape(*leading, -1)
     ratio = dtype.bits // x.dtype.bits
     if last % ratio:
         raise CompileError(f"to view {x.dtype} as {dtype}, the last axis must be a multiple of {ratio}, not {last}")
-    whole = emit("pack", [x.reshape(*leading, -1, ratio)], dtype, (*leading, last // ratio, 1))
+    whole = emit(ops.Pack(x.reshape(*leading, -1, ratio)._value, dtype))
     return whole.reshape(*leading, -1)

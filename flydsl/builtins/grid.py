@@ -2,20 +2,21 @@
 
 from __future__ import annotations
 
-from flydsl import dtypes
 from flydsl.builtins.operands import static_axis
+from flydsl.ir import builder, ops
 from flydsl.tile import Tile, emit
-from flydsl.tracing import builder
+
+__all__ = ["block_id", "num_blocks", "release_dependents"]
 
 
 def block_id(axis: int = 0) -> Tile:
     """This block's position in the grid, as i64."""
-    return emit("block_id", [], dtypes.i64, (), axis=static_axis(axis, 3))
+    return emit(ops.BlockId(static_axis(axis, 3)))
 
 
 def num_blocks(axis: int = 0) -> Tile:
     """The size of the grid, as i64."""
-    return emit("num_blocks", [], dtypes.i64, (), axis=static_axis(axis, 3))
+    return emit(ops.NumBlocks(static_axis(axis, 3)))
 
 
 def release_dependents(*, publish: bool = False, before_wait: bool = False) -> None:
@@ -25,4 +26,4 @@ def release_dependents(*, publish: bool = False, before_wait: bool = False) -> N
     overlap. `before_wait` releases it at once: its early loads must then not read what the previous one writes either.
     With `publish`, those loads see what this block has stored so far.
     """
-    builder.current().append("release_dependents", [], [], publish=bool(publish), before_wait=bool(before_wait))
+    builder.current().append(ops.ReleaseDependents(bool(publish), bool(before_wait)))

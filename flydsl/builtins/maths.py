@@ -9,11 +9,29 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable
+from typing import Any
 
-from flydsl.builtins.arithmetic import copysign, float_dtype, float_op, fma, minimum, where
+import numpy as np
+
+from flydsl.builtins.arithmetic import (
+    arithmetic_dtype,
+    copysign,
+    execute,
+    float_dtype,
+    fma,
+    minimum,
+    sqrt,
+    where,
+    widened,
+)
 from flydsl.builtins.casts import convert
+from flydsl.builtins.operands import is_static_integer
 from flydsl.dtypes import f32, i32, i64, u32, u64
+from flydsl.errors import CompileError
+from flydsl.ir.instructions import declare
 from flydsl.tile import Operand, Tile
+
+__all__ = ["cos", "erf", "exp", "exp2", "log", "log2", "rsqrt", "sigmoid", "sin", "tanh"]
 
 _LOG2_E = math.log2(math.e)
 _SMALLEST_NORMAL = 2.0**-126
@@ -37,6 +55,21 @@ _SIN = (-0.166666642, 0.00833274797, -0.000195878296)
 _COS = (-0.5, 0.0416666493, -0.00138875889, 2.44637067e-05)
 # 2^192 / (2 pi), in 64-bit words, lowest first
 _TURNS_PER_RADIAN = (0x36D8A5664F10E410, 0x7F09D5F47D4D3770, 0x28BE60DB9391054A)
+
+
+def _flushed(x: Any) -> Any:
+    return np.where(np.abs(x) < _SMALLEST_NORMAL, np.copysign(np.float32(0), x), x)
+
+
+def _approximation(function: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """A model that rounds correctly, which hardware is within an ulp or two of. Both flush subnormals."""
+    return lambda x: _flushed(function(_flushed(x).astype(np.float64)).astype(np.float32))
+
+
+EXP2 = declare("exp2", (f32,), f32, _approximation(np.exp2))
+LOG2 = declare("log2", (f32,), f32, _approximation(np.log2))
+RCP = declare("rcp", (f32,), f32, _approximation(np.reciprocal))
+RSQRT = declare("rsqrt", (f32,), f32, _approximation(lambda x: 1 / np.sqrt(x)))
 
 
 def _in_f32(function: Callable[[Tile], Tile]) -> Callable[[Operand], Tile]:
@@ -63,7 +96,7 @@ def _normalised(x: Tile) -> tuple[Tile, Tile]:
 
 @_in_f32
 def exp2(x: Tile) -> Tile:
-    return float_op("exp2", x)
+    return execute(EXP2, x)
 
 
 @_in_f32
@@ -74,7 +107,25 @@ def exp(x: Tile) -> Tile:
 @_in_f32
 def rsqrt(x: Tile) -> Tile:
     normal, tiny = _normalised(x)
-    return float_op("rsqrt", normal) * where(tiny, 2.0**12, 1.0)
+    return execute(RSQRT, normal) * where(tiny, 2.0**12, 1.0)
+
+
+def power(x: Tile, exponent: Any) -> Tile:
+    if isinstance(exponent, float) and abs(exponent) == 0.5:
+        return sqrt(x) if exponent > 0 else rsqrt(x)
+    if isinstance(exponent, float) and exponent.is_integer():
+        x = x.to(float_dtype([x]))
+        exponent = int(exponent)
+    if not is_static_integer(exponent) or not 1 <= exponent <= 64:
+        raise CompileError(
+            "** takes 0.5, -0.5 or a compile-time integer from 1 to 64: otherwise write "
+            "1 / x ** n, or fly.exp(y * fly.log(x))"
+        )
+    (wide,) = widened([x], arithmetic_dtype([x]))
+    product = wide
+    for _ in range(exponent - 1):
+        product *= wide
+    return product.to(x.dtype)
 
 
 def _logarithm(x: Tile, combine: Callable[[Tile, Tile], Tile]) -> Tile:
@@ -83,7 +134,7 @@ def _logarithm(x: Tile, combine: Callable[[Tile, Tile], Tile]) -> Tile:
     exponent = normal.view(i32) - 0x3F3504F3 >> 23  # the bits of sqrt(1/2)
     f = (normal.view(i32) - (exponent << 23)).view(f32) - 1.0
     result = combine((exponent - where(tiny, 24, 0)).to(f32), fma(f * f, _polynomial(f, _LOG), f))
-    return where((x > 0) & (x < math.inf), result, float_op("log2", normal))
+    return where((x > 0) & (x < math.inf), result, execute(LOG2, normal))
 
 
 @_in_f32
@@ -98,7 +149,7 @@ def log2(x: Tile) -> Tile:
 
 @_in_f32
 def sigmoid(x: Tile) -> Tile:
-    return float_op("rcp", 1.0 + exp2(x * -_LOG2_E))
+    return execute(RCP, 1.0 + exp2(x * -_LOG2_E))
 
 
 @_in_f32
@@ -106,7 +157,7 @@ def tanh(x: Tile) -> Tile:
     size = abs(x)
     square = x * x
     small = fma(size * square, _polynomial(square, _TANH), size)
-    large = fma(float_op("rcp", 1.0 + exp2(size * (2 * _LOG2_E))), -2.0, 1.0)
+    large = fma(execute(RCP, 1.0 + exp2(size * (2 * _LOG2_E))), -2.0, 1.0)
     return copysign(where(size < 0.6, small, large), x)
 
 

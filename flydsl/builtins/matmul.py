@@ -2,16 +2,26 @@
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 from flydsl import dtypes
 from flydsl.builtins.casts import convert_losslessly
 from flydsl.builtins.operands import as_tile, broadcast_shape, with_rank
 from flydsl.builtins.shapes import broadcast_to, move_axis, zeros
 from flydsl.dtypes import DType, bf16, f16, f32
 from flydsl.errors import CompileError
+from flydsl.ir import Value, ops
 from flydsl.tile import Tile, emit
+
+__all__ = ["dot"]
 
 _NARROW = 8  # the least width that any matrix instruction has, on its second operand
 _TALL = 64  # the greatest height, on its first
+
+
+class _Side(NamedTuple):
+    rows: Tile  # [..., rows, K]
+    scale: Tile | None  # [..., rows, groups]
 
 
 def dot(a: Tile, b: Tile, acc: Tile | None = None, *, a_scale: Tile | None = None, b_scale: Tile | None = None) -> Tile:
@@ -25,17 +35,18 @@ def dot(a: Tile, b: Tile, acc: Tile | None = None, *, a_scale: Tile | None = Non
     if not a.shape or not b.shape or a.shape[-1] != b.shape[-min(2, b.ndim)]:
         raise CompileError(f"cannot multiply shapes {a.shape} and {b.shape}: expected [..., M, K] and [..., K, N]")
     compute = _compute_dtype(a.dtype, b.dtype)
-    # From here on both operands are [..., rows, K].
-    a_rows, a_scale = _as_rows("a", a, a_scale, a.ndim - 1)
-    b_rows, b_scale = _as_rows("b", b, b_scale, max(b.ndim - 2, 0))
-    batch = broadcast_shape([a_rows.shape[:-2], b_rows.shape[:-2]])
-    shape = (*batch, a_rows.shape[-2], b_rows.shape[-2])
-    visible = (*batch, *a.shape[-2:-1], *b.shape[1:][-1:])
+    left = _as_rows("a", a, a_scale, a.ndim - 1)
+    right = _as_rows("b", b, b_scale, max(b.ndim - 2, 0))
+    batch = broadcast_shape([left.rows.shape[:-2], right.rows.shape[:-2]])
+    rows = left.rows.shape[-2]
+    columns = right.rows.shape[-2]
+    shape = (*batch, rows, columns)
+    visible = (*batch, *a.shape[-2:-1], *b.shape[1:][-1:])  # without the axis that a vector gained
     start = zeros(shape) if acc is None else broadcast_to(convert_losslessly(acc, f32, "acc"), visible).reshape(shape)
-    if _better_swapped(shape[-2], shape[-1], a.dtype, b.dtype):
-        transposed = _multiply([b_rows, a_rows], [b_scale, a_scale], _transpose(start), compute, swapped=True)
+    if _better_swapped(rows, columns, a.dtype, b.dtype):
+        transposed = _multiply(right, left, _transpose(start), compute, swapped=True)
         return _transpose(transposed).reshape(visible)
-    return _multiply([a_rows, b_rows], [a_scale, b_scale], start, compute).reshape(visible)
+    return _multiply(left, right, start, compute).reshape(visible)
 
 
 def _better_swapped(rows: int, columns: int, a: DType, b: DType) -> bool:
@@ -57,12 +68,12 @@ def _compute_dtype(a: DType, b: DType) -> DType:
     return next(t for t in (bf16, f16, f32) if dtypes.holds_exactly(t, a) and dtypes.holds_exactly(t, b))
 
 
-def _as_rows(name: str, x: Tile, scale: Tile | None, depth_axis: int) -> tuple[Tile, Tile | None]:
+def _as_rows(name: str, x: Tile, scale: Tile | None, depth_axis: int) -> _Side:
     def orient(tile: Tile) -> Tile:
         return move_axis(tile, depth_axis, tile.ndim - 1) if tile.ndim > 1 else tile[None]
 
     if scale is None:
-        return orient(x), None
+        return _Side(orient(x), None)
     scale = as_tile(scale)
     if not scale.dtype.is_float:
         raise CompileError(f"{name}_scale must be e8m0 or another float, not {scale.dtype}: see .view(fly.e8m0)")
@@ -78,15 +89,18 @@ def _as_rows(name: str, x: Tile, scale: Tile | None, depth_axis: int) -> tuple[T
     if group % 16:
         raise CompileError(f"each element of {name}_scale covers {group} elements, which is not a multiple of 16")
     scale = orient(broadcast_to(scale if scale.dtype is dtypes.e8m0 else scale.to(f32), shape))
-    if (repeats := group // (group & -group)) > 1:  # the lowering takes powers of two
+    repeats = group // (group & -group)
+    if repeats > 1:  # the lowering takes groups that are powers of two
         scale = broadcast_to(scale[..., None], (*scale.shape, repeats)).reshape(*scale.shape[:-1], -1)
-    return orient(x), scale
+    return _Side(orient(x), scale)
 
 
-def _multiply(
-    operands: list[Tile], scales: list[Tile | None], start: Tile, compute: DType, swapped: bool = False
-) -> Tile:
-    tiles = [*operands, start, *(scale for scale in scales if scale is not None)]
-    scaled = tuple(side for side, scale in enumerate(scales) if scale is not None)
-    ranked = [with_rank(tile, start.ndim) for tile in tiles]
-    return emit("dot", ranked, f32, start.shape, compute=compute, scaled=scaled, swapped=swapped)
+def _multiply(a: _Side, b: _Side, start: Tile, compute: DType, swapped: bool = False) -> Tile:
+    def ranked(tile: Tile) -> Value:
+        return with_rank(tile, start.ndim)._value
+
+    a_rows = ranked(a.rows)
+    b_rows = ranked(b.rows)
+    a_scale = None if a.scale is None else ranked(a.scale)
+    b_scale = None if b.scale is None else ranked(b.scale)
+    return emit(ops.Dot(a_rows, b_rows, start._value, a_scale, b_scale, compute, swapped))

@@ -11,14 +11,15 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from flydsl import dtypes
+from flydsl import dtypes, frames
 from flydsl.builtins.grid import block_id
 from flydsl.builtins.memory import atomic_add, atomic_max, store
 from flydsl.builtins.shapes import positions_along
 from flydsl.errors import CompileError
-from flydsl.ir import Message
+from flydsl.ir import Message, builder
 from flydsl.tile import Tile
-from flydsl.tracing import builder
+
+__all__ = ["print", "static_assert"]
 
 LOG = "_fly_log"
 USED, FAILED, FIRST_RECORD = range(3)
@@ -50,7 +51,7 @@ def record(values: Sequence[Any], is_failure: bool) -> None:
     tiles = [part for part in parts if isinstance(part, Tile)]
     messages = trace.program.messages
     spelled = tuple((part.dtype.name, part.shape) if isinstance(part, Tile) else part for part in parts)
-    messages.append(Message(builder.caller_location() or trace.program.location, spelled, is_failure))
+    messages.append(Message(frames.caller_location() or trace.program.location, spelled, is_failure))
     if is_failure:
         atomic_max(trace.log, FAILED, len(messages))
     start = FIRST_RECORD + atomic_add(trace.log, USED, HEADING + sum(math.prod(tile.shape) for tile in tiles))

@@ -11,9 +11,9 @@ import numpy as np
 from flydsl import dtypes
 from flydsl.dtypes import DType
 from flydsl.errors import CompileError
+from flydsl.ir import Value, builder, ops
 from flydsl.layouts import Shape
 from flydsl.tile import Operand, Tile, emit
-from flydsl.tracing import builder
 
 
 def is_literal(value: object) -> bool:
@@ -34,12 +34,12 @@ def static_integer(value: Any, what: str) -> int:
 
 def _how_to_know(value: Tile) -> str:
     op = value._value.op
-    if op is not None and op.name == "parameter":
-        slot = builder.current().program.slots[op.attrs["slot"]]
-        if slot.part == "value":
-            return f": annotate the parameter {slot.argument} as fly.Constexpr"
-        if slot.part == "size":
-            return f", and {slot.argument}.shape[{slot.axis}] is not: pass it as a fly.Constexpr argument"
+    if isinstance(op, ops.ReadParameter):
+        argument, part, _, axis = builder.current().program.parameters[op.number]
+        if part == "value":
+            return f": annotate the parameter {argument} as fly.Constexpr"
+        if part == "size":
+            return f", and {argument}.shape[{axis}] is not: pass it as a fly.Constexpr argument"
     return ": make it a fly.Constexpr argument or a literal"
 
 
@@ -89,11 +89,11 @@ def _describe(value: Any) -> str:
 
 def constant(value: Any, dtype: DType) -> Tile:
     if dtype.is_float:
-        return emit("constant", [], dtype, (), value=dtypes.encode(float(value), dtype))
+        return emit(ops.Constant(dtypes.encode(float(value), dtype), dtype))
     low, high = dtype.integer_range
     if natural_dtype(value).is_float or not low <= int(value) <= high:
         raise CompileError(f"{value!r} does not fit in {dtype}: convert the other value with .to(...)")
-    return emit("constant", [], dtype, (), value=int(value))
+    return emit(ops.Constant(int(value), dtype))
 
 
 def as_tile(value: Operand) -> Tile:
@@ -124,9 +124,10 @@ def with_rank(tile: Tile, rank: int) -> Tile:
     """Adds leading axes. Scalars need none."""
     if tile.ndim in (0, rank):
         return tile
-    return emit("reshape", [tile], tile.dtype, (1,) * (rank - tile.ndim) + tile.shape)
+    return emit(ops.Reshape(tile._value, (1,) * (rank - tile.ndim) + tile.shape))
 
 
-def elementwise(name: str, operands: Sequence[Tile], dtype: DType) -> Tile:
-    shape = broadcast_shape([tile.shape for tile in operands])
-    return emit(name, [with_rank(tile, len(shape)) for tile in operands], dtype, shape)
+def aligned(*tiles: Tile) -> list[Value]:
+    """As the operands of an elementwise op, which have one rank and broadcast together."""
+    rank = len(broadcast_shape([tile.shape for tile in tiles]))
+    return [with_rank(tile, rank)._value for tile in tiles]

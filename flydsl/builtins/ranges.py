@@ -11,8 +11,8 @@ from flydsl import dtypes
 from flydsl.builtins.arithmetic import cdiv, maximum, minimum, where
 from flydsl.builtins.operands import natural_dtype, static_integer
 from flydsl.errors import CompileError
+from flydsl.ir import builder
 from flydsl.tile import Tile
-from flydsl.tracing import builder
 
 _MAX_STAGES = 16
 _HIGHEST = dtypes.i64.integer_range[1]
@@ -54,7 +54,9 @@ class Range:
         # The bounds may be over 2^63 apart, and still only a few steps.
         whole_steps = stop // step - start // step + cdiv(stop % step - start % step, step)
         is_far = (near != stop) & (abs(step) > _SHORT_STEP)
-        return where(is_far, whole_steps, trips) if isinstance(is_far, Tile) else whole_steps if is_far else trips
+        if isinstance(is_far, Tile):
+            return where(is_far, whole_steps, trips)
+        return whole_steps if is_far else trips
 
     def __iter__(self) -> NoReturn:
         raise CompileError("fly.range can only be what a `for` statement in a kernel or a @fly.func loops over")
@@ -87,13 +89,15 @@ def plain_range(*bounds: Any) -> Range:
 
 
 def staged_range(*bounds: Any, stages: int = 1, ahead: int = _MAX_STAGES) -> Any:
-    """Like `range`, with the loop's tile loads fetched into `stages` slots of shared memory before they are needed.
+    """Like `range`, with the loop's tile loads fetched into `stages` buffers of shared memory before they are needed.
 
-    They run as many iterations ahead as the slots allow, or `ahead` at most.
+    They run as many iterations ahead as the stages allow, or `ahead` at most.
     """
-    if (ahead := static_integer(ahead, "ahead")) < 1:
+    ahead = static_integer(ahead, "ahead")
+    if ahead < 1:
         raise CompileError(f"ahead must be at least 1, not {ahead}")
-    if not 1 <= (stages := static_integer(stages, "stages")) <= _MAX_STAGES:
+    stages = static_integer(stages, "stages")
+    if not 1 <= stages <= _MAX_STAGES:
         raise CompileError(f"stages must be from 1 to {_MAX_STAGES}, not {stages}")
     return dataclasses.replace(plain_range(*bounds), stages=stages, ahead=ahead)
 

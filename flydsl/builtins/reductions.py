@@ -9,7 +9,10 @@ from flydsl.builtins.arithmetic import arithmetic_dtype, isnan, where
 from flydsl.builtins.operands import as_tile, static_axis
 from flydsl.builtins.shapes import positions_along
 from flydsl.errors import CompileError
+from flydsl.ir import ops
 from flydsl.tile import Tile, emit
+
+__all__ = ["all", "any", "argmax", "argmin", "cummax", "cummin", "cumprod", "cumsum", "max", "min", "prod", "sum"]
 
 Axes = int | Sequence[int] | None
 
@@ -23,15 +26,17 @@ def _accumulable(x: Tile) -> Tile:
     return x if dtype.bits >= 32 else x.to(dtypes.u32 if dtype.kind == "uint" else dtypes.i32)
 
 
-def _reduce(kind: str, x: Tile, axis: Axes, keepdims: bool) -> Tile:
+def _reduce(kind: ops.Combiner, x: Tile, axis: Axes, keepdims: bool) -> Tile:
     x = _accumulable(x)
-    listed = range(x.ndim) if axis is None else axis if isinstance(axis, Sequence) else [axis]
+    if axis is None:
+        axis = range(x.ndim)
+    listed = axis if isinstance(axis, Sequence) else [axis]
     axes = {static_axis(number, x.ndim) for number in listed}
     if len(axes) != len(listed):
         raise CompileError(f"an axis is repeated in {axis}")
     for number in sorted(axes, reverse=True):
         if x.shape[number] > 1:
-            x = emit("reduce", [x], x.dtype, (*x.shape[:number], 1, *x.shape[number + 1 :]), axis=number, kind=kind)
+            x = emit(ops.Reduce(x._value, number, kind))
     return x if keepdims else x.reshape([size for number, size in enumerate(x.shape) if number not in axes])
 
 
@@ -44,7 +49,7 @@ def prod(x: Tile, axis: Axes = None, *, keepdims: bool = False) -> Tile:
     return _reduce("mul", x, axis, keepdims)
 
 
-def _extreme(kind: str, x: Tile, axis: Axes, keepdims: bool) -> Tile:
+def _extreme(kind: ops.Combiner, x: Tile, axis: Axes, keepdims: bool) -> Tile:
     x = as_tile(x)
     if isinstance(axis, Tile | float) or (isinstance(axis, int) and not x.shape):
         raise CompileError(
@@ -72,7 +77,7 @@ def all(x: Tile, axis: Axes = None, *, keepdims: bool = False) -> Tile:
     return ~any(~as_tile(x).to(dtypes.bool), axis, keepdims=keepdims)
 
 
-def _first_extreme(kind: str, x: Tile, axis: int | None, keepdims: bool) -> Tile:
+def _first_extreme(kind: ops.Combiner, x: Tile, axis: int | None, keepdims: bool) -> Tile:
     x = _accumulable(x)
     extreme = x == _reduce(kind, x, axis, True)
     if x.dtype.is_float:
@@ -94,12 +99,12 @@ def argmin(x: Tile, axis: int | None = None, *, keepdims: bool = False) -> Tile:
     return _first_extreme("min", x, axis, keepdims)
 
 
-def _scan(kind: str, x: Tile, axis: int | None) -> Tile:
+def _scan(kind: ops.Combiner, x: Tile, axis: int | None) -> Tile:
     x = _accumulable(x)
     if axis is None:
         x = x.reshape(-1)
         axis = 0
-    return emit("scan", [x], x.dtype, x.shape, axis=static_axis(axis, x.ndim), kind=kind)
+    return emit(ops.Scan(x._value, static_axis(axis, x.ndim), kind))
 
 
 def cumsum(x: Tile, axis: int | None = None) -> Tile:

@@ -21,9 +21,12 @@ from flydsl.builtins.operands import (
 )
 from flydsl.dtypes import DType
 from flydsl.errors import CompileError
+from flydsl.ir import ops
 from flydsl.layout_notation import parse_layout
 from flydsl.layouts import Shape
 from flydsl.tile import Operand, Tile, emit
+
+__all__ = ["arange", "broadcast_to", "concatenate", "full", "stack", "with_layout", "zeros"]
 
 
 def arange(start: int, stop: int | None = None, step: int = 1, *, dtype: DType = dtypes.i32) -> Tile:
@@ -37,9 +40,12 @@ def arange(start: int, stop: int | None = None, step: int = 1, *, dtype: DType =
         raise CompileError(f"{numbers} is empty, and a tile has at least one element")
     dtype = dtypes.as_dtype(dtype)
     if not dtype.is_float:
-        convert(numbers[0], dtype), convert(numbers[-1], dtype)  # both must fit
-    counts = emit("iota", [], dtypes.i32, (len(numbers),))
-    return (counts if (numbers.start, step) == (0, 1) else counts.to(dtypes.i64) * step + numbers.start).to(dtype)
+        for end in (numbers[0], numbers[-1]):
+            convert(end, dtype)  # which refuses one that does not fit
+    counts = emit(ops.Iota(len(numbers)))
+    if numbers.start == 0 and step == 1:
+        return counts.to(dtype)
+    return (counts.to(dtypes.i64) * step + numbers.start).to(dtype)
 
 
 def full(shape: int | Sequence[int], value: Operand, dtype: DType | None = None) -> Tile:
@@ -55,12 +61,7 @@ def broadcast_to(x: Operand, shape: int | Sequence[int]) -> Tile:
     sizes = static_shape(shape)
     if broadcast_shape([tile.shape, sizes]) != sizes:
         raise CompileError(f"shape {tile.shape} does not broadcast to {sizes}")
-    return tile if tile.shape == sizes else emit("broadcast", [with_rank(tile, len(sizes))], tile.dtype, sizes)
-
-
-def spread(arguments: Sequence[Any]) -> Sequence[Any]:
-    """Accepts both `f(2, 3)` and `f((2, 3))`."""
-    return arguments[0] if len(arguments) == 1 and isinstance(arguments[0], Sequence) else arguments
+    return tile if tile.shape == sizes else emit(ops.Broadcast(with_rank(tile, len(sizes))._value, sizes))
 
 
 def reshape(x: Tile, shape: Sequence[int]) -> Tile:
@@ -73,7 +74,7 @@ def reshape(x: Tile, shape: Sequence[int]) -> Tile:
     new = static_shape(sizes)
     if not x.shape:
         return broadcast_to(x, new)
-    return x if new == x.shape else emit("reshape", [x], x.dtype, new)
+    return x if new == x.shape else emit(ops.Reshape(x._value, new))
 
 
 def permute(x: Tile, order: Sequence[int]) -> Tile:
@@ -82,7 +83,7 @@ def permute(x: Tile, order: Sequence[int]) -> Tile:
         raise CompileError(f"{tuple(order)} is not an order of the {count_axes(x.ndim)} of shape {x.shape}")
     if axes == tuple(range(x.ndim)):
         return x
-    return emit("permute", [x], x.dtype, tuple(x.shape[axis] for axis in axes), order=axes)
+    return emit(ops.Permute(x._value, axes))
 
 
 def move_axis(x: Tile, source: int, destination: int) -> Tile:
@@ -95,8 +96,7 @@ def window(x: Tile, axis: int, positions: range) -> Tile:
     """The elements at `positions` along an axis. Those outside the tile are arbitrary."""
     if positions == range(x.shape[axis]):
         return x
-    shape = (*x.shape[:axis], len(positions), *x.shape[axis + 1 :])
-    return emit("slice", [x], x.dtype, shape, axis=axis, start=positions.start, step=positions.step)
+    return emit(ops.Slice(x._value, axis, positions))
 
 
 def positions_along(shape: Shape, axis: int) -> Tile:
@@ -127,39 +127,6 @@ def static_slice(item: slice, size: int) -> range:
     return positions
 
 
-def subscript(x: Tile, key: Any) -> Tile:
-    items = expand_ellipsis(key, x.ndim)
-    if sum(item is not None for item in items) > x.ndim:
-        raise CompileError(f"too many indices for a tile of shape {x.shape}")
-    if sum(isinstance(item, Tile) for item in items) > 1:
-        raise CompileError("a tile takes one run-time index: for more, put it in a fly.shared tile and index that")
-    shape: list[int] = []
-    axis = 0
-    gather = None
-    for item in items:
-        if item is None:
-            shape.append(1)
-            continue
-        size = x.shape[axis]
-        if isinstance(item, Tile):
-            gather = (item, len(shape))
-            shape.append(size)
-        elif isinstance(item, slice):
-            x = window(x, axis, static_slice(item, size))
-            shape.append(x.shape[axis])
-        elif -size <= (index := static_integer(item, "an index")) < size:
-            x = window(x, axis, range(index % size, index % size + 1))
-        else:
-            raise CompileError(f"index {index} is outside an axis of size {size}")
-        axis += 1
-    x = reshape(x, [*shape, *x.shape[axis:]])
-    if gather is None:
-        return x
-    from flydsl.builtins.gather import take  # it builds on tensors, which build on this module
-
-    return take(x, *gather)
-
-
 def concatenate(tiles: Sequence[Tile], axis: int = 0) -> Tile:
     if not tiles:
         raise CompileError("there are no tiles to join")
@@ -179,7 +146,12 @@ def concatenate(tiles: Sequence[Tile], axis: int = 0) -> Tile:
 
 def stack(tiles: Sequence[Tile], axis: int = 0) -> Tile:
     parts = [as_tile(tile) for tile in tiles]
-    return concatenate([t[(slice(None),) * static_axis(axis, t.ndim + 1) + (None,)] for t in parts], axis)
+    return concatenate([_with_new_axis(part, axis) for part in parts], axis)
+
+
+def _with_new_axis(x: Tile, axis: int) -> Tile:
+    axis = static_axis(axis, x.ndim + 1)
+    return reshape(x, (*x.shape[:axis], 1, *x.shape[axis:]))
 
 
 def with_layout(x: Tile, layout: str) -> Tile:
@@ -188,4 +160,4 @@ def with_layout(x: Tile, layout: str) -> Tile:
     parsed = parse_layout(layout)
     if len(parsed.axes) != x.ndim or any(covered < size for covered, size in zip(parsed.extents, x.shape)):
         raise CompileError(f"the layout {layout!r} spans {parsed.extents}, which does not cover shape {x.shape}")
-    return emit("with_layout", [x], x.dtype, x.shape, layout=parsed)
+    return emit(ops.WithLayout(x._value, parsed))

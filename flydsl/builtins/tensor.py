@@ -4,30 +4,20 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from flydsl import dtypes, hints
-from flydsl.builtins import memory
-from flydsl.builtins.arithmetic import minimum
+from flydsl import dtypes, frames, hints
+from flydsl.builtins import addressing
+from flydsl.builtins.addressing import Digit, Size
+from flydsl.builtins.arithmetic import cdiv, minimum
 from flydsl.builtins.casts import convert
 from flydsl.builtins.operands import is_literal, natural_dtype, static_axis, static_shape
-from flydsl.builtins.shapes import spread
 from flydsl.dtypes import DType
 from flydsl.errors import CompileError, Location
-from flydsl.ir import Buffer
-from flydsl.tile import Operand, Tile, emit
-from flydsl.tracing import builder
+from flydsl.ir import Buffer, Value, builder, ops
+from flydsl.tile import Operand, Tile, emit, spread
 
-Size = Any  # an int, or a run-time integer scalar
-
-
-@dataclass(frozen=True, eq=False)
-class Digit:
-    """An axis, or one part of a nested axis."""
-
-    size: Size
-    stride: Size
+__all__ = ["Tensor", "shared"]
 
 
 class Tensor:
@@ -45,9 +35,8 @@ class Tensor:
         self.dtype = dtype
         self.shape: tuple[Size, ...] = tuple(math.prod((d.size for d in rest), start=a.size) for a, *rest in axes)
         digits = [digit for axis in axes for digit in axis]
-        numbers = [offset, 0 if limit is None else limit, *(d.size for d in digits), *(d.stride for d in digits)]
-        operands = [convert(number, dtypes.i64) for number in numbers]
-        self._view = emit("view", operands, dtype, (), buffer=buffer, limited=limit is not None)
+        view = emit(_view_op(buffer, dtype, digits, offset, limit))
+        self._view = addressing.View(buffer.name, view._value, axes, self.shape)
 
     @property
     def ndim(self) -> int:
@@ -111,7 +100,8 @@ class Tensor:
         reaches = [(digit.size - 1) * digit.stride for digit in digits]
         if offset + sum(min(reach, 0) for reach in reaches) < 0:
             raise CompileError(f"this view starts before the first element of {self._buffer.name}")
-        self._require_bytes(-(-(offset + sum(max(reach, 0) for reach in reaches) + 1) * self.dtype.bits // 8))
+        last = offset + sum(max(reach, 0) for reach in reaches)
+        self._require_bytes(cdiv((last + 1) * self.dtype.bits, 8))
         return self._derive(self.dtype, axes, offset, None)
 
     def _span(self) -> Size:
@@ -135,17 +125,18 @@ class Tensor:
         return view
 
     def __getitem__(self, subscript: Any) -> Tile:
-        self._last_load = builder.caller_location()
-        return memory.load(self, memory.unambiguous(subscript))
+        self._last_load = frames.caller_location()
+        mask, indices, _, shape = addressing.operands(self._view, addressing.unambiguous(subscript), True)
+        return emit(ops.Load(self._view.value, mask, indices, shape, check=True, cache="default", early=False))
 
     def __setitem__(self, subscript: Any, value: Operand) -> None:
         # Only an augmented assignment loads and stores through the same piece of source text.
-        if self._last_load and self._last_load.end_column and self._last_load == builder.caller_location():
+        if self._last_load and self._last_load.end_column and self._last_load == frames.caller_location():
             raise CompileError(
                 "`t[i] += v` would lose updates where indices repeat or blocks overlap: write "
                 "fly.atomic_add(t, i, v), or `t[i] = t[i] + v` if they never do"
             )
-        memory.store(self, memory.unambiguous(subscript), value)
+        addressing.store(self._view, addressing.unambiguous(subscript), value)
 
     if not TYPE_CHECKING:  # or a type checker would take any name
 
@@ -176,6 +167,20 @@ class Tensor:
         return f"Tensor({self._buffer.name}: {self.dtype}, {self.ndim} axes)"
 
 
+def _view_op(buffer: Buffer, dtype: DType, digits: Sequence[Digit], offset: Size, limit: Size) -> ops.View:
+    def wide(number: Size) -> Value:
+        return convert(number, dtypes.i64)._value
+
+    return ops.View(
+        offset=wide(offset),
+        limit=None if limit is None else wide(limit),
+        sizes=[wide(digit.size) for digit in digits],
+        strides=[wide(digit.stride) for digit in digits],
+        buffer=buffer,
+        dtype=dtype,
+    )
+
+
 def _dense_strides(sizes: Sequence[int]) -> list[int]:
     return [math.prod(sizes[axis + 1 :]) for axis in range(len(sizes))]
 
@@ -199,11 +204,16 @@ def _digits(size: Any, stride: Any) -> list[Digit]:
 def _known_divisor(number: Size) -> int:
     if not isinstance(number, Tile):
         return int(number)
-    op = number._value.op
-    if op is not None and op.name in ("mul", "add"):
-        a, b = (_known_divisor(Tile(value)) for value in op.operands)
-        return a * b if op.name == "mul" else math.gcd(a, b)
-    return int(op.attrs.get("divisor", op.attrs.get("value", 1))) if op is not None else 1
+    match number._value.op:
+        case ops.Binary(kind="mul", a=a, b=b):
+            return _known_divisor(Tile(a)) * _known_divisor(Tile(b))
+        case ops.Binary(kind="add", a=a, b=b):
+            return math.gcd(_known_divisor(Tile(a)), _known_divisor(Tile(b)))
+        case ops.ReadParameter(divisor=divisor):
+            return divisor
+        case ops.Constant(value=value):
+            return value
+    return 1
 
 
 def shared(shape: int | Sequence[int], dtype: DType = dtypes.f32) -> Tensor:
@@ -212,5 +222,5 @@ def shared(shape: int | Sequence[int], dtype: DType = dtypes.f32) -> Tensor:
     dtype = dtypes.as_dtype(dtype)
     builder.current().shared_tiles += 1
     number = builder.current().shared_tiles
-    buffer = Buffer("a shared tile", "shared", number, number, 16, -(-math.prod(sizes) * dtype.bits // 8))
+    buffer = Buffer("a shared tile", "shared", number, number, 16, cdiv(math.prod(sizes) * dtype.bits, 8))
     return Tensor(buffer, dtype, [[digit] for digit in map(Digit, sizes, _dense_strides(sizes))])

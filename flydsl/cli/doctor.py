@@ -19,7 +19,7 @@ import flydsl as fly
 from flydsl.cli.cache import amount
 from flydsl.cli.options import Commands, add_imports
 from flydsl.lowering.binary.tools import MLIR_DISTRIBUTIONS, packaged, pip_install
-from flydsl.lowering.target import target_named, targets
+from flydsl.lowering.vendors import target_named, targets, vendor_of
 from flydsl.runtime import settings
 from flydsl.runtime.bundles import archive
 from flydsl.runtime.compiling import cache
@@ -60,7 +60,7 @@ def _mlir() -> str:
 
 
 def _code_generator(target: str) -> str:
-    described: str = target_named(target).module("compiler").describe()
+    described: str = vendor_of(target_named(target)).compiler.describe()
     return described
 
 

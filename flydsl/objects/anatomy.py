@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from flydsl.tracing.builder import is_compiler_module
+from flydsl.frames import is_compiler_module
 
 ABSENT: Any = object()
 VALUE_TYPES = (bool, int, float, complex, str, bytes, range, type(None), torch.Size, torch.dtype, torch.device)

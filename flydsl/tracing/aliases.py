@@ -14,8 +14,8 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, NoReturn
 
 from flydsl.errors import CompileError, Location
+from flydsl.ir import builder
 from flydsl.objects.holders import Contents, Holder
-from flydsl.tracing import builder
 
 
 class Origin(NamedTuple):

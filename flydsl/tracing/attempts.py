@@ -15,12 +15,12 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from flydsl import frames
 from flydsl.errors import CompileError, Location
 from flydsl.ir import Program
 from flydsl.objects import anatomy
 from flydsl.objects.holders import Contents, Holder
 from flydsl.tile import Tile
-from flydsl.tracing import builder
 from flydsl.tracing.aliases import Aliases, Origin
 from flydsl.tracing.state import Host, Walk, read_all, write_all
 
@@ -56,7 +56,7 @@ class Attempt:
 
     def takes_other(self, what: str, is_memo: bool = False) -> bool:
         """Whether this trace goes on with the less usual of two possibilities."""
-        self.doubts.append(Doubt(what, is_memo, builder.caller_location()))
+        self.doubts.append(Doubt(what, is_memo, frames.caller_location()))
         return self.answers[len(self.doubts) - 1] if len(self.doubts) <= len(self.answers) else self.otherwise
 
     @contextlib.contextmanager

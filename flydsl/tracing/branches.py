@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from flydsl.ir import Block
+from flydsl.ir import Block, builder, ops
 from flydsl.objects.holders import Holder, Opaque
 from flydsl.tile import Tile
-from flydsl.tracing import attempts, builder, forms
+from flydsl.tracing import attempts, forms
 from flydsl.tracing.forms import Mismatch, Side
 from flydsl.tracing.merges import FLAG, RESULT, RETURNED, VALUE, Merge, lose
 from flydsl.tracing.state import Missing, Snapshot, State
@@ -33,17 +33,12 @@ def trace_if(condition: Tile, state: State, then: Body, otherwise: Body, skipped
     merge = Merge(first, second, began)
     _merge_variables(merge, skipped)
     merge.add_holders()
-    for side in (first, second):
-        assert side.block is not None
-        with trace.inside(side.block):
-            side.block.yields = forms.flatten(merge.forms, side)
-    op = trace.append("if", [condition._value], forms.carried_types(merge.forms))
-    op.blocks = [side.block for side in (first, second) if side.block]
+    results = trace.append(ops.If(condition._value, _close_arm(merge, first), _close_arm(merge, second)))
 
     takes_other = merge.takes_other()
     is_first_usual = _has_changed(before, first.snapshot)
     base = first if is_first_usual != takes_other else second
-    value = merge.apply(base.snapshot, op.results, takes_other).values[VALUE]
+    value = merge.apply(base.snapshot, results, takes_other).values[VALUE]
     lose(state, _advanced(before, second.snapshot))
     return value
 
@@ -54,6 +49,13 @@ def _trace_arm(state: State, arm: Body) -> Side:
     snapshot = state.save()
     snapshot.variables[VALUE] = value
     return Side(state, snapshot, block)
+
+
+def _close_arm(merge: Merge, side: Side) -> Block:
+    assert side.block is not None
+    with builder.current().inside(side.block):
+        side.block.yields = forms.flatten(merge.forms, side)
+    return side.block
 
 
 def _advanced(before: Snapshot, after: Snapshot) -> list[Holder]:

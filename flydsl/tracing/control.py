@@ -13,15 +13,15 @@ from flydsl.builtins import messages, reductions
 from flydsl.builtins.arithmetic import maximum, minimum, where
 from flydsl.builtins.ranges import Range, plain_range
 from flydsl.errors import CompileError
+from flydsl.ir import builder, ops
 from flydsl.objects.anatomy import ABSENT
 from flydsl.objects.holders import Holder, Opaque
 from flydsl.tile import Tile
-from flydsl.tracing import attempts, builder, comparisons  # noqa: F401  (rewritten code finds it here)
+from flydsl.tracing import attempts, comparisons  # noqa: F401  (rewritten code finds it here)
 from flydsl.tracing.branches import Body, trace_if
 from flydsl.tracing.loops import Loop, trace_loop
 from flydsl.tracing.merges import lose
 from flydsl.tracing.state import State, variables_of
-from flydsl.verifier import EFFECTS
 
 _ENDLESS = 1 << 48  # trips of a `while` loop: more than any machine will run
 _UNDECIDED = -1
@@ -179,7 +179,7 @@ def for_loop(items: Any, heading: Body, body: Callable[[Any], None], flags: Sequ
     def iterate(iteration: Tile) -> Tile | bool:
         position = items.start + iteration * items.step
         if items.counts_up:
-            builder.current().append("assume", [(position < items.stop)._value], [])
+            builder.current().append(ops.Assume((position < items.stop)._value))
         body(position)
         return _clear(flags, body)
 
@@ -214,7 +214,7 @@ def _take_anyway(iterator: Iterator[Any], heading: Body, advanced: dict[int, Hol
     changed = [holder for holder in state.holders if not holder.read().is_same(before.contents[holder])]
     advanced |= {id(holder.owner): holder for holder in changed if isinstance(holder, Opaque)}
     culprit = next((f"`{each.name}`" for each in changed if not isinstance(each, Opaque)), None)
-    if culprit or any(op.name in EFFECTS for op in block.ops[count:]):
+    if culprit or any(op.has_effects for op in block.ops[count:]):
         raise CompileError(
             f"taking this loop's next item changes {culprit or 'memory'}, and a run-time `break` or `return` could "
             "not stop that: make the change in the loop's body"

@@ -16,13 +16,12 @@ from flydsl.builtins.operands import common_dtype, is_literal, natural_dtype
 from flydsl.builtins.shapes import full
 from flydsl.dtypes import DType
 from flydsl.errors import CompileError
-from flydsl.ir import Block, Value
+from flydsl.ir import Block, Value, builder
 from flydsl.layouts import Shape
 from flydsl.objects import anatomy, holders
 from flydsl.objects.anatomy import same_value
 from flydsl.objects.holders import Contents, Holder, Namespace
 from flydsl.tile import Tile
-from flydsl.tracing import builder
 from flydsl.tracing.aliases import Spoilt
 from flydsl.tracing.state import Missing, Place, Snapshot, State, name_of
 

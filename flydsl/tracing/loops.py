@@ -12,11 +12,11 @@ from typing import Any
 from flydsl import dtypes
 from flydsl.builtins.casts import convert
 from flydsl.errors import CompileError
-from flydsl.ir import Block, Op, Value
+from flydsl.ir import Block, Value, builder, ops
 from flydsl.objects.anatomy import same_value
 from flydsl.objects.holders import Holder, Opaque
 from flydsl.tile import Tile
-from flydsl.tracing import attempts, builder, forms
+from flydsl.tracing import attempts, forms
 from flydsl.tracing.forms import Kept, Mismatch, Side
 from flydsl.tracing.merges import RESULT, Merge
 from flydsl.tracing.state import Missing, Place, Snapshot, State
@@ -61,11 +61,10 @@ def trace_loop(loop: Loop) -> None:
         last = tracer.as_any_iteration(merge, last)
     with trace.inside(last.block):
         last.block.yields = [convert(last.again, dtypes.bool)._value, *forms.flatten(merge.forms, last.end)]
-    operands = [convert(loop.trips, dtypes.i64)._value, convert(loop.go, dtypes.bool)._value]
-    operands += forms.flatten(merge.forms, tracer.before)
-    types = [(dtypes.bool, ()), *forms.carried_types(merge.forms)]
-    op = trace.append("loop", operands, types, stages=loop.stages, ahead=loop.ahead)
-    op.blocks = [last.block]
+    trips = convert(loop.trips, dtypes.i64)._value
+    initial = [convert(loop.go, dtypes.bool)._value, *forms.flatten(merge.forms, tracer.before)]
+    op = ops.Loop(trips, initial, last.block, loop.stages, loop.ahead)
+    trace.append(op)
 
     always_runs = loop.go is True and not isinstance(loop.trips, Tile) and loop.trips > 0
     never_ran = not always_runs and merge.takes_other()
@@ -192,10 +191,6 @@ def _are_alike(a: Any, b: Any, depth: int = 0) -> bool:
     return list(left) == list(right) and all(_are_alike(left[key], right[key], depth + 1) for key in left)
 
 
-def _final_values(loop: Op) -> list[Value]:
+def _final_values(loop: ops.Loop) -> list[Value]:
     """The loop's results, except that what it never changes is still the value from before."""
-    (body,) = loop.blocks
-    return [
-        initial if passed is argument else result
-        for initial, argument, passed, result in zip(loop.operands[1:], body.arguments[1:], body.yields, loop.results)
-    ]
+    return [each.initial if each.passed is each.argument else each.result for each in loop.carried]

@@ -6,11 +6,12 @@ import functools
 from collections.abc import Collection, Iterable
 from typing import Any, NamedTuple
 
+from flydsl import frames
 from flydsl.errors import CompileError
-from flydsl.ir import Value
+from flydsl.ir import Value, builder
 from flydsl.objects import holders
 from flydsl.objects.holders import Holder, Opaque
-from flydsl.tracing import attempts, builder, forms
+from flydsl.tracing import attempts, forms
 from flydsl.tracing.aliases import Origin
 from flydsl.tracing.forms import Form, Forms, Group, Join, Kept, Mismatch, Side
 from flydsl.tracing.state import Missing, Place, Snapshot, State, name_of, still_in_use
@@ -145,7 +146,7 @@ class Merge:
         attempt = attempts.current()
         host = self.state.host
         in_use = still_in_use(host, [*attempt.iterators, *rebuilt.values.values()])
-        location = builder.caller_location()
+        location = frames.caller_location()
         for group, (older, peers) in self._ties.items():
             copy = rebuilt.objects[group]
             partners = [each for each in older if id(each) in in_use or id(each) in host.objects]

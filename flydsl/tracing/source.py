@@ -13,8 +13,9 @@ from collections.abc import Callable, Iterator
 from typing import Any, ParamSpec, TypeVar
 
 from flydsl.errors import CompileError, Location
+from flydsl.ir import builder
 from flydsl.objects.bytecode import nested_code
-from flydsl.tracing import builder, control
+from flydsl.tracing import control
 from flydsl.tracing.rewrite import define, rewrite
 
 P = ParamSpec("P")

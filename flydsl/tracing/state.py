@@ -14,11 +14,11 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from flydsl import frames
 from flydsl.objects import anatomy, holders
 from flydsl.objects.anatomy import is_inert, is_library, is_shipped
 from flydsl.objects.holders import Contents, Holder, Namespace, Opaque
 from flydsl.objects.places import Places
-from flydsl.tracing import builder
 
 Place = str | tuple[Holder, Any]  # one of the body's variables, or a key of a holder
 Named = tuple[Any, str]  # an object, and an expression that leads to it
@@ -209,8 +209,8 @@ def still_in_use(host: Host, others: Iterable[Any]) -> dict[int, Any]:
     """Every object that the author's running functions, or these others, could still read, short of the host's."""
     roots = [*host.additions(), *((value, _A_VALUE) for value in others)]
     frame: types.FrameType | None = sys._getframe(1)
-    while frame is not None and not builder.is_outermost(frame):
-        if builder.is_authors(frame):
+    while frame is not None and not frames.is_outermost(frame):
+        if frames.is_authors(frame):
             roots += [(value, name) for name, value in frame.f_locals.items()]
         frame = frame.f_back
     return Walk(host).add(roots).objects

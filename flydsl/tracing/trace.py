@@ -10,19 +10,21 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from flydsl import dtypes, hints
+from flydsl.builtins.addressing import Digit
 from flydsl.builtins.messages import LOG, NeedsLog
-from flydsl.builtins.tensor import Digit, Tensor
+from flydsl.builtins.tensor import Tensor
 from flydsl.dtypes import DType
 from flydsl.errors import CompileError, Location
-from flydsl.ir import Block, Buffer, Options, Program, Slot
+from flydsl.frames import is_authors, location_in
+from flydsl.ir import Block, Buffer, Options, Parameter, Program, ops
+from flydsl.ir.builder import Builder
+from flydsl.ir.verifier import verify
 from flydsl.objects.places import Places
 from flydsl.objects.reach import places_read_by
 from flydsl.tile import Tile, emit
 from flydsl.tracing.attempts import settle
-from flydsl.tracing.builder import Builder, is_authors, location_in
 from flydsl.tracing.source import Source
 from flydsl.tracing.state import Host
-from flydsl.verifier import verify
 
 _I32_MAX = dtypes.i32.integer_range[1]
 
@@ -72,12 +74,8 @@ def _trace(source: Source, kinds: Mapping[str, Kind], options: Options) -> Progr
     code = source.function.__code__
     name = re.sub(r"\W", "_", source.function.__name__, flags=re.ASCII)
     # What changes from one launch to the next comes first, so that a launch rewrites one short stretch of bytes.
-    slots = [
-        Slot(name, "pointer", dtypes.u64) if isinstance(kind, TensorKind) else Slot(name, "value", kind.passed_as)
-        for name, kind in kinds.items()
-        if not isinstance(kind, Constant)
-    ]
-    program = Program(name, Location(code.co_filename, code.co_firstlineno), options, slots, Block())
+    parameters = [_passed_as(name, kind) for name, kind in kinds.items() if not isinstance(kind, Constant)]
+    program = Program(name, Location(code.co_filename, code.co_firstlineno), options, parameters, Block())
     builder = Builder(program)
     try:
         with builder.activate():
@@ -95,31 +93,43 @@ def _trace(source: Source, kinds: Mapping[str, Kind], options: Options) -> Progr
     return program
 
 
+def _passed_as(name: str, kind: TensorKind | ScalarKind) -> Parameter:
+    if isinstance(kind, TensorKind):
+        return Parameter(name, "pointer", dtypes.u64)
+    return Parameter(name, "value", kind.passed_as)
+
+
 def _stand_in(program: Program, name: str, kind: Kind) -> Any:
     if isinstance(kind, Constant):
         return kind.value
-
-    def parameter(slot: Slot, low: int, divisor: int) -> Tile:
-        if slot not in program.slots:
-            program.slots.append(slot)
-        number = program.slots.index(slot)
-        if not slot.dtype.is_integer:
-            return emit("parameter", [], slot.dtype, (), slot=number)
-        return emit(
-            "parameter", [], dtypes.i64, (), slot=number, limits=(low, slot.dtype.integer_range[1]), divisor=divisor
-        )
-
     if isinstance(kind, ScalarKind):
-        return parameter(Slot(name, "value", kind.passed_as), kind.passed_as.integer_range[0], kind.divisor)
-    numbers = {slot.argument: number for number, slot in enumerate(program.slots) if slot.part == "pointer"}
+        return _read(program, _passed_as(name, kind), kind.divisor)
+    return _tensor(program, name, kind)
+
+
+def _read(program: Program, parameter: Parameter, divisor: int) -> Tile:
+    """Integers become i64, whatever they are passed as."""
+    if parameter not in program.parameters:
+        program.parameters.append(parameter)
+    number = program.parameters.index(parameter)
+    if not parameter.dtype.is_integer:
+        return emit(ops.ReadParameter(number, parameter.dtype))
+    low, high = parameter.dtype.integer_range
+    return emit(ops.ReadParameter(number, dtypes.i64, (0 if parameter.is_geometry else low, high), divisor))
+
+
+def _tensor(program: Program, name: str, kind: TensorKind) -> Tensor:
+    numbers = {each.argument: number for number, each in enumerate(program.parameters) if each.part == "pointer"}
     alignment = 16 if kind.aligned else max(kind.dtype.bits // 8, 1)
     buffer = Buffer(name, "global", numbers[name], numbers[kind.aliases], alignment, _I32_MAX if kind.small else None)
     width = dtypes.i32 if kind.small else dtypes.i64
     axes = []
     for axis, (size_divisor, stride_divisor) in enumerate(zip(kind.size_divisors, kind.stride_divisors)):
-        size = parameter(Slot(name, "size", width, axis), 0, size_divisor)
-        stride = 1 if stride_divisor is None else parameter(Slot(name, "stride", width, axis), 0, stride_divisor)
-        axes.append([Digit(size, stride)])
+        size = _read(program, Parameter(name, "size", width, axis), size_divisor)
+        if stride_divisor is None:
+            axes.append([Digit(size, 1)])
+        else:
+            axes.append([Digit(size, _read(program, Parameter(name, "stride", width, axis), stride_divisor))])
     return Tensor(buffer, kind.dtype, axes)
 
 

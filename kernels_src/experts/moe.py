@@ -11,8 +11,7 @@ import torch
 import flydsl as fly
 from flydsl.kernels import activations
 from flydsl.kernels.activations import Activation
-from flydsl.kernels.experts import tilings
-from flydsl.kernels.experts import tuning as moe_tuning
+from flydsl.kernels.experts import tilings, tuning as moe_tuning
 from flydsl.kernels.experts.direct import Router, run_direct_experts
 from flydsl.kernels.experts.grouped import fill_zeros, run_grouped_experts, run_sum_routes
 from flydsl.kernels.experts.prepared import INTERLEAVED, PreparedExperts

@@ -8,16 +8,28 @@ from flydsl.dtypes import DType, bf16, f4e2m1, f8e4m3fn, f8e4m3fnuz, f8e5m2, f16
 from flydsl.layouts import Factor
 from flydsl.lowering.target import MatrixInstruction, Target
 
-_ROW, _QUARTER = Factor(16, 1), Factor(4, 16)  # a wave is four rows of 16 lanes
+VENDOR = "amd"
+
+# A wave is four rows of 16 lanes.
+_ROW = Factor(16, 1)
+_QUARTER = Factor(4, 16)
 
 
 def _mfma(dtype: DType, depth: int) -> MatrixInstruction:
-    name, narrow = f"amd.mfma.16x16x{depth}.{dtype}", (dtype,) * (dtype.bits == 8)
     return MatrixInstruction(
-        name, dtype, depth // 4, (_QUARTER,), (_ROW,), (_ROW,), (Factor(4), _QUARTER), (_ROW,), narrow
+        f"amd.mfma.16x16x{depth}.{dtype}",
+        dtype,
+        run=depth // 4,
+        depth=(_QUARTER,),
+        a_rows=(_ROW,),
+        b_columns=(_ROW,),
+        c_rows=(Factor(4), _QUARTER),
+        c_columns=(_ROW,),
+        narrow=(dtype,) if dtype.bits == 8 else (),
     )
 
 
+_USUAL = (_mfma(bf16, 16), _mfma(f16, 16), _mfma(f32, 4))
 _SCALED = dataclasses.replace(
     _mfma(f8e4m3fn, 128),
     name="amd.mfma.scale.16x16x128",
@@ -26,20 +38,24 @@ _SCALED = dataclasses.replace(
     byte_depth=(Factor(16), _QUARTER, Factor(2)),
 )
 
-
-def _target(generation: int, shared_kib: int, *instructions: MatrixInstruction) -> Target:
-    return Target(
-        name=f"gfx{generation}",
-        package=__name__,
-        generation=generation,
-        portable=False,
-        wave=64,
-        simds=4,
-        shared_bytes=shared_kib << 10,
-        max_grid=((1 << 31) - 1, 65535, 65535),
-        max_grid_threads=(1 << 32) - 1,
-        matrix_instructions=(_mfma(bf16, 16), _mfma(f16, 16), _mfma(f32, 4), *instructions),
-    )
-
-
-TARGETS = (_target(942, 64, _mfma(f8e4m3fnuz, 32)), _target(950, 160, _mfma(bf16, 32), _mfma(f16, 32), _SCALED))
+_GFX942 = Target(
+    name="gfx942",
+    vendor=VENDOR,
+    generation=942,
+    portable=False,
+    wave=64,
+    simds=4,
+    shared_bytes=64 << 10,
+    max_grid=((1 << 31) - 1, 65535, 65535),
+    max_grid_threads=(1 << 32) - 1,
+    matrix_instructions=(*_USUAL, _mfma(f8e4m3fnuz, 32)),
+)
+_GFX950 = dataclasses.replace(
+    _GFX942,
+    name="gfx950",
+    generation=950,
+    shared_bytes=160 << 10,
+    matrix_instructions=(*_USUAL, _mfma(bf16, 32), _mfma(f16, 32), _SCALED),
+    instructions=frozenset({"fp4_conversions", "permlane_swap"}),
+)
+TARGETS = (_GFX942, _GFX950)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from flydsl.dtypes import DType
+from flydsl.ir import ops
 from flydsl.lowering.analysis.affine import Affine
 
 
@@ -20,33 +21,64 @@ def wrap(value: Affine, dtype: DType, overflow: bool) -> Affine:
     return coarse.derive("wrap", (dtype, overflow), low, high, unit) + residue
 
 
-def fold(name: str, dtype: DType, operands: Sequence[Affine]) -> Affine | None:
-    """The result of an elementwise op on integers, or None if it takes an instruction to know."""
-    a, b = operands[0], operands[-1]
-    if name in ("cast", "bitcast"):
-        return wrap(a, dtype, False)
-    if name in ("add", "sub", "mul", "neg"):
-        return wrap(a + b if name == "add" else a - b if name == "sub" else a * b if name == "mul" else -a, dtype, True)
-    if name == "abs":
-        return a if a.low >= 0 else None
-    if name in ("min", "max"):
-        difference = b - a
-        if difference.low >= 0 or difference.high <= 0:
-            return a if (difference.low >= 0) == (name == "min") else b
-        return None
-    if name in ("and", "or", "xor") and not a.terms:
-        a, b = b, a
-    return None if b.terms else _with_constant(name, dtype, a, b.constant)
+def fold(op: ops.Elementwise, operands: Sequence[Affine]) -> Affine | None:
+    """The result of an op on integers, or None if it takes an instruction to know."""
+    dtype = op.result.dtype
+    first = operands[0]
+    match op:
+        case ops.Broadcast():
+            return first
+        case ops.Cast() | ops.Bitcast():
+            return wrap(first, dtype, overflow=False)
+        case ops.Unary(kind="neg"):
+            return wrap(-first, dtype, overflow=True)
+        case ops.Unary(kind="abs") if first.low >= 0:
+            return first
+        case ops.Binary():
+            return _binary(op.kind, dtype, *operands)
+    return None
 
 
-def _with_constant(name: str, dtype: DType, a: Affine, b: int) -> Affine | None:
-    if name in ("floordiv", "mod"):
-        return Affine() if b == 0 else a.divide(b, name == "mod") if b > 0 else None
-    if name in ("shl", "shr"):
-        power = 1 << (b if 0 <= b < dtype.bits else dtype.bits)
-        return wrap(a * power, dtype, True) if name == "shl" else a // power
-    if not a.terms:
-        return Affine(a.constant & b if name == "and" else a.constant | b if name == "or" else a.constant ^ b)
-    if name == "and":
-        return a % (b + 1) if b >= 0 and b & (b + 1) == 0 else None
+def _binary(kind: ops.BinaryKind, dtype: DType, a: Affine, b: Affine) -> Affine | None:
+    match kind:
+        case "add":
+            return wrap(a + b, dtype, overflow=True)
+        case "sub":
+            return wrap(a - b, dtype, overflow=True)
+        case "mul":
+            return wrap(a * b, dtype, overflow=True)
+        case "min" | "max":
+            return _extreme(kind, a, b)
+        case "and" | "or" | "xor" if not a.terms:
+            return _with_constant(kind, dtype, b, a.constant)
+    return None if b.terms else _with_constant(kind, dtype, a, b.constant)
+
+
+def _extreme(kind: ops.BinaryKind, a: Affine, b: Affine) -> Affine | None:
+    difference = b - a
+    if difference.low >= 0:
+        return a if kind == "min" else b
+    if difference.high <= 0:
+        return b if kind == "min" else a
+    return None
+
+
+def _with_constant(kind: ops.BinaryKind, dtype: DType, a: Affine, b: int) -> Affine | None:
+    match kind:
+        case "floordiv" | "mod" if b == 0:
+            return Affine()
+        case "floordiv" | "mod":
+            return a.divide(b, remainder=kind == "mod") if b > 0 else None
+        case "shl" | "shr":
+            power = 1 << (b if 0 <= b < dtype.bits else dtype.bits)
+            return wrap(a * power, dtype, overflow=True) if kind == "shl" else a // power
+        case "and" if not a.terms:
+            return Affine(a.constant & b)
+        case "or" if not a.terms:
+            return Affine(a.constant | b)
+        case "xor" if not a.terms:
+            return Affine(a.constant ^ b)
+        case "and":
+            keeps_low_bits = b >= 0 and b & (b + 1) == 0
+            return a % (b + 1) if keeps_low_bits else None
     return a if b == 0 else None

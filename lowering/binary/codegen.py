@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 from mlir import ir
 from mlir.dialects import llvm
 from mlir.passmanager import PassManager
 
-from flydsl.lowering.binary.expansion import SHARED_SYMBOL, expand, parse
-from flydsl.lowering.target import Target
-from flydsl.lowering.thread.builder import new_context
+from flydsl.lowering.binary.expansion import SHARED_SPACE, SHARED_SYMBOL, Expansions, expand, parse
+from flydsl.lowering.thread.dialects import new_context
 from flydsl.lowering.thread.program import ThreadProgram
 
 _END_COLUMN = re.compile(r"(?<=\d) to :\d+(?=\))")  # line tables take only points
@@ -20,24 +21,35 @@ _LINE_TABLES = (
 )
 
 
-def to_llvm(program: ThreadProgram, target: Target) -> str:
-    backend = target.module("backend")
+@dataclass(frozen=True)
+class LlvmLowering:
+    """A vendor's part in it."""
+
+    expansions: Expansions
+    passes: str  # that convert what is left of MLIR's own ops
+    kernel_attributes: Callable[[ThreadProgram, int], dict[str, Any]]  # it is also given the number of parameters
+
+
+def to_llvm(program: ThreadProgram, lowering: LlvmLowering) -> str:
     with new_context(), ir.Location.unknown():
         module = ir.Module.parse(_END_COLUMN.sub("", program.mlir))
         kernels = module.body.operations[0].operation
         function = kernels.regions[0].blocks[0].operations[0].operation
-        expand(function, target, backend.EXPANSIONS)
+        expand(function, lowering.expansions)
         function.attributes["convergent"] = ir.UnitAttr.get()
-        for name, value in backend.kernel_attributes(program, target, function).items():
+        parameters = len(function.regions[0].blocks[0].arguments)
+        for name, value in lowering.kernel_attributes(program, parameters).items():
             function.attributes[name] = value
         with ir.InsertionPoint(function):
             external = ir.Attribute.parse("#llvm.linkage<external>")
-            llvm.GlobalOp(parse("!llvm.array<0 x i8>"), SHARED_SYMBOL, external, addr_space=3, alignment=1024)
+            llvm.GlobalOp(
+                parse("!llvm.array<0 x i8>"), SHARED_SYMBOL, external, addr_space=SHARED_SPACE, alignment=1024
+            )
         module.operation.verify()
         PassManager.parse(
             "builtin.module(canonicalize, cse, loop-invariant-code-motion, "
             "convert-scf-to-cf{allow-pattern-rollback=false}, "  # its record of each split block is quadratic
-            f"gpu.module({backend.passes(target)}), reconcile-unrealized-casts, {_LINE_TABLES})"
+            f"gpu.module({lowering.passes}), reconcile-unrealized-casts, {_LINE_TABLES})"
         ).run(module.operation)
         kernels = module.body.operations[0].operation
         _check_converted(kernels)
@@ -55,4 +67,4 @@ def _check_converted(kernels: Any) -> None:
 
     kernels.walk(visit)
     if left:
-        raise AssertionError(f"the lowering left {sorted(left)} unconverted")
+        raise AssertionError(f"this target's `EXPANSIONS` have nothing for {', '.join(sorted(left))}")

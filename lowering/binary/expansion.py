@@ -1,41 +1,73 @@
-"""Replaces the named primitives with LLVM operations. This has those that are alike on every target."""
+"""Replaces primitives with LLVM's operations. This has the means, and the expansions that suit every target."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from mlir import ir
 from mlir.dialects import llvm
 
-from flydsl.lowering.target import Target
+from flydsl.lowering.thread import primitives
+from flydsl.lowering.thread.builder import Operation, as_signed
 
 SHARED_SYMBOL = "shared_memory"
+SHARED_SPACE = 3
+_RUN_TIME_INDEX = -(1 << 31)  # what `getelementptr` has in place of a constant one
+
+# LLVM's names for the kinds of atomic.
 _FLOAT_UPDATES = {"add": "fadd", "min": "fminimum", "max": "fmaximum", "exchange": "xchg"}
+_SIGNED_UPDATES = {
+    "add": "add",
+    "min": "min",
+    "max": "max",
+    "exchange": "xchg",
+    "and": "_and",
+    "or": "_or",
+    "xor": "_xor",
+}
+_UNSIGNED_UPDATES = _SIGNED_UPDATES | {"min": "umin", "max": "umax"}
 
 
-class Primitive:
-    """One op to replace. New operations go where it stands."""
+class Use:
+    """One use of a primitive. New operations go where it stands."""
 
-    def __init__(self, op: Any, target: Target) -> None:
-        self.target, self.name = target, op.name
+    def __init__(self, op: Any) -> None:
         self.operands = list(op.operands)
         self.types = [result.type for result in op.results]
         named = (op.attributes[index] for index in range(len(op.attributes)))  # iterating costs a C++ exception
         self.attrs: dict[str, Any] = {each.name: getattr(each.attr, "value", None) for each in named}
 
+    # The rest is for accesses.
+
+    @property
+    def mask(self) -> Any:
+        return self.operands[2]
+
+    @property
+    def data(self) -> list[Any]:
+        return self.operands[3:]
+
+    @property
+    def is_masked(self) -> bool:
+        owner = self.mask.owner
+        return not (getattr(owner, "name", "") == "arith.constant" and owner.attributes["value"].value)
+
     @property
     def is_shared(self) -> bool:
-        return bool(llvm.PointerType(self.operands[0].type).address_space == 3)
+        return bool(llvm.PointerType(self.operands[0].type).address_space == SHARED_SPACE)
 
-    def address(self) -> Any:
+    def address(self, with_constant: bool = True) -> Any:
+        """Assembly text can have the constant part written in."""
         pointer, offset = self.operands[:2]
         if offset.type == integer(32) and not self.is_shared:
             offset = llvm.sext(integer(64), offset) if self.attrs["signed"] else llvm.zext(integer(64), offset)
-        return offset_by(offset_by(pointer, offset), constant(self.attrs["constant"], offset.type.width))
+        immediate = self.attrs["constant"] if with_constant else 0
+        return offset_by(offset_by(pointer, offset), constant(immediate, offset.type.width))
 
 
-Expansion = Callable[[Primitive], Any]  # gives the op's results: one value, several, or None
+Expansion = Callable[[Use], Any]  # gives the results: one value, a list, or None
+Expansions = Mapping[Operation, Expansion]
 
 
 def integer(bits: int) -> Any:
@@ -47,16 +79,29 @@ def parse(text: str) -> Any:
 
 
 def constant(value: int, bits: int = 32) -> Any:
-    return llvm.mlir_constant(ir.IntegerAttr.get(integer(bits), value - (value >> bits - 1 << bits)))
+    return llvm.mlir_constant(ir.IntegerAttr.get(integer(bits), as_signed(value, bits)))
+
+
+def truncated(value: Any, bits: int) -> Any:
+    return llvm.trunc(integer(bits), value, 0)
+
+
+def as_word(value: Any) -> Any:
+    return value if value.type == integer(32) else llvm.zext(integer(32), value)
 
 
 def offset_by(pointer: Any, offset: Any) -> Any:
-    return llvm.getelementptr(pointer.type, pointer, [offset], [-(1 << 31)], integer(8), 0)
+    return llvm.getelementptr(pointer.type, pointer, [offset], [_RUN_TIME_INDEX], integer(8), 0)
 
 
 def intrinsic(name: str, operands: Sequence[Any] = (), result: Any = None) -> Any:
     op = llvm.CallIntrinsicOp(result, name, list(operands), [], ir.DenseI32ArrayAttr.get([]))
     return None if result is None else op.result
+
+
+def calls(name: str) -> Expansion:
+    """The expansion into one of LLVM's intrinsics that takes the same operands, and gives the one result."""
+    return lambda op: intrinsic(name, op.operands, op.types[0])
 
 
 def vector(values: Sequence[Any], as_type: str | None = None) -> Any:
@@ -73,109 +118,129 @@ def elements(whole: Any) -> list[Any]:
     return [llvm.extractelement(whole, constant(index)) for index in range(whole.type.shape[0])]
 
 
-def _data_type(size: int) -> Any:
-    return ir.VectorType.get([max(size // 4, 1)], integer(min(8 * size, 32)))
+def struct(types: Sequence[Any]) -> Any:
+    return llvm.StructType.get_literal(list(types))
 
 
-def is_true(value: Any) -> bool:
-    owner = value.owner
-    return bool(getattr(owner, "name", "") == "arith.constant" and owner.attributes["value"].value)
+def members(whole: Any, types: Sequence[Any]) -> list[Any]:
+    return [llvm.extractvalue(kind, whole, [index]) for index, kind in enumerate(types)]
 
 
-def load(op: Primitive) -> list[Any]:
-    size, mask = op.attrs["bytes"], op.operands[2]
-    kind = _data_type(size)
+def _listed(made: Any) -> list[Any]:
+    return made if isinstance(made, list) else [made]
+
+
+def load(op: Use) -> list[Any]:
+    size = op.attrs["bytes"]
+    count = len(op.types)
+    kind = ir.VectorType.get([count], integer(min(8 * size, 32)))
     streams = op.attrs["cache"] == "stream"
-    if is_true(mask):
+    if op.is_masked:  # a branch around each load would make it wait for the one before
+        one = vector([op.mask], "vector<1xi1>")
+        masks = llvm.shufflevector(ir.VectorType.get([count], op.mask.type), one, one, [0] * count)
+        address = op.address()
+        data = llvm.intr_masked_load(kind, address, masks, size, pass_thru=llvm.mlir_zero(kind), nontemporal=streams)
+    else:
         data = llvm.load(kind, op.address(), alignment=size, nontemporal=streams)
-    else:  # a branch around each load would make it wait for the one before
-        count, one = kind.shape[0], vector([mask], "vector<1xi1>")
-        masks = llvm.shufflevector(ir.VectorType.get([count], mask.type), one, one, [0] * count)
-        data = llvm.intr_masked_load(
-            kind, op.address(), masks, size, pass_thru=llvm.mlir_zero(kind), nontemporal=streams
-        )
-    return [word if size >= 4 else llvm.zext(integer(32), word) for word in elements(data)]
+    return list(map(as_word, elements(data)))
 
 
-def where_enabled(op: Primitive, expansion: Expansion) -> list[Any]:
+def where_enabled(op: Use, expansion: Expansion) -> list[Any]:
     """Expands an access under its mask. Where that is false, the results are zero."""
 
-    def results(made: Any) -> list[Any]:
-        return (made if isinstance(made, list) else [made])[: len(op.types)]
+    def results() -> list[Any]:
+        return _listed(expansion(op))[: len(op.types)]
 
-    if is_true(op.operands[2]):
-        return results(expansion(op))
-    branch = ir.Operation.create("scf.if", op.types, op.operands[2:3], regions=2)
-    arms: list[Expansion] = [expansion, lambda op: [llvm.mlir_zero(kind) for kind in op.types]]
-    for region, arm in zip(branch.regions, arms):
+    def zeros() -> list[Any]:
+        return [llvm.mlir_zero(kind) for kind in op.types]
+
+    if not op.is_masked:
+        return results()
+    branch = ir.Operation.create("scf.if", op.types, [op.mask], regions=2)
+    for region, arm in zip(branch.regions, (results, zeros)):
         with ir.InsertionPoint(ir.Block.create_at_start(region)):
-            ir.Operation.create("scf.yield", operands=results(arm(op)))
+            ir.Operation.create("scf.yield", operands=arm())
     return list(branch.results)
 
 
-def store(op: Primitive) -> list[Any]:
-    size, data = op.attrs["bytes"], vector(op.operands[3:])
-    data = data if size >= 4 else llvm.trunc(integer(8 * size), data, 0)
+def store(op: Use) -> list[Any]:
+    size = op.attrs["bytes"]
+    data = vector(op.data) if size >= 4 else truncated(op.data[0], 8 * size)
     return where_enabled(op, lambda op: llvm.store(data, op.address(), alignment=size))
 
 
-def atomic(op: Primitive, scope: str | None) -> list[Any]:
+def atomic(op: Use, scope: str | None) -> list[Any]:
     """LLVM picks the instruction, or else a compare-and-swap loop."""
     return where_enabled(op, lambda op: _atomic(op, scope))
 
 
-def _atomic(op: Primitive, scope: str | None) -> Any:
-    kind, dtype, size = op.attrs["kind"], op.attrs["dtype"], op.attrs["bytes"]
+def _atomic(op: Use, scope: str | None) -> Any:
+    kind = op.attrs["kind"]
+    dtype = op.attrs["dtype"]
+    size = op.attrs["bytes"]
     options = {"syncscope": scope, "alignment": size}
     relaxed = llvm.AtomicOrdering.monotonic
     if kind == "cas":
-        return llvm.extractvalue(
-            op.operands[3].type, llvm.cmpxchg(op.address(), *op.operands[3:], relaxed, relaxed, **options), [0]
-        )
+        outcome = llvm.cmpxchg(op.address(), *op.data, relaxed, relaxed, **options)
+        return llvm.extractvalue(op.data[0].type, outcome, [0])
+
+    def update(names: Mapping[str, str], value: Any) -> Any:
+        return llvm.atomicrmw(getattr(llvm.AtomicBinOp, names[kind]), op.address(), value, relaxed, **options)
+
+    (word,) = op.data
     if dtype[0] in "iu":
-        name = {"exchange": "xchg", "and": "_and", "or": "_or", "xor": "_xor", "add": "add"}.get(kind)
-        update = getattr(llvm.AtomicBinOp, name or (kind if dtype[0] == "i" else f"u{kind}"))
-        return llvm.atomicrmw(update, op.address(), op.operands[3], relaxed, **options)
-    bits = op.operands[3] if size == 4 else llvm.trunc(integer(16), op.operands[3], 0)
-    value = llvm.bitcast(parse(dtype if dtype == "f32" or size == 2 else f"vector<2x{dtype}>"), bits)
-    old = llvm.atomicrmw(getattr(llvm.AtomicBinOp, _FLOAT_UPDATES[kind]), op.address(), value, relaxed, **options)
-    old = llvm.bitcast(bits.type, old)
-    return old if size == 4 else llvm.zext(integer(32), old)
+        return update(_SIGNED_UPDATES if dtype[0] == "i" else _UNSIGNED_UPDATES, word)
+    bits = word if size == 4 else truncated(word, 16)
+    is_pair = dtype != "f32" and size == 4
+    old = update(_FLOAT_UPDATES, llvm.bitcast(parse(f"vector<2x{dtype}>" if is_pair else dtype), bits))
+    return as_word(llvm.bitcast(bits.type, old))
 
 
-def _narrow_pair(op: Primitive) -> Any:
+def _shared(op: Use) -> Any:
+    return offset_by(llvm.mlir_addressof(op.types[0], SHARED_SYMBOL), constant(op.attrs["offset"]))
+
+
+def _narrow_pair(op: Use) -> Any:
     return llvm.bitcast(integer(32), llvm.fptrunc(parse(f"vector<2x{op.attrs['dtype']}>"), vector(op.operands)))
 
 
-def _multiply_pairs(op: Primitive) -> Any:
+def _multiply_pairs(op: Use) -> Any:
     pairs = (llvm.bitcast(parse(f"vector<2x{op.attrs['dtype']}>"), word) for word in op.operands)
     return llvm.bitcast(integer(32), llvm.fmul(*pairs))
 
 
-def _renamed(name: str) -> Expansion:
-    return lambda op: intrinsic(f"llvm.{name}", op.operands, op.types[0])
+def _widen_f16(op: Use) -> Any:
+    return llvm.fpext(op.types[0], llvm.bitcast(parse("f16"), truncated(op.operands[0], 16)))
 
 
-PORTABLE: dict[str, Expansion] = {
-    # The GPU conversions refuse these, expecting calls to a vendor's maths library.
-    **{f"llvm.intr.{name}": _renamed(name) for name in ("fma", "fabs", "sqrt", "floor", "ceil", "trunc", "roundeven")},
-    "fly.load": load,
-    "fly.store": store,
-    "fly.shared": lambda op: offset_by(llvm.mlir_addressof(op.types[0], SHARED_SYMBOL), constant(op.attrs["offset"])),
-    "fly.check_overflow": lambda op: None,
-    "fly.narrow_pair": _narrow_pair,
-    "fly.multiply_pairs": _multiply_pairs,
-    "fly.widen_f16": lambda op: llvm.fpext(
-        op.types[0], llvm.bitcast(parse("f16"), llvm.trunc(integer(16), op.operands[0], 0))
-    ),
-    "fly.to_integer": lambda op: intrinsic(
-        f"llvm.fpto{'si' if op.attrs['signed'] else 'ui'}.sat", op.operands, op.types[0]
-    ),
+def _to_integer(op: Use) -> Any:
+    return intrinsic("llvm.fptosi.sat" if op.attrs["signed"] else "llvm.fptoui.sat", op.operands, op.types[0])
+
+
+PORTABLE: Expansions = {
+    **{
+        f"llvm.intr.{name}": calls(f"llvm.{name}")
+        for name in ("fma", "fabs", "sqrt", "floor", "ceil", "trunc", "roundeven")
+    },
+    primitives.LOAD: load,
+    primitives.STORE: store,
+    primitives.SHARED: _shared,
+    primitives.CHECK_OVERFLOW: lambda op: None,
+    primitives.NARROW_PAIR: _narrow_pair,
+    primitives.MULTIPLY_PAIRS: _multiply_pairs,
+    primitives.WIDEN_F16: _widen_f16,
+    primitives.TO_INTEGER: _to_integer,
 }
 
 
-def expand(function: Any, target: Target, expansions: dict[str, Expansion]) -> None:
-    table, found = PORTABLE | expansions, []
+def by_name(expansions: Expansions) -> dict[str, Expansion]:
+    """A vendor's expansions, and the portable ones that it does not replace."""
+    return {key if isinstance(key, str) else key.name: value for key, value in {**PORTABLE, **expansions}.items()}
+
+
+def expand(function: Any, expansions: Expansions) -> None:
+    table = by_name(expansions)
+    found = []
 
     def collect(op: Any) -> Any:
         if op.name in table:
@@ -185,7 +250,7 @@ def expand(function: Any, target: Target, expansions: dict[str, Expansion]) -> N
     function.walk(collect)
     for op in found:
         with ir.InsertionPoint(op), op.location:
-            made = table[op.name](Primitive(op, target))
-        for old, new in zip(op.results, made if isinstance(made, list) else [made]):
+            made = table[op.name](Use(op))
+        for old, new in zip(op.results, _listed(made)):
             old.replace_all_uses_with(new)
         op.erase()

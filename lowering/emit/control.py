@@ -2,127 +2,152 @@
 
 from __future__ import annotations
 
-import functools
 import math
-from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
-from flydsl.ir import Op, Value
+from flydsl.ir import Block, Value, ops
 from flydsl.lowering.analysis.affine import Affine
-from flydsl.lowering.emit.context import Fragment
+from flydsl.lowering.emit.context import Context, Fragment
+from flydsl.lowering.emit.rings import Rings
+from flydsl.lowering.emit.tiles import Tiles
+from flydsl.lowering.plan.conversions import Site
 from flydsl.lowering.thread.builder import Reg
-from flydsl.lowering.thread.scalars import register_type, symbol
+from flydsl.lowering.thread.primitives import register_type
+from flydsl.lowering.thread.scalars import symbol
 
-if TYPE_CHECKING:
-    from flydsl.lowering.emit.kernel import KernelEmitter
+_MAX_INFERENCE_DEPTH = 8
 
 
 def _is_packed(value: Value) -> bool:
     return value.dtype.bits < 32 and register_type(value.dtype) == "i32"
 
 
-def _types(emitter: KernelEmitter, value: Value) -> list[str]:
-    count = math.prod(emitter.layouts.carried[value].registers)
-    return [register_type(value.dtype)] * (-(-count * value.dtype.bits // 32) if _is_packed(value) else count)
+class ControlFlow:
+    def __init__(self, context: Context, tiles: Tiles, rings: Rings, emit_block: Callable[[Block], None]) -> None:
+        self._context = context
+        self._builder = context.builder
+        self._layouts = context.schedule.layouts
+        self._tiles = tiles
+        self._rings = rings
+        self._emit_block = emit_block
 
-
-def _flatten(emitter: KernelEmitter, values: Sequence[Value], results: Sequence[Value]) -> list[Reg]:
-    scalars, regs = emitter.context.scalars, []
-    for value, result in zip(values, results, strict=True):
-        items = emitter.fragment(value, emitter.layouts.carried[result]).in_packing_order()
-        regs += (
-            scalars.pack(items, value.dtype) if _is_packed(value) else [scalars.register(e, value.dtype) for e in items]
-        )
-    return regs
-
-
-def _define(emitter: KernelEmitter, values: Sequence[Value], regs: Sequence[Reg]) -> None:
-    scalars, remaining = emitter.context.scalars, iter(regs)
-    for value in values:
-        own, layout = [next(remaining) for _ in _types(emitter, value)], emitter.layouts.carried[value]
-        blank = Fragment(value.dtype, value.shape, layout, np.empty(layout.registers, object))
+    def _types(self, value: Value) -> list[str]:
+        count = math.prod(self._layouts.of_carried(value).registers)
         if _is_packed(value):
-            items = scalars.unpack(own, value.dtype, blank.elements.size)
+            count = -(-count * value.dtype.bits // 32)
+        return [register_type(value.dtype)] * count
+
+    def _flatten(self, site: Site, values: Sequence[Value], results: Sequence[Value]) -> list[Reg]:
+        """The registers that carry these values to those results."""
+        scalars = self._context.scalars
+        regs = []
+        for value, result in zip(values, results, strict=True):
+            items = self._tiles.fragment(site, value, self._layouts.of_carried(result)).in_packing_order()
+            if _is_packed(value):
+                regs += scalars.pack(items, value.dtype)
+            else:
+                regs += [scalars.register(item, value.dtype) for item in items]
+        return regs
+
+    def _define(self, values: Sequence[Value], regs: Sequence[Reg]) -> None:
+        scalars = self._context.scalars
+        remaining = iter(regs)
+        for value in values:
+            own = [next(remaining) for _ in self._types(value)]
+            layout = self._layouts.of_carried(value)
+            blank = Fragment(value.dtype, value.shape, layout, np.empty(layout.registers, object))
+            if _is_packed(value):
+                items = scalars.unpack(own, value.dtype, blank.elements.size)
+            else:
+                items = [scalars.element(reg, value.dtype) for reg in own]
+            self._tiles.define(value, blank.refilled(items, value.dtype))
+
+    def emit_if(self, op: ops.If) -> None:
+        ordering = self._context.ordering
+        control = ordering.control(is_loop=False)
+
+        def arm(block: Block) -> list[Reg]:
+            with ordering.arm(control):
+                self.assume(op.condition, block is op.then)
+                self._emit_block(block)
+                return self._flatten(block, block.yields, op.results)
+
+        types = [kind for result in op.results for kind in self._types(result)]
+        is_taken = self._context.intrinsics.uniform(self._tiles.scalar(op.condition))
+        self._define(op.results, self._builder.branch(is_taken, types, lambda: arm(op.then), lambda: arm(op.otherwise)))
+
+    def emit_loop(self, op: ops.Loop) -> None:
+        context = self._context
+        builder = self._builder
+        ring = context.schedule.rings.get(op)
+        trips: Affine = self._tiles.scalar(op.trips)
+        bits = 32 if trips.within(-(1 << 31), (1 << 31) - 1) else 64
+        self._tiles.convert(op, only_hoisted=True)
+        limit = context.intrinsics.uniform(context.scalars.integer(trips, bits))
+        first_iteration = builder.constant(0, f"i{bits}")
+        initial = self._flatten(op, op.initial, op.results)
+        carried_types = [reg.type for reg in initial]
+        types = [first_iteration.type, *carried_types]
+        control = context.ordering.control(is_loop=True)
+        if ring:
+            context.note(f"has {ring.stages} stages, and copies {ring.ahead} ahead")
+        elif op.stages > 1:
+            context.note("stages nothing: no load qualifies, or two stages would not fit shared memory")
+
+        def run() -> list[Reg]:
+            loop = builder.create("scf.while", [first_iteration, *initial], types, regions=2)
+            with builder.region(loop, 0, types) as (iteration, flag, *rest):
+                continues = iteration.compare("slt", limit) & context.intrinsics.uniform(flag)
+                builder.create("scf.condition", [continues, iteration, flag, *rest])
+            with builder.region(loop, 1, types) as (iteration, *carried), context.ordering.arm(control):
+                self._tiles.define_scalar(op.iteration, symbol(iteration, 0, max(trips.high - 1, 0)))
+                self._define(op.body.arguments[1:], carried)
+                self._emit_block(op.body)
+                builder.create("scf.yield", [iteration + 1, *self._flatten(op.body, op.body.yields, op.results)])
+            return builder.wrap(loop.results, types)[1:]
+
+        if ring and ring.overlapped:
+            # Products may be made one at a time if a path that sets their sums by other means leads to their wait.
+            is_entered = limit.compare("sgt", 0)
+            results = builder.branch(
+                is_entered, carried_types, lambda: self._rings.finish_products(run()), lambda: initial
+            )
         else:
-            items = [scalars.element(reg, value.dtype) for reg in own]
-        emitter.define(value, blank.refilled(items, value.dtype))
+            results = run()
+        self._define(op.results, results)
+        if ring:
+            self._rings.close(ring)
 
+    def assume(self, condition: Value, truth: bool) -> None:
+        """Lets bounds checks in the current block rely on a condition."""
+        for fact in self._implied(condition, truth, 0):
+            self._context.scalars.assume(fact)
 
-def emit_if(emitter: KernelEmitter, op: Op) -> None:
-    context, condition = emitter.context, op.operands[0]
-    control = context.ordering.control(is_loop=False)
+    def _implied(self, condition: Value, truth: bool, depth: int) -> Iterator[Affine]:
+        """Integers that are not negative when the condition has this truth."""
+        if depth > _MAX_INFERENCE_DEPTH:
+            return
+        op = condition.op
+        if isinstance(op, ops.Compare) and op.kind in ("lt", "le") and op.a.dtype.is_integer:
+            gap = self._tiles.scalar(op.b) - self._tiles.scalar(op.a)
+            least = 1 if op.kind == "lt" else 0
+            yield gap - least if truth else (least - 1) - gap
+        for value, known in self._consequences(condition, truth):
+            yield from self._implied(value, known, depth + 1)
 
-    def arm(index: int) -> list[Reg]:
-        with context.ordering.arm(control):
-            assume(emitter, condition, index == 0)
-            emitter.emit_block(op.blocks[index])
-            return _flatten(emitter, op.blocks[index].yields, op.results)
-
-    types = [kind for result in op.results for kind in _types(emitter, result)]
-    arms = functools.partial(arm, 0), functools.partial(arm, 1)
-    taken = context.primitives.uniform(emitter.scalar(condition))
-    _define(emitter, op.results, context.builder.branch(taken, types, *arms))
-
-
-def emit_loop(emitter: KernelEmitter, op: Op) -> None:
-    context, builder, (body,) = emitter.context, emitter.context.builder, op.blocks
-    trips: Affine = emitter.scalar(op.operands[0])
-    bits = 32 if trips.within(-(1 << 31), (1 << 31) - 1) else 64
-    emitter.convert_invariants(body)
-    limit = context.primitives.uniform(context.scalars.integer(trips, bits))
-    initial = [builder.constant(0, f"i{bits}"), *_flatten(emitter, op.operands[1:], op.results)]
-    types = [reg.type for reg in initial]
-    control = context.ordering.control(is_loop=True)
-    if ring := op.attrs.get("ring"):
-        context.note(f"has {ring.slots} stages, and copies {ring.ahead} ahead")
-    elif op.attrs["stages"] > 1:
-        context.note("stages nothing: no load qualifies, or two stages would not fit shared memory")
-
-    def run() -> list[Reg]:
-        loop = builder.create("scf.while", initial, types, regions=2)
-        with builder.region(loop, 0, types) as (iteration, go, *rest):
-            continues = iteration.compare("slt", limit) & context.primitives.uniform(go)
-            builder.create("scf.condition", [continues, iteration, go, *rest])
-        with builder.region(loop, 1, types) as (iteration, *carried), context.ordering.arm(control):
-            emitter.define_scalar(body.arguments[0], symbol(iteration, 0, max(trips.high - 1, 0)))
-            _define(emitter, body.arguments[1:], carried)
-            emitter.emit_block(body)
-            builder.create("scf.yield", [iteration + 1, *_flatten(emitter, body.yields, op.results)])
-        results = builder.wrap(loop.results, types)[1:]
-        return emitter.rings.finish_lagging(results) if ring and ring.lagging else results
-
-    # ptxas runs matrix instructions one at a time if a path that sets their sums by other means leads to their wait.
-    entered = limit.compare("sgt", 0) if ring and ring.lagging else builder.truth(True)
-    _define(emitter, op.results, builder.branch(entered, types[1:], run, lambda: initial[1:]))
-    if ring:
-        emitter.rings.close(ring)
-
-
-def assume(emitter: KernelEmitter, condition: Value, truth: bool) -> None:
-    """Lets bounds checks in the current block rely on a condition."""
-    for fact in _implied(emitter, condition, truth, 0):
-        emitter.context.scalars.assume(fact)
-
-
-def _implied(emitter: KernelEmitter, condition: Value, truth: bool, depth: int) -> Iterator[Affine]:
-    """Integers that are not negative when the condition has this truth."""
-    op = condition.op
-    if op is None or depth > 8:
-        return
-    if op.name in ("lt", "le") and op.operands[0].dtype.is_integer:
-        a, b = (emitter.scalar(value) for value in op.operands)
-        yield b - a - (op.name == "lt") if truth else a - b - (op.name == "le")
-    follows: list[tuple[Value, bool]] = []
-    if op.name == ("and" if truth else "or"):
-        follows = [(value, truth) for value in op.operands]
-    elif op.name == "xor" and emitter.scalar(op.operands[1]).constant == 1:
-        follows = [(op.operands[0], not truth)]
-    elif op.name == "select":  # `a and b`, or a flag that a branch sets: one arm may be ruled out
-        test, then, otherwise = op.operands
-        for taken, arm, other in ((True, then, otherwise), (False, otherwise, then)):
-            if (taken if arm is test else emitter.scalar(arm).constant) == (not truth):
-                follows = [(test, not taken), (other, truth)]
-    for value, known in follows:
-        yield from _implied(emitter, value, known, depth + 1)
+    def _consequences(self, condition: Value, truth: bool) -> list[tuple[Value, bool]]:
+        match op := condition.op:
+            case ops.Binary(kind="and") if truth:
+                return [(op.a, True), (op.b, True)]
+            case ops.Binary(kind="or") if not truth:
+                return [(op.a, False), (op.b, False)]
+            case ops.Binary(kind="xor") if self._tiles.scalar(op.b).constant == 1:
+                return [(op.a, not truth)]
+            case ops.Select():  # `a and b`, or a flag that a branch sets: one arm may be ruled out
+                for taken, arm, other in ((False, op.otherwise, op.then), (True, op.then, op.otherwise)):
+                    would_give = taken if arm is op.condition else self._tiles.scalar(arm).constant
+                    if would_give == (not truth):
+                        return [(op.condition, not taken), (other, truth)]
+        return []

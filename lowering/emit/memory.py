@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -11,13 +12,15 @@ import numpy as np
 
 from flydsl.dtypes import DType
 from flydsl.errors import CompileError
-from flydsl.ir import Buffer, Op
-from flydsl.lowering.analysis.affine import Affine, Atom
+from flydsl.ir import Buffer, ops
+from flydsl.lowering.analysis.affine import Affine, Atom, Terms
 from flydsl.lowering.analysis.probe import VECTOR_BITS
-from flydsl.lowering.emit.context import Context, Elements, array, each
+from flydsl.lowering.emit.context import Context, Elements, array, each, single
+from flydsl.lowering.thread import primitives
 from flydsl.lowering.thread.builder import Reg
 
 _MAX_BRANCHES = 2  # a store with more masks than this is predicated, or each branch would work out its own address
+_MAX_IMMEDIATE = 1 << 23
 
 
 @dataclass(frozen=True)
@@ -36,7 +39,7 @@ class View:
     strides: Sequence[Affine]
 
     def locate(self, context: Context, indices: Sequence[Elements], mask: Elements, check: bool) -> Places:
-        offsets = array([self.offset], ())
+        offsets = single(self.offset)
         for index, stride in zip(indices, self.strides, strict=True):
             offsets = each(Affine.__add__, offsets, each(Affine.__mul__, index, stride))
         if check:
@@ -46,10 +49,25 @@ class View:
         return Places(self.memory, offsets, mask)
 
 
-class _Vector(NamedTuple):
+class Vector(NamedTuple):
     offset: Affine
     mask: Reg
     members: list[list[int]]  # for each element of the vector, the registers that refer to it
+
+
+class Address(NamedTuple):
+    """A pointer, a run-time offset in bytes, and a constant one, which the hardware adds for nothing."""
+
+    pointer: Reg
+    offset: Reg
+    constant: int
+    signed: bool  # whether the run-time offset may be negative
+
+    def operands(self, *others: Reg) -> list[Reg]:
+        return [self.pointer, self.offset, *others]
+
+    def attributes(self, size: int, site: int) -> dict[str, Any]:
+        return {"constant": self.constant, "signed": self.signed, "bytes": size, "site": site}
 
 
 @dataclass(frozen=True)
@@ -60,9 +78,9 @@ class Places:
     offsets: Elements
     masks: Elements
 
-    def vectors(self, shape: Sequence[int], max_bits: int = VECTOR_BITS) -> Iterator[_Vector]:
+    def vectors(self, shape: Sequence[int], max_bits: int = VECTOR_BITS) -> Iterator[Vector]:
         """Groups registers that have one mask and consecutive, aligned addresses."""
-        groups: dict[tuple[Any, Reg], dict[int, list[int]]] = {}
+        groups: dict[tuple[Terms, Reg], dict[int, list[int]]] = {}
         places = zip(np.broadcast_to(self.offsets, shape).flat, np.broadcast_to(self.masks, shape).flat)
         for register, (offset, mask) in enumerate(places):
             if mask.constant != 0:
@@ -71,64 +89,74 @@ class Places:
         for (terms, mask), members in groups.items():
             step = Affine(0, terms).step
             for start in sorted(members):
-                if start in members:
-                    width = widest
-                    while step % width or start % width or not all(start + i in members for i in range(width)):
-                        width //= 2
-                    yield _Vector(Affine(start, terms), mask, [members.pop(start + i) for i in range(width)])
+                if start not in members:  # an earlier vector has taken it
+                    continue
+                width = widest
+                while step % width or start % width or not all(start + i in members for i in range(width)):
+                    width //= 2
+                yield Vector(Affine(start, terms), mask, [members.pop(start + i) for i in range(width)])
 
-    def address(self, context: Context, offset: Affine) -> tuple[list[Reg], dict[str, Any]]:
-        """A pointer, a run-time byte offset and a constant one, which the hardware adds for nothing."""
-        bits, bound = self.memory.dtype.bits, self.memory.buffer.max_bytes
+    def address(self, context: Context, offset: Affine) -> Address:
+        bits = self.memory.dtype.bits
         position = offset * (bits // 8) if bits >= 8 else offset // (8 // bits)
-        constant = position.constant if 0 <= position.constant < 1 << 23 else 0
+        constant = position.constant if 0 <= position.constant < _MAX_IMMEDIATE else 0
         rest = position - constant
         # In a small buffer, every access that is made has an offset that fits.
-        narrow = bound is not None or rest.fits(32)
-        operands = [self.memory.pointer, context.scalars.integer(rest, 32 if narrow else 64)]
-        return operands, {"constant": constant, "signed": int(rest.low < 0)}
-
-
-def _note(context: Context, verb: str, places: Places, size: int) -> None:
-    context.note(f"{verb} {size} byte{'s' * (size > 1)} of {places.memory.buffer.name}")
+        is_narrow = self.memory.buffer.max_bytes is not None or rest.fits(32)
+        return Address(
+            self.memory.pointer, context.scalars.integer(rest, 32 if is_narrow else 64), constant, rest.low < 0
+        )
 
 
 class Caching(NamedTuple):
-    """What the author has said of a load. Each vendor's `backend` picks the instruction."""
+    """What the author has said of a load. Each vendor's `expansions` picks the instruction."""
 
-    cache: str = "default"
+    cache: ops.Cache = "default"
     early: bool = False
+
+
+class Update(NamedTuple):
+    op: ops.Atomic
+    widest: int  # in bits
+    site: int
 
 
 _PLAIN = Caching()
 
 
-def cache_of(op: Op) -> Caching:
-    return Caching(op.attrs["cache"], op.attrs["early"])
+def _note(context: Context, verb: str, places: Places, size: int) -> None:
+    amount = "1 byte" if size == 1 else f"{size} bytes"
+    context.note(f"{verb} {amount} of {places.memory.buffer.name}")
+
+
+def _zeros(context: Context, dtype: DType, shape: Sequence[int]) -> Elements:
+    return array([context.scalars.constant(0, dtype)] * math.prod(shape), shape)
 
 
 def load(context: Context, places: Places, shape: Sequence[int], site: int, caching: Caching = _PLAIN) -> Elements:
-    dtype, scalars = places.memory.dtype, context.scalars
-    loaded = array([scalars.constant(0, dtype)] * int(np.prod(shape)), shape)
+    dtype = places.memory.dtype
+    loaded = _zeros(context, dtype, shape)
     for offset, mask, members in places.vectors(shape):
-        size = max(len(members) * dtype.bits // 8, 1)
-        operands, attrs = places.address(context, offset)
-        types = ["i32"] * max(size // 4, 1)
+        bits = len(members) * dtype.bits
+        size = max(bits // 8, 1)
+        address = places.address(context, offset)
         _note(context, "loads", places, size)
+        attributes = address.attributes(size, site) | caching._asdict()
         words = context.builder.effect(
-            "fly.load", [*operands, mask], types, bytes=size, site=site, **caching._asdict(), **attrs
+            primitives.LOAD, address.operands(mask), ["i32"] * max(size // 4, 1), **attributes
         )
-        if len(members) * dtype.bits < 8:
-            words = [words[0] >> scalars.integer(offset % 2 * dtype.bits)]
-        for element, registers in zip(scalars.unpack(words, dtype, len(members)), members):
+        if bits < 8:  # it may be the upper half of its byte
+            words = [words[0] >> context.scalars.integer(offset % 2 * dtype.bits)]
+        for element, registers in zip(context.scalars.unpack(words, dtype, len(members)), members):
             loaded.flat[registers] = element
     return loaded
 
 
 def store(context: Context, places: Places, values: Elements, site: int, writer: Reg) -> None:
     """`writer` picks one of the replicas. As a branch, it also spares the others whatever only the store needs."""
-    dtype, builder = places.memory.dtype, context.builder
-    by_mask: dict[Reg, list[_Vector]] = {}
+    dtype = places.memory.dtype
+    builder = context.builder
+    by_mask: dict[Reg, list[Vector]] = {}
     for vector in places.vectors(values.shape):
         if len(vector.members) * dtype.bits < 8:
             raise CompileError(
@@ -136,13 +164,13 @@ def store(context: Context, places: Places, values: Elements, site: int, writer:
             )
         by_mask.setdefault(vector.mask, []).append(vector)
 
-    def write(vectors: list[_Vector], mask: Reg) -> None:
+    def write(vectors: list[Vector], mask: Reg) -> None:
         for offset, _, members in vectors:
             words = context.scalars.pack([values.flat[registers[-1]] for registers in members], dtype)
-            operands, attrs = places.address(context, offset)
+            address = places.address(context, offset)
             size = len(members) * dtype.bits // 8
             _note(context, "stores", places, size)
-            builder.create("fly.store", [*operands, mask, *words], bytes=size, site=site, **attrs)
+            builder.create(primitives.STORE, address.operands(mask, *words), **address.attributes(size, site))
 
     def write_all() -> None:
         for mask, vectors in by_mask.items():
@@ -154,47 +182,60 @@ def store(context: Context, places: Places, values: Elements, site: int, writer:
     builder.branch(writer, [], write_all)
 
 
-def atomic(
-    context: Context, places: Places, values: Sequence[Elements], widest: int, used: bool, **attrs: str | int
-) -> Elements:
-    """If the result is `used`, returns what each update found, or zero where it was masked."""
-    dtype, builder, scalars = places.memory.dtype, context.builder, context.scalars
-    found = array([scalars.constant(0, dtype)] * values[0].size, values[0].shape)
-    kind = "i64" if dtype.bits == 64 else "i32"
-    for offset, mask, members in places.vectors(found.shape, widest):
-        if all(len(registers) == 1 for registers in members):
-            updates = [(offset, [registers[0] for registers in members])]
-        else:
-            updates = [(offset + index, [register]) for index, each in enumerate(members) for register in each]
-        for start, registers in updates:
+def atomic(context: Context, places: Places, values: Sequence[Elements], update: Update) -> Elements:
+    """What each update found, if the op returns that, and zero where it was masked."""
+    op, widest, site = update
+    dtype = op.dtype
+    scalars = context.scalars
+    is_wide = dtype.bits == 64
+    results = [primitives.register_type(dtype) if is_wide else "i32"] if op.returns_old else []
+    found = _zeros(context, dtype, values[0].shape)
+    for vector in places.vectors(found.shape, widest):
+        for start, registers in _without_repeats(vector):
             items = [tile.flat[register] for tile in values for register in registers]
-            data = [scalars.register(item, dtype) for item in items] if kind == "i64" else scalars.pack(items, dtype)
-            operands, address = places.address(context, start)
-            details = {"dtype": dtype.name, "bytes": len(registers) * dtype.bits // 8, **address, **attrs}
-            _note(context, "updates", places, len(registers) * dtype.bits // 8)
-            for old in builder.effect("fly.atomic", [*operands, mask, *data], [kind] * used, **details):
-                parts = [scalars.element(old, dtype)] if kind == "i64" else scalars.unpack([old], dtype, len(registers))
+            data = [scalars.register(item, dtype) for item in items] if is_wide else scalars.pack(items, dtype)
+            address = places.address(context, start)
+            size = len(registers) * dtype.bits // 8
+            _note(context, "updates", places, size)
+            attributes = {**address.attributes(size, site), "kind": op.kind, "dtype": dtype.name, "scope": op.scope}
+            for old in context.builder.effect(
+                primitives.ATOMIC, address.operands(vector.mask, *data), results, **attributes
+            ):
+                parts = [scalars.element(old, dtype)] if is_wide else scalars.unpack([old], dtype, len(registers))
                 for register, element in zip(registers, parts):
                     found.flat[register] = element
     return found
 
 
+def _without_repeats(vector: Vector) -> list[tuple[Affine, list[int]]]:
+    """Each register's update counts, so where several go to one place they go one at a time."""
+    if all(len(registers) == 1 for registers in vector.members):
+        return [(vector.offset, [register for (register,) in vector.members])]
+    members = enumerate(vector.members)
+    return [(vector.offset + index, [register]) for index, registers in members for register in registers]
+
+
 def check_overflow(context: Context, indices: Sequence[Elements], wanted: Elements) -> None:
     """Has the emulator report arithmetic that wrapped around on its way into an index. It costs a GPU nothing."""
     for index in indices:
-        for value, mask in dict.fromkeys(each(lambda i, m: (i.variable, m), index, wanted).flat):
+        distinct = dict.fromkeys(each(lambda value, mask: (value.variable, mask), index, wanted).flat)
+        for value, mask in distinct:
             for atom in _overflows(value, set()):
                 exact, dtype, _ = atom.arguments
                 low, high = dtype.integer_range
                 fits = context.scalars.inside(exact - low, high - low + 1)
-                context.builder.create("fly.check_overflow", [mask & ~fits], dtype=dtype.name)
+                context.builder.create(primitives.CHECK_OVERFLOW, [mask & ~fits], dtype=dtype.name)
 
 
 def _overflows(value: Affine, seen: set[Atom]) -> Iterator[Atom]:
-    for atom in (atom for atom, _ in value.terms if atom not in seen):
+    for atom, _ in value.terms:
+        if atom in seen:
+            continue
         seen.add(atom)
-        if atom.kind == "wrap" and atom.arguments[2] and atom.arguments[0].within(-(1 << 62), 1 << 62):
+        is_mistake = atom.kind == "wrap" and atom.arguments[2]
+        if is_mistake and atom.arguments[0].within(-(1 << 62), 1 << 62):
             yield atom
-        if atom.kind in ("mul", "div") or (atom.kind == "wrap" and atom.arguments[2]):  # a remainder forgives
+        if is_mistake or atom.kind in ("mul", "div"):  # a remainder forgives
             for part in atom.arguments:
-                yield from _overflows(part, seen) if isinstance(part, Affine) else ()
+                if isinstance(part, Affine):
+                    yield from _overflows(part, seen)

@@ -2,133 +2,155 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
 from flydsl import dtypes
 from flydsl.dtypes import DType
-from flydsl.layouts import Factor, Factors, Layout, extent, fit, split_at_wave
+from flydsl.ir import ops
+from flydsl.layouts import Factor, Factors, extent, split_at_wave
 from flydsl.lowering.analysis.affine import Affine
+from flydsl.lowering.emit import moves
 from flydsl.lowering.emit.context import Context, Elements, Fragment, array, each
-from flydsl.lowering.emit.moves import convert
+from flydsl.lowering.plan.moves import Move
+from flydsl.lowering.thread import primitives
 from flydsl.lowering.thread.builder import Reg
-from flydsl.lowering.thread.scalars import symbol
+from flydsl.lowering.thread.scalars import Element, symbol
 
 _MAX_BALLOTS = 4  # counting by ballots beats adding and shuffling for this many registers of zeros and ones
-_MAX_GATHERED = 16  # partial results that one thread collects from the waves, if lanes can share the work
+_FLOAT_IDENTITIES = {"add": -0.0, "mul": 1.0, "min": math.inf, "max": -math.inf}
+_EXTREME_SUFFIXES = {"float": "imumf", "int": "si", "uint": "ui"}
 
 
-def combine(kind: str, dtype: DType, a: Reg, b: Reg) -> Reg:
-    if kind in ("add", "mul"):
-        return a + b if kind == "add" else a * b
-    return a.call(f"arith.{kind}{'imumf' if dtype.is_float else 'si' if dtype.kind == 'int' else 'ui'}", b)
+@dataclass(frozen=True)
+class _Combiner:
+    kind: ops.Combiner
+    dtype: DType
+
+    def __call__(self, a: Reg, b: Reg) -> Reg:
+        if self.kind == "add":
+            return a + b
+        if self.kind == "mul":
+            return a * b
+        return a.call(f"arith.{self.kind}{_EXTREME_SUFFIXES[self.dtype.kind]}", b)
+
+    @property
+    def identity(self) -> int:
+        if self.dtype.is_float:
+            return dtypes.encode(_FLOAT_IDENTITIES[self.kind], self.dtype)
+        low, high = self.dtype.integer_range
+        return {"add": 0, "mul": 1, "min": high, "max": low}[self.kind]
+
+    def tree(self, regs: Sequence[Reg]) -> Reg:
+        half = len(regs) // 2
+        return self(self.tree(regs[:half]), self.tree(regs[half:])) if half else regs[0]
 
 
-def _identity(kind: str, dtype: DType) -> int:
-    if dtype.is_float:
-        return dtypes.encode({"add": -0.0, "mul": 1.0, "min": math.inf, "max": -math.inf}[kind], dtype)
-    return {"add": 0, "mul": 1, "min": dtype.integer_range[1], "max": dtype.integer_range[0]}[kind]
+def emit(context: Context, op: ops.Reduce | ops.Scan, source: Fragment) -> Fragment:
+    combine = _Combiner(op.kind, source.dtype)
+    gathers = context.schedule.conversions.moves_within(op)
+    if isinstance(op, ops.Scan):
+        return _with_known_range(_scan(context, source, op.axis, combine, gathers), source, op)
+    result = _reduce_in_waves(context, source, op.axis, combine)
+    for gather in gathers:
+        result = _reduce_in_waves(context, moves.move(context, result, gather), op.axis, combine)
+    return _with_known_range(result, source, op)
 
 
-def _tree(kind: str, dtype: DType, regs: Sequence[Reg]) -> Reg:
-    half = len(regs) // 2
-    return combine(kind, dtype, _tree(kind, dtype, regs[:half]), _tree(kind, dtype, regs[half:])) if half else regs[0]
-
-
-def reduce(context: Context, source: Fragment, axis: int, kind: str) -> Fragment:
-    """Every thread that held a part of a row gets its result, with the same bits."""
-    dtype, wave, scalars = source.dtype, context.wave, context.scalars
+def _reduce_in_waves(context: Context, source: Fragment, axis: int, combine: _Combiner) -> Fragment:
+    """Leaves one element along the axis for each wave that holds a part of it. All its lanes get the same bits."""
+    wave = context.wave
     factors = split_at_wave(source.layout.axes[axis], wave)
     lanes = tuple(factor for factor in factors if 0 < factor.stride < wave)
     waves = tuple(factor for factor in factors if factor.stride >= wave)
-    held = np.moveaxis(
-        context.without_overhang(source, axis, scalars.constant(_identity(kind, dtype), dtype)), axis, -1
-    )
     # Replicas do not change an extreme, so lanes that hold them may join in.
-    is_alone = kind in ("min", "max") and all(f.stride >= wave for f in source.layout.replace(axis, ()).thread_factors)
-    is_whole = extent(lanes) == wave or (is_alone and extent(lanes) > 2)
-    rows = (_reduce_in_wave(context, list(r), dtype, kind, lanes, is_whole) for r in held.reshape(-1, held.shape[-1]))
-    partial = Fragment(
-        dtype,
-        (*source.shape[:axis], extent(waves), *source.shape[axis + 1 :]),
-        source.layout.replace(axis, waves),
-        np.expand_dims(array((scalars.element(reg, dtype) for reg in rows), held.shape[:-1]), axis),
-    )
-    if not waves:
-        return partial
-    helpers: Factors = ()
-    if extent(waves) * partial.elements.size > _MAX_GATHERED:
-        helpers = tuple(f for f in split_at_wave(partial.layout.replicas(context.threads), wave) if f.stride < wave)
-    gathered = partial.layout.replace(axis, fit(helpers, extent(waves)))
-    if helpers == (Factor(wave, 1),) and dtype.is_integer:  # a whole wave can reduce in one instruction
-        gathered = partial.layout.replace(axis, helpers)
-    return reduce(context, convert(context, partial, gathered), axis, kind)
+    has_one_row = all(factor.stride >= wave for factor in source.layout.replace(axis, ()).thread_factors)
+    takes_replicas = combine.kind in ("min", "max") and has_one_row and extent(lanes) > 2
+    is_whole_wave = extent(lanes) == wave or takes_replicas
+    held = np.moveaxis(context.without_overhang(source, axis, combine.identity), axis, -1)
+    results = [
+        context.scalars.element(_reduce_row(context, list(row), combine, lanes, is_whole_wave), source.dtype)
+        for row in held.reshape(-1, held.shape[-1])
+    ]
+    shape = (*source.shape[:axis], extent(waves), *source.shape[axis + 1 :])
+    elements = np.expand_dims(array(results, held.shape[:-1]), axis)
+    return Fragment(source.dtype, shape, source.layout.replace(axis, waves), elements)
 
 
-def _reduce_in_wave(
-    context: Context, row: list[Reg | Affine], dtype: DType, kind: str, lanes: Factors, is_whole: bool
-) -> Reg:
-    scalars, primitives = context.scalars, context.primitives
+def _reduce_row(context: Context, row: list[Element], combine: _Combiner, lanes: Factors, is_whole_wave: bool) -> Reg:
     distances = [factor.stride << bit for factor in lanes for bit in range(factor.size.bit_length() - 1)]
-    regs = [scalars.register(element, dtype) for element in row]
-    counting = kind == "add" and all(isinstance(element, Affine) and element.within(0, 1) for element in row)
-    if counting and len(distances) > 1 and len(row) <= _MAX_BALLOTS:
-        return _tree(kind, dtype, [_count(context, reg.compare("ne", 0), distances).resize(reg.bits) for reg in regs])
-    total = _tree(kind, dtype, regs)
-    if is_whole and total.type == "i32" and (whole := primitives.reduce_wave(kind, total, dtype.kind == "int")):
-        return whole
+    regs = [context.scalars.register(element, combine.dtype) for element in row]
+    is_count = combine.kind == "add" and all(isinstance(element, Affine) and element.within(0, 1) for element in row)
+    if is_count and len(distances) > 1 and len(row) <= _MAX_BALLOTS:
+        return combine.tree([_count(context, reg.compare("ne", 0), distances).resize(reg.bits) for reg in regs])
+    total = combine.tree(regs)
+    if is_whole_wave and total.type == "i32":
+        at_once = context.intrinsics.reduce_wave(combine.kind, total, signed=combine.dtype.kind == "int")
+        if at_once:
+            return at_once
     for distance in distances:
-        other = context.across_lanes(total, functools.partial(primitives.butterfly, distance=distance))
-        total = combine(kind, dtype, total, other)
+        other = context.across_lanes(total, functools.partial(context.intrinsics.butterfly, distance=distance))
+        total = combine(total, other)
     return total
 
 
 def _count(context: Context, flag: Reg, distances: Sequence[int]) -> Reg:
     """In how many of the lanes that differ from this one by these distances the flag is set."""
-    votes = context.builder.pure("fly.ballot", [flag], f"i{context.wave}")
+    votes = context.builder.pure(primitives.BALLOT, [flag], f"i{context.wave}")
     varying = sum(distances)
     if varying != context.wave - 1:
         first = context.scalars.integer(context.thread % context.wave) & ~varying
-        votes = votes >> first.resize(votes.bits) & sum(
-            1 << lane for lane in range(context.wave) if not lane & ~varying
-        )
+        members = sum(1 << lane for lane in range(context.wave) if not lane & ~varying)
+        votes = (votes >> first.resize(votes.bits)) & members
     return votes.call("llvm.intr.ctpop")
 
 
-def scan(context: Context, source: Fragment, axis: int, kind: str) -> Fragment:
+def _scan(context: Context, source: Fragment, axis: int, combine: _Combiner, gathers: Sequence[Move]) -> Fragment:
     """Takes the axis's factors from the least significant. `totals` covers the factors done, for each of the rest."""
-    dtype, scalars = source.dtype, context.scalars
-    add = functools.partial(combine, kind, dtype)
-    prefixes = np.moveaxis(each(lambda element: scalars.register(element, dtype), source.elements), axis, -1).copy()
-    totals, others = prefixes.copy(), prefixes.shape[:-1]
-    factors = split_at_wave(source.layout.axes[axis], context.wave)
-    for done, factor in enumerate(factors, 1):
+    scalars = context.scalars
+    regs = each(lambda element: scalars.register(element, source.dtype), source.elements)
+    prefixes = np.moveaxis(regs, axis, -1).copy()
+    totals = prefixes.copy()
+    remaining_gathers = iter(gathers)
+    for factor in split_at_wave(source.layout.axes[axis], context.wave):
         if not factor.stride:
-            parts, sums = prefixes.reshape(*others, -1, factor.size, prefixes.shape[-1] // totals.shape[-1]), totals
-            sums = sums.reshape(*others, -1, factor.size)
-            totals = sums[..., 0]
-            for index in range(1, factor.size):
-                parts[..., index, :] = each(add, totals[..., None], parts[..., index, :])
-                totals = each(add, totals, sums[..., index])
+            totals = _scan_registers(prefixes, totals, factor.size, combine)
             continue
         digit = context.thread // factor.stride % factor.size
         if factor.stride < context.wave:
-            before, totals = _scan_lanes(context, totals, factor, digit, kind, dtype)
+            before, totals = _scan_lanes(context, totals, factor, digit, combine)
         else:
-            remaining = [*source.layout.axes[:axis], *source.layout.axes[axis + 1 :], factors[done:]]
-            before, totals = _scan_waves(context, totals, Layout.of([*remaining, [factor]]), digit, kind, dtype)
-        follows = scalars.less(Affine(), digit)
-        parts = prefixes.reshape(*totals.shape, -1)
-        parts[...] = each(lambda earlier, own: follows.select(add(earlier, own), own), before[..., None], parts)  # noqa: B023
-    elements = each(lambda reg: scalars.element(reg, dtype), np.moveaxis(prefixes, -1, axis))
-    return Fragment(dtype, source.shape, source.layout, elements)
+            before, totals = _scan_waves(context, totals, next(remaining_gathers), digit, combine)
+        _prepend(prefixes.reshape(*totals.shape, -1), before, scalars.less(Affine(), digit), combine)
+    elements = each(lambda reg: scalars.element(reg, source.dtype), np.moveaxis(prefixes, -1, axis))
+    return dataclasses.replace(source, elements=elements)
+
+
+def _prepend(prefixes: Elements, before: Elements, has_earlier: Reg, combine: _Combiner) -> None:
+    prefixes[...] = each(
+        lambda earlier, own: has_earlier.select(combine(earlier, own), own), before[..., None], prefixes
+    )
+
+
+def _scan_registers(prefixes: Elements, totals: Elements, count: int, combine: _Combiner) -> Elements:
+    """Joins `count` neighbouring parts. Updates the prefixes, and returns the totals of the longer parts."""
+    others = prefixes.shape[:-1]
+    parts = prefixes.reshape(*others, -1, count, prefixes.shape[-1] // totals.shape[-1])
+    sums = totals.reshape(*others, -1, count)
+    so_far = sums[..., 0]
+    for index in range(1, count):
+        parts[..., index, :] = each(combine, so_far[..., None], parts[..., index, :])
+        so_far = each(combine, so_far, sums[..., index])
+    return so_far
 
 
 def _scan_lanes(
-    context: Context, totals: Elements, factor: Factor, digit: Affine, kind: str, dtype: DType
+    context: Context, totals: Elements, factor: Factor, digit: Affine, combine: _Combiner
 ) -> tuple[Elements, Elements]:
     """What the lanes before this one add up to, and what all of them do."""
 
@@ -137,35 +159,41 @@ def _scan_lanes(
 
     for bit in range(factor.size.bit_length() - 1):
         reaches = context.scalars.less_equal(Affine(1 << bit), digit)
-        added = each(functools.partial(combine, kind, dtype), fetch(totals, -(1 << bit)), totals)
+        added = each(combine, fetch(totals, -(1 << bit)), totals)
         totals = each(reaches.select, added, totals)
     return fetch(totals, -1), fetch(totals, factor.size - 1 - digit)
 
 
 def _scan_waves(
-    context: Context, totals: Elements, layout: Layout, digit: Affine, kind: str, dtype: DType
+    context: Context, totals: Elements, gather: Move, digit: Affine, combine: _Combiner
 ) -> tuple[Elements, Elements]:
-    """The same for waves, which `layout` has on its last axis."""
-    scalars, count = context.scalars, layout.extents[-1]
-    held = Fragment(dtype, layout.extents, layout, each(lambda reg: scalars.element(reg, dtype), totals[..., None]))
-    gathered = convert(context, held, layout.replace(len(layout.axes) - 1, [Factor(count)])).elements
-    regs = each(lambda element: scalars.register(element, dtype), gathered)
+    """The same for waves, which the gathered tile has on its last axis."""
+    scalars = context.scalars
+    dtype = combine.dtype
+    own = Fragment(dtype, *gather.request.source, each(lambda reg: scalars.element(reg, dtype), totals[..., None]))
+    regs = each(lambda element: scalars.register(element, dtype), moves.move(context, own, gather).elements)
     before = total = regs[..., 0]
-    for index in range(1, count):
+    for index in range(1, regs.shape[-1]):
         before = each(scalars.equal(digit, Affine(index)).select, total, before)
-        total = each(functools.partial(combine, kind, dtype), total, regs[..., index])
+        total = each(combine, total, regs[..., index])
     return before, total
 
 
-def with_known_range(result: Fragment, source: Fragment, axis: int, kind: str) -> Fragment:
-    """Gives an integer reduction or scan the range that follows from its source's, so that it can index cheaply."""
-    if not source.dtype.is_integer or kind == "mul":
+def _with_known_range(result: Fragment, source: Fragment, op: ops.Reduce | ops.Scan) -> Fragment:
+    """Gives an integer result the range that follows from its source's, so that it can index cheaply."""
+    if not source.dtype.is_integer or op.kind == "mul":
         return result
-    low, high = min(e.low for e in source.elements.flat), max(e.high for e in source.elements.flat)
-    if kind == "add":
-        count = source.layout.extents[axis]
-        low, high = min(low, 0) * count, max(high, 0) * count
-    if low < source.dtype.integer_range[0] or high > source.dtype.integer_range[1]:
+    low = min(element.low for element in source.elements.flat)
+    high = max(element.high for element in source.elements.flat)
+    if op.kind == "add":
+        count = source.layout.extents[op.axis]
+        low = min(low, 0) * count
+        high = max(high, 0) * count
+    least, most = source.dtype.integer_range
+    if low < least or high > most:
         return result
-    narrowed = each(lambda e: symbol(e.sole_atom.arguments[0], low, high) if e.sole_atom else e, result.elements)
-    return Fragment(result.dtype, result.shape, result.layout, narrowed)
+
+    def narrowed(element: Affine) -> Affine:
+        return symbol(element.sole_atom.arguments[0], low, high) if element.sole_atom else element
+
+    return dataclasses.replace(result, elements=each(narrowed, result.elements))

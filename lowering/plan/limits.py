@@ -4,17 +4,22 @@ from __future__ import annotations
 
 import math
 from collections import Counter
+from collections.abc import Mapping
 
 from flydsl.errors import CompileError
-from flydsl.ir import Op, Program, Value
+from flydsl.ir import Op, Program, Value, ops
 from flydsl.lowering.plan.dots import DotPlan
 from flydsl.lowering.plan.layouts import Layouts
+from flydsl.lowering.plan.products import Product
+from flydsl.lowering.plan.shared_memory import SharedMemory
 from flydsl.lowering.target import Target
 
 MAX_WORK = 100_000
 
 
-def check_threads(program: Program, target: Target, threads: int) -> None:
+def threads_in_block(program: Program, target: Target) -> int:
+    """As many as the author asks for, in whole waves."""
+    threads = -(-program.options.threads // target.wave) * target.wave
     if threads > target.max_threads:
         raise CompileError(
             f"a block on {target.name} has at most {target.max_threads} threads, not {threads}", program.location
@@ -25,38 +30,50 @@ def check_threads(program: Program, target: Target, threads: int) -> None:
             f"blocks_per_sm={program.options.blocks_per_sm} blocks of {threads}",
             program.location,
         )
+    return threads
 
 
-def check_work(program: Program, layouts: Layouts) -> None:
+def out_of_shared_memory(memory: SharedMemory, target: Target) -> CompileError:
+    culprit = next(each for each in memory.allocations.values() if each.end > target.shared_bytes)
+    return CompileError(
+        f"this takes the block's shared memory to {culprit.end:,} bytes, and {target.name} has "
+        f"{target.shared_bytes:,} (shared tiles, top-k and changes of layout all use it): use smaller tiles",
+        culprit.location,
+    )
+
+
+def check_work(program: Program, layouts: Layouts, dots: Mapping[ops.Dot, DotPlan], threads: int) -> None:
     """Every op is written out for each element that a thread holds, so long unrolls and large tiles multiply."""
-    ops, total = list(program.body.walk()), 0
-    for op, count in zip(ops, _work(ops, layouts)):
-        if (total := total + count) > MAX_WORK:
+    total = 0
+    for op, count in reversed(_work(program, layouts).items()):
+        product = dots[op].method if isinstance(op, ops.Dot) else None
+        steps = product.operands[0].registers[-1] // product.instruction.run if isinstance(product, Product) else 1
+        total += count * steps
+        if total > MAX_WORK:
             raise CompileError(
-                f"by here, each of the {layouts.threads} threads has more than {MAX_WORK:,} operations on elements: "
+                f"by here, each of the {threads} threads has more than {MAX_WORK:,} operations on elements: "
                 "use more threads, smaller tiles, or a run-time `range` loop",
                 op.location,
             )
 
 
-def _work(ops: list[Op], layouts: Layouts) -> list[int]:
-    wanted: Counter[Value] = Counter()  # of a free tile, the most elements that one of its users takes
-    counts = []
-    for op in reversed(ops):
+def _work(program: Program, layouts: Layouts) -> dict[Op, int]:
+    """How many elements each op makes in a thread, with the last op first."""
+    wanted: Counter[Value] = Counter()  # of a rematerialised tile, the most elements that one of its users takes
+    counts = {}
+    for op in reversed(list(program.body.walk())):
         if op.blocks:
-            held = [math.prod(layouts.carried[result].registers) for result in op.results]
-            for values in (op.operands[1:], *(block.yields for block in op.blocks)):
+            held = [math.prod(layouts.of_carried(result).registers) for result in op.results]
+            entering = op.initial if isinstance(op, ops.Loop) else []
+            for values in (entering, *(block.yields for block in op.blocks)):
                 for value, count in zip(values, held):
                     wanted[value] = max(wanted[value], count)
-            counts.append(sum(held))
+            counts[op] = sum(held)
             continue
-        if op in layouts.spaces:
-            count = sum(math.prod(layout.registers) for layout in layouts.spaces[op])
+        if op in layouts.placements:
+            counts[op] = sum(math.prod(placement.layout.registers) for placement in layouts.placements[op])
         else:
-            count = max([1, *(wanted[result] for result in op.results)])
+            counts[op] = max([1, *(wanted[result] for result in op.results)])
         for value in op.operands:
-            wanted[value] = max(wanted[value], min(count, math.prod(value.shape)))
-        if isinstance(plan := layouts.dots.get(op), DotPlan):
-            count *= plan.operands[0].registers[-1] // plan.instruction.run
-        counts.append(count)
-    return counts[::-1]
+            wanted[value] = max(wanted[value], min(counts[op], math.prod(value.shape)))
+    return counts

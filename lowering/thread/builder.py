@@ -13,34 +13,27 @@ from typing import Any
 from mlir import ir
 
 from flydsl.errors import Location
+from flydsl.lowering.thread.dialects import REGISTER_TYPES, Primitive
 
-_INTEGER_PREDICATES = ("eq", "ne", "slt", "sle", "sgt", "sge", "ult", "ule", "ugt", "uge")
+INTEGER_PREDICATES = ("eq", "ne", "slt", "sle", "sgt", "sge", "ult", "ule", "ugt", "uge")
 _FLOAT_PREDICATES = {"eq": 1, "lt": 4, "le": 5, "ne": 13}  # `ne` holds for NaN, and the others do not
 
-
-# The bindings look for a dialect's Python module again at each of its ops, for as long as they find none.
-for _dialect in ("fly", "nv", "amd"):
-    sys.modules.setdefault(f"mlir.dialects.{_dialect}", ModuleType(_dialect))
+Operation = Primitive | str  # one of ours, or the name of one of MLIR's
 
 
-def new_context() -> Any:
-    context = ir.Context()
-    context.allow_unregistered_dialects = True  # for the primitives: fly.*, nv.* and amd.*
-    context.enable_multithreading(False)
-    return context
-
-
-def _operator(name: str, float_name: str = "") -> Callable[[Reg, Reg | float], Reg]:
-    return lambda a, b: a.builder.pure(f"arith.{float_name if a.type == 'f32' else name}", [a, a.like(b)], a.type)
+def _operator(on_integers: str, on_floats: str = "") -> Callable[[Reg, Reg | float], Reg]:
+    return lambda a, b: a.call(on_floats if a.type == "f32" else on_integers, b)
 
 
 class Reg:
-    """A value in one thread: i1, i32, i64, f32 or a pointer. Narrower types ride in an i32."""
+    """A value in one thread, of one of the `REGISTER_TYPES`."""
 
     __slots__ = ("builder", "constant", "symbols", "type", "value")
 
     def __init__(self, builder: Builder, value: Any, type: str, constant: int | None = None) -> None:
-        self.builder, self.value, self.type = builder, value, type
+        self.builder = builder
+        self.value = value
+        self.type = type
         self.constant = constant  # its bits
         self.symbols: dict[Any, Any] = {}  # symbolic integers that stand for it, or for parts of it
 
@@ -49,27 +42,38 @@ class Reg:
         return int(self.type[1:])
 
     def like(self, other: Reg | float) -> Reg:
+        """A number as a constant of this register's type."""
         if isinstance(other, Reg):
             return other
         bits = struct.unpack("I", struct.pack("f", other))[0] if self.type == "f32" else int(other)
         return self.builder.constant(bits, self.type)
 
-    __add__ = _operator("addi", "addf")
-    __sub__ = _operator("subi", "subf")
-    __mul__ = _operator("muli", "mulf")
-    __xor__ = _operator("xori")
+    def call(self, operation: Operation, *others: Reg | float, **attrs: Any) -> Reg:
+        """A pure op whose operands and result all have this type."""
+        return self.builder.pure(operation, [self, *map(self.like, others)], self.type, **attrs)
+
+    __add__ = _operator("arith.addi", "arith.addf")
+    __sub__ = _operator("arith.subi", "arith.subf")
+    __mul__ = _operator("arith.muli", "arith.mulf")
+    __xor__ = _operator("arith.xori")
+
+    def _with_constant_last(self, other: Reg | int) -> tuple[Reg, Reg]:
+        return (self, self.like(other)) if self.constant is None else (self.like(other), self)
+
+    def _has_every_bit(self) -> bool:
+        return self.constant == (1 << self.bits) - 1
 
     def __and__(self, other: Reg | int) -> Reg:
-        a, b = (self, self.like(other))[:: 1 if self.constant is None else -1]
+        a, b = self._with_constant_last(other)
         if b.constant == 0 or b is a:
             return b
-        return a if b.constant == (1 << b.bits) - 1 else self.builder.pure("arith.andi", [a, b], a.type)
+        return a if b._has_every_bit() else a.call("arith.andi", b)
 
     def __or__(self, other: Reg | int) -> Reg:
-        a, b = (self, self.like(other))[:: 1 if self.constant is None else -1]
+        a, b = self._with_constant_last(other)
         if b.constant == 0:
             return a
-        return b if b.constant == (1 << b.bits) - 1 else self.builder.pure("arith.ori", [a, b], a.type)
+        return b if b._has_every_bit() else a.call("arith.ori", b)
 
     def __invert__(self) -> Reg:
         return self ^ -1 if self.constant is None else self.like(~self.constant)
@@ -81,23 +85,18 @@ class Reg:
         """Logical."""
         return self.call("arith.shrui", count) if count else self
 
-    def call(self, name: str, *others: Reg | float, **attrs: Any) -> Reg:
-        """A pure op whose operands and result all have this type."""
-        return self.builder.pure(name, [self, *map(self.like, others)], self.type, **attrs)
-
     def compare(self, predicate: str, other: Reg | float) -> Reg:
+        operands = [self, self.like(other)]
         if self.type == "f32":
-            return self.builder.pure(
-                "arith.cmpf", [self, self.like(other)], "i1", predicate=_FLOAT_PREDICATES[predicate]
-            )
-        number = _INTEGER_PREDICATES.index(predicate)
-        return self.builder.pure("arith.cmpi", [self, self.like(other)], "i1", predicate=number)
+            return self.builder.pure("arith.cmpf", operands, "i1", predicate=_FLOAT_PREDICATES[predicate])
+        return self.builder.pure("arith.cmpi", operands, "i1", predicate=INTEGER_PREDICATES.index(predicate))
 
     def select(self, then: Reg | float, otherwise: Reg | float) -> Reg:
         """One of the two must be a register."""
         typed = then if isinstance(then, Reg) else otherwise
         assert isinstance(typed, Reg)
-        a, b = typed.like(then), typed.like(otherwise)
+        a = typed.like(then)
+        b = typed.like(otherwise)
         if self.constant is not None or a is b:
             return a if self.constant else b
         return self.builder.pure("arith.select", [self, a, b], a.type)
@@ -108,56 +107,70 @@ class Reg:
         if self.constant is not None:
             return self.builder.constant(self.constant, type)
         result = self.builder.pure("arith.bitcast", [self], type)
-        self.builder.known.setdefault(("arith.bitcast", (result,), ()), [self])
+        self.builder.known.setdefault(("arith.bitcast", (result,), self.type), self)  # the way back
         return result
 
     def resize(self, bits: int, signed: bool = False) -> Reg:
         if bits == self.bits:
             return self
-        name = "trunci" if bits < self.bits else "extsi" if signed else "extui"
-        if self.constant is not None and name != "extsi":
+        extends_sign = signed and bits > self.bits
+        if self.constant is not None and not extends_sign:
             return self.builder.constant(self.constant, f"i{bits}")
-        return self.builder.pure(f"arith.{name}", [self], f"i{bits}", key=bits)
+        if bits < self.bits:
+            return self.builder.pure("arith.trunci", [self], f"i{bits}")
+        return self.builder.pure("arith.extsi" if signed else "arith.extui", [self], f"i{bits}")
 
 
 class Builder:
-    def __init__(self, context: Any) -> None:
+    """Builds one kernel's function."""
+
+    def __init__(self, context: Any, symbol: str, parameter_types: Sequence[str], source: Location) -> None:
+        # The bindings look for a dialect's Python module again at each of its ops, for as long as they find none.
+        for dialect in ("fly", "nv", "amd"):
+            sys.modules.setdefault(f"mlir.dialects.{dialect}", ModuleType(dialect))
         self.context = context
         self.known: ChainMap[Any, Any] = ChainMap()  # what has been built, in the blocks that enclose this one
-        self._types = {name: ir.Type.parse(name, context) for name in ("i1", "i32", "i64", "f32")}
-        self._types |= {
-            "global": ir.Type.parse("!llvm.ptr<1>", context),
-            "tensor_map": ir.Type.parse("!llvm.ptr", context),
-            "shared": ir.Type.parse("!llvm.ptr<3>", context),
-        }
+        self._types = {name: ir.Type.parse(text, context) for name, text in REGISTER_TYPES.items()}
         self._constants: dict[tuple[int, str], Reg] = {}
-        self._entry: Any = None
-        self._point: Any = None
-        self._location = ir.Location.unknown(context)
-        self.source = Location("", 0)
+        self.at(source)
+        with context, ir.Location.file(source.file, source.line, source.column):
+            self._module = ir.Module.create()
+            self._entry = self._declare(symbol, [self._types[kind] for kind in parameter_types])
+        self._point = ir.InsertionPoint(self._entry)
+        self.parameters = self.wrap(self._entry.arguments, parameter_types)
 
-    def type(self, name: str) -> Any:
-        return self._types[name]
+    def _declare(self, symbol: str, parameters: Sequence[Any]) -> Any:
+        name = {"sym_name": ir.StringAttr.get("kernels")}
+        kernels = ir.Operation.create("gpu.module", attributes=name, regions=1, ip=ir.InsertionPoint(self._module.body))
+        signature = ir.Type.parse(f"!llvm.func<void ({', '.join(map(str, parameters))})>")
+        attributes = {"sym_name": ir.StringAttr.get(symbol), "function_type": ir.TypeAttr.get(signature)}
+        inside = ir.InsertionPoint(ir.Block.create_at_start(kernels.regions[0]))
+        function = ir.Operation.create("llvm.func", attributes=attributes, regions=1, ip=inside)
+        return ir.Block.create_at_start(function.regions[0], parameters)
+
+    def finish(self) -> str:
+        """Ends the function, has MLIR verify it, and returns its text."""
+        self.create("llvm.return")
+        self._module.operation.verify()
+        return str(self._module.operation.get_asm(enable_debug_info=True, assume_verified=True))
 
     def at(self, source: Location) -> None:
         self.source = source
         file = source.file.replace('"', "'")  # ptxas cannot read an escaped quote in a file's name
-        self._location = ir.Location.file(
-            file, source.line, source.column, source.line, source.end_column, context=self.context
-        )
-
-    def begin(self, block: Any) -> None:
-        self._entry, self._point = block, ir.InsertionPoint(block)
+        span = source.line, source.column, source.line, source.end_column
+        self._location = ir.Location.file(file, *span, context=self.context)
 
     def create(
-        self, name: str, operands: Sequence[Reg] = (), types: Sequence[str] = (), regions: int = 0, **attrs: Any
+        self, op: Operation, operands: Sequence[Reg] = (), types: Sequence[str] = (), regions: int = 0, **attrs: Any
     ) -> Any:
         """A new operation, whatever its effects."""
-        attributes = {key: self.attribute(value) for key, value in attrs.items()}
-        results, values = [self._types[kind] for kind in types], [operand.value for operand in operands]
+        name = op if isinstance(op, str) else op.name
+        attributes = {key: self._attribute(value) for key, value in attrs.items()}
+        results = [self._types[kind] for kind in types]
+        values = [operand.value for operand in operands]
         return ir.Operation.create(name, results, values, attributes, None, regions, self._location, self._point)
 
-    def attribute(self, value: int | str) -> Any:
+    def _attribute(self, value: int | str) -> Any:
         if isinstance(value, str):
             return ir.StringAttr.get(value, self.context)
         return ir.IntegerAttr.get(self._types["i64"], value)
@@ -165,16 +178,20 @@ class Builder:
     def wrap(self, values: Sequence[Any], types: Sequence[str]) -> list[Reg]:
         return [Reg(self, value, kind) for value, kind in zip(values, types, strict=True)]
 
-    def effect(self, name: str, operands: Sequence[Reg] = (), types: Sequence[str] = (), **attrs: Any) -> list[Reg]:
-        return self.wrap(self.create(name, operands, types, **attrs).results, types)
+    def effect(self, op: Operation, operands: Sequence[Reg] = (), types: Sequence[str] = (), **attrs: Any) -> list[Reg]:
+        """The results of a new operation."""
+        return self.wrap(self.create(op, operands, types, **attrs).results, types)
 
-    def pure(self, name: str, operands: Sequence[Reg], type: str, key: Any = None, **attrs: Any) -> Reg:
-        """`key` tells apart ops that differ only in their result's type."""
-        identity = name, tuple(operands), (*attrs.values(), key) if key else tuple(attrs.values())
-        found: list[Reg] | None = self.known.get(identity)
+    def pure(self, op: Operation, operands: Sequence[Reg], type: str, **attrs: Any) -> Reg:
+        """The result of an operation that has no effects, which is built only if there is none like it yet."""
+        identity = op, tuple(operands), type, *attrs.values()
+        found: Reg | None = self.known.get(identity)
         if found is None:
-            found = self.known[identity] = self.effect(name, operands, [type], **attrs)
-        return found[0]
+            found = self.known[identity] = self.effect(op, operands, [type], **attrs)[0]
+        return found
+
+    def barrier(self) -> Any:
+        return self.create("gpu.barrier")
 
     def constant(self, bits: int, type: str = "i32") -> Reg:
         width = int(type[1:])
@@ -184,7 +201,7 @@ class Builder:
             if type == "f32":
                 value = ir.Attribute.parse(f"0x{bits:08X} : f32", self.context)  # keeps a NaN's payload
             else:
-                value = ir.IntegerAttr.get(kind, bits - (bits >> width - 1 << width))
+                value = ir.IntegerAttr.get(kind, as_signed(bits, width))
             start = ir.InsertionPoint.at_block_begin(self._entry)
             op = ir.Operation.create("arith.constant", [kind], [], {"value": value}, loc=self._location, ip=start)
             self._constants[bits, type] = Reg(self, op.result, type, bits)
@@ -196,15 +213,16 @@ class Builder:
     @contextlib.contextmanager
     def region(self, op: Any, index: int, types: Sequence[str] = ()) -> Iterator[list[Reg]]:
         """Builds inside a new block of one of an operation's regions."""
-        block = ir.Block.create_at_start(
-            op.regions[index], [self._types[t] for t in types], [self._location] * len(types)
-        )
+        arguments = [self._types[kind] for kind in types]
+        block = ir.Block.create_at_start(op.regions[index], arguments, [self._location] * len(types))
         outer = self._point
-        self._point, self.known = ir.InsertionPoint(block), self.known.new_child()
+        self._point = ir.InsertionPoint(block)
+        self.known = self.known.new_child()
         try:
             yield self.wrap(block.arguments, types)
         finally:
-            self._point, self.known = outer, self.known.parents
+            self._point = outer
+            self.known = self.known.parents
 
     def branch(
         self,
@@ -213,10 +231,17 @@ class Builder:
         then: Callable[[], Sequence[Reg] | None],
         otherwise: Callable[[], Sequence[Reg] | None] = lambda: None,
     ) -> list[Reg]:
+        """Where the condition is a constant, only one arm is built."""
         if condition.constant is not None:
-            return list((then if condition.constant else otherwise)() or ())
+            taken = then if condition.constant else otherwise
+            return list(taken() or ())
         op = self.create("scf.if", [condition], types, regions=2)
         for index, arm in enumerate((then, otherwise)):
             with self.region(op, index):
                 self.create("scf.yield", arm() or ())
         return self.wrap(op.results, types)
+
+
+def as_signed(bits: int, width: int) -> int:
+    sign = bits >> (width - 1)
+    return bits - (sign << width)

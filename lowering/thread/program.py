@@ -8,31 +8,40 @@ from typing import NamedTuple
 
 SPARE_BYTES = 256
 
-Quantity = tuple[int | None, int, int]  # a slot's value, or else 1, times a numerator and over a denominator
+
+class Quantity(NamedTuple):
+    """A size or a stride that the host works out: a parameter's value, or else 1, times a fraction."""
+
+    parameter: int | None
+    times: int = 1
+    over: int = 1
+
+    def scaled(self, times: int, over: int = 1) -> Quantity:
+        return Quantity(self.parameter, self.times * times, self.over * over)
 
 
 class TensorMap(NamedTuple):
     """How the copy engine sees a tensor. The first axis counts bytes, and has no stride."""
 
-    slot: int
+    parameter: int  # the number of the tensor's pointer
     offset: int
     sizes: Sequence[Quantity]
     strides: Sequence[Quantity]
     box: Sequence[int]
     swizzle: int  # the width of a swizzled row in bytes, or 16 for none
 
-    def is_empty(self, slots: Sequence[int]) -> bool:
-        return 0 in _values(self.sizes, slots)
+    def is_empty(self, parameters: Sequence[int]) -> bool:
+        return 0 in _values(self.sizes, parameters)
 
-    def geometry(self, slots: Sequence[int]) -> tuple[list[int], list[int]]:
+    def geometry(self, parameters: Sequence[int]) -> tuple[list[int], list[int]]:
         """Sizes and strides. The hardware has no empty tensor: one is mapped as `SPARE_BYTES`, which are never read."""
-        if self.is_empty(slots):
+        if self.is_empty(parameters):
             return [SPARE_BYTES, *[1] * len(self.strides)], [SPARE_BYTES] * len(self.strides)
-        return _values(self.sizes, slots), _values(self.strides, slots)
+        return _values(self.sizes, parameters), _values(self.strides, parameters)
 
 
-def _values(quantities: Sequence[Quantity], slots: Sequence[int]) -> list[int]:
-    return [(1 if slot is None else slots[slot]) * times // over for slot, times, over in quantities]
+def _values(quantities: Sequence[Quantity], parameters: Sequence[int]) -> list[int]:
+    return [(1 if number is None else parameters[number]) * times // over for number, times, over in quantities]
 
 
 class Note(NamedTuple):
@@ -54,3 +63,4 @@ class ThreadProgram:
     tensor_maps: tuple[TensorMap, ...] = ()  # the kernel's last parameters
     max_registers: int | None = None
     notes: Sequence[Note] = ()
+    schedule: str = ""  # as it prints

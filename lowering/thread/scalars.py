@@ -9,23 +9,28 @@ from __future__ import annotations
 import functools
 import operator
 from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 from flydsl import dtypes
 from flydsl.dtypes import DType
 from flydsl.lowering.analysis.affine import Affine, Atom
-from flydsl.lowering.thread.builder import Builder, Reg
+from flydsl.lowering.thread.builder import Builder, Reg, as_signed
+from flydsl.lowering.thread.primitives import PERMUTE_BYTES, register_type
 
 Element = Reg | Affine
 
+_MAX_FACTS = 16
 
-def register_type(dtype: DType) -> str:
-    return "i1" if dtype is dtypes.bool else "f32" if dtype is dtypes.f32 else f"i{max(dtype.bits, 32)}"
+
+class Field(NamedTuple):
+    word: Reg
+    shift: int
 
 
 def symbol(reg: Reg, low: int, high: int, divisor: int = 1) -> Affine:
     """A register as an integer in a known range. It is signed if `low` is negative."""
     if reg.constant is not None:
-        return Affine(reg.constant - (reg.constant >> reg.bits - 1 << reg.bits) * (low < 0))
+        return Affine(as_signed(reg.constant, reg.bits) if low < 0 else reg.constant)
     key = low, high, divisor
     if key not in reg.symbols:
         reg.symbols[key] = Affine.leaf("opaque", (reg,), low, high, divisor or 1)
@@ -44,14 +49,19 @@ def field(word: Reg, shift: int, dtype: DType) -> Affine:
     return found
 
 
-def as_field(element: Element, bits: int) -> tuple[Reg, int] | None:
+def as_field(element: Element, bits: int) -> Field | None:
     """The word and the position whose `bits` bits are this element's, whatever its signedness."""
     atom = element.sole_atom if isinstance(element, Affine) else None
     if atom is not None and atom.kind == "wrap" and atom.arguments[1].bits >= bits:
         return as_field(atom.arguments[0], bits)
     if atom is not None and atom.kind == "field" and atom.arguments[2] >= bits:
-        return atom.arguments[0], atom.arguments[1]
+        return Field(atom.arguments[0], atom.arguments[1])
     return None
+
+
+def _is_plain(dtype: DType) -> bool:
+    """Whether its elements are registers, and not symbolic."""
+    return dtype is dtypes.bool or dtype is dtypes.f32
 
 
 class Scalars:
@@ -59,22 +69,22 @@ class Scalars:
         self.builder = builder
 
     def constant(self, bits: int, dtype: DType) -> Element:
-        return self.builder.constant(bits, register_type(dtype)) if dtype in (dtypes.bool, dtypes.f32) else Affine(bits)
+        return self.builder.constant(bits, register_type(dtype)) if _is_plain(dtype) else Affine(bits)
 
     def register(self, element: Element, dtype: DType) -> Reg:
         return element if isinstance(element, Reg) else self.integer(element, max(dtype.bits, 32))
 
     def element(self, reg: Reg, dtype: DType) -> Element:
-        return reg if dtype in (dtypes.bool, dtypes.f32) else symbol(reg, *dtype.integer_range)
+        return reg if _is_plain(dtype) else symbol(reg, *dtype.integer_range)
 
     def integer(self, value: Affine, bits: int = 32) -> Reg:
         """The low 32 or 64 bits of a value, computed no wider than its range requires."""
         if not value.terms:
             return self.builder.constant(value.constant, f"i{bits}")
         key = "integer", value, bits
-        if (found := self.builder.known.get(key)) is None:
+        found: Reg | None = self.builder.known.get(key)
+        if found is None:
             found = self.builder.known[key] = self._sum(value, bits)
-        assert isinstance(found, Reg)
         return found
 
     def _sum(self, value: Affine, bits: int) -> Reg:
@@ -85,6 +95,7 @@ class Scalars:
         if len(value.terms) == 1:
             ((atom, weight),) = value.terms
             return self._atom(atom, bits) if weight == 1 else self.integer(Affine(0, ((atom, 1),)), bits) * weight
+        # Small terms are added up in 32 bits, and then widened once.
         narrow = Affine(0, tuple(term for term in value.terms if bits == 64 and Affine(0, (term,)).fits(24)))
         part = narrow if 0 < len(narrow.terms) < len(value.terms) else Affine(0, value.terms[:-1])
         return self.integer(part, bits) + self.integer(value - part, bits)
@@ -112,7 +123,7 @@ class Scalars:
         signed = value.low < 0
         if divisor & (divisor - 1) == 0:
             if remainder:
-                return self.integer(value, 32 if divisor <= 1 << 32 else 64) & divisor - 1
+                return self.integer(value, 32 if divisor <= 1 << 32 else 64) & (divisor - 1)
             x = self.exact(value)
             return x.call("arith.shrsi" if signed else "arith.shrui", min(divisor.bit_length(), x.bits) - 1)
         x = self.integer(value, 32 if value.fits(32) and divisor < 1 << 31 else 64)
@@ -125,7 +136,8 @@ class Scalars:
 
     def assume(self, nonnegative: Affine) -> None:
         """A fact for the rest of the block being built."""
-        self.builder.known["facts"] = (*self.builder.known.get("facts", ())[-15:], nonnegative.tightened())
+        facts = (*self.builder.known.get("facts", ()), nonnegative.tightened())
+        self.builder.known["facts"] = facts[-_MAX_FACTS:]
 
     def less(self, a: Affine, b: Affine) -> Reg:
         return self.less_equal(a, b, 1)
@@ -142,8 +154,12 @@ class Scalars:
             return self.exact(-variable).compare("sle" if variable.high > 0 else "ule", slack.constant)
         if variable.fits(64):
             return self.exact(variable).compare("sge" if variable.low < 0 else "uge", -slack.constant)
-        step = variable.step  # an index and a size at the ends of the 64-bit range: drop the residue of each
-        a, b = a - a.constant % step, b - b.constant % step
+        return self._compare_extremes(a, b, slack)
+
+    def _compare_extremes(self, a: Affine, b: Affine, slack: Affine) -> Reg:
+        """For an index and a size at the ends of the 64-bit range, whose difference would not fit."""
+        a -= a.constant % slack.step
+        b -= b.constant % slack.step
         strict = (b - a).constant != slack.constant
         signed = "s" if min(a.low, b.low) < 0 else "u"
         if signed == "s" and max(a.high, b.high) >= 1 << 63:  # a u64 index, which is never negative
@@ -182,11 +198,13 @@ class Scalars:
     def _select_words(self, condition: Reg, a: Affine, b: Affine, dtype: DType) -> Affine | None:
         """Chooses between whole words, so that fields under one condition stay packed."""
         fields = [as_field(value, dtype.bits) for value in (a, b)]
-        shifts = {found[1] for found in fields if found}
+        shifts = {found.shift for found in fields if found}
         if len(shifts) != 1 or any(value.terms and not found for value, found in zip((a, b), fields)):
             return None
         repeat = 0xFFFFFFFF // ((1 << dtype.bits) - 1)
-        words = [found[0] if found else v.constant % (1 << dtype.bits) * repeat for v, found in zip((a, b), fields)]
+        words = [
+            found.word if found else value.constant % (1 << dtype.bits) * repeat for value, found in zip((a, b), fields)
+        ]
         return field(condition.select(*words), shifts.pop(), dtype)
 
     def pack(self, elements: Sequence[Element], dtype: DType) -> list[Reg]:
@@ -214,7 +232,7 @@ class Scalars:
         if bits >= 8 and len(sources) <= 2:
             picks = [4 * sources.index(word) + shift // 8 + byte for word, shift in parts for byte in range(bits // 8)]
             selector = sum(pick << 4 * index for index, pick in enumerate(picks))
-            return first.call("fly.permute_bytes", sources[-1], selector=selector)
+            return first.call(PERMUTE_BYTES, sources[-1], selector=selector)
         placed = (extract(word, shift, bits, False) << index * bits for index, (word, shift) in enumerate(parts))
         return functools.reduce(operator.or_, placed)
 
@@ -231,5 +249,5 @@ class Scalars:
 
 def extract(word: Reg, shift: int, bits: int, signed: bool) -> Reg:
     if signed:
-        return (word << 32 - shift - bits).call("arith.shrsi", 32 - bits)
-    return word >> shift if shift + bits == 32 else word >> shift & (1 << bits) - 1
+        return (word << (32 - shift - bits)).call("arith.shrsi", 32 - bits)
+    return word >> shift if shift + bits == 32 else (word >> shift) & ((1 << bits) - 1)

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 from flydsl import dtypes
 from flydsl.builtins.messages import LOG
 from flydsl.errors import Location
-from flydsl.ir import Message, Options, Slot
+from flydsl.ir import Message, Options, Parameter
 from flydsl.lowering.thread.program import TensorMap, ThreadProgram
 from flydsl.runtime.bundles.fingerprint import VERSION, spell
 from flydsl.runtime.calls.contract import Contract
@@ -135,7 +135,7 @@ def _read_argument(fields: Mapping[str, Any]) -> Assumption:
     )
 
 
-def _read_slot(arguments: Mapping[str, Assumption], argument: str, part: Any, dtype: str, axis: int) -> Slot:
+def _read_slot(arguments: Mapping[str, Assumption], argument: str, part: Any, dtype: str, axis: int) -> Parameter:
     if argument != LOG:
         assumed = arguments[argument]
         if isinstance(assumed, TensorKind):
@@ -144,7 +144,7 @@ def _read_slot(arguments: Mapping[str, Assumption], argument: str, part: Any, dt
             exists = part == "value" and isinstance(assumed, ScalarKind)
         if not exists:
             raise ValueError(f"{argument} has no {part} {axis}")
-    return Slot(argument, part, dtypes.BY_NAME[dtype], axis)
+    return Parameter(argument, part, dtypes.BY_NAME[dtype], axis)
 
 
 def _typed(kind: type[T], value: Any) -> T:

@@ -22,10 +22,10 @@ import numpy as np
 import torch
 
 from flydsl.dtypes import DType
+from flydsl.frames import is_compiler_module
 from flydsl.objects.anatomy import is_library
 from flydsl.runtime.bundles.indirect import Indirect
 from flydsl.runtime.bundles.syntax import syntax_of
-from flydsl.tracing.builder import is_compiler_module
 
 VERSION = 2  # of the bundles' format
 

@@ -14,7 +14,7 @@ import torch
 from flydsl import dtypes
 from flydsl.builtins.tensor import Tensor
 from flydsl.dtypes import DType
-from flydsl.ir import Slot
+from flydsl.ir import Parameter
 from flydsl.lowering.target import Target
 from flydsl.runtime.calls import dry_run
 from flydsl.runtime.calls.constants import identity
@@ -175,7 +175,7 @@ def device_of(kernel: str, arguments: Mapping[str, Any]) -> torch.device:
     return device
 
 
-def slot_value(slot: Slot, arguments: Mapping[str, Any]) -> Any:
+def slot_value(slot: Parameter, arguments: Mapping[str, Any]) -> Any:
     value = arguments[slot.argument]
     if slot.is_geometry:
         return _geometry(value)[slot.part == "stride"][slot.axis]

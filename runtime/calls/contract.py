@@ -8,23 +8,22 @@ from typing import Any
 
 import torch
 
-from flydsl.ir import Message, Program, Slot
+from flydsl.ir import Message, Parameter, Program, ops
 from flydsl.runtime.calls.arguments import span_bytes
 
 
 @dataclass(frozen=True)
 class Contract:
-    slots: tuple[Slot, ...]
+    slots: tuple[Parameter, ...]
     required_bytes: Mapping[str, int]  # of the contiguous tensors that a view of fixed shape spans
     written: frozenset[str]  # the tensors that it stores to
     messages: tuple[Message, ...]
 
     @staticmethod
     def of(program: Program) -> Contract:
-        views = (op.operands[0].op for op in program.body.walk() if op.name in ("store", "atomic"))
-        buffers = (view.attrs["buffer"] for view in views if view)
-        written = frozenset(buffer.name for buffer in buffers if buffer.space == "global")
-        return Contract(tuple(program.slots), dict(program.required_bytes), written, tuple(program.messages))
+        writes = [op for op in program.body.walk() if isinstance(op, ops.Store | ops.Atomic)]
+        written = frozenset(op.buffer.name for op in writes if op.buffer.space == "global")
+        return Contract(tuple(program.parameters), dict(program.required_bytes), written, tuple(program.messages))
 
     def check(self, kernel: str, arguments: Mapping[str, Any]) -> None:
         """What the kernel needs of its tensors, beyond what it was specialised on."""

@@ -16,6 +16,7 @@ from flydsl.ir import Program
 from flydsl.lowering.binary.tools import Resources, identify_package
 from flydsl.lowering.target import Target
 from flydsl.lowering.thread.program import TensorMap, ThreadProgram
+from flydsl.lowering.vendors import vendor_of
 from flydsl.runtime import settings
 from flydsl.runtime.compiling import cache, locks
 
@@ -62,7 +63,7 @@ class CompiledKernel:
     @locks.compiled_once
     def binary(self) -> bytes:
         """A cubin, or a linked AMD code object."""
-        return self._assembled(self._target.module("assembler"), "binary")
+        return self._assembled(vendor_of(self._target).assembler, "binary")
 
     @property
     def threads(self) -> int:
@@ -99,7 +100,7 @@ class CompiledKernel:
 
     @locks.compiled_once
     def _resources(self) -> Resources:
-        found: Resources = self._target.module("assembler").resources(self.asm, self._target)
+        found: Resources = vendor_of(self._target).assembler.resources(self.asm, self._target)
         return found
 
     @locks.compiled_once
@@ -122,12 +123,12 @@ class CompiledKernel:
     @locks.compiled_once
     def _code(self) -> cache.Parts:
         program = self._thread_program
-        compiler = self._target.module("compiler")
+        compiler = vendor_of(self._target).compiler
 
         def build() -> cache.Parts:
-            from flydsl.lowering.binary import codegen
+            from flydsl.lowering.pipeline import to_llvm
 
-            llvm = compiler.optimise(codegen.to_llvm(program, self._target), self._target)
+            llvm = compiler.optimise(to_llvm(program, self._target), self._target)
             return {"llvm": llvm.encode(), "asm": compiler.to_assembly(llvm, self._target).encode()}
 
         parts = self._fetch("asm", self._key, [_mlir_identity(), compiler.identity()], build)

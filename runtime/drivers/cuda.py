@@ -61,7 +61,7 @@ def _release(version: tuple[int, int]) -> str:
 
 
 class CudaDriver:
-    package = "flydsl.lowering.nvidia"
+    vendor = "nvidia"
 
     def __init__(self, index: int) -> None:
         try:
@@ -188,7 +188,7 @@ class _TensorMaps:
         self._geometry = [each.geometry(parameters.values) for each in maps]
         self._are_empty = [each.is_empty(parameters.values) for each in maps]
         self._offsets = parameters.offsets
-        self.addresses = operator.itemgetter(*(each.slot for each in maps), maps[0].slot)  # always a tuple
+        self.addresses = operator.itemgetter(*(each.parameter for each in maps), maps[0].parameter)  # always a tuple
 
     def listings(self, data: Any) -> Callable[[tuple[int, ...]], Any]:
         """From a launch's `addresses` to its list. A model's layers share a plan, and each has its own weights."""

@@ -28,7 +28,7 @@ def find_library() -> str:
 
 
 class HipDriver:
-    package = "flydsl.lowering.amd"
+    vendor = "amd"
 
     def __init__(self, index: int) -> None:
         self.index = index

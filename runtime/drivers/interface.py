@@ -43,7 +43,7 @@ class ParameterBlock:
 class Driver(Protocol):
     """One GPU. Nothing here synchronises, so all of it may happen while a graph is being captured."""
 
-    package: str  # of the targets that it runs
+    vendor: str  # of the targets that it runs
     index: int  # as torch counts
     architecture: str
     generation: int

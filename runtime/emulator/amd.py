@@ -101,7 +101,7 @@ def _permute(op: Instruction, upper: Lanes, lower: Lanes, selector: Lanes) -> An
 
 
 MODELS: dict[str, Model] = {
-    "amd.cvt.scalef32.pk.bf16.fp4": _decode_fp4,
+    "amd.cvt_scalef32_pk_bf16_fp4": _decode_fp4,
     "amd.perm": _permute,
     "amd.readfirstlane": _first_lane,
     "amd.scheduling_barrier": lambda op, *values: [],
@@ -110,9 +110,9 @@ WAVE_MODELS: dict[str, Model] = {
     "amd.ds_bpermute": lambda op, address, word: from_lanes(word, address >> 2 & 63),
     "amd.dpp": _dpp,
     "amd.permlane_swap": _swap_rows,
-    "amd.mfma.scale.16x16x128": _scaled_mfma,
+    "amd.mfma_scale_16x16x128": _scaled_mfma,
     **{
-        f"amd.mfma.16x16x{depth}.{dtype}": _mfma(dtype, depth)
+        f"amd.mfma_16x16x{depth}_{dtype}": _mfma(dtype, depth)
         for dtype, depth in (("f32", 4), ("f16", 16), ("bf16", 16), ("f16", 32), ("bf16", 32), ("f8e4m3fnuz", 32))
     },
 }

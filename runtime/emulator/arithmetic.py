@@ -9,6 +9,8 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
+from flydsl.ir import instructions
+from flydsl.lowering.thread.builder import INTEGER_PREDICATES
 from flydsl.runtime.emulator.program import Instruction, Lanes
 
 Model = Callable[..., Any]  # takes the instruction, then its operands
@@ -53,17 +55,18 @@ def fma(a: Lanes, b: Lanes, c: Lanes) -> Lanes:
     return rounded
 
 
-def _flushed(x: Lanes) -> Lanes:
-    return np.where(np.abs(x) < 2.0**-126, np.copysign(np.float32(0), x), x)
+def _declared(instruction: instructions.Instruction) -> Model:
+    """Its own model sees each integer as signed or unsigned, as it is declared."""
 
+    def model(op: Instruction, *operands: Lanes) -> Lanes:
+        typed = [signed(x) if dtype.kind == "int" else x for x, dtype in zip(operands, instruction.operands)]
+        return np.asarray(instruction.model(*typed)).astype(op.types[0])
 
-def _approximation(function: Callable[[Lanes], Lanes]) -> Model:
-    """Rounded correctly, which hardware is within an ulp or two of. Like hardware, it flushes subnormals."""
-    return lambda op, x: _flushed(function(_flushed(x).astype(np.float64)).astype(np.float32))
+    return model
 
 
 def _compare_integers(op: Instruction, a: Lanes, b: Lanes) -> Any:
-    name = ("eq", "ne", "slt", "sle", "sgt", "sge", "ult", "ule", "ugt", "uge")[op.attrs["predicate"]]
+    name = INTEGER_PREDICATES[op.attrs["predicate"]]
     return getattr(operator, name[-2:])(*((signed(a), signed(b)) if name[0] == "s" else (a, b)))
 
 
@@ -134,10 +137,7 @@ MODELS: dict[str, Model] = {
     "arith.trunci": lambda op, x: _converted(op, x & 1 if op.types[0] is np.bool_ else x),
     "arith.bitcast": lambda op, x: x.view(op.types[0]),
     "llvm.intr.ctpop": lambda op, x: _converted(op, np.bitwise_count(x)),
-    "fly.exp2": _approximation(np.exp2),
-    "fly.log2": _approximation(np.log2),
-    "fly.rcp": _approximation(np.reciprocal),
-    "fly.rsqrt": _approximation(lambda x: 1 / np.sqrt(x)),
+    **{name: _declared(instruction) for name, instruction in instructions.DECLARED.items()},
     "fly.to_integer": _to_integer,
     "fly.permute_bytes": _permute_bytes,
     "fly.narrow_pair": lambda op, low, high: pack_halves(low, high, op.attrs["dtype"]),

@@ -35,11 +35,11 @@ class MappedTensor(NamedTuple):
     strides: list[int]
 
     @staticmethod
-    def of(pointer: Pointer, layout: TensorMap, slots: Sequence[int]) -> MappedTensor:
-        if layout.is_empty(slots):  # a launch maps spare memory in its place
+    def of(pointer: Pointer, layout: TensorMap, parameters: Sequence[int]) -> MappedTensor:
+        if layout.is_empty(parameters):  # a launch maps spare memory in its place
             pointer = Pointer("spare memory", np.full(SPARE_BYTES, 0xFF, np.uint8), 0, SPARE_BYTES, None)
             layout = layout._replace(offset=0)
-        return MappedTensor(pointer, layout, *layout.geometry(slots))
+        return MappedTensor(pointer, layout, *layout.geometry(parameters))
 
 
 @dataclass
@@ -67,7 +67,7 @@ def _finish(queue: list[_Work], is_done: Callable[[_Work], Lanes]) -> list[_Work
 
 
 class AsynchronousUnits:
-    STARTERS = ("nv.copy.commit", "nv.tensor_copy", "nv.wgmma")
+    STARTERS = ("nv.copy_commit", "nv.tensor_copy", "nv.wgmma", "nv.wgmma_registers")
 
     def __init__(self, blocks: Blocks, races: RaceDetector) -> None:
         self.blocks = blocks
@@ -84,22 +84,23 @@ class AsynchronousUnits:
         self.barriers: dict[tuple[int, int], _Barrier] = {}
         self.handlers: dict[str, Callable[..., Any]] = {
             "nv.copy": self._copy,
-            "nv.copy.commit": lambda op: self._commit(self.copy_groups),
-            "nv.copy.wait": self._wait_for_copies,
+            "nv.copy_commit": lambda op: self._commit(self.copy_groups),
+            "nv.copy_wait": self._wait_for_copies,
             "nv.tensor_copy": self._tensor_copy,
             "nv.tensor_prefetch": lambda op, *operands: [],
             "nv.prefetch_map": lambda op, layout: [],
-            "nv.mbarrier.init": self._initialise,
-            "nv.mbarrier.invalidate": self._invalidate,
-            "nv.mbarrier.expect": self._expect,
-            "nv.mbarrier.wait": self._wait_on_barrier,
-            "nv.fence.proxy": self._fence,
+            "nv.mbarrier_init": self._initialise,
+            "nv.mbarrier_invalidate": self._invalidate,
+            "nv.mbarrier_expect": self._expect,
+            "nv.mbarrier_wait": self._wait_on_barrier,
+            "nv.fence_proxy": self._fence,
             "nv.shared_address": lambda op, pointer: np.full((1, 1), pointer.start, np.uint32),
             "nv.pin": lambda op, *values: list(values),
             "nv.wgmma": self._multiply,
-            "nv.wgmma.fence": lambda op: [],
-            "nv.wgmma.commit": lambda op: self._commit(self.product_groups),
-            "nv.wgmma.wait": self._wait_for_products,
+            "nv.wgmma_registers": self._multiply,
+            "nv.wgmma_fence": lambda op: [],
+            "nv.wgmma_commit": lambda op: self._commit(self.product_groups),
+            "nv.wgmma_wait": self._wait_for_products,
         }
 
     @property

@@ -49,9 +49,9 @@ class Emulator:
             size = max(tensor.size for tensor in aliases.values()) + 16
             races = self.detector(size, [op for op in self.accesses if op.operands[0] in aliases])
             values.update({number: Pointer.to_host(*tensor, races) for number, tensor in aliases.items()})
-        slots = [0 if isinstance(argument, HostTensor) else argument.item() for argument in arguments]
+        parameters = [0 if isinstance(argument, HostTensor) else argument.item() for argument in arguments]
         for number, layout in zip(self.body.arguments[len(arguments) :], self.program.tensor_maps):
-            values[number] = MappedTensor.of(values[self.body.arguments[layout.slot]], layout, slots)
+            values[number] = MappedTensor.of(values[self.body.arguments[layout.parameter]], layout, parameters)
         at_once = min(
             _THREADS_AT_ONCE // self.program.threads, _SHARED_BYTES_AT_ONCE // (self.program.shared_bytes + 1)
         )
@@ -165,7 +165,7 @@ class Blocks:
 
     def _release_dependents(self, op: Instruction) -> list[Any]:
         too_soon = self.active & ~self.has_waited
-        if np.any(too_soon) and not op.attrs.get("before_wait"):
+        if np.any(too_soon) and not op.attrs["before_wait"]:
             self.fail(op, too_soon, "this releases the next kernel while the previous one may still be running")
         return []
 

@@ -83,11 +83,11 @@ def _mma(dtype: str) -> MatrixModel:
     )
 
 
-MODELS: dict[str, Model] = {"nv.lop3": _lop3, "nv.cvt.satfinite": _to_fp8_pair, "nv.cvt.f16x2.e4m3x2": _from_fp8_pair}
+MODELS: dict[str, Model] = {"nv.lop3": _lop3, "nv.cvt_satfinite": _to_fp8_pair, "nv.cvt_f16x2_e4m3x2": _from_fp8_pair}
 WAVE_MODELS: dict[str, Model] = {
     "nv.shfl": _shuffle,
     "nv.redux": _redux,
-    "nv.mma.m8n8k4.f16": _quad_pair_mma,
+    "nv.mma_m8n8k4_f16": _quad_pair_mma,
     "nv.ldmatrix": _load_matrices,
-    **{f"nv.mma.m16n8k16.{dtype}": _mma(dtype) for dtype in ("f16", "bf16")},
+    **{f"nv.mma_m16n8k16_{dtype}": _mma(dtype) for dtype in ("f16", "bf16")},
 }

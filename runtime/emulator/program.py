@@ -14,7 +14,7 @@ from mlir import ir
 from numpy.typing import NDArray
 
 from flydsl.errors import Location
-from flydsl.lowering.thread.builder import new_context
+from flydsl.lowering.thread.dialects import new_context
 
 # A value for every thread: [blocks, threads], with size 1 along an axis where it is known not to vary.
 Lanes = NDArray[Any]

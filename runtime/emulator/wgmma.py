@@ -49,7 +49,7 @@ def _from_registers(words: Sequence[Lanes], dtype: str) -> Any:
 def multiply(op: Instruction, operands: Sequence[Lanes], read: Reader) -> Lanes:
     """The operands are [warpgroups, threads], and the result is [registers, warpgroups, threads]."""
     attrs = op.attrs
-    count = op.attrs["a_registers"]
+    count = 4 if op.name == "nv.wgmma_registers" else 1  # of A's operands
     columns = 2 * len(op.results)
     if count > 1:
         a = _from_registers(operands[:count], attrs["a"])

@@ -13,9 +13,10 @@ import numpy as np
 import torch
 
 from flydsl.errors import CompileError, ToolchainError
-from flydsl.ir import Slot
-from flydsl.lowering.target import Target, target_named, targets
+from flydsl.ir import Parameter
+from flydsl.lowering.target import Target
 from flydsl.lowering.thread.program import ThreadProgram
+from flydsl.lowering.vendors import target_named, targets
 from flydsl.runtime import settings
 from flydsl.runtime.calls import dry_run
 from flydsl.runtime.calls.arguments import Grid, slot_value, span_bytes
@@ -28,7 +29,7 @@ if TYPE_CHECKING:
 
 
 class Loaded(Protocol):
-    def bind(self, grid: Grid, slots: Sequence[Slot], arguments: Mapping[str, Any]) -> Launch:
+    def bind(self, grid: Grid, slots: Sequence[Parameter], arguments: Mapping[str, Any]) -> Launch:
         """A function that launches on tensors shaped like these, given just the pointers and scalars."""
 
 
@@ -55,13 +56,13 @@ class _Emulated:
 
         self._emulator = Emulator(compiled._thread_program, compiled._target)
 
-    def bind(self, grid: Grid, slots: Sequence[Slot], arguments: Mapping[str, Any]) -> Launch:
+    def bind(self, grid: Grid, slots: Sequence[Parameter], arguments: Mapping[str, Any]) -> Launch:
         from flydsl.runtime.emulator.machine import HostTensor
 
         fixed = [slot_value(slot, arguments) for slot in slots if slot.is_geometry]
         spans = {slot.argument: span_bytes(arguments[slot.argument]) for slot in slots if slot.part == "pointer"}
 
-        def parameter(slot: Slot, value: Any) -> Any:
+        def parameter(slot: Parameter, value: Any) -> Any:
             if slot.part == "pointer":
                 return HostTensor(slot.argument, value, spans[slot.argument])
             kind = "f4" if slot.dtype.is_float else f"u{max(slot.dtype.bits // 8, 4)}"
@@ -70,7 +71,7 @@ class _Emulated:
         return lambda *values: self._emulator.launch(grid, list(map(parameter, slots, [*values, *fixed])))
 
 
-def _format(slot: Slot) -> str:
+def _format(slot: Parameter) -> str:
     """A long has 64 bits on Linux, and `struct` packs one in half the time of a pointer or a long long."""
     return "l" if slot.part == "pointer" or slot.dtype.bits == 64 else "f" if slot.dtype.is_float else "i"
 
@@ -92,7 +93,7 @@ class Gpu:
         runnable = [
             target
             for target in targets().values()
-            if target.package == driver.package
+            if target.vendor == driver.vendor
             and (target.name == driver.architecture or (target.portable and target.generation <= driver.generation))
         ]
         if not runnable:
@@ -141,7 +142,7 @@ class _OnGpu:
         self._program = program
         self._function = driver.load(binary, program)
 
-    def bind(self, grid: Grid, slots: Sequence[Slot], arguments: Mapping[str, Any]) -> Launch:
+    def bind(self, grid: Grid, slots: Sequence[Parameter], arguments: Mapping[str, Any]) -> Launch:
         formats = "".join(map(_format, slots))
         values = [slot_value(slot, arguments) for slot in slots]
         changing = struct.Struct("".join(_format(slot) for slot in slots if not slot.is_geometry))

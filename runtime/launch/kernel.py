@@ -15,11 +15,11 @@ import torch
 from torch.compiler import is_dynamo_compiling
 
 from flydsl.errors import CompileError
-from flydsl.ir import Options
-from flydsl.lowering.target import Target, target_named
+from flydsl.ir import Options, builder
+from flydsl.lowering.target import Target
+from flydsl.lowering.vendors import target_named
 from flydsl.runtime import settings
-from flydsl.runtime.calls import arguments as checks
-from flydsl.runtime.calls import dry_run, undeclared_writes
+from flydsl.runtime.calls import arguments as checks, dry_run, undeclared_writes
 from flydsl.runtime.calls.contract import Contract
 from flydsl.runtime.calls.torch_hooks import between_graphs
 from flydsl.runtime.compiling import locks
@@ -28,7 +28,6 @@ from flydsl.runtime.launch import messages
 from flydsl.runtime.launch.dependencies import Dependencies
 from flydsl.runtime.launch.devices import Cpu, Gpu, Loaded, open_device
 from flydsl.runtime.launch.fast_launch import FastPaths, Launch, binder
-from flydsl.tracing import builder
 from flydsl.tracing.source import Source
 from flydsl.tracing.trace import Kind, places_of, trace
 

@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 from flydsl import dtypes
-from flydsl.lowering.target import target_named
+from flydsl.lowering.vendors import target_named
 
 Shape = tuple[tuple[str, int | str], ...]  # sorted by name
 Names = dict[str, str]  # for each stage, its variant

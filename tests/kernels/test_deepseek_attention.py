@@ -10,8 +10,7 @@ from references.deepseek import as_cache, blank_cache
 
 import flydsl as fly
 from flydsl.kernels import sparse_mla_decode
-from flydsl.kernels.deepseek import decode as dsv4_decode
-from flydsl.kernels.deepseek import tuning as dsv4_tuning
+from flydsl.kernels.deepseek import decode as dsv4_decode, tuning as dsv4_tuning
 
 SCALE = 512**-0.5
 TOLERANCES = {torch.float16: {"atol": 1e-3, "rtol": 1e-3}, torch.bfloat16: {"atol": 8e-3, "rtol": 2**-7}}

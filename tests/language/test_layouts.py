@@ -4,8 +4,7 @@ import math
 import operator
 
 import numpy as np
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 
 from flydsl import dtypes
 from flydsl.layout_notation import parse_layout

@@ -264,14 +264,14 @@ def test_staged_tiles_are_read_without_bank_conflicts(target, dtype, transposed,
 @pytest.mark.parametrize(
     ("disabled", "removed", "message"),
     [
-        ("", "nv.mbarrier.wait", "reads shared memory whose copy has not been waited for"),
-        ("tma", "nv.copy.wait", "reads shared memory whose copy has not been waited for"),
-        ("tma wgmma", "nv.copy.wait", "reads shared memory whose copy has not been waited for"),
+        ("", "nv.mbarrier_wait", "reads shared memory whose copy has not been waited for"),
+        ("tma", "nv.copy_wait", "reads shared memory whose copy has not been waited for"),
+        ("tma wgmma", "nv.copy_wait", "reads shared memory whose copy has not been waited for"),
         ("tma wgmma", "gpu.barrier", "a race: this reads shared memory that another thread wrote"),
-        ("tma", "nv.fence.proxy", "was not fenced"),
-        ("", "nv.wgmma.wait", "overwrites shared memory that a matrix instruction may be reading"),
+        ("tma", "nv.fence_proxy", "was not fenced"),
+        ("", "nv.wgmma_wait", "overwrites shared memory that a matrix instruction may be reading"),
         ("", "gpu.barrier", "a race"),
-        ("wgmma", "nv.fence.proxy", "overwrites shared memory that threads used, with no fence"),
+        ("wgmma", "nv.fence_proxy", "overwrites shared memory that threads used, with no fence"),
         ("", "nv.tensor_copy", "would hang"),
     ],
 )
@@ -301,7 +301,7 @@ def test_shared_memory_that_threads_used_is_fenced_before_the_copy_engine_fills_
 def test_the_copy_engine_refills_with_no_fence_only_what_no_thread_reads():
     tensors = {"a": matrix(64, 512, BF16, "cpu"), "b": matrix(512, 64, BF16, "cpu"), "out": torch.empty(64, 64)}
     compiled = fly.compile(matmul, *tensors.values(), (64, 64, 64), 3, target="sm_90")
-    assert "nv.wgmma" in compiled.mlir and compiled.mlir.count("nv.fence.proxy") == 1  # for its barriers
+    assert "nv.wgmma" in compiled.mlir and compiled.mlir.count("nv.fence_proxy") == 1  # for its barriers
 
 
 @fly.kernel

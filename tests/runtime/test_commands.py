@@ -10,7 +10,7 @@ import torch
 import flydsl as fly
 from flydsl import cli
 from flydsl.cli import doctor
-from flydsl.lowering.target import targets
+from flydsl.lowering.vendors import targets
 
 
 def fill(value):

@@ -67,7 +67,7 @@ def launch_on(gpu, seen):
     """Launches on GPU 1 while GPU 0 is current, and returns the compiled kernel."""
     arguments = {"scale": 1.5, "x": torch.zeros(7, 9), "n": -3, "out": torch.zeros(2), "big": 2**40}
     compiled = fly.compile(mixed, **arguments, target=gpu.target().name)
-    slots = compiled._program.slots
+    slots = compiled._program.parameters
     loaded = gpu.load(compiled)
     values = [slot_value(slot, arguments) for slot in slots[:5]]
     launch = loaded.bind((5, 6, 7), slots, arguments)
@@ -138,7 +138,7 @@ def test_layers_that_share_a_plan_each_encode_their_tensor_maps_once(tmp_path, m
     seen = stand_in_for_the_cpu(build_cuda(tmp_path)[0], monkeypatch)
     a, *layers = torch.zeros(4, 64, 256).half()
     out = torch.zeros(64, 64)
-    slots = len(fly.compile(product, a, layers[0], out)._program.slots)
+    slots = len(fly.compile(product, a, layers[0], out)._program.parameters)
     for b in layers * 3:
         product[1](a, b, out)
         first_words = [ctypes.c_uint64.from_address(seen.listing[n]).value for n in (1, slots, slots + 1)]

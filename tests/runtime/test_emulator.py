@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import flydsl as fly
-from flydsl.lowering.target import target_named
+from flydsl.lowering.vendors import target_named
 from flydsl.runtime.emulator import amd
 from flydsl.runtime.emulator.machine import Emulator, HostTensor
 
@@ -120,7 +120,7 @@ def test_a_barrier_that_some_threads_skip():
 
 @pytest.mark.parametrize("name", ["16x16x16_bf16", "16x16x16_f16", "16x16x4_f32", "16x16x32_fp8_fp8"])
 def test_mfma_models_match_amds_lane_maps(golden_folder, name):
-    model = amd.WAVE_MODELS[f"amd.mfma.{name.replace('fp8_fp8', 'f8e4m3fnuz').replace('_', '.')}"]
+    model = amd.WAVE_MODELS[f"amd.mfma_{name.replace('fp8_fp8', 'f8e4m3fnuz')}"]
     for matrix, lane_map in (("A", model.a), ("B", model.b), ("D", model.c)):
         _, *rows = csv.reader((golden_folder / "mfma" / f"f32_{name}.{matrix}.csv").read_text().splitlines())
         assert len(rows) == 64

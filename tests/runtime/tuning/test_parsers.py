@@ -7,8 +7,7 @@ import re
 
 import pytest
 import torch
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 
 import flydsl as fly
 from flydsl.layout_notation import parse_layout

@@ -5,8 +5,7 @@ import dataclasses
 import io
 
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 
 from flydsl import cli
 from flydsl.runtime.tuning import checks, tables

@@ -1,0 +1,20 @@
+"""Gives `Tile` the builtins that its methods and operators stand for."""
+
+from flydsl.builtins import arithmetic, casts, indexing, maths, matmul, shapes
+from flydsl.tile import Methods, Tile
+
+
+def install() -> None:
+    Tile._methods = Methods(
+        unary=arithmetic.unary,
+        binary=arithmetic.binary,
+        compare=arithmetic.compare,
+        invert=arithmetic.invert,
+        power=maths.power,
+        dot=matmul.dot,
+        convert=casts.convert,
+        reinterpret=casts.reinterpret,
+        reshape=shapes.reshape,
+        permute=shapes.permute,
+        subscript=indexing.subscript,
+    )

@@ -1,0 +1,58 @@
+"""Every op that tracing makes. They are few, because most builtins are written in the language itself."""
+
+from flydsl.ir.ops.control import Assume, Carried, If, Loop, ReleaseDependents
+from flydsl.ir.ops.elementwise import (
+    Binary,
+    BinaryKind,
+    Bitcast,
+    Broadcast,
+    Cast,
+    Compare,
+    CompareKind,
+    Elementwise,
+    Execute,
+    Fma,
+    PairedProduct,
+    PairedWidening,
+    Select,
+    Unary,
+    UnaryKind,
+)
+from flydsl.ir.ops.memory import (
+    Access,
+    Accessible,
+    Addressing,
+    Atomic,
+    AtomicKind,
+    Cache,
+    Load,
+    Order,
+    Scope,
+    Store,
+    View,
+)
+from flydsl.ir.ops.sources import BlockId, Constant, Iota, NumBlocks, ReadParameter
+from flydsl.ir.ops.tiles import (
+    Combiner,
+    Dot,
+    Pack,
+    Permute,
+    Rearrangement,
+    Reduce,
+    Reshape,
+    Scan,
+    Slice,
+    Unpack,
+    WithLayout,
+)
+
+# fmt: off
+__all__ = [  # noqa: RUF022  (grouped by subject)
+    "Constant", "Iota", "ReadParameter", "BlockId", "NumBlocks",
+    "Elementwise", "Unary", "Binary", "Compare", "Fma", "Select", "Cast", "Bitcast", "Broadcast", "Execute",
+    "PairedProduct", "PairedWidening", "UnaryKind", "BinaryKind", "CompareKind",
+    "Rearrangement", "Reshape", "Permute", "Slice", "Pack", "Unpack", "WithLayout", "Reduce", "Scan", "Dot", "Combiner",
+    "View", "Addressing", "Access", "Load", "Store", "Atomic", "Accessible", "AtomicKind", "Cache", "Order", "Scope",
+    "If", "Loop", "Carried", "Assume", "ReleaseDependents",
+]
+# fmt: on

@@ -1,0 +1,160 @@
+"""The ops that move a tile's elements about, or combine them."""
+
+from __future__ import annotations
+
+import math
+from typing import Literal
+
+from flydsl import dtypes
+from flydsl.dtypes import DType
+from flydsl.ir.graph import Op, Type, Value, require
+from flydsl.ir.ops.elementwise import common_shape
+from flydsl.layouts import Layout, Shape
+
+Combiner = Literal["add", "mul", "min", "max"]
+
+
+def _resized(shape: Shape, axis: int, size: int) -> Shape:
+    require(0 <= axis < len(shape), "the tile has that axis")
+    return (*shape[:axis], size, *shape[axis + 1 :])
+
+
+def _accumulated(x: Value) -> DType:
+    require(x.dtype.bits >= 32, "the elements are f32, or integers of at least 32 bits")
+    return x.dtype
+
+
+class Rearrangement(Op):
+    """Each element of the result is one of the operand's."""
+
+    x: Value
+
+
+class Reshape(Rearrangement):
+    """The elements keep their row-major order."""
+
+    shape: Shape
+
+    def result_types(self) -> list[Type]:
+        require(math.prod(self.shape) == math.prod(self.x.shape), "the number of elements stays")
+        return [Type(self.x.dtype, self.shape)]
+
+
+class Permute(Rearrangement):
+    """Axis i of the result is axis `order[i]` of the operand."""
+
+    order: tuple[int, ...]
+
+    def result_types(self) -> list[Type]:
+        require(sorted(self.order) == list(range(len(self.x.shape))), "the order names each axis once")
+        return [Type(self.x.dtype, tuple(self.x.shape[axis] for axis in self.order))]
+
+
+class Slice(Rearrangement):
+    """The elements at some positions along an axis. Where those lie outside the operand, the result is arbitrary."""
+
+    axis: int
+    positions: range
+
+    def result_types(self) -> list[Type]:
+        return [Type(self.x.dtype, _resized(self.x.shape, self.axis, len(self.positions)))]
+
+
+class Pack(Op):
+    """The bits along the last axis become one element."""
+
+    x: Value
+    dtype: DType
+
+    def result_types(self) -> list[Type]:
+        require(self.x.shape and self.x.shape[-1] * self.x.dtype.bits == self.dtype.bits, "a row fills one element")
+        return [Type(self.dtype, (*self.x.shape[:-1], 1))]
+
+
+class Unpack(Op):
+    """The one element on the last axis becomes several."""
+
+    x: Value
+    dtype: DType
+
+    def result_types(self) -> list[Type]:
+        require(self.x.shape[-1:] == (1,), "the last axis has one element")
+        return [Type(self.dtype, (*self.x.shape[:-1], self.x.dtype.bits // self.dtype.bits))]
+
+
+class WithLayout(Op):
+    """The same tile, held as the author says."""
+
+    x: Value
+    layout: Layout
+
+    def result_types(self) -> list[Type]:
+        require(len(self.layout.axes) == len(self.x.shape), "the layout has the tile's rank")
+        return [self.x.type]
+
+
+class Reduce(Op):
+    """The axis stays, with size 1."""
+
+    x: Value
+    axis: int
+    kind: Combiner
+
+    def result_types(self) -> list[Type]:
+        return [Type(_accumulated(self.x), _resized(self.x.shape, self.axis, 1))]
+
+
+class Scan(Op):
+    """Each result includes its own element."""
+
+    x: Value
+    axis: int
+    kind: Combiner
+
+    def result_types(self) -> list[Type]:
+        require(0 <= self.axis < len(self.x.shape), "the tile has that axis")
+        return [Type(_accumulated(self.x), self.x.shape)]
+
+
+class Dot(Op):
+    """`start + a @ b.T` in f32, where both operands are [..., rows, depth]. Side 0 is `a`, and side 1 is `b`.
+
+    A scale is [..., rows, groups]. Once it is planned, `start` may have one more axis in front, of partial sums.
+    """
+
+    a: Value
+    b: Value
+    start: Value
+    a_scale: Value | None
+    b_scale: Value | None
+    compute: DType  # in which the products are exact
+    swapped: bool = False  # the author sees the transpose of the result
+
+    @property
+    def sides(self) -> tuple[Value, Value]:
+        return self.a, self.b
+
+    @property
+    def depth(self) -> int:
+        return self.a.shape[-1]
+
+    @property
+    def scales(self) -> dict[int, Value]:
+        """By side, for those that have one."""
+        return {side: scale for side, scale in enumerate((self.a_scale, self.b_scale)) if scale is not None}
+
+    @property
+    def groups(self) -> dict[int, int]:
+        """How many elements share a scale, for the same sides."""
+        return {side: self.depth // scale.shape[-1] for side, scale in self.scales.items()}
+
+    def result_types(self) -> list[Type]:
+        a, b = self.a.shape, self.b.shape
+        require(len(a) == len(b) >= 2 and a[-1] == b[-1], "the operands have one rank and one depth")
+        product = (*common_shape([a[:-2], b[:-2]]), a[-2], b[-2])
+        require(product in (self.start.shape, self.start.shape[1:]), "the start has the product's shape")
+        require(self.start.dtype is dtypes.f32, "the start is f32")
+        for side, scale in self.scales.items():
+            require(scale.shape[:-1] == self.sides[side].shape[:-1], "a scale has its operand's rows")
+            require(self.depth % scale.shape[-1] == 0, "its groups divide the depth")
+        return [self.start.type]

@@ -1,0 +1,200 @@
+"""The primitives as LLVM operations for AMD's targets, and a kernel's attributes."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+from mlir import ir
+from mlir.dialects import llvm
+
+from flydsl.lowering.amd import primitives as amd
+from flydsl.lowering.binary import expansion
+from flydsl.lowering.binary.codegen import LlvmLowering
+from flydsl.lowering.binary.expansion import (
+    Expansion,
+    Expansions,
+    Use,
+    as_word,
+    calls,
+    constant,
+    elements,
+    integer,
+    intrinsic,
+    members,
+    offset_by,
+    parse,
+    struct,
+    vector,
+)
+from flydsl.lowering.target import Target
+from flydsl.lowering.thread import primitives as fly
+from flydsl.lowering.thread.program import ThreadProgram
+
+_SIMD_REGISTERS = 512
+_MAX_WAVES = 8  # on one SIMD
+_SCOPES = {"block": "workgroup", "device": "agent", "system": None}
+_FOR_SHARED = 0xC07F  # s_waitcnt lgkmcnt(0)
+_FOR_EVERYTHING = 0x0070  # s_waitcnt vmcnt(0) lgkmcnt(0)
+_SCALED_FORMATS = {"f8e4m3fn": 0, "f8e5m2": 1, "f4e2m1": 4}
+
+
+def lowering_for(target: Target) -> LlvmLowering:
+    passes = f"convert-math-to-llvm, convert-gpu-to-rocdl{{chipset={target.name}}}"
+    return LlvmLowering(EXPANSIONS, passes, functools.partial(_kernel_attributes, target))
+
+
+def _kernel_attributes(target: Target, program: ThreadProgram, parameters: int) -> dict[str, Any]:
+    attributes = {
+        "rocdl.kernel": ir.UnitAttr.get(),
+        "rocdl.flat_work_group_size": ir.StringAttr.get(f"{program.threads},{program.threads}"),
+        "rocdl.reqd_work_group_size": ir.DenseI32ArrayAttr.get([program.threads, 1, 1]),
+        "target_cpu": ir.StringAttr.get(target.name),
+    }
+    if program.max_registers:
+        waves = min(_SIMD_REGISTERS // program.max_registers, _MAX_WAVES)
+    else:
+        waves = -(-(program.blocks_per_sm or 0) * program.threads // (target.wave * target.simds))
+    if waves:
+        attributes["rocdl.waves_per_eu"] = ir.IntegerAttr.get(integer(32), waves)
+    return attributes
+
+
+def _block_id(op: Use) -> Any:
+    return intrinsic(f"llvm.amdgcn.workgroup.id.{'xyz'[op.attrs['axis']]}", [], integer(32))
+
+
+def _num_blocks(op: Use) -> Any:
+    """The first three words of a kernel's implicit arguments count its blocks."""
+    implicit = intrinsic("llvm.amdgcn.implicitarg.ptr", [], parse("!llvm.ptr<4>"))
+    return llvm.load(integer(32), offset_by(implicit, constant(4 * op.attrs["axis"])), alignment=4)
+
+
+def _permute_bytes(op: Use) -> Any:
+    """The instruction's selector has a byte for each of the primitive's nibbles."""
+    picks = [(op.attrs["selector"] >> 4 * index) & 7 for index in range(4)]
+    lower, upper = op.operands
+    return intrinsic("llvm.amdgcn.perm", [upper, lower, constant(int.from_bytes(picks, "little"))], integer(32))
+
+
+def _dpp(op: Use) -> Any:
+    settings = [constant(op.attrs["control"]), constant(15), constant(15), constant(1, 1)]  # every row and bank
+    return intrinsic("llvm.amdgcn.update.dpp", [llvm.mlir_poison(integer(32)), *op.operands, *settings], integer(32))
+
+
+def _swap_rows(op: Use) -> list[Any]:
+    no = constant(0, 1)
+    swapped = intrinsic(f"llvm.amdgcn.permlane{op.attrs['lanes']}.swap", [*op.operands, no, no], struct(op.types))
+    return members(swapped, op.types)
+
+
+def _scheduling_barrier(op: Use) -> None:
+    """The optimiser moves no load past the empty assembly, and the scheduler nothing past the intrinsic."""
+    for value in op.operands:  # one at a time, as they may not all fit the registers
+        llvm.InlineAsmOp(None, [value], "", "v", has_side_effects=True)
+    llvm.InlineAsmOp(None, [], "", "~{memory}", has_side_effects=True)
+    intrinsic("llvm.amdgcn.sched.barrier", [constant(0)])
+
+
+def _decode_fp4(op: Use) -> Any:
+    operands = [*op.operands, constant(op.attrs["byte"])]
+    pair = intrinsic("llvm.amdgcn.cvt.scalef32.pk.bf16.fp4", operands, parse("vector<2xbf16>"))
+    return llvm.bitcast(integer(32), pair)
+
+
+def _mfma(name: str, operand_type: str | None) -> Expansion:
+    def expand(op: Use) -> list[Any]:
+        count = (len(op.operands) - 4) // 2
+        a = vector(op.operands[:count], operand_type)
+        b = vector(op.operands[count:-4], operand_type)
+        c = vector(op.operands[-4:])
+        no_broadcasts = [constant(0)] * 3
+        return elements(intrinsic(f"llvm.amdgcn.mfma.f32.{name}", [a, b, c, *no_broadcasts], c.type))
+
+    return expand
+
+
+def _scaled_mfma(op: Use) -> list[Any]:
+    *words, a_scale, b_scale = op.operands[:-4]
+    count = 4 if op.attrs["a"] == "f4e2m1" else 8
+    first_byte = constant(0)
+    a = vector(words[:count])
+    b = vector(words[count:])
+    c = vector(op.operands[-4:])
+    formats = [constant(_SCALED_FORMATS[op.attrs[side]]) for side in "ab"]
+    operands = [a, b, c, *formats, first_byte, a_scale, first_byte, b_scale]
+    return elements(intrinsic("llvm.amdgcn.mfma.scale.f32.16x16x128.f8f6f4", operands, c.type))
+
+
+def _load(op: Use) -> list[Any]:
+    """`early` asks for nothing here, as no kernel starts before the previous one has ended."""
+    if op.attrs["cache"] == "l2" and not op.is_shared:
+        return expansion.where_enabled(op, _load_past_l1)
+    return expansion.load(op)
+
+
+def _load_past_l1(op: Use) -> list[Any]:
+    """LLVM sets `sc1` on an atomic load of the device's scope, and has none wider than 8 bytes."""
+    size = min(op.attrs["bytes"], 8)
+    options = {"alignment": size, "ordering": llvm.AtomicOrdering.monotonic, "syncscope": _SCOPES["device"]}
+    words = []
+    for start in range(0, op.attrs["bytes"], size):
+        data = llvm.load(integer(8 * size), offset_by(op.address(), constant(start)), **options)
+        words += elements(vector([data], "vector<2xi32>")) if size == 8 else [as_word(data)]
+    return words
+
+
+def _wait(counters: int) -> None:
+    """LLVM 22 drops a fence's own wait at the head of a loop, if the first iteration has no need of it. This stays."""
+    intrinsic("llvm.amdgcn.s.waitcnt", [constant(counters)])
+
+
+def _barrier(op: Use) -> None:
+    llvm.fence(llvm.AtomicOrdering.release, syncscope=_SCOPES["block"])
+    _wait(_FOR_SHARED)
+    intrinsic("llvm.amdgcn.s.barrier")
+    llvm.fence(llvm.AtomicOrdering.acquire, syncscope=_SCOPES["block"])
+
+
+def _fence(op: Use) -> None:
+    """A barrier follows, and the other waves then count on this one's write-back or invalidation being complete."""
+    if op.attrs["scope"] == "block":  # the barrier's own fences are of that scope
+        return
+    if op.attrs["order"] == "acquire":
+        _wait(_FOR_EVERYTHING)
+    llvm.fence(getattr(llvm.AtomicOrdering, op.attrs["order"]), syncscope=_SCOPES[op.attrs["scope"]])
+    _wait(_FOR_EVERYTHING)
+
+
+EXPANSIONS: Expansions = {
+    # The instructions that builtins declare.
+    "fly.exp2": calls("llvm.amdgcn.exp2"),
+    "fly.log2": calls("llvm.amdgcn.log"),
+    "fly.rcp": calls("llvm.amdgcn.rcp"),
+    "fly.rsqrt": calls("llvm.amdgcn.rsq"),
+    # The primitives that every target has.
+    fly.THREAD_ID: calls("llvm.amdgcn.workitem.id.x"),
+    fly.BLOCK_ID: _block_id,
+    fly.NUM_BLOCKS: _num_blocks,
+    fly.LOAD: _load,
+    fly.ATOMIC: lambda op: expansion.atomic(op, _SCOPES[op.attrs["scope"]]),
+    fly.FENCE: _fence,
+    fly.PERMUTE_BYTES: _permute_bytes,
+    fly.BALLOT: calls("llvm.amdgcn.ballot"),
+    "gpu.barrier": _barrier,
+    # AMD's own.
+    amd.BPERMUTE: calls("llvm.amdgcn.ds.bpermute"),
+    amd.READ_FIRST_LANE: calls("llvm.amdgcn.readfirstlane"),
+    amd.PERM: calls("llvm.amdgcn.perm"),
+    amd.DPP: _dpp,
+    amd.PERMLANE_SWAP: _swap_rows,
+    amd.SCHEDULING_BARRIER: _scheduling_barrier,
+    amd.DECODE_FP4: _decode_fp4,
+    "amd.mfma_16x16x4_f32": _mfma("16x16x4f32", None),
+    "amd.mfma_16x16x16_f16": _mfma("16x16x16f16", "vector<4xf16>"),
+    "amd.mfma_16x16x16_bf16": _mfma("16x16x16bf16.1k", "vector<4xi16>"),
+    "amd.mfma_16x16x32_f16": _mfma("16x16x32.f16", "vector<8xf16>"),
+    "amd.mfma_16x16x32_bf16": _mfma("16x16x32.bf16", "vector<8xbf16>"),
+    "amd.mfma_16x16x32_f8e4m3fnuz": _mfma("16x16x32.fp8.fp8", "i64"),
+    "amd.mfma_scale_16x16x128": _scaled_mfma,
+}

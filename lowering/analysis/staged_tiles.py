@@ -1,0 +1,101 @@
+"""A tile that a pipelined loop loads by way of shared memory, and how it lies in the memory that it comes from."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from flydsl.dtypes import DType
+from flydsl.ir import ops
+from flydsl.layouts import Factor, Layout, Shape, fit
+from flydsl.lowering.analysis.probe import VECTOR_BITS, Probe
+from flydsl.lowering.analysis.shared_layouts import Mode, SharedLayout
+
+MAX_ALIGNMENT = 1024  # in bytes: the hardware's swizzles repeat after eight rows
+_ROW_BITS = 1024  # of all the banks together
+
+
+class Panels(NamedTuple):
+    layout: SharedLayout
+    width: int  # in bytes
+
+
+@dataclass(frozen=True, eq=False)
+class StagedTile:
+    load: ops.Load  # as the author wrote it
+    probe: Probe
+
+    def __str__(self) -> str:
+        return self.load.buffer.name
+
+    @property
+    def dtype(self) -> DType:
+        return self.load.dtype
+
+    @property
+    def shape(self) -> Shape:
+        return self.load.shape
+
+    @property
+    def bytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.bits // 8
+
+    @property
+    def alignment(self) -> int:
+        return min(max(1 << (self.bytes - 1).bit_length(), 16), MAX_ALIGNMENT)
+
+    @property
+    def stage_bytes(self) -> int:
+        return -(-self.bytes // self.alignment) * self.alignment
+
+    def as_in_memory(self) -> SharedLayout:
+        return SharedLayout(self.dtype.bits, self._modes(self.shape))
+
+    def in_panels(self) -> Panels | None:
+        """With its rows cut into panels of 16 to 128 bytes, if they have that many together in memory."""
+        modes = self._modes(self.shape)
+        if not modes:
+            return None
+        along = sorted(mode for mode in modes if mode.axis == modes[0].axis)
+        across = sorted((mode for mode in modes if mode not in along), key=lambda mode: (-mode.axis, mode.worth))
+        inner = self._contiguous(along, _ROW_BITS)
+        width = (self.dtype.bits << inner) // 8
+        if width < 16:
+            return None
+        return Panels(SharedLayout(self.dtype.bits, (*along[:inner], *across, *along[inner:])), width)
+
+    def copy_layout(self, threads: int) -> Layout:
+        """Up to 16 bytes in each thread, and neighbouring threads at neighbouring addresses."""
+        modes = self._modes(tuple(1 << (size - 1).bit_length() for size in self.shape))
+        thread_bits = (threads & -threads).bit_length() - 1
+        in_vector = self._contiguous(modes, VECTOR_BITS)
+        strides = {mode: 1 << bit for bit, mode in enumerate(modes[in_vector : in_vector + thread_bits])}
+        axes = []
+        for axis, size in enumerate(self.shape):
+            factors = [Factor(2, strides.get(mode, 0)) for mode in sorted(modes) if mode.axis == axis]
+            axes.append(fit(Layout.of([factors]).axes[0], size))
+        return Layout.of(axes)
+
+    def _distance(self, mode: Mode) -> int | None:
+        return self.probe.distance(self.load, mode.axis, mode.worth)
+
+    def _modes(self, shape: Shape) -> tuple[Mode, ...]:
+        """One for each factor of 2, and one for what is left of an axis, with the shortest step in memory first."""
+        modes = []
+        for axis, size in enumerate(shape):
+            even = size & -size
+            modes += [Mode(axis, 1 << bit, 2) for bit in range(even.bit_length() - 1)]
+            if size > even:
+                modes.append(Mode(axis, even, size // even))
+        return tuple(sorted(modes, key=lambda mode: (abs(self._distance(mode) or math.inf), -mode.axis, mode.worth)))
+
+    def _contiguous(self, modes: Sequence[Mode], bits: int) -> int:
+        """How many of these modes make up a stretch of memory, of `bits` at most."""
+        count = 0
+        for mode in modes[: (bits // self.dtype.bits).bit_length() - 1]:
+            if mode.size != 2 or self._distance(mode) != 1 << count:
+                break
+            count += 1
+        return count

@@ -1,0 +1,97 @@
+"""Emits the ops that go through a view: from their operands to places in memory, in program order."""
+
+from __future__ import annotations
+
+import dataclasses
+
+import numpy as np
+
+from flydsl import dtypes
+from flydsl.ir import Value, ops
+from flydsl.layouts import Layout
+from flydsl.lowering.emit import memory, moves
+from flydsl.lowering.emit.context import Context, Elements, Fragment, each
+from flydsl.lowering.emit.tiles import Tiles
+from flydsl.lowering.thread import primitives
+from flydsl.lowering.thread.builder import Reg
+
+
+class Accesses:
+    def __init__(self, context: Context, tiles: Tiles) -> None:
+        self._context = context
+        self._tiles = tiles
+        self.views: dict[Value, memory.View] = {}
+
+    def define_view(self, op: ops.View) -> None:
+        builder = self._context.builder
+        if op.buffer.space == "global":
+            builder.known[op.buffer] = builder.parameters[op.buffer.number]
+        elif op.buffer not in builder.known:
+            _, builder.known[op.buffer] = self._context.open_shared(op.buffer)
+        scalar = self._tiles.scalar
+        self.views[op.result] = memory.View(
+            memory.Memory(op.buffer, builder.known[op.buffer], op.dtype),
+            offset=scalar(op.offset),
+            limit=scalar(op.limit) if op.limit else None,
+            sizes=[scalar(size) for size in op.sizes],
+            strides=[scalar(stride) for stride in op.strides],
+        )
+
+    def emit(self, op: ops.Addressing, layout: Layout) -> Fragment | None:
+        places = self.locate(op, layout)
+        match op:
+            case ops.Load():
+                return self._load(op, layout, places)
+            case ops.Store():
+                values = self._operand(op, op.value, layout)
+                site = self._site(op, layout, "write")
+                memory.store(self._context, places, values, site, self._context.is_first_replica(layout))
+                return None
+            case ops.Atomic():
+                return self._atomic(op, layout, places)
+        return Fragment.filled(dtypes.bool, op.shape, layout, places.masks)
+
+    def locate(self, op: ops.Addressing, layout: Layout, is_made: Reg | None = None) -> memory.Places:
+        """Where an access goes. It `is_made` under that condition, or else always."""
+        context = self._context
+        mask, *indices = (
+            self._tiles.fragment(op, value, layout.project(value.shape)).elements for value in (op.mask, *op.indices)
+        )
+        mask = each(Reg.__and__, context.inside(context.coordinates(layout), op.shape), mask)
+        if not isinstance(op, ops.Accessible):
+            memory.check_overflow(context, indices, mask if is_made is None else each(Reg.__and__, mask, is_made))
+        return self.views[op.view].locate(context, indices, mask, op.check)
+
+    def _operand(self, op: ops.Access, value: Value, layout: Layout) -> Elements:
+        fragment = self._tiles.fragment(op, value, layout.project(value.shape))
+        return np.broadcast_to(fragment.elements, layout.registers)
+
+    def _site(self, op: ops.Access, layout: Layout, kind: str) -> int:
+        pattern = self._context.schedule.accesses[op, layout].pattern
+        return self._context.ordering.access(op.buffer, kind, pattern, early=isinstance(op, ops.Load) and op.early)
+
+    def _load(self, op: ops.Load, layout: Layout, places: memory.Places) -> Fragment:
+        site = self._site(op, layout, "read")
+        loaded = memory.load(self._context, places, layout.registers, site, memory.Caching(op.cache, op.early))
+        if op.cache == "stream":  # it comes from far, so as much as possible should be under way
+            self._context.intrinsics.issue_now()
+        return Fragment(op.dtype, op.shape, layout, loaded)
+
+    def _atomic(self, op: ops.Atomic, layout: Layout, places: memory.Places) -> Fragment | None:
+        context = self._context
+        values = [self._operand(op, value, layout) for value in op.values]
+        commutes = not op.returns_old and op.kind not in ("exchange", "cas")
+        site = self._site(op, layout, f"{op.kind} {op.dtype}" if commutes else "write")
+        # An ordering covers the whole block's accesses, so it takes a barrier as well as a fence.
+        if op.releases:
+            context.intrinsics.release(op.scope)
+        once = dataclasses.replace(places, masks=each(Reg.__and__, places.masks, context.is_first_replica(layout)))
+        update = memory.Update(op, context.schedule.accesses[op, layout].widest, site)
+        found = memory.atomic(context, once, values, update)
+        if op.acquires:
+            context.builder.create(primitives.FENCE, scope=op.scope, order="acquire")
+            context.builder.barrier()
+        if not op.returns_old:
+            return None
+        (to_replicas,) = context.schedule.conversions.within[op][layout]
+        return moves.move(context, Fragment(op.dtype, op.shape, layout, found), to_replicas)

@@ -1,0 +1,171 @@
+"""Emits a `dot` as `wgmma_plans` planned it."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from flydsl import dtypes
+from flydsl.ir import ops
+from flydsl.lowering.analysis.affine import Affine
+from flydsl.lowering.emit.context import Context, Elements, Fragment
+from flydsl.lowering.emit.products import add_scaled, as_operand, as_scale
+from flydsl.lowering.emit.stages import Stages
+from flydsl.lowering.nvidia import primitives
+from flydsl.lowering.nvidia.dots.shared_operands import SharedOperand
+from flydsl.lowering.nvidia.dots.wgmma_plans import DEPTH_BITS, THREADS, Wgmma
+from flydsl.lowering.nvidia.fp4 import decode_byte
+from flydsl.lowering.thread.builder import Builder, Reg
+from flydsl.lowering.thread.scalars import Element, symbol
+
+_SWIZZLE_MODES = {16: 0, 128: 1, 64: 2, 32: 3}  # by the width of a row
+
+
+class _Place(NamedTuple):
+    """Among a thread's registers of the result."""
+
+    row: int
+    column: int
+
+
+_Sums = dict[_Place, list[Reg]]  # those of each instruction, by the first one's place
+
+
+def multiply(context: Context, stages: Stages, dot: ops.Dot, plan: Wgmma, inputs: Sequence[Fragment]) -> Fragment:
+    planned = context.schedule.dots[dot]
+    start, *scales = inputs if plan.a else inputs[1:]
+    context.note(f"multiplies by {planned.description}")
+    multiplier = _Multiplier(context, stages, plan, None if plan.a else inputs[0], dict(zip(plan.scales, scales)))
+    sums = start.elements.copy()
+    if plan.chain is None:
+        stays_in_place = context.schedule.layouts.of_carried(dot.start) == plan.result
+        multiplier.accumulate(sums, dot.depth, waits=not (planned.overlaps and stays_in_place))
+    else:
+        multiplier.accumulate_chains(sums, dot.depth, plan.chain)
+    return dataclasses.replace(start, elements=sums)
+
+
+def pin(builder: Builder, regs: list[Reg]) -> list[Reg]:
+    return builder.effect(primitives.PIN, regs, [reg.type for reg in regs]) if regs else []
+
+
+class _Multiplier:
+    """Rows and columns here count a thread's registers. The depth counts a tile's elements."""
+
+    def __init__(
+        self, context: Context, stages: Stages, plan: Wgmma, a: Fragment | None, scales: dict[int, Fragment]
+    ) -> None:
+        self._context = context
+        self._builder = context.builder
+        self._stages = stages
+        self._plan = plan
+        self._a = a
+        self._scales = scales
+        self._step = DEPTH_BITS // plan.types[1].bits
+        # The shuffle tells ptxas that a wave agrees on this, so that descriptors stay in uniform registers.
+        warpgroup = context.from_lane(context.scalars.integer(context.thread // THREADS), Affine())
+        self._first_thread = symbol(warpgroup, 0, context.threads // THREADS - 1) * THREADS
+
+    def _places(self, sums: Elements) -> dict[_Place, list[_Place]]:
+        """Where each instruction's results belong: two of one row, two of the next, and so on across."""
+        width = self._plan.columns // 4
+        corners = itertools.product(range(0, sums.shape[0], 2), range(0, sums.shape[1], width))
+        within = [(row, pair + column) for pair in range(0, width, 2) for row in range(2) for column in range(2)]
+        return {
+            _Place(top, left): [_Place(top + row, left + column) for row, column in within] for top, left in corners
+        }
+
+    def accumulate(self, sums: Elements, depth: int, waits: bool) -> None:
+        """The unit holds the totals."""
+        places = self._places(sums)
+        starts = {corner: [sums[place] for place in own] for corner, own in places.items()}
+        running = self._issue(starts, range(0, depth, self._step))
+        for corner, regs in (self._wait(running) if waits else running).items():
+            for place, reg in zip(places[corner], regs):
+                sums[place] = reg
+
+    def accumulate_chains(self, sums: Elements, depth: int, chain: int) -> None:
+        """The unit starts from zero for each stretch of the depth, and its sums are scaled and added outside it."""
+        for first, (corner, places) in itertools.product(range(0, depth, chain), self._places(sums).items()):
+            running = self._issue({corner: []}, range(first, min(first + chain, depth), self._step))
+            regs = self._wait(running)[corner]
+            totals = [self._add(sums[place], reg, place, first) for place, reg in zip(places, regs)]
+            for place, total in zip(places, pin(self._builder, totals)):  # so that the next chain can reuse `regs`
+                sums[place] = total
+
+    def _add(self, total: Reg, value: Reg, place: _Place, depth: int) -> Reg:
+        factors = [
+            as_scale(self._context, self._scale(side, place[side], depth), self._scales[side].dtype)
+            for side, scale in self._plan.scales.items()
+            if not scale.on_operand
+        ]
+        return add_scaled(total, value, factors) if factors else total + value
+
+    def _scale(self, side: int, row: int, depth: int) -> Element:
+        found: Element = self._scales[side].elements[row, depth // self._plan.scales[side].group]
+        return found
+
+    def _issue(self, starts: _Sums, depths: range) -> _Sums:
+        """Adds to each instruction's sums. Where there are none, it starts from zero."""
+        plan = self._plan
+        builder = self._builder
+        primitive = primitives.WGMMA if plan.a else primitives.WGMMA_REGISTERS
+        attributes = {
+            "a": plan.types[0].name,
+            "b": plan.types[1].name,
+            "a_transposed": plan.a is not None and plan.a.is_transposed,
+            "b_transposed": plan.b.is_transposed,
+        }
+        sums = {corner: pin(builder, regs) for corner, regs in starts.items()}
+        for depth in depths:
+            a = {row: self._a_operand(row, depth) for row in dict.fromkeys(corner.row for corner in sums)}
+            if depth == depths[0] or not plan.a:
+                builder.create(primitives.WGMMA_FENCE)
+            for corner, regs in sums.items():
+                operands = [*a[corner.row], self._descriptor(plan.b, 1, corner.column, depth), *regs]
+                sums[corner] = builder.effect(primitive, operands, ["f32"] * (plan.columns // 2), **attributes)
+        return sums
+
+    def _wait(self, running: _Sums) -> _Sums:
+        self._builder.create(primitives.WGMMA_COMMIT)
+        self._builder.create(primitives.WGMMA_WAIT, pending=0)
+        return {corner: pin(self._builder, regs) for corner, regs in running.items()}
+
+    def _a_operand(self, top: int, depth: int) -> list[Reg]:
+        if self._plan.a:
+            return [self._descriptor(self._plan.a, 0, top, depth)]
+        assert self._a is not None
+        scalars = self._context.scalars
+        dtype = self._a.dtype
+        compute = self._plan.types[0]
+        is_scaled = 0 in self._scales and self._plan.scales[0].on_operand
+        count = self._step // 8  # in one register
+        words = []
+        for first, row in itertools.product((depth // 4, depth // 4 + count), (top, top + 1)):
+            elements = list(self._a.elements[row, first : first + count])
+            if dtype is dtypes.f4e2m1 and compute is dtypes.bf16:
+                scale = scalars.register(self._scale(0, row, depth), dtypes.e8m0) if is_scaled else None
+                words.append(decode_byte(scalars.pack(elements, dtype)[0], scale))
+            else:
+                words += as_operand(self._context, elements, dtype, compute)
+        return pin(self._builder, words)
+
+    def _descriptor(self, operand: SharedOperand, side: int, register: int, depth: int) -> Reg:
+        """Of the part of a tile that starts where a warpgroup's first thread has this register of the result.
+
+        Its fields are the start, two strides and the swizzle. The first three count 16 bytes.
+        """
+        corner: list[Affine | int] = [0] * len(operand.tile.shape)
+        corner[operand.row_axis] = self._plan.result.coordinate(side, self._first_thread, register)
+        corner[operand.depth_axis] = depth
+        ring, tile_start = self._stages.place(operand.tile)
+        start = tile_start + operand.layout.unswizzled(corner) * (operand.layout.bits // 8)
+        panel = operand.width * operand.tile.shape[operand.strided_axis]
+        eight_rows = 8 * operand.width
+        leading, stride = (eight_rows, panel) if operand.is_transposed and operand.width == 16 else (panel, eight_rows)
+        base = (self._builder.pure(primitives.SHARED_ADDRESS, [ring], "i32") >> 4) & 0x3FFF
+        constant = start.constant // 16 + (leading // 16 << 16)
+        low: Reg = base + self._context.scalars.integer(start.variable // 16) + constant
+        return low.resize(64) | (stride // 16 << 32 | _SWIZZLE_MODES[operand.width] << 62)

@@ -1,0 +1,99 @@
+"""Chooses the dots that run as `wgmma`, and how.
+
+Four waves, a *warpgroup*, multiply 64 rows by up to 256 columns. B is read from shared memory, so it must be a staged
+tile. So is A if it can be; otherwise it comes from registers, where it may first be decoded.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from flydsl import dtypes
+from flydsl.dtypes import DType
+from flydsl.ir import ops
+from flydsl.layouts import Factor, Layout
+from flydsl.lowering.nvidia.dots.shared_operands import SharedOperand, shared_operand
+from flydsl.lowering.plan.dots import DotPlan, Setting
+from flydsl.lowering.plan.products import Scale, scaled_while_decoded
+
+THREADS = 128
+ROWS = 64
+DEPTH_BITS = 256
+_MAX_COLUMNS = 256
+_FP8 = (dtypes.f8e4m3fn, dtypes.f8e5m2)
+_FP8_CHAIN = 128  # FP8 products are summed with fewer bits than f32 has, so longer sums are made outside the unit
+_LEAST_FP4_COLUMNS = 64  # below this, `mma.sync` wins: its operands can be decoded in the order that they are stored
+_REGISTER_FILE = 1 << 16
+_MAX_REGISTERS = 255
+_OTHER_REGISTERS = 24  # that a thread needs beside its sums
+
+
+@dataclass(frozen=True)
+class Wgmma:
+    a: SharedOperand | None  # None if it is in registers
+    b: SharedOperand
+    types: tuple[DType, DType]  # as the instruction takes them
+    scales: Mapping[int, Scale]
+    result: Layout
+    columns: int  # of one instruction
+    chain: int | None  # the depth after which the unit's sum is added to the total, if it does not hold the total
+
+
+def plan(dot: ops.Dot, setting: Setting) -> DotPlan | None:
+    if "wgmma" not in setting.target.features or len(dot.result.shape) != 2 or setting.threads % THREADS:
+        return None
+    is_fp8 = dot.a.dtype in _FP8 and dot.b.dtype in _FP8
+    types = (dot.a.dtype, dot.b.dtype) if is_fp8 else (dot.compute, dot.compute)
+    if dot.b.dtype is not types[1] or dot.b.dtype is dtypes.f32:
+        return None
+
+    rows, columns = dot.result.shape
+    step = DEPTH_BITS // dot.b.dtype.bits
+    down = math.gcd(setting.threads // THREADS, rows // ROWS)  # warpgroups
+    across = setting.threads // THREADS // down
+    decoded = scaled_while_decoded(dot)
+    chains = [group for side, group in dot.groups.items() if side not in decoded]
+    if is_fp8:
+        chains.append(_FP8_CHAIN)
+    if rows % ROWS or columns % (8 * across) or any(size % step for size in (dot.depth, *chains)):
+        return None
+
+    own_columns = columns // across
+    widest = _widest_beside(rows * columns, setting) if chains else _MAX_COLUMNS
+    width = max(count for count in range(8, widest + 1, 8) if own_columns % count == 0)
+    a = shared_operand(dot.a, setting.rings, ROWS) if dot.a.dtype is types[0] else None
+    b = shared_operand(dot.b, setting.rings, width)
+    if not b or (dot.a.dtype is dtypes.f4e2m1 and width < _LEAST_FP4_COLUMNS):
+        return None
+
+    quad = Factor(4, 1)
+    sides = (
+        [Factor(8, 4), Factor(2), Factor(4, 32), Factor(down, THREADS), Factor(rows // ROWS // down)],
+        [Factor(2), quad, Factor(own_columns // 8), Factor(across, THREADS * down)],
+    )
+    result = Layout.of(sides)
+    a_in_registers = Layout.of([sides[0], [Factor(step // 8), quad, Factor(2 * dot.depth // step)]])
+    scales = {
+        side: Scale(group, Layout.of([sides[side], [Factor(dot.depth // group)]]), on_operand=side in decoded)
+        for side, group in dot.groups.items()
+    }
+    ring = next(ring for ring in setting.rings if b.tile in ring.tiles)
+    needs_no_threads = a is not None and a.tile in ring.tiles and not chains
+    return DotPlan(
+        f"wgmma.m64n{width}, with A in {'shared memory' if a else 'registers'}",
+        Wgmma(a, b, types, scales, result, width, min(chains, default=None)),
+        inputs=(None if a else a_in_registers, None, result, *(scale.layout for scale in scales.values())),
+        result=result,
+        shared={operand.tile: operand.layout for operand in (a, b) if operand},
+        bypasses_threads=True,
+        overlaps=needs_no_threads and dot in ring.accumulating and ring.stages > 2,
+    )
+
+
+def _widest_beside(totals: int, setting: Setting) -> int:
+    """A chain's own sums need registers beside the total's, and narrower instructions need fewer."""
+    registers = min(_REGISTER_FILE // (setting.threads * setting.blocks_per_sm), _MAX_REGISTERS)
+    room = registers - totals // setting.threads - _OTHER_REGISTERS
+    return min(max(2 * room, 64), _MAX_COLUMNS)

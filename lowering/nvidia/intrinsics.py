@@ -1,0 +1,56 @@
+"""NVIDIA's side of `thread.intrinsics`."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from flydsl import dtypes
+from flydsl.dtypes import DType
+from flydsl.ir import ops
+from flydsl.lowering.nvidia import fp4, primitives
+from flydsl.lowering.target import Target
+from flydsl.lowering.thread.builder import Builder, Reg
+from flydsl.lowering.thread.primitives import FENCE
+
+_FP8_FORMATS = {dtypes.f8e4m3fn: "e4m3", dtypes.f8e5m2: "e5m2"}
+
+
+class NvidiaIntrinsics:
+    fp4_order = fp4.FP4_ORDER
+
+    def __init__(self, target: Target, builder: Builder) -> None:
+        self._has = target.instructions
+        self._builder = builder
+
+    def exchange(self, word: Reg, lane: Reg) -> Reg:
+        return word.call(primitives.SHUFFLE, lane, mode="idx")
+
+    def butterfly(self, word: Reg, distance: int) -> Reg:
+        return word.call(primitives.SHUFFLE, distance, mode="bfly")
+
+    def reduce_wave(self, kind: ops.Combiner, word: Reg, signed: bool) -> Reg | None:
+        if kind == "mul" or "redux" not in self._has:
+            return None
+        return word.call(primitives.REDUX, kind=kind if signed or kind == "add" else f"u{kind}")
+
+    def uniform(self, reg: Reg) -> Reg:
+        return reg
+
+    def release(self, scope: ops.Scope) -> None:
+        """PTX's fence is cumulative: it also covers what other threads did before the barrier."""
+        self._builder.barrier()
+        self._builder.create(FENCE, scope=scope, order="release")
+
+    def issue_now(self, values: Sequence[Reg] = ()) -> None:
+        pass  # PTX has no way to tell ptxas
+
+    def narrow_to_fp8(self, low: Reg, high: Reg, dtype: DType) -> Reg | None:
+        if dtype not in _FP8_FORMATS or "fp8_conversions" not in self._has:
+            return None
+        return self._builder.pure(primitives.NARROW_TO_FP8, [high, low], "i32", format=_FP8_FORMATS[dtype])
+
+    def widen_fp8(self, word: Reg) -> Reg | None:
+        return word.call(primitives.WIDEN_FP8) if "fp8_conversions" in self._has else None
+
+    def decode_fp4(self, word: Reg, scale: Reg | None) -> list[Reg]:
+        return fp4.decode_word(word, scale)

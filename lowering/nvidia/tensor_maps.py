@@ -1,0 +1,204 @@
+"""Describes a staged tile to TMA.
+
+The engine copies a *box* from a strided tensor of up to five axes, densely and first axis first, and fills what lies
+outside the tensor with zeros. So each digit of the view becomes an axis, and the shared layout's modes must run through
+those axes in order. A digit that the tile covers *whole* needs no bounds, and may be cut up or joined to its neighbour,
+which is how 16-byte runs of a preshuffled matrix become long rows. Modes that are left over take one box each.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from flydsl.ir import Value, ops
+from flydsl.lowering.analysis.affine import Affine
+from flydsl.lowering.analysis.shared_layouts import Mode, SharedLayout
+from flydsl.lowering.analysis.staged_tiles import StagedTile
+from flydsl.lowering.plan.storage import EngineCopy
+from flydsl.lowering.thread.program import Quantity, TensorMap
+
+_MAX_AXES = 5
+_MAX_BOX = 256  # along one axis
+_MAX_BOXES = 16
+_LEAST_BYTES = 1024  # of a box: the threads copy a smaller one just as well
+_UNSWIZZLED = 16  # as the width of a row, in bytes
+
+
+class Axis(NamedTuple):
+    stride: Quantity  # in elements
+    box: int = 1
+    digit: int | None = None  # of the view; None while the axis has only whole digits
+    unit: int = 1  # how far along the axis one step of that digit goes
+
+
+@dataclass(frozen=True)
+class Boxes:
+    axes: Sequence[Axis]
+    left_over: Sequence[Mode]
+
+
+class _Step(NamedTuple):
+    """The digit of the view that a mode moves, and how far."""
+
+    digit: int
+    length: int
+
+
+@dataclass(frozen=True)
+class _Walk:
+    """How a tile goes through its view."""
+
+    sizes: Sequence[Quantity]  # these three have an item for each digit
+    strides: Sequence[Quantity]
+    starts: Sequence[Affine]
+    steps: dict[Mode, _Step]
+    whole: set[int]  # the digits that it covers from end to end
+
+
+def plan(tile: StagedTile, layout: SharedLayout) -> EngineCopy | None:
+    load = tile.load
+    offset = tile.probe.element(load.memory.offset)
+    is_unmasked = isinstance(load.mask.op, ops.Constant) and load.mask.op.value == 1
+    if not is_unmasked or load.memory.limit or offset.terms or load.buffer.alignment < 16:
+        return None
+    walk = _walk(tile, layout.modes)
+    if walk is None:
+        return None
+    row_bytes = _UNSWIZZLED << len(layout.swizzle)
+    boxes = _boxes(layout, walk, row_bytes)
+    if not _suits_shared_memory(boxes, walk, layout, row_bytes) or not _is_aligned(tile, boxes, walk, offset.constant):
+        return None
+
+    first, *others = boxes.axes
+    sizes = [
+        Quantity(None, axis.box) if axis.digit is None else walk.sizes[axis.digit].scaled(axis.unit)
+        for axis in boxes.axes
+    ]
+    sizes[0] = sizes[0].scaled(layout.bits, 8)
+    for size in sizes:
+        fits_32_bits = size.times // size.over < 1 << 31 if size.parameter is None else load.buffer.max_bytes
+        if not fits_32_bits:
+            return None
+    tensor_map = TensorMap(
+        parameter=load.buffer.number,
+        offset=offset.constant * layout.bits // 8,
+        sizes=tuple(sizes),
+        strides=tuple(axis.stride.scaled(layout.bits, 8) for axis in others),
+        box=(first.box * layout.bits // 8, *(axis.box for axis in others)),
+        swizzle=row_bytes,
+    )
+    return EngineCopy(tensor_map, boxes)
+
+
+def _quantity(value: Value) -> Quantity | None:
+    """A size or a stride as the host can work it out."""
+    match op := value.op:
+        case ops.Constant():
+            return Quantity(None, op.value)
+        case ops.ReadParameter():
+            return Quantity(op.number)
+        case ops.Binary(kind="mul" | "floordiv"):
+            a = _quantity(op.a)
+            b = _quantity(op.b)
+            if a and b and b.parameter is None:
+                return a.scaled(b.times) if op.kind == "mul" else a.scaled(1, b.times)
+    return None
+
+
+def _walk(tile: StagedTile, modes: Sequence[Mode]) -> _Walk | None:
+    """There is one if each mode moves just one digit, the modes of a digit leave no gaps, and the start is uniform."""
+    view = tile.load.memory
+    sizes = [each for each in map(_quantity, view.sizes) if each]
+    strides = [each for each in map(_quantity, view.strides) if each]
+    if not len(sizes) == len(strides) == len(view.sizes):
+        return None
+    atoms = dict(zip(modes, tile.probe.anywhere([mode.size for mode in modes])))
+    position = [Affine()] * len(tile.shape)
+    for mode, atom in atoms.items():
+        position[mode.axis] += atom * mode.worth
+    starts = tile.probe.indices(tile.load, position)
+    steps = {}
+    for mode, atom in atoms.items():
+        terms = ((digit, *term) for digit, index in enumerate(starts) for term in index.terms)
+        moved = [_Step(digit, weight) for digit, each, weight in terms if each is atom.sole_atom]
+        if len(moved) != 1:
+            return None
+        step = steps[mode] = moved[0]
+        starts[step.digit] -= atom * step.length
+    if any(map(tile.probe.varies, starts)):
+        return None
+    whole = set()
+    for digit, size in enumerate(sizes):
+        covered = 1
+        for length, count in sorted((step.length, mode.size) for mode, step in steps.items() if step.digit == digit):
+            if length != covered:
+                return None
+            covered *= count
+        if starts[digit] == Affine() and size == Quantity(None, covered):
+            whole.add(digit)
+    return _Walk(sizes, strides, starts, steps, whole)
+
+
+def _boxes(layout: SharedLayout, walk: _Walk, row_bytes: int) -> Boxes:
+    """Takes as many modes into one box as it can."""
+    longest_row = (_MAX_BOX if row_bytes == _UNSWIZZLED else row_bytes) * 8 // layout.bits
+    axes: list[Axis] = []
+    left_over = list(layout.modes)
+    while left_over and _extend(axes, left_over[0], walk, longest_row):
+        left_over.pop(0)
+    used = walk.whole | {axis.digit for axis in axes}
+    axes += [Axis(stride, digit=digit) for digit, stride in enumerate(walk.strides) if digit not in used]
+    return Boxes(axes, left_over)
+
+
+def _extend(axes: list[Axis], mode: Mode, walk: _Walk, longest_row: int) -> bool:
+    """Has the last axis, or a new one, cover another mode. Returns whether that could be done."""
+    digit, length = walk.steps[mode]
+    stride = walk.strides[digit].scaled(length)
+    continued = None  # the last axis, if the mode goes on where that ends
+    if axes:
+        last = axes[-1]
+        has_room = last.box * mode.size <= (longest_row if len(axes) == 1 else _MAX_BOX)
+        continued = last if has_room and stride == last.stride.scaled(last.box) else None
+    if digit in walk.whole and stride.parameter is None:
+        if not continued or continued.digit is not None:
+            axes.append(Axis(stride))
+    elif length == 1 and digit not in walk.whole and mode.size <= _MAX_BOX:
+        if continued and continued.digit is None:
+            axes[-1] = continued._replace(digit=digit, unit=continued.box)
+        else:
+            axes.append(Axis(stride, digit=digit))
+    elif not continued or continued.digit != digit:
+        return False
+    axes[-1] = axes[-1]._replace(box=axes[-1].box * mode.size)
+    return True
+
+
+def _suits_shared_memory(boxes: Boxes, walk: _Walk, layout: SharedLayout, row_bytes: int) -> bool:
+    if any(walk.steps[mode].digit in walk.whole for mode in boxes.left_over):
+        return False
+    if not 0 < len(boxes.axes) <= _MAX_AXES or math.prod(mode.size for mode in boxes.left_over) > _MAX_BOXES:
+        return False
+    first = boxes.axes[0]
+    fills_rows = row_bytes == _UNSWIZZLED or first.box * layout.bits == 8 * row_bytes
+    box_bits = math.prod(axis.box for axis in boxes.axes) * layout.bits
+    ends_with_swizzle = not boxes.left_over or box_bits % (64 * row_bytes) == 0  # which repeats after eight rows
+    return first.stride == Quantity(None) and fills_rows and ends_with_swizzle and box_bits >= 8 * _LEAST_BYTES
+
+
+def _is_aligned(tile: StagedTile, boxes: Boxes, walk: _Walk, offset: int) -> bool:
+    """Everything that moves the address must move it forwards, by multiples of 16 bytes."""
+    first, *others = boxes.axes
+    moves = [offset, first.box]
+    if first.digit is not None:
+        moves.append(walk.starts[first.digit].divisor * first.unit)
+    for axis in others:
+        if axis.digit is None or axis.unit > 1:
+            moves.append(axis.stride.times)
+        else:
+            moves.append(tile.probe.element(tile.load.memory.strides[axis.digit]).divisor)
+    goes_forwards = all(axis.stride.times >= 0 for axis in boxes.axes)
+    return goes_forwards and all(move * tile.dtype.bits % 128 == 0 for move in moves)

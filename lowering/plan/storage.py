@@ -1,0 +1,155 @@
+"""Lays out each staged tile so that its readers meet no bank conflicts, and gives it to the copy engine if it can."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from flydsl.ir import Program, Value, ops
+from flydsl.lowering.analysis.banks import cycles
+from flydsl.lowering.analysis.coordinates import first_threads, numeric_coordinates, source_coordinates
+from flydsl.lowering.analysis.dataflow import all_blocks, written_buffers
+from flydsl.lowering.analysis.shared_layouts import SharedLayout
+from flydsl.lowering.analysis.staged_tiles import StagedTile
+from flydsl.lowering.plan.dots import DotPlan, Setting
+from flydsl.lowering.plan.layouts import Layouts
+from flydsl.lowering.rewrite import ring_ops
+from flydsl.lowering.thread.program import TensorMap
+
+_BANK_BITS = (6, 5, 4)  # of a byte's address; the lower ones must stay, or 16-byte vectors would come apart
+_FIRST_ROW_BIT = 7
+_MAX_READERS = 8  # that are considered for one tile
+_BARRIER_CYCLES = 8  # of bank conflicts, worth paying where the engine's copy spares the loop its barrier
+
+_Coordinates = Sequence[Any]  # for each axis, an array of lanes by registers
+_Cost = Callable[[SharedLayout], float]
+
+
+@dataclass(frozen=True)
+class EngineCopy:
+    map: TensorMap
+    method: object  # whatever else the vendor's copy engine needs in order to emit it
+
+
+CopyPlanner = Callable[[StagedTile, SharedLayout], EngineCopy | None]
+
+
+@dataclass(frozen=True)
+class Storage:
+    layout: SharedLayout
+    engine_copy: EngineCopy | None  # None if the threads copy it
+    is_read_by_threads: bool
+    is_read_by_matrix_unit: bool
+
+
+def plan_storage(
+    program: Program, setting: Setting, dots: Mapping[ops.Dot, DotPlan], layouts: Layouts, engine: CopyPlanner | None
+) -> dict[StagedTile, Storage]:
+    if not setting.rings:
+        return {}
+    sources = _Sources(layouts)
+    readers = sources.readers(setting.target.wave)
+    read_by_threads = sources.read_by_threads(program, dots)
+    read_by_unit = {tile for plan in dots.values() if plan.bypasses_threads for tile in plan.shared}
+    dictated = {tile: layout for plan in dots.values() for tile, layout in plan.shared.items()}
+    unsuitable = _not_for_engine(program, layouts)
+    storage = {}
+    for ring in setting.rings:
+        for tile in ring.tiles:
+            cost = functools.partial(_cost, readers[tile][:_MAX_READERS], setting.target.wave)
+            layout = dictated.get(tile) or _swizzled(tile, cost)
+            copy = None
+            if engine and tile not in unsuitable:
+                affordable = cost(layout) + (_BARRIER_CYCLES if ring.is_whole else 0)
+                for option in [layout] if tile in dictated else _engine_layouts(tile):
+                    if cost(option) <= affordable and (copy := engine(tile, option)):
+                        layout = option
+                        break
+            storage[tile] = Storage(layout, copy, tile in read_by_threads, tile in read_by_unit)
+    return storage
+
+
+def _not_for_engine(program: Program, layouts: Layouts) -> set[StagedTile]:
+    """The engine does not see this kernel's own stores in order, and one thread must know where the tile starts."""
+    written = written_buffers(program.body)
+    found = set()
+    for copy in program.body.find(ring_ops.Copy):
+        is_gathered = any(index.shape and index not in layouts.rematerialised for index in copy.indices)
+        if is_gathered or copy.buffer.aliases in written:
+            found.add(copy.tile)
+    return found
+
+
+def _cost(readers: Sequence[_Coordinates], wave: int, layout: SharedLayout) -> float:
+    offsets = (layout.offset(np.broadcast_arrays(*coordinates)) for coordinates in readers)
+    return sum(cycles(each, layout.bits, wave) for each in offsets)
+
+
+def _swizzled(tile: StagedTile, cost: _Cost) -> SharedLayout:
+    """Chooses, for one bit of the bank after another, the bit of the row that should flip it."""
+    best = tile.as_in_memory()
+    for target in _BANK_BITS:
+        sources = range(_FIRST_ROW_BIT, (tile.bytes - 1).bit_length())
+        options = [dataclasses.replace(best, swizzle=(*best.swizzle, (source, target))) for source in sources]
+        best = min([best, *options], key=cost)
+    return best
+
+
+def _engine_layouts(tile: StagedTile) -> list[SharedLayout]:
+    orders = [tile.as_in_memory()]
+    if panels := tile.in_panels():
+        orders.append(panels.layout)
+    return [order.with_rows(width) for order in orders for width in (16, 128, 64, 32)]
+
+
+class _Sources:
+    """Follows rematerialised values back to the staged tiles that they read."""
+
+    def __init__(self, layouts: Layouts) -> None:
+        self._layouts = layouts
+        self._tiles: dict[Value, frozenset[StagedTile]] = {}
+
+    def _tiles_of(self, value: Value) -> frozenset[StagedTile]:
+        if value.op is None or value not in self._layouts.rematerialised:
+            return frozenset()
+        if isinstance(value.op, ring_ops.ReadStaged):
+            return frozenset({value.op.tile})
+        if value not in self._tiles:
+            self._tiles[value] = frozenset().union(*map(self._tiles_of, value.op.operands))
+        return self._tiles[value]
+
+    def read_by_threads(self, program: Program, dots: Mapping[ops.Dot, DotPlan]) -> frozenset[StagedTile]:
+        held = [value for block in all_blocks(program.body) for value in block.yields]
+        for op in program.body.walk():
+            if isinstance(op, ops.Dot) and dots[op].bypasses_threads:
+                held += [value for value, layout in zip(op.operands, dots[op].inputs) if layout is not None]
+            elif self._layouts.rematerialised.isdisjoint(op.results):
+                held += op.operands
+        return frozenset().union(*map(self._tiles_of, held))
+
+    def readers(self, wave: int) -> dict[StagedTile, list[_Coordinates]]:
+        """For each tile and each time that it is read, the coordinates that the lanes of the first wave ask for."""
+        found: dict[StagedTile, list[_Coordinates]] = defaultdict(list)
+        for op, (first, *_) in self._layouts.placements.items():
+            for value, layout in zip(op.operands, first.operands):
+                if layout is not None and self._tiles_of(value):
+                    lanes = first_threads(wave, len(value.shape))
+                    for tile, coordinates in self._follow(value, numeric_coordinates(layout, lanes), set()):
+                        found[tile].append([lanes * 0 + coordinate for coordinate in coordinates])
+        return found
+
+    def _follow(self, value: Value, where: _Coordinates, seen: set[Value]) -> Iterator[tuple[StagedTile, _Coordinates]]:
+        op = value.op
+        if op is None or value in seen or not self._tiles_of(value):
+            return
+        seen.add(value)
+        if isinstance(op, ring_ops.ReadStaged):
+            yield op.tile, where
+        for operand in op.operands:
+            yield from self._follow(operand, source_coordinates(op, operand, where), seen)

@@ -1,0 +1,58 @@
+"""Restates each `dot` in the type, and with the orientation, that suit the target's matrix units."""
+
+from __future__ import annotations
+
+from flydsl import dtypes
+from flydsl.dtypes import DType
+from flydsl.ir import Block, Program, ops
+from flydsl.lowering.analysis.dataflow import all_blocks
+from flydsl.lowering.target import Target
+
+
+def adapt_dots(program: Program, target: Target) -> None:
+    for block in all_blocks(program.body):
+        original = block.ops
+        block.ops = []
+        for op in original:
+            if isinstance(op, ops.Dot):
+                op.compute = _compute_type(op, target)
+            if isinstance(op, ops.Dot) and _is_better_transposed(op, target):
+                _transpose(op, block)
+            else:
+                block.ops.append(op)
+
+
+def _compute_type(dot: ops.Dot, target: Target) -> DType:
+    """The narrowest type of the target's matrix units in which the products are exact.
+
+    f16 lacks the range for scaled MXFP4. So an f16 operand beside it is multiplied as two bf16 that add up to it.
+    """
+    available = {instruction.dtype for instruction in target.matrix_instructions}
+    types = {dot.a.dtype, dot.b.dtype}
+    scaled = {(dot.sides[side].dtype, scale.dtype) for side, scale in dot.scales.items()}
+    if types == {dtypes.f4e2m1, dtypes.f16} and scaled == {(dtypes.f4e2m1, dtypes.e8m0)} and dtypes.bf16 in available:
+        return dtypes.bf16
+    options = [dtype for dtype in (dot.compute, dtypes.f16, dtypes.f32) if dtype in available]
+    return next(dtype for dtype in options if all(dtypes.holds_exactly(dtype, each) for each in types))
+
+
+def _is_better_transposed(dot: ops.Dot, target: Target) -> bool:
+    """Whether that leaves each lane with neighbours along the last axis of the author's result.
+
+    Some matrix units give a lane several rows of one column. Stored as they are, those go an element at a time, and
+    16-bit atomics become compare-and-swap loops. The transposed product costs the same. A narrow result stays as it
+    is, where the instruction's idle columns fold the depth.
+    """
+    usual = target.matrix_instructions[0]
+    parts_neighbours = usual.c_columns[0].stride > 0
+    is_wide = 2 * dot.result.shape[-1] > usual.shape[1]
+    return parts_neighbours and is_wide and not dot.swapped
+
+
+def _transpose(dot: ops.Dot, block: Block) -> None:
+    rank = len(dot.result.shape)
+    order = (*range(rank - 2), rank - 1, rank - 2)
+    start = block.add(ops.Permute(dot.start, order), dot.location)
+    swapped = ops.Dot(dot.b, dot.a, start, dot.b_scale, dot.a_scale, dot.compute, swapped=True)
+    product = block.add(swapped, dot.location)
+    block.ops.append(ops.Permute(product, order).take_over(dot.result, dot.location))

@@ -1,0 +1,45 @@
+"""What every target does, but each vendor in its own way."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Protocol
+
+from flydsl.dtypes import DType
+from flydsl.ir import ops
+from flydsl.lowering.thread.builder import Reg
+
+
+class Intrinsics(Protocol):
+    """A method that may return None has a general fallback."""
+
+    @property
+    def fp4_order(self) -> Sequence[int]:
+        """Which of a word's eight values `decode_fp4` puts first, second, and so on."""
+
+    def exchange(self, word: Reg, lane: Reg) -> Reg:
+        """Another lane's i32."""
+
+    def butterfly(self, word: Reg, distance: int) -> Reg:
+        """The i32 of lane `own ^ distance`, for a power of two."""
+
+    def reduce_wave(self, kind: ops.Combiner, word: Reg, signed: bool) -> Reg | None:
+        """The reduction of an i32 over the wave, if one instruction does it."""
+
+    def uniform(self, reg: Reg) -> Reg:
+        """An integer or a truth that every lane has alike, in a form on which a whole wave branches."""
+
+    def release(self, scope: ops.Scope) -> None:
+        """Orders all of the block's accesses so far before any thread's next atomic."""
+
+    def issue_now(self, values: Sequence[Reg] = ()) -> None:
+        """Keeps the loads so far, and whatever makes these f32 values, from being put off until they are needed."""
+
+    def narrow_to_fp8(self, low: Reg, high: Reg, dtype: DType) -> Reg | None:
+        """Two f32 as the low bytes of a word, if the hardware converts them by the language's rules."""
+
+    def widen_fp8(self, word: Reg) -> Reg | None:
+        """The two e4m3fn values in the low bytes of a word as an f16 pair, if the hardware converts them."""
+
+    def decode_fp4(self, word: Reg, scale: Reg | None) -> list[Reg]:
+        """A word of eight FP4 values, times their e8m0 scale, as four words of bf16 pairs."""
