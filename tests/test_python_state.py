@@ -7,6 +7,7 @@ import functools
 import itertools
 import linecache
 import logging
+import operator
 import random
 import sys
 import types
@@ -251,6 +252,44 @@ def ranges_to_the_ends_of_i64(a, b):
     return 0
 
 
+@right
+def choice_that_is_read_before_a_write(a, b):
+    first, second, total = Box(1), Box(2), 0
+    for i in range(a):
+        chosen = first if i > b else second
+        total += 0 if chosen in (None,) else chosen.item
+        first.item += 1
+    return total
+
+
+class Row(tuple):
+    def __new__(cls, *items):
+        return super().__new__(cls, items)
+
+
+@right
+def choice_of_tuples_with_a_constructor(a, b):
+    return sum(Row(a, 1) if a > b else Row(b, 2))
+
+
+def noted(number):
+    COUNTS["calls"] += 1
+    if not MEMO.get("warned"):
+        MEMO["warned"] = True
+    return number
+
+
+def counts_and_flags(a, b):
+    total = 0
+    for i in range(a):
+        total += noted(i) if i > b else 0
+        total += noted(1)
+    return total
+
+
+right(counts_and_flags)
+
+
 class Base:
     def step(self, a, b):
         return a + b
@@ -270,6 +309,7 @@ class Derived(Base):
 @pytest.mark.parametrize("program", [*RIGHT, Derived().step], ids=lambda program: program.__name__)
 def test_gives_pythons_result(device, program):
     MEMO.clear()
+    COUNTS.clear()
     divisors.cache_clear()
     tabulate[5, 4](out := poisoned((5, 4), torch.int64, device), program)
     assert out.tolist() == [[program(a, b) for b in range(4)] for a in range(5)]
@@ -291,6 +331,87 @@ def write_behind_two_choices(a, b):
     middle = None
     first.item = 9
     return last.item
+
+
+@refused("decides whether `first` and another name are one object")
+def write_that_is_undone(a, b):
+    first = [1]
+    chosen = first if a > b else [2]
+    first[0] = 5
+    seen = chosen[0]
+    first[0] = 1
+    return seen
+
+
+@refused("decides whether `first` and another name are one object")
+def write_in_a_condition(a, b):
+    first, seen = Sum(1), 0
+    chosen = first if a > b else Sum(2)
+    if a > 3:
+        seen = 1
+    elif first.add(5) > chosen.value:
+        return 7
+    return seen
+
+
+@refused("decides whether `first` and another name are one object")
+def write_that_the_next_iteration_reads(a, b):
+    first, total = [1], 0
+    chosen = first if a > b else [2]
+    for i in range(a):
+        total += chosen[0]
+        if i > 1:
+            first[0] += 1
+    return total
+
+
+@refused("decides whether `first` and another name are one object")
+def write_that_is_tested_for_none(a, b):
+    first = [1]
+    chosen = first if a > b else [2]
+    chosen[0] = None
+    return int(first[0] is None)
+
+
+@refused("a value is <object object .*> and <object object")
+def choice_of_sentinels(a, b):
+    absent, present = object(), object()
+    return int(operator.is_(absent if a > b else present, absent))
+
+
+@refused("a value is .* on the two sides")
+def choice_of_tuples_with_attributes(a, b):
+    first, second = Row(1), Row(2)
+    first.scale = 3
+    return getattr(first if a > b else second, "scale", 1)
+
+
+@refused("`node` is a Box that leads back to itself")
+def ring(a, b):
+    node = Box(Box())
+    node.item.item = node
+    for _ in range(a):
+        node = node.item
+    return int(node is None)
+
+
+def is_late():
+    COUNTS["late"] += 1
+    return 1 if COUNTS["late"] > 20 else 0
+
+
+@refused("`COUNTS` cannot grow or shrink")
+def count_that_shows_only_late(a, b):
+    for _ in range(10 * a):
+        b += is_late()
+    return b
+
+
+@refused("`torch.default_generator` is a Generator")
+def torchs_random_numbers(a, b):
+    for _ in range(a):
+        b += torch.randint(9, ()).item()
+    return b
 
 
 @refused("whether these are one object depends on a run-time `if`")
@@ -426,6 +547,13 @@ def test_the_hosts_objects_are_left_with_no_tiles():
 
     tabulate[5, 1](out := poisoned((5, 1), torch.int64), counted)
     assert out.flatten().tolist() == [0, 1, 2, 3, 4] and type(statistics.turns) is int
+
+
+def test_the_hosts_counts_are_left_as_numbers():
+    MEMO.clear()
+    COUNTS.clear()
+    tabulate[5, 4](poisoned((5, 4), torch.int64), fly.func(counts_and_flags))
+    assert type(COUNTS["calls"]) is int and MEMO["warned"] is True
 
 
 @pytest.mark.parametrize(

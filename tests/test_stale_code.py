@@ -2,6 +2,7 @@
 
 import dataclasses
 import decimal
+import importlib
 import sys
 import types
 
@@ -13,6 +14,7 @@ from harness import poisoned
 import flydsl as fly
 from flydsl.runtime import kernel as kernels
 from flydsl.runtime.bundles.fingerprint import fingerprint
+from flydsl.tracing.reach import places_read_by
 
 PRELUDE = """
 import argparse, array, collections, contextvars, dataclasses, enum, functools, importlib, math, operator, os, sys
@@ -65,6 +67,13 @@ CHANGES = {
     "attrgetter": ("X = Plain(Plain()); G = operator.attrgetter('own.own')", "G(X)", "X.own.own = 2"),
     "asdict": ("X = dataclasses.make_dataclass('Y', ['a'])(1)", "sum(dataclasses.asdict(X).values())", "X.a = 2"),
     "format": ("X = types.SimpleNamespace(a=1)", "int('{0.a}'.format(X))", "X.a = 2"),
+    "format in a table": ("X = Plain(); F = ['{0.own}']", "int(through(F)[0].format(X))", "X.own = 2"),
+    "pattern": ("X = Plain()\ndef F(x):\n match x:\n  case Plain(own=n): return n", "F(X)", "X.own = 2"),
+    "fly.func's call": ("Y = 1\nclass X:\n @fly.func\n def __call__(self): return Y", "X()()", "Y = 2"),
+    "descriptor": ("Y = 1\nclass D: __get__ = lambda *_: Y\nclass X: own = D()", "X.own", "Y = 2"),
+    "subclass of int": ("Y = 1\nclass I(int): own = lambda self: Y\nX = I()", "X.own()", "Y = 2"),
+    "tensor's attribute": ("X = torch.ones(1); X.own = 1", "X.own", "X.own = 2"),
+    "forward": ("class Y(torch.nn.Module): forward = lambda s: s.own\nX = Y(); X.own = 1", "X()", "X.own = 2"),
     "globals": ("X = 1", "globals()['X']", "X = 2"),
     "enum": ("X = enum.Enum('X', 'A'); X.A.own = 1", "X.A.own", "X.A.own = 2"),
     "submodule": ("X = torch.nn.ModuleDict({'n': torch.nn.LayerNorm(1, eps=1)})", "X.n.eps", "X.n.eps = 2"),
@@ -90,6 +99,9 @@ CHANGES = {
     "sys.modules": ("", "sys.modules['other'].VALUE", "other.VALUE = 2"),
     "environment": ("", "int(os.environ.get('SOME_FACTOR', 1))", "os.environ['SOME_FACTOR'] = '2'"),
     "getenv": ("", "int(os.getenv('SOME_FACTOR'))", "os.environ['SOME_FACTOR'] = '2'"),
+    "computed variable": ("N = 'FACTOR'", "int(os.getenv(f'SOME_{N}'))", "os.environ['SOME_FACTOR'] = '2'"),
+    "renamed getenv": ("X = os.getenv", "int(X('SOME_FACTOR'))", "os.environ['SOME_FACTOR'] = '2'"),
+    "beside a setter": ("X = 1; Y = torch._C._set_grad_enabled", "Y and X", "X = 2"),
     "torch's setting": ("", "torch.get_default_dtype().itemsize // 4", "torch.set_default_dtype(torch.float64)"),
 }  # fmt: skip
 
@@ -177,6 +189,39 @@ def test_thousands_of_lists_are_watched_and_not_traced_again(author, traces):
     assert [stored(scope["kernel"]) for _ in range(3)] == [5000] * 3 and len(traces) == 1
     scope["X"][4321][0] = 2
     assert stored(scope["kernel"]) == 5001
+
+
+def test_a_large_installed_package_is_not_followed_but_its_objects_are_watched(author, tmp_path, monkeypatch):
+    (folder := tmp_path / "site-packages").mkdir()
+    steps = "".join(f"def step{n}(): return step{n + 1}()\n" for n in range(200))
+    config = (
+        "class Config:\n def __repr__(self): return step0()\n def size(self): return vars(self)['wid' + 'th'[:9]]\n"
+    )
+    (folder / "framework.py").write_text(f"{steps}def step200(): import lazily_loaded\n{config}")
+    (folder / "lazily_loaded.py").write_text("raise SystemExit")
+    monkeypatch.syspath_prepend(folder)
+    framework = importlib.import_module("framework")
+    scope = author("import framework\nX = framework.Config(); X.width = 1", "through(X).size()")
+    assert stored(scope["kernel"]) == 1 and fingerprint([scope["kernel"].__wrapped__])
+    assert id(framework.step199) not in places_read_by(scope["kernel"].__wrapped__, {}).objects
+    scope["X"].width = 2
+    assert stored(scope["kernel"]) == 2
+
+
+@pytest.mark.parametrize(
+    ("definitions", "expression", "change"),
+    [
+        ("X = torch.nn.LayerNorm(1)", "X.bias is None", "X.bias.data.fill_(3)"),
+        ("X = '_'", "os.getenv('SOME_FACTOR', X)", "os.environ['_'] = 'another shell'"),
+        ("class H(type): __hash__ = lambda c: 0\nA, B = H('A', (), {}), H('B', (), {})\nX = {A, B}", "X", "X = {B, A}"),
+    ],
+)
+def test_a_fingerprint_leaves_out_what_differs_by_process(author, monkeypatch, definitions, expression, change):
+    monkeypatch.setenv("_", "a shell")
+    scope = author(definitions, expression)
+    before = fingerprint([scope["kernel"].__wrapped__])
+    exec(change, scope)
+    assert fingerprint([scope["kernel"].__wrapped__]) == before
 
 
 def test_a_constants_attributes_and_the_items_that_it_picks_are_watched(author, traces):

@@ -10,6 +10,7 @@ import gc
 import io
 import logging
 import operator
+import os
 import sys
 import threading
 import types
@@ -23,6 +24,7 @@ from flydsl.tracing.builder import is_compiler_module
 
 ABSENT: Any = object()
 VALUE_TYPES = (bool, int, float, complex, str, bytes, range, type(None), torch.Size, torch.dtype, torch.device)
+ANNOTATING = ("__annotate__", "__annotate_func__")  # which Python 3.14 writes for a class with annotations
 _CONTAINERS = (list, collections.deque, dict, set)
 _STATELESS = (types.CodeType, types.FrameType, np.generic, np.dtype, np.ufunc, logging.Filterer)
 _UNCHANGING = (
@@ -30,7 +32,8 @@ _UNCHANGING = (
     *(functools.partial, staticmethod, classmethod, property, operator.attrgetter, operator.itemgetter),
 )
 _MEMOISED = type(functools.cache(int))
-_IMMUTABLE_TYPE, _HEAP_TYPE = 1 << 8, 1 << 9  # bits of a class's flags
+_IMMUTABLE_TYPE = 1 << 8
+_HEAP_TYPE = 1 << 9  # bits of a class's flags
 
 
 def is_library(module: object) -> bool:
@@ -49,6 +52,20 @@ def is_shipped(module: object) -> bool:
 
 def is_authors_module(module: object) -> bool:
     return not is_library(module) and not is_shipped(module)
+
+
+def package_of(module: object) -> str:
+    return str(module).partition(".")[0]
+
+
+def is_installed(function: types.FunctionType) -> bool:
+    folders = str(function.__globals__.get("__file__")).split(os.sep)
+    return "site-packages" in folders or "dist-packages" in folders
+
+
+def is_weightless(module: torch.nn.Module) -> bool:
+    """Such as an activation, which a kernel may call. A model is only read, and its `forward` leads to every weight."""
+    return next(module.parameters(), None) is None
 
 
 def is_special(name: object) -> bool:
@@ -112,7 +129,9 @@ def _native_size(kind: type) -> int:
 def is_inert(value: Any) -> bool:
     """Whether it neither has state that a kernel could read, nor leads to any. A log or an output stream has none."""
     if issubclass(type(value), io.IOBase) and not isinstance(value, io.StringIO | io.BytesIO):
-        return bool(value.closed or value.writable())
+        with contextlib.suppress(ValueError):  # it is closed, or detached
+            return bool(value.writable())
+        return True
     return anatomy_of(value).is_inert or value is ABSENT
 
 

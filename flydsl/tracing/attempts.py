@@ -19,8 +19,8 @@ from flydsl.errors import CompileError, Location
 from flydsl.ir import Program
 from flydsl.tile import Tile
 from flydsl.tracing import anatomy, builder
-from flydsl.tracing.aliases import Aliases, Origin
-from flydsl.tracing.holders import Contents, Holder
+from flydsl.tracing.aliases import Aliases, Origin, Spoilt, Suspect
+from flydsl.tracing.holders import Contents, Holder, Opaque
 from flydsl.tracing.state import Host, Walk, read_all, write_all
 
 _MAX_ATTEMPTS = 32  # which settles every combination of five doubts
@@ -79,14 +79,37 @@ def current() -> Attempt:
 
 
 def has_tile(value: Any, host: Host) -> bool:
-    return any(isinstance(each, Tile) for each, _ in [(value, ""), *Walk(host).add([(value, "")]).beyond()])
+    reached = [(value, ""), *Walk(host).add([(value, "")]).beyond()]
+    return any(isinstance(each, Tile | Spoilt) for each, _ in reached)
 
 
 def settle(trace: Callable[[], Program], host: Host) -> Program:
     """`trace` runs the kernel once. The host's objects end as one run leaves them, or unchanged after an error."""
-    memoised = [each for each in host.objects.values() if anatomy.is_memoised(each)]
-    misses = [each.cache_info().misses for each in memoised]
-    first, final = Attempt(host), host.initial
+    misses = _misses(host)
+    try:
+        return _settle(trace, host)
+    except CompileError:
+        is_restored = all(
+            holder.read().is_same(then) for holder, then in host.initial.items() if type(holder) is Opaque
+        )
+        if host.is_changed_under_control_flow and is_restored and _misses(host) == misses:
+            # A helper's own flags and counts may be no concern of the kernel's, and plain Python cannot test a tile.
+            host.carries = False
+            with contextlib.suppress(CompileError):
+                return _settle(trace, host)
+        raise
+    finally:
+        host.carries = True
+
+
+def _misses(host: Host) -> dict[Any, int]:
+    return {each: each.cache_info().misses for each in host.objects.values() if anatomy.is_memoised(each)}
+
+
+def _settle(trace: Callable[[], Program], host: Host) -> Program:
+    misses = _misses(host)
+    first = Attempt(host)
+    final = host.initial
     try:
         with first.running():
             program = trace()
@@ -96,7 +119,7 @@ def settle(trace: Callable[[], Program], host: Host) -> Program:
         checks = _Checks(trace, host, program)
         checks.try_doubts(first.doubts)
         checks.try_spoilt(suspects)
-        for function, earlier in zip(memoised, misses):
+        for function, earlier in misses.items():
             if first.has_control_flow and function.cache_info().misses != earlier:
                 checks.try_memoised(function)
         final = ending
@@ -107,7 +130,9 @@ def settle(trace: Callable[[], Program], host: Host) -> Program:
 
 class _Checks:
     def __init__(self, trace: Callable[[], Program], host: Host, program: Program) -> None:
-        self._trace, self._host, self._program = trace, host, program
+        self._trace = trace
+        self._host = host
+        self._program = program
 
     def _run(self, attempt: Attempt) -> Program | None:
         write_all(self._host.initial)
@@ -116,7 +141,8 @@ class _Checks:
         return None
 
     def _agrees(self, attempt: Attempt) -> bool:
-        other, own = self._run(attempt), self._program
+        other = self._run(attempt)
+        own = self._program
         return other is not None and _meaning(other) == _meaning(own)
 
     def try_doubts(self, doubts: Sequence[Doubt]) -> None:
@@ -134,7 +160,7 @@ class _Checks:
         if culprit or (pending and not self._agrees(Attempt(self._host, otherwise=True))):
             raise (culprit or doubts[0]).refusal()
 
-    def try_spoilt(self, suspects: Mapping[Origin, bool]) -> None:
+    def try_spoilt(self, suspects: Mapping[Origin, Suspect]) -> None:
         if suspects and self._run(Attempt(self._host, aliases=Aliases(dict(suspects)))) is None:
             alone = (Attempt(self._host, aliases=Aliases({origin: which})) for origin, which in suspects.items())
             culprits = (origin for origin, attempt in zip(suspects, alone) if self._run(attempt) is None)

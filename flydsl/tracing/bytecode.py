@@ -67,7 +67,8 @@ def reads_of(code: types.CodeType) -> Reads:
 
 def _steps(instruction: dis.Instruction, code: types.CodeType) -> list[Step]:
     """The instructions differ between versions of Python, and some do the work of two."""
-    name, argument = instruction.opname, instruction.argval
+    name = instruction.opname
+    argument = instruction.argval
     if name in _IGNORED:
         return []
     if name in ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS"):
@@ -80,6 +81,8 @@ def _steps(instruction: dis.Instruction, code: types.CodeType) -> list[Step]:
         return [Step("item")]
     if name == "CALL":
         return [Step("call", argument)]
+    if name == "MATCH_CLASS":  # the class may say which attributes a pattern reads
+        return [Step("other"), Step("attribute", "__getattribute__")]
     if name == "IMPORT_NAME":
         return [Step("import", argument)]
     if instruction.opcode in dis.haslocal or instruction.opcode in dis.hasfree:
@@ -140,7 +143,8 @@ def names_in(text: str) -> list[str]:
 
 
 def _chain(steps: Sequence[Step], start: int) -> Chain:
-    chain, position = [steps[start]], start + 1
+    chain = [steps[start]]
+    position = start + 1
     while True:
         step = steps[position]
         is_key = step.kind == "variable" or (step.kind == "constant" and type(step.value) in (int, str))

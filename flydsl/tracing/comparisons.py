@@ -11,6 +11,7 @@ from flydsl.dtypes import DType
 from flydsl.errors import CompileError
 from flydsl.tile import Tile
 from flydsl.tracing import attempts
+from flydsl.tracing.aliases import Spoilt
 
 
 def _has_tile(value: Any) -> bool:
@@ -72,7 +73,8 @@ def among(item: Any, items: Any) -> Any:
         return _joined((item is each if item is None or each is None else equal(item, each) for each in items), True)
     if _equals_only_itself(item):
         for partner in attempts.current().aliases.partners(item):
-            _check_distinguishable(item, partner)
+            if type(items) not in (tuple, list) or any(each is item or each is partner for each in items):
+                _check_distinguishable(item, partner)
     return item in items
 
 
@@ -82,7 +84,7 @@ def not_among(item: Any, items: Any) -> Any:
 
 def same(a: Any, b: Any) -> bool:
     for this, other in ((a, b), (b, a)):
-        if isinstance(this, DType):
+        if isinstance(this, DType | Spoilt):  # the second refuses
             return bool(this == other)
         if isinstance(this, Tile) and isinstance(other, int | float):
             raise CompileError(f"a run-time value never `is` {other!r}: compare it with ==")

@@ -41,6 +41,10 @@ def _branch(condition: Any, then: Body, otherwise: Body, *bodies: Callable[..., 
     return trace_if(truth, State(attempts.current().host, *bodies), then, otherwise)
 
 
+def begin_statement(line: int) -> None:
+    attempts.current().aliases.begin_statement(line)
+
+
 def choose(condition: Any, then: Body, otherwise: Body) -> Any:
     return _branch(condition, then, otherwise, then, otherwise)
 
@@ -208,7 +212,8 @@ def _take_anyway(iterator: Iterator[Any], heading: Body, advanced: dict[int, Hol
     """Python would not take it after a `break`, so taking it must do nothing but advance iterators."""
     state = State(attempts.current().host, heading, roots=[(iterator, "the iterator")])
     block = builder.current().blocks[-1]
-    before, count = state.save(), len(block.ops)
+    before = state.save()
+    count = len(block.ops)
     item = next(iterator, ABSENT)
     changed = [holder for holder in state.holders if not holder.read().is_same(before.contents[holder])]
     advanced |= {id(holder.owner): holder for holder in changed if isinstance(holder, Opaque)}

@@ -98,7 +98,10 @@ def is_identity(holder: Holder) -> bool:
 
 
 def has_parts(value: Any) -> bool:
-    return isinstance(value, tuple) or anatomy.is_copyable(value)
+    """A bare `object()` has nothing but its identity, and a tuple's attributes would be lost: neither has a copy."""
+    if isinstance(value, tuple):
+        return not anatomy.attributes_of(value)
+    return anatomy.is_copyable(value) and type(value) is not object
 
 
 def parts_of(value: Any) -> Parts:
@@ -110,8 +113,10 @@ def parts_of(value: Any) -> Parts:
 
 class Join:
     def __init__(self, first: Side, second: Side) -> None:
-        self.first, self.second = first, second
+        self.first = first
+        self.second = second
         self._groups: dict[tuple[int, int], Form] = {}  # one pair of objects stays one object
+        self._open: set[tuple[int, int]] = set()  # pairs whose parts are being joined
 
     def form(self, a: Any, b: Any, name: str, carry_all: bool = False) -> Form:
         """`carry_all` carries even the tiles that are the same on both sides."""
@@ -127,22 +132,30 @@ class Join:
             if not is_visible:
                 raise Mismatch("a value that was made inside an earlier run-time `if` or loop, and another")
             return _unify(a, b)
-        if a is b and id(a) not in self.first.copies and not (carry_all and isinstance(a, tuple)):
+        if a is b and id(a) not in self.first.copies and not (carry_all and isinstance(a, tuple) and has_parts(a)):
             return Kept(a)  # if it changes, that is in its own holders
         if same_value(a, b) and a is not b:
             return Kept(a)
-        left, right = self.first.parts(a), self.second.parts(b)
+        left = self.first.parts(a)
+        right = self.second.parts(b)
         return _unify(a, b) if left is None or right is None else self._group(a, b, name, carry_all)
 
     def _group(self, a: Any, b: Any, name: str, carry_all: bool) -> Form:
         if (id(a), id(b)) in self._groups:
             return self._groups[id(a), id(b)]
-        left, right = self.first.parts(a) or {}, self.second.parts(b) or {}
+        left = self.first.parts(a) or {}
+        right = self.second.parts(b) or {}
         if type(a) is not type(b) or left.keys() != right.keys():
             raise Mismatch(f"a {type(a).__name__} of {len(left)} and a {type(b).__name__} of {len(right)}")
         group = Group(name, (a, b), other_order=None if list(left) == list(right) else list(right))
-        for key in left:
-            group.parts[key] = self.form(left[key], right[key], f"{name}[{key[1]!r}]", carry_all)
+        if (id(a), id(b)) in self._open:
+            raise Mismatch(f"a {type(a).__name__} that leads back to itself and another")
+        self._open.add((id(a), id(b)))
+        try:
+            for key in left:
+                group.parts[key] = self.form(left[key], right[key], f"{name}[{key[1]!r}]", carry_all)
+        finally:
+            self._open.remove((id(a), id(b)))
         is_constant = isinstance(a, tuple) and all(isinstance(part, Kept) for part in group.parts.values())
         self._groups[id(a), id(b)] = found = Kept(a) if is_constant and a is b else group
         return found
@@ -269,7 +282,8 @@ def _assemble(group: Group, parts: Mapping[tuple[int, Any], Any]) -> Any:
     example = group.sources[0]
     if isinstance(example, tuple):
         kind: Any = type(example)
-        return getattr(kind, "_make", kind)(parts.values())
+        is_pythons = anatomy.anatomy_of(example).native is tuple  # whose subclasses may take any arguments
+        return tuple.__new__(kind, parts.values()) if is_pythons else kind(parts.values())
     made = example if group.in_place else anatomy.blank_like(example)
     for number, holder in enumerate(holders.holders_of(made, group.name)):
         holder.write(Contents.of({key: item for (own, key), item in parts.items() if own == number}))
@@ -278,7 +292,8 @@ def _assemble(group: Group, parts: Mapping[tuple[int, Any], Any]) -> Any:
 
 def changed_places(first: Snapshot, second: Snapshot, holder: Holder) -> tuple[list[Any], str | None]:
     """The keys that both sides have; and how else the holder differs, if it does."""
-    before, after = first.contents[holder], second.contents[holder]
+    before = first.contents[holder]
+    after = second.contents[holder]
     if before.keys == after.keys:
         return list(before.keys), None
     if isinstance(holder, holders.Items | holders.Members):

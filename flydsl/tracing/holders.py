@@ -7,7 +7,6 @@ C and is no plain container still has one, which says whether it has changed: so
 from __future__ import annotations
 
 import collections
-import contextlib
 import contextvars
 import ctypes
 import functools
@@ -52,6 +51,10 @@ class Holder:
 
     def write(self, contents: Contents) -> None:
         raise NotImplementedError
+
+    @property
+    def is_iterator(self) -> bool:
+        return hasattr(type(self.owner), "__next__") and not isinstance(self.owner, io.IOBase)
 
     def name_of(self, key: Any) -> str:
         return f"{self.name}[{key!r}]" if type(key) in VALUE_TYPES else f"{self.name}[…]"
@@ -141,8 +144,10 @@ class Fields(Holder):
     def read(self) -> Contents:
         found = {}
         for key, descriptor in self.descriptors.items():
-            with contextlib.suppress(AttributeError, ValueError):  # it has no value yet
+            try:
                 found[key] = descriptor.__get__(self.owner)
+            except (AttributeError, ValueError):  # it has no value yet
+                continue
         return Contents.of(found)
 
     def write(self, contents: Contents) -> None:
@@ -187,7 +192,7 @@ def _tensor_state(tensor: torch.Tensor) -> tuple[Any, ...]:
     if tensor.is_cpu and 0 < tensor.nbytes <= _MAX_COMPARED_BYTES and tensor.data_ptr():
         dense = tensor.contiguous()
         data = ctypes.string_at(dense.data_ptr(), dense.nbytes)
-    return writes, tensor.data_ptr(), tensor.shape, tensor.dtype, data
+    return writes, tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype, tensor.requires_grad, data
 
 
 def _outside_state(value: Any) -> tuple[Any, ...]:

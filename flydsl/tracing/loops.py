@@ -15,11 +15,12 @@ from flydsl.errors import CompileError
 from flydsl.ir import Block, Op, Value
 from flydsl.tile import Tile
 from flydsl.tracing import attempts, builder, forms
+from flydsl.tracing.aliases import Tally
 from flydsl.tracing.anatomy import same_value
 from flydsl.tracing.forms import Kept, Mismatch, Side
 from flydsl.tracing.holders import Holder, Opaque
 from flydsl.tracing.merges import RESULT, Merge
-from flydsl.tracing.state import Missing, Place, Snapshot, State
+from flydsl.tracing.state import Host, Missing, Place, Snapshot, State
 
 _MAX_SETTLING = 6  # iterations, in which a memo may go on gaining keys
 _MAX_LIKENESS_DEPTH = 8
@@ -52,7 +53,8 @@ class _Try:
 
 
 def trace_loop(loop: Loop) -> None:
-    trace, attempt = builder.current(), attempts.current()
+    trace = builder.current()
+    attempt = attempts.current()
     attempt.has_control_flow = True
     tracer = _LoopTracer(loop)
     merge, last = tracer.converge()
@@ -109,10 +111,13 @@ class _LoopTracer:
             self._finish(last)
             if _has_settled(merge, last, start, state.save()):
                 return last
+            if not state.host.carries:
+                _tally_counts(state.host, start, last.end.snapshot)
         raise CompileError("this loop's state does not settle")
 
     def _begin(self, merge: Merge, base: Snapshot, second_order: bool = False) -> _Try:
-        trace, block = builder.current(), Block()
+        trace = builder.current()
+        block = Block()
         trace.shared_tiles = self._shared_tiles  # so that the program does not show how many tries it took
         del trace.program.messages[self._messages :]
         types = [(dtypes.i64, ()), (dtypes.bool, ()), *forms.carried_types(merge.forms)]
@@ -148,7 +153,7 @@ class _LoopTracer:
 
 
 def _refusal(holder: Holder) -> CompileError:
-    if hasattr(type(holder.owner), "__next__"):
+    if holder.is_iterator:
         return CompileError(
             f"`{holder.name}` is a Python iterator, which would not advance as this loop runs: use fly.static_range"
         )
@@ -177,6 +182,16 @@ def _has_settled(merge: Merge, last: _Try, start: Snapshot, end: Snapshot) -> bo
     return all(_are_alike(a, b) for a, b in pairs)
 
 
+def _tally_counts(host: Host, start: Snapshot, end: Snapshot) -> None:
+    """A count that the loop itself has added to a dict would never settle."""
+    for holder in (each for each in host.initial if not isinstance(each, Opaque)):
+        before = start.contents[holder].as_dict()
+        after = end.contents[holder]
+        for index, key in enumerate(after.keys):
+            if Tally.stands_for(before.get(key), after.values[index]):
+                after.values[index] = Tally()
+
+
 def _are_alike(a: Any, b: Any, depth: int = 0) -> bool:
     """Tiles of different iterations are alike, since the next cannot read either."""
     if isinstance(a, Tile) and isinstance(b, Tile):
@@ -185,7 +200,8 @@ def _are_alike(a: Any, b: Any, depth: int = 0) -> bool:
         return True
     if type(a) is not type(b) or depth > _MAX_LIKENESS_DEPTH or not forms.has_parts(a):
         return False
-    left, right = forms.parts_of(a), forms.parts_of(b)
+    left = forms.parts_of(a)
+    right = forms.parts_of(b)
     return list(left) == list(right) and all(_are_alike(left[key], right[key], depth + 1) for key in left)
 
 

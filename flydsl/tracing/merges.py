@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from flydsl.errors import CompileError
 from flydsl.ir import Value
 from flydsl.tracing import attempts, builder, forms, holders
-from flydsl.tracing.aliases import Origin
+from flydsl.tracing.aliases import Origin, Spoilt, Tally
 from flydsl.tracing.forms import Form, Forms, Group, Join, Kept, Mismatch, Side
 from flydsl.tracing.holders import Holder, Opaque
 from flydsl.tracing.state import Missing, Place, Snapshot, State, name_of, still_in_use
@@ -31,7 +31,9 @@ class Merge:
     """The forms of what differs between two sides, and what could not be given one."""
 
     def __init__(self, first: Side, second: Side, began: int) -> None:
-        self.state, self.first, self.second = first.state, first, second
+        self.state = first.state
+        self.first = first
+        self.second = second
         self.forms: Forms = {}
         self.doubts: list[str] = []
         self.is_memo = True
@@ -54,13 +56,15 @@ class Merge:
 
     def add_holders(self, carried: Collection[Holder] = (), skipped: Collection[Place] = ()) -> None:
         """The tiles of `carried` holders are carried whether or not they differ."""
-        first, second = self.first.snapshot, self.second.snapshot
+        first = self.first.snapshot
+        second = self.second.snapshot
         for holder in self.state.holders:
             if holder not in carried and first.contents[holder].is_same(second.contents[holder]):
                 continue
             if isinstance(holder, Opaque):
                 self.advanced += [] if first.contents[holder].is_same(second.contents[holder]) else [holder]
                 continue
+            self.state.host.is_changed_under_control_flow |= holder in self.state.host.initial
             keys, difference = forms.changed_places(first, second, holder)
             if difference:
                 has_other_keys = any(len(side.contents[holder].keys) > len(keys) for side in (first, second))
@@ -73,15 +77,25 @@ class Merge:
 
     def _add_place(self, place: tuple[Holder, Any], carry_all: bool, is_skipped: bool) -> None:
         try:
-            form = self.join(place, carry_all)
+            form = self._uncarried(place) or self.join(place, carry_all)
             if is_skipped and not isinstance(form, Kept):
                 raise Mismatch("values of several types")
         except Mismatch as mismatch:
             self.abandoned.add(place)
             self._doubt(f"`{name_of(place)}` cannot be both {mismatch}", False)
             return
-        if not isinstance(form, Kept) or form.value is not self.first.snapshot[place]:
+        if not isinstance(form, Kept) or isinstance(form.value, Spoilt) or form.value is not self.first.snapshot[place]:
             self.forms[place] = form
+
+    def _uncarried(self, place: tuple[Holder, Any]) -> Form | None:
+        """For a host whose values stay Python's: a count cannot be read again, and a flag is in doubt."""
+        if self.state.host.carries or place[0] not in self.state.host.initial:
+            return None
+        a = self.first.snapshot[place]
+        b = self.second.snapshot[place]
+        if type(a) is type(b) is bool and a != b:
+            raise Mismatch(f"{a} and {b}")
+        return Kept(Tally()) if Tally.stands_for(a, b) else None
 
     def _doubt(self, what: str, is_memo: bool) -> None:
         self.doubts.append(what)
@@ -125,7 +139,8 @@ class Merge:
         return rebuilt
 
     def _note_leftovers(self) -> None:
-        leftovers, host = attempts.current().leftovers, self.state.host
+        leftovers = attempts.current().leftovers
+        host = self.state.host
         for place in self.forms:
             if (own := self.state.hosts_place(place)) is None:
                 continue
@@ -137,7 +152,8 @@ class Merge:
     def _tie(self, rebuilt: forms.Rebuilt) -> None:
         if not any(older or peers for older, peers in self._ties.values()):
             return
-        attempt, host = attempts.current(), self.state.host
+        attempt = attempts.current()
+        host = self.state.host
         in_use = still_in_use(host, [*attempt.iterators, *rebuilt.values.values()])
         location = builder.caller_location()
         for group, (older, peers) in self._ties.items():
@@ -159,7 +175,8 @@ def _contents_holders(value: Any, state: State) -> list[Holder]:
 
 def lose(state: State, advanced: Iterable[Holder]) -> list[str]:
     """Opaque state cannot be put back, so nothing may see it again: the variables that lead to it lose their values."""
-    lost, names = list(advanced), []
+    lost = list(advanced)
+    names = []
     for holder in lost:
         for name in state.variables_leading_to(holder.owner):
             builder.current().unbound[name] = _lost(holder)
@@ -173,6 +190,6 @@ def lose(state: State, advanced: Iterable[Holder]) -> list[str]:
 
 
 def _lost(holder: Holder) -> str:
-    if hasattr(type(holder.owner), "__next__"):
+    if holder.is_iterator:
         return "is a Python iterator, which only some paths at run time advance: make a list of it first"
     return f"is a {type(holder.owner).__name__}, which only some paths at run time change: use numbers or tiles"

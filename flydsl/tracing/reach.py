@@ -3,11 +3,15 @@
 A chain, such as `model.layers[3].eps`, reads only the places that it passes through. Whatever it ends at is *exposed*:
 code may do anything with it. An exposed container is read whole. An exposed instance, class or module is read for each
 name that any reachable code mentions, or for all its names if that code uses reflection.
+
+An installed package that leads ever further into itself, as `transformers` does, is a *framework*. Its code counts as
+a library's, and its instances are read for all their names.
 """
 
 from __future__ import annotations
 
 import collections
+import contextlib
 import dataclasses
 import functools
 import importlib
@@ -19,7 +23,7 @@ import sys
 import threading
 import types
 import weakref
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -27,12 +31,12 @@ import torch
 from flydsl.tracing import anatomy, holders
 from flydsl.tracing.anatomy import (
     ABSENT,
-    is_authors_module,
     is_inert,
     is_library,
     is_shipped,
     is_special,
     member_of,
+    package_of,
     same_value,
 )
 from flydsl.tracing.bytecode import APPENDING, Chain, Step, names_in, reads_of
@@ -42,10 +46,12 @@ from flydsl.tracing.places import Places, Query
 _END: Any = object()  # of a chain, where nothing is exposed
 _LOGS = (list, set, collections.deque, io.StringIO, io.BytesIO)
 _TENSOR_FACTS = ("shape", "dtype", "ndim", "device")
+_MAX_INSTALLED = 64  # functions of one installed package, past which it is a framework
+_DRAWING = ("rand", "normal", "bernoulli", "multinomial")  # how torch's functions for random numbers begin
 _MEMOISED_WATCHED = 16  # of a memoised function's latest results, which show that it has not been cleared
 # A library's special methods that would mention every attribute, as a model's call does, and give a kernel none.
 _UNINFORMATIVE = {"__call__", "__dir__", "__init__", "__repr__", "__getstate__", "__setstate__"}
-_UNINFORMATIVE |= {"__getattr__", "__setattr__", "__delattr__"}
+_UNINFORMATIVE |= {"__getattr__", "__setattr__", "__delattr__", "__init_subclass__"}
 
 
 def _is_generated(kind: type, member: Any) -> bool:
@@ -55,12 +61,24 @@ def _is_generated(kind: type, member: Any) -> bool:
 
 
 def places_read_by(function: Callable[..., Any], constants: Mapping[str, Any]) -> Places:
-    return _Reach(function, constants).places
+    frameworks: set[str] = set()
+    while True:
+        try:
+            return _Reach(function, constants, frameworks).places
+        except _Framework as found:
+            frameworks.add(found.args[0])
+
+
+class _Framework(Exception):
+    """Its argument is the package's name."""
 
 
 class _Reach:
-    def __init__(self, function: Callable[..., Any], constants: Mapping[str, Any]) -> None:
+    def __init__(self, function: Callable[..., Any], constants: Mapping[str, Any], frameworks: Collection[str]) -> None:
         self.places = Places()
+        self._frameworks = frameworks
+        self._own_package = package_of(function.__module__)
+        self._installed: dict[str, set[types.CodeType]] = collections.defaultdict(set)  # followed, by package
         self._exposed: set[int] = set()
         self._pending: list[tuple[Any, str]] = []
         self._called: set[tuple[int, ...]] = set()
@@ -76,7 +94,15 @@ class _Reach:
                 self._visit(*self._pending.pop())
             self._read_names()
 
+    def _is_library(self, module: object) -> bool:
+        return is_library(module) or package_of(module) in self._frameworks
+
+    def _is_authors(self, module: object) -> bool:
+        return not self._is_library(module) and not is_shipped(module)
+
     def _expose(self, value: Any, name: str) -> None:
+        if type(value) is str and "{" in value:
+            self._names.update(names_in(value))
         if id(value) not in self._exposed and value is not _END and not is_inert(value):
             self._exposed.add(id(value))
             self.places.meet(value)
@@ -86,9 +112,7 @@ class _Reach:
 
     def _call(self, function: Any, arguments: Mapping[str, Any]) -> None:
         """`arguments` are those that are known, such as a method's `self`."""
-        is_authors = isinstance(function, types.FunctionType) and is_authors_module(
-            function.__globals__.get("__name__")
-        )
+        is_authors = isinstance(function, types.FunctionType) and self._is_authors(function.__globals__.get("__name__"))
         reads = reads_of(function.__code__) if is_authors else None
         if reads is None or reads.reflects or any(chain[0] == Step("global", "super") for chain in reads.chains):
             for name, value in arguments.items():
@@ -99,6 +123,7 @@ class _Reach:
         if reads is None or key in self._called:
             return
         self._called.add(key)
+        self._count(function)
         self.places.meet(function, *arguments.values())
         self._names |= reads.names
         self._appended |= reads.appended
@@ -109,14 +134,21 @@ class _Reach:
         for chain in reads.chains:
             self._follow(self._root(function, chain[0], arguments), chain, keys)
 
+    def _count(self, function: types.FunctionType) -> None:
+        package = package_of(function.__globals__.get("__name__"))
+        if package != self._own_package and anatomy.is_installed(function):
+            self._installed[package].add(function.__code__)
+            if len(self._installed[package]) > _MAX_INSTALLED:
+                raise _Framework(package)
+
     def _watch_definition(self, function: types.FunctionType) -> None:
         """Reloading a module in a notebook replaces these in place."""
         parts = [part for part in ("__code__", "__defaults__", "__kwdefaults__") if getattr(function, part)]
         descriptors = {part: vars(types.FunctionType)[part] for part in parts}
         self.places.add(Fields(function, function.__name__, descriptors), "definition")
-        for name, parameter in inspect.signature(function, follow_wrapped=False).parameters.items():
-            if parameter.default is not parameter.empty:
-                self._expose(parameter.default, name)
+        positional = function.__code__.co_varnames[: function.__code__.co_argcount]
+        for name, default in zip(reversed(positional), reversed(function.__defaults__ or ())):
+            self._expose(default, name)
         self._expose(function.__kwdefaults__, f"the defaults of {function.__name__}")
 
     def _expose_imports(self, function: types.FunctionType, imports: Iterable[str]) -> None:
@@ -126,7 +158,8 @@ class _Reach:
             self._expose(sys.modules, "sys.modules")
 
     def _root(self, function: types.FunctionType, step: Step, arguments: Mapping[str, Any]) -> Any:
-        name, code = step.value, function.__code__
+        name = step.value
+        code = function.__code__
         if step.kind == "global":
             return self._global(function, name)
         if name not in code.co_freevars:
@@ -158,10 +191,12 @@ class _Reach:
                 break
             self.places.meet(value)
             if kind == "attribute":
-                value, name = self._attribute(value, step, name), f"{name}.{step}"
+                value = self._attribute(value, step, name)
+                name = f"{name}.{step}"
             else:
                 key = step.value if step.kind == "constant" else keys.get(step.value, ABSENT)
-                value, name = self._item(value, key, name), f"{name}[{step.value!r}]"
+                value = self._item(value, key, name)
+                name = f"{name}[{step.value!r}]"
         if type(value) is str:
             self._names.update(names_in(value))
         self._expose(value, name)
@@ -221,7 +256,8 @@ class _Reach:
             return self.places.slot(owner, attribute, name)
         method = member.fget if isinstance(member, property) else member
         if isinstance(member, classmethod):
-            method, owner = member.__func__, owner if is_class else type(owner)
+            method = member.__func__
+            owner = owner if is_class else type(owner)
         if _without_func(method) is not method:
             self._expose(method, name)
             method = _without_func(method)
@@ -253,9 +289,9 @@ class _Reach:
 
     def _visit_function(self, function: types.FunctionType, name: str) -> None:
         module = function.__globals__.get("__name__")
-        if is_authors_module(module):
+        if self._is_authors(module):
             self._call(function, {})
-        elif is_library(module):
+        elif self._is_library(module):
             self._visit_library_function(function, name)
         if vars(function).keys() - {"__wrapped__"} and not is_shipped(function.__module__):
             self._namespaces[id(function)] = function, name, set()
@@ -266,7 +302,7 @@ class _Reach:
         elif function is importlib.import_module:
             self._expose(sys.modules, "sys.modules")
         self._ask_torch(function, name)
-        if not is_library(function.__module__) and not is_shipped(function.__module__):  # it wraps the author's
+        if self._is_authors(function.__module__):  # it wraps the author's
             self._expose(self.places.entry(function, vars(function), "__wrapped__", name), name)
         if not is_shipped(function.__globals__.get("__name__")):
             for cell in function.__closure__ or ():
@@ -288,12 +324,18 @@ class _Reach:
         """Its settings, such as the default type, are kept in C++ behind functions that take nothing."""
         is_torchs = str(function.__module__).partition(".")[0] == "torch"
         is_setting = function.__name__.startswith(("get_default_", "get_float32_", "are_"))
-        if is_torchs and (is_setting or function.__name__.endswith("_enabled")):
-            self.places.ask(Query(function, (), function(), f"{name}()"))
+        if is_torchs and function.__name__.startswith(_DRAWING):
+            self._expose(torch.default_generator, "torch.default_generator")
+        is_switch = function.__name__.endswith("_enabled") and "set_" not in function.__name__
+        if is_torchs and (is_setting or is_switch):
+            with contextlib.suppress(TypeError):  # it does take something
+                self.places.ask(Query(function, (), function(), f"{name}()"))
 
     def _visit_class(self, kind: type) -> None:
         if is_shipped(kind.__module__) or anatomy.is_native(kind):
             return
+        if package_of(kind.__module__) in self._frameworks and not issubclass(kind, torch.nn.Module):
+            return  # its instances are read whole, whatever its methods mention
         self._namespaces[id(kind)] = kind, kind.__name__, set()
         for base in (*kind.__bases__, type(kind)):
             self._expose(base, base.__name__)
@@ -304,7 +346,9 @@ class _Reach:
         for attribute, member in list(vars(kind).items()):  # Python calls these without their being named
             is_method = isinstance(member, types.FunctionType | staticmethod | classmethod)
             if is_special(attribute) and is_method and not _is_generated(kind, member):
-                if is_authors_module(kind.__module__):
+                if attribute in anatomy.ANNOTATING:
+                    continue
+                if self._is_authors(kind.__module__):
                     self._expose(self.places.entry(kind, vars(kind), attribute, kind.__name__), kind.__name__)
                 elif attribute not in _UNINFORMATIVE:
                     self._expose_library_method(member)
@@ -333,6 +377,8 @@ class _Reach:
                 self.places.ask(Query(results.get, (key,), results.get(key), name))
         elif anatomy.attributes_of(value) is not None or anatomy.slots_of(value):
             self._namespaces[id(value)] = value, name, set()
+        if issubclass(kind, torch.nn.Module) and anatomy.is_weightless(value):
+            self._attribute(value, "forward", name)
         self._expose(kind, kind.__name__)
 
     def _read_names(self) -> None:
@@ -350,13 +396,13 @@ class _Reach:
         is_class = issubclass(type(owner), type)
         is_module = issubclass(type(owner), types.ModuleType)
         home = owner.__module__ if is_class else vars(owner).get("__name__") if is_module else None
-        is_foreign = owner is sys.modules or (home is not None and not is_authors_module(home))
+        is_foreign = owner is sys.modules or (home is not None and not self._is_authors(home))
         if not self._names and not self._appended and not self._reflects:
             return
         tables = [vars(owner)] if is_class else self.places.tables(owner, name)
         slots = {} if is_class else anatomy.slots_of(owner)
         wanted = self._names
-        if self._reflects and not is_foreign:
+        if (self._reflects or self._is_frameworks_data(owner)) and not is_foreign:
             wanted = wanted | {key for table in (*tables, slots) for key in table if not is_special(key)}
             self._watch_size(tables, name)
         for attribute in (wanted | self._appended) - done:
@@ -374,6 +420,12 @@ class _Reach:
                     self._logs[id(value)] = value, f"{name}.{attribute}"
             if attribute in wanted:
                 done.add(attribute)
+
+    def _is_frameworks_data(self, value: Any) -> bool:
+        """Code that is not followed may read any of its attributes. A model has too many for that."""
+        if not self._frameworks or issubclass(type(value), type | torch.nn.Module):
+            return False
+        return any(package_of(base.__module__) in self._frameworks for base in type(value).__mro__)
 
     def _watch_size(self, tables: Iterable[Any], name: str) -> None:
         """Reflection would find an attribute that is added."""

@@ -52,7 +52,8 @@ def _parameters(names: Iterable[str]) -> ast.arguments:
 def define(name: str, parameters: Sequence[str], body: list[ast.stmt]) -> ast.FunctionDef:
     definition = ast.parse(f"def {name}(): pass").body[0]  # its fields differ between versions of Python
     assert isinstance(definition, ast.FunctionDef)
-    definition.args, definition.body = _parameters(parameters), body
+    definition.args = _parameters(parameters)
+    definition.body = body
     return definition
 
 
@@ -227,7 +228,8 @@ class _Statements:
             flag = f"{FLAG}{type(node).__name__}{loop}"
             return [_assign(flag, True)], {flag}
         if isinstance(node, ast.If):
-            (body, flags), (orelse, more) = self.block(node.body, loop), self.block(node.orelse, loop)
+            body, flags = self.block(node.body, loop)
+            orelse, more = self.block(node.orelse, loop)
             call = _call("choose", node.test, node.test, _name("_fly_body"), _name("_fly_else"))
             arms = [self.nested("_fly_body", body, flags), self.nested("_fly_else", orelse, more)]
             return [*arms, ast.Expr(call)], flags | more
@@ -235,7 +237,7 @@ class _Statements:
             return self.ladder(node, loop)
         if isinstance(node, ast.For | ast.While):
             return self.loop(node, loop)
-        return [node], set()
+        return [ast.Expr(_call("begin_statement", node, ast.Constant(node.lineno))), node], set()
 
     def ladder(self, node: _Ladder, loop: int | None) -> _Rewritten:
         bodies = [self.block(body, loop) for body in (*(branch.body for branch in node.branches), node.orelse)]
@@ -247,7 +249,8 @@ class _Statements:
 
     def loop(self, node: ast.For | ast.While, outer: int | None) -> _Rewritten:
         number = next(self.loops)
-        broke, continued = f"{FLAG}Break{number}", f"{FLAG}Continue{number}"
+        broke = f"{FLAG}Break{number}"
+        continued = f"{FLAG}Continue{number}"
         body, flags = self.block(node.body, number)
         stops = flags - {continued}
         if continued in flags:

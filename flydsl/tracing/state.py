@@ -61,6 +61,8 @@ class Host:
     def __init__(self, places: Places) -> None:
         self.objects = places.objects
         self.initial = read_all(places.holders)
+        self.is_changed_under_control_flow = False
+        self.carries = True  # whether its numbers may become run-time values
         self.by_owner: dict[int, list[Holder]] = {}
         for holder in self.initial:
             self.by_owner.setdefault(id(holder.owner), []).append(holder)

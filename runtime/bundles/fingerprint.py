@@ -24,7 +24,7 @@ import torch
 from flydsl.dtypes import DType
 from flydsl.runtime.bundles.indirect import Indirect
 from flydsl.runtime.bundles.syntax import syntax_of
-from flydsl.tracing.anatomy import is_library
+from flydsl.tracing.anatomy import ANNOTATING, is_library
 from flydsl.tracing.builder import is_compiler_module
 
 VERSION = 2  # of the bundles' format
@@ -63,7 +63,10 @@ def spell(
     if isinstance(value, _PLAIN):
         return ascii(value)
     if isinstance(value, tuple | list | set | frozenset | dict):
-        items = [*map(inner, value.items() if isinstance(value, dict) else value)]
+        members = value.items() if isinstance(value, dict) else value
+        if notice and isinstance(value, set | frozenset):  # they are numbered as they come, and each process differs
+            members = sorted(value, key=spell)
+        items = [*map(inner, members)]
         kind = "" if type(value) is tuple else other(type(value))
         return f"{kind}({', '.join(sorted(items) if isinstance(value, set | frozenset) else items)})"
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
@@ -85,7 +88,8 @@ class _Walk:
         self._objects: list[Any] = []
         self._attributes: set[str] = set()  # every name that the functions mention
         self._namespaces: dict[int, dict[str, Any]] = {}  # which count for just those names
-        self.lines, visited = [self._spell(tuple(roots))], 0
+        self.lines = [self._spell(tuple(roots))]
+        visited = 0
         while True:
             while visited < len(self._objects):
                 self.lines.append(f"#{visited} {self._spell(self._parts(visited, self._objects[visited]))}")
@@ -141,7 +145,8 @@ class _Walk:
         wrapped = getattr(function, "__wrapped__", None)
         if is_library(function.__globals__.get("__name__")):
             return function.__name__, None if is_library(function.__module__) else wrapped
-        syntax, enclosed = syntax_of(function.__code__), {}
+        syntax = syntax_of(function.__code__)
+        enclosed = {}
         self._attributes |= syntax.attributes
         read = {name: function.__globals__[name] for name in syntax.globals if name in function.__globals__}
         for name, cell in zip(function.__code__.co_freevars, function.__closure__ or ()):
@@ -153,7 +158,8 @@ class _Walk:
 
     def _class(self, number: int, kind: type) -> Any:
         """Python calls special methods without their being named. Those that it generates differ by version."""
-        members, is_data = vars(kind), dataclasses.is_dataclass(kind)
+        members = vars(kind)
+        is_data = dataclasses.is_dataclass(kind)
         self._namespaces[number] = {
             name: member
             for name, member in members.items()
@@ -165,6 +171,7 @@ class _Walk:
             if _is_special(name)
             and isinstance(member, types.FunctionType)
             and not is_library(member.__globals__.get("__name__"))
+            and not (self._indirect and name in ANNOTATING)
             and not (is_data and member.__code__.co_filename == "<string>")
         }
         fields = [

@@ -22,7 +22,7 @@ class Syntax(NamedTuple):
     text: str
     globals: list[str]
     attributes: set[str]  # the names that it may look up on anything
-    described: set[str]  # those of them that it only asks for a shape or a type
+    described: set[str]  # those of them that it only asks for a shape, a type or whether it is None
     imports: list[str]
     reflects: bool  # it may look up names that it does not spell
 
@@ -119,10 +119,13 @@ def _reflects(nodes: list[ast.AST]) -> bool:
         name = node.id if isinstance(node, ast.Name) else node.attr if isinstance(node, ast.Attribute) else None
         if name in _REFLECTING or (name in _LOOKING_UP and node not in spelled):
             return True
+        if isinstance(node, ast.MatchClass):  # a pattern's attributes are no `ast.Attribute`s
+            return True
     return False
 
 
 def _described(nodes: list[ast.AST]) -> set[str]:
     attributes = [node for node in nodes if isinstance(node, ast.Attribute)]
     asked = [node.value for node in attributes if node.attr in _DESCRIBING]
+    asked += [node.left for node in nodes if isinstance(node, ast.Compare) and type(node.ops[0]) in (ast.Is, ast.IsNot)]
     return {node.attr for node in attributes} - {node.attr for node in attributes if node not in asked}
