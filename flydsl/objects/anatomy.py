@@ -10,6 +10,7 @@ import gc
 import io
 import logging
 import operator
+import os
 import sys
 import threading
 import types
@@ -23,6 +24,7 @@ from flydsl.frames import is_compiler_module
 
 ABSENT: Any = object()
 VALUE_TYPES = (bool, int, float, complex, str, bytes, range, type(None), torch.Size, torch.dtype, torch.device)
+ANNOTATING = ("__annotate__", "__annotate_func__")  # which Python 3.14 writes for a class with annotations
 _CONTAINERS = (list, collections.deque, dict, set)
 _STATELESS = (types.CodeType, types.FrameType, np.generic, np.dtype, np.ufunc, logging.Filterer)
 _UNCHANGING = (
@@ -51,6 +53,20 @@ def is_shipped(module: object) -> bool:
 
 def is_authors_module(module: object) -> bool:
     return not is_library(module) and not is_shipped(module)
+
+
+def package_of(module: object) -> str:
+    return str(module).partition(".")[0]
+
+
+def is_installed(function: types.FunctionType) -> bool:
+    folders = str(function.__globals__.get("__file__")).split(os.sep)
+    return "site-packages" in folders or "dist-packages" in folders
+
+
+def is_weightless(module: torch.nn.Module) -> bool:
+    """Such as an activation, which a kernel may call. A model is only read, and its `forward` leads to every weight."""
+    return next(module.parameters(), None) is None
 
 
 def is_special(name: object) -> bool:
@@ -114,7 +130,9 @@ def _native_size(kind: type) -> int:
 def is_inert(value: Any) -> bool:
     """Whether it neither has state that a kernel could read, nor leads to any. A log or an output stream has none."""
     if issubclass(type(value), io.IOBase) and not isinstance(value, io.StringIO | io.BytesIO):
-        return bool(value.closed or value.writable())
+        with contextlib.suppress(ValueError):  # it is closed, or detached
+            return bool(value.writable())
+        return True
     return anatomy_of(value).is_inert or value is ABSENT
 
 

@@ -81,6 +81,8 @@ def _steps(instruction: dis.Instruction, code: types.CodeType) -> list[Step]:
         return [Step("item")]
     if name == "CALL":
         return [Step("call", argument)]
+    if name == "MATCH_CLASS":  # the class may say which attributes a pattern reads
+        return [Step("other"), Step("attribute", "__getattribute__")]
     if name == "IMPORT_NAME":
         return [Step("import", argument)]
     if instruction.opcode in dis.haslocal or instruction.opcode in dis.hasfree:

@@ -19,9 +19,9 @@ from flydsl import frames
 from flydsl.errors import CompileError, Location
 from flydsl.ir import Program
 from flydsl.objects import anatomy
-from flydsl.objects.holders import Contents, Holder
+from flydsl.objects.holders import Contents, Holder, Opaque
 from flydsl.tile import Tile
-from flydsl.tracing.aliases import Aliases, Origin
+from flydsl.tracing.aliases import Aliases, Origin, Spoilt, Suspect
 from flydsl.tracing.state import Host, Walk, read_all, write_all
 
 _MAX_ATTEMPTS = 32  # which settles every combination of five doubts
@@ -80,13 +80,35 @@ def current() -> Attempt:
 
 
 def has_tile(value: Any, host: Host) -> bool:
-    return any(isinstance(each, Tile) for each, _ in [(value, ""), *Walk(host).add([(value, "")]).beyond()])
+    reached = [(value, ""), *Walk(host).add([(value, "")]).beyond()]
+    return any(isinstance(each, Tile | Spoilt) for each, _ in reached)
 
 
 def settle(trace: Callable[[], Program], host: Host) -> Program:
     """`trace` runs the kernel once. The host's objects end as one run leaves them, or unchanged after an error."""
-    memoised = [each for each in host.objects.values() if anatomy.is_memoised(each)]
-    misses = [each.cache_info().misses for each in memoised]
+    misses = _misses(host)
+    try:
+        return _settle(trace, host)
+    except CompileError:
+        is_restored = all(
+            holder.read().is_same(then) for holder, then in host.initial.items() if type(holder) is Opaque
+        )
+        if host.is_changed_under_control_flow and is_restored and _misses(host) == misses:
+            # A helper's own flags and counts may be no concern of the kernel's, and plain Python cannot test a tile.
+            host.carries = False
+            with contextlib.suppress(CompileError):
+                return _settle(trace, host)
+        raise
+    finally:
+        host.carries = True
+
+
+def _misses(host: Host) -> dict[Any, int]:
+    return {each: each.cache_info().misses for each in host.objects.values() if anatomy.is_memoised(each)}
+
+
+def _settle(trace: Callable[[], Program], host: Host) -> Program:
+    misses = _misses(host)
     first = Attempt(host)
     final = host.initial
     try:
@@ -98,7 +120,7 @@ def settle(trace: Callable[[], Program], host: Host) -> Program:
         checks = _Checks(trace, host, program)
         checks.try_doubts(first.doubts)
         checks.try_spoilt(suspects)
-        for function, earlier in zip(memoised, misses):
+        for function, earlier in misses.items():
             if first.has_control_flow and function.cache_info().misses != earlier:
                 checks.try_memoised(function)
         final = ending
@@ -139,7 +161,7 @@ class _Checks:
         if culprit or (pending and not self._agrees(Attempt(self._host, otherwise=True))):
             raise (culprit or doubts[0]).refusal()
 
-    def try_spoilt(self, suspects: Mapping[Origin, bool]) -> None:
+    def try_spoilt(self, suspects: Mapping[Origin, Suspect]) -> None:
         if suspects and self._run(Attempt(self._host, aliases=Aliases(dict(suspects)))) is None:
             alone = (Attempt(self._host, aliases=Aliases({origin: which})) for origin, which in suspects.items())
             culprits = (origin for origin, attempt in zip(suspects, alone) if self._run(attempt) is None)

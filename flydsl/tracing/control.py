@@ -41,6 +41,10 @@ def _branch(condition: Any, then: Body, otherwise: Body, *bodies: Callable[..., 
     return trace_if(truth, State(attempts.current().host, *bodies), then, otherwise)
 
 
+def begin_statement(line: int) -> None:
+    attempts.current().aliases.begin_statement(line)
+
+
 def choose(condition: Any, then: Body, otherwise: Body) -> Any:
     return _branch(condition, then, otherwise, then, otherwise)
 

@@ -17,9 +17,10 @@ from flydsl.objects.anatomy import same_value
 from flydsl.objects.holders import Holder, Opaque
 from flydsl.tile import Tile
 from flydsl.tracing import attempts, forms
+from flydsl.tracing.aliases import Tally
 from flydsl.tracing.forms import Kept, Mismatch, Side
 from flydsl.tracing.merges import RESULT, Merge
-from flydsl.tracing.state import Missing, Place, Snapshot, State
+from flydsl.tracing.state import Host, Missing, Place, Snapshot, State
 
 _MAX_SETTLING = 6  # iterations, in which a memo may go on gaining keys
 _MAX_LIKENESS_DEPTH = 8
@@ -109,6 +110,8 @@ class _LoopTracer:
             self._finish(last)
             if _has_settled(merge, last, start, state.save()):
                 return last
+            if not state.host.carries:
+                _tally_counts(state.host, start, last.end.snapshot)
         raise CompileError("this loop's state does not settle")
 
     def _begin(self, merge: Merge, base: Snapshot, second_order: bool = False) -> _Try:
@@ -149,7 +152,7 @@ class _LoopTracer:
 
 
 def _refusal(holder: Holder) -> CompileError:
-    if hasattr(type(holder.owner), "__next__"):
+    if holder.is_iterator:
         return CompileError(
             f"`{holder.name}` is a Python iterator, which would not advance as this loop runs: use fly.static_range"
         )
@@ -176,6 +179,16 @@ def _has_settled(merge: Merge, last: _Try, start: Snapshot, end: Snapshot) -> bo
         if isinstance(name, str) and isinstance(form, Kept) and not isinstance(form.value, Missing):
             pairs.append((start[name], end[name]))
     return all(_are_alike(a, b) for a, b in pairs)
+
+
+def _tally_counts(host: Host, start: Snapshot, end: Snapshot) -> None:
+    """A count that the loop itself has added to a dict would never settle."""
+    for holder in (each for each in host.initial if not isinstance(each, Opaque)):
+        before = start.contents[holder].as_dict()
+        after = end.contents[holder]
+        for index, key in enumerate(after.keys):
+            if Tally.stands_for(before.get(key), after.values[index]):
+                after.values[index] = Tally()
 
 
 def _are_alike(a: Any, b: Any, depth: int = 0) -> bool:

@@ -12,7 +12,7 @@ from flydsl.ir import Value, builder
 from flydsl.objects import holders
 from flydsl.objects.holders import Holder, Opaque
 from flydsl.tracing import attempts, forms
-from flydsl.tracing.aliases import Origin
+from flydsl.tracing.aliases import Origin, Spoilt, Tally
 from flydsl.tracing.forms import Form, Forms, Group, Join, Kept, Mismatch, Side
 from flydsl.tracing.state import Missing, Place, Snapshot, State, name_of, still_in_use
 
@@ -66,6 +66,7 @@ class Merge:
             if isinstance(holder, Opaque):
                 self.advanced += [] if first.contents[holder].is_same(second.contents[holder]) else [holder]
                 continue
+            self.state.host.is_changed_under_control_flow |= holder in self.state.host.initial
             keys, difference = forms.changed_places(first, second, holder)
             if difference:
                 has_other_keys = any(len(side.contents[holder].keys) > len(keys) for side in (first, second))
@@ -78,15 +79,25 @@ class Merge:
 
     def _add_place(self, place: tuple[Holder, Any], carry_all: bool, is_skipped: bool) -> None:
         try:
-            form = self.join(place, carry_all)
+            form = self._uncarried(place) or self.join(place, carry_all)
             if is_skipped and not isinstance(form, Kept):
                 raise Mismatch("values of several types")
         except Mismatch as mismatch:
             self.abandoned.add(place)
             self._doubt(f"`{name_of(place)}` cannot be both {mismatch}", False)
             return
-        if not isinstance(form, Kept) or form.value is not self.first.snapshot[place]:
+        if not isinstance(form, Kept) or isinstance(form.value, Spoilt) or form.value is not self.first.snapshot[place]:
             self.forms[place] = form
+
+    def _uncarried(self, place: tuple[Holder, Any]) -> Form | None:
+        """For a host whose values stay Python's: a count cannot be read again, and a flag is in doubt."""
+        if self.state.host.carries or place[0] not in self.state.host.initial:
+            return None
+        a = self.first.snapshot[place]
+        b = self.second.snapshot[place]
+        if type(a) is type(b) is bool and a != b:
+            raise Mismatch(f"{a} and {b}")
+        return Kept(Tally()) if Tally.stands_for(a, b) else None
 
     def _doubt(self, what: str, is_memo: bool) -> None:
         self.doubts.append(what)
@@ -181,6 +192,6 @@ def lose(state: State, advanced: Iterable[Holder]) -> list[str]:
 
 
 def _lost(holder: Holder) -> str:
-    if hasattr(type(holder.owner), "__next__"):
+    if holder.is_iterator:
         return "is a Python iterator, which only some paths at run time advance: make a list of it first"
     return f"is a {type(holder.owner).__name__}, which only some paths at run time change: use numbers or tiles"

@@ -237,7 +237,7 @@ class _Statements:
             return self.ladder(node, loop)
         if isinstance(node, ast.For | ast.While):
             return self.loop(node, loop)
-        return [node], set()
+        return [ast.Expr(_call("begin_statement", node, ast.Constant(node.lineno))), node], set()
 
     def ladder(self, node: _Ladder, loop: int | None) -> _Rewritten:
         bodies = [self.block(body, loop) for body in (*(branch.body for branch in node.branches), node.orelse)]

@@ -23,7 +23,7 @@ import torch
 
 from flydsl.dtypes import DType
 from flydsl.frames import is_compiler_module
-from flydsl.objects.anatomy import is_library
+from flydsl.objects.anatomy import ANNOTATING, is_library
 from flydsl.runtime.bundles.indirect import Indirect
 from flydsl.runtime.bundles.syntax import syntax_of
 
@@ -63,7 +63,10 @@ def spell(
     if isinstance(value, _PLAIN):
         return ascii(value)
     if isinstance(value, tuple | list | set | frozenset | dict):
-        items = [*map(inner, value.items() if isinstance(value, dict) else value)]
+        members = value.items() if isinstance(value, dict) else value
+        if notice and isinstance(value, set | frozenset):  # they are numbered as they come, and each process differs
+            members = sorted(value, key=spell)
+        items = [*map(inner, members)]
         kind = "" if type(value) is tuple else other(type(value))
         return f"{kind}({', '.join(sorted(items) if isinstance(value, set | frozenset) else items)})"
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
@@ -168,6 +171,7 @@ class _Walk:
             if _is_special(name)
             and isinstance(member, types.FunctionType)
             and not is_library(member.__globals__.get("__name__"))
+            and not (self._indirect and name in ANNOTATING)
             and not (is_data and member.__code__.co_filename == "<string>")
         }
         fields = [
