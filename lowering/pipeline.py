@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import copy
 from collections.abc import Callable, Sequence
 
@@ -30,9 +29,14 @@ from flydsl.verifier import verify
 
 def lower(program: Program, target: Target) -> ThreadProgram:
     """How much shared memory the rest needs is known only at the end, so stages that leave too little are cut then."""
-    for slots in range(max((op.attrs.get("stages", 1) for op in program.body.walk()), default=1), 1, -1):
-        with contextlib.suppress(OutOfSharedMemory):
-            return _lower(copy.deepcopy(program), target, slots)
+    most_slots = max((op.attrs.get("stages", 1) for op in program.body.walk()), default=1)
+    while most_slots > 1:
+        attempt = copy.deepcopy(program)
+        try:
+            return _lower(attempt, target, most_slots)
+        except OutOfSharedMemory:
+            rings = [op.attrs["ring"] for op in attempt.body.walk() if op.attrs.get("ring")]
+            most_slots = max((ring.slots for ring in rings), default=1) - 1  # any more would give the same rings
     return _lower(program, target, 1)
 
 

@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
+import re
+
+from flydsl.errors import ToolchainError
 from flydsl.lowering.amd import toolchain
+from flydsl.lowering.amd.assembler import resources
 from flydsl.lowering.amd.toolchain import identity as identity
 from flydsl.lowering.binary.tools import LLVM_OPTIONS
 from flydsl.lowering.target import Target
@@ -13,6 +17,13 @@ _OPTIONS = (
 )
 _AUTHORS_CHOICE = ("-fno-slp-vectorize", "-fno-vectorize", "-fno-unroll-loops")
 _ALREADY_OPTIMISED = ("-Xclang", "-disable-llvm-passes")
+_BASIC_ALLOCATOR = ("-mllvm", "-vgpr-regalloc=basic", "-mllvm", "-sgpr-regalloc=basic")
+
+_ARITHMETIC = re.compile(r"= (?:f?add|f?sub|f?mul|[if]cmp|select|tail call float) ")
+_MUCH_ARITHMETIC = 1000  # such instructions
+_HUGE = 8000  # lines of LLVM IR
+_AVOIDABLE_SPILL = 256  # bytes that the basic allocator may spill where the usual one would spill none
+_CROWDED = 384  # registers
 
 
 def optimise(llvm_ir: str, target: Target) -> str:
@@ -26,7 +37,27 @@ def to_assembly(llvm_ir: str, target: Target) -> str:
         # Of all the instructions that lanes execute together, LLVM 22 fails to mark only this one as convergent.
         # So it would sink it, and the arithmetic of its operands, into a branch that some lanes skip.
         options += ["-mllvm", "-disable-machine-sink"]
-    return toolchain.clang(options, llvm_ir, target).decode()
+    return _quickly_allocated(options, llvm_ir, target) or toolchain.clang(options, llvm_ir, target).decode()
+
+
+def _quickly_allocated(options: list[str], llvm_ir: str, target: Target) -> str | None:
+    """What LLVM's basic register allocator makes of a long kernel, if the usual one would be slow and little better.
+
+    Whenever no register is free, the usual one tries each of 512 against each other. That can take minutes, and still
+    end in spills.
+    """
+    if len(_ARITHMETIC.findall(llvm_ir)) < _MUCH_ARITHMETIC:
+        return None
+    try:
+        assembly = toolchain.clang([*options, *_BASIC_ALLOCATOR], llvm_ir, target).decode()
+    except ToolchainError:  # the usual allocator succeeds, or else has its own error
+        return None
+    needs = resources(assembly, target)
+    spills_anyway = needs.spilled_bytes > _AVOIDABLE_SPILL
+    # Only the sums of matrix instructions are at home in the upper 256 registers.
+    is_crowded = needs.registers > _CROWDED and "@llvm.amdgcn.mfma." not in llvm_ir
+    is_huge_and_fits = llvm_ir.count("\n") > _HUGE and not needs.spilled_bytes
+    return assembly if spills_anyway or is_crowded or is_huge_and_fits else None
 
 
 def describe() -> str:

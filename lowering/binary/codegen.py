@@ -15,6 +15,11 @@ from flydsl.lowering.thread.builder import new_context
 from flydsl.lowering.thread.program import ThreadProgram
 
 _END_COLUMN = re.compile(r"(?<=\d) to :\d+(?=\))")  # line tables take only points
+# The GPU conversions refuse these, expecting calls to a vendor's maths library. A scalar `dot` has thousands of them,
+# so they are renamed in the text rather than op by op.
+_MATHS = re.compile(r"= llvm\.intr\.(fma|fabs|sqrt|floor|ceil|trunc|roundeven)\(")
+# This pattern compares every pair of the values that a loop carries, and LLVM merges such duplicates itself.
+_CANONICALIZE = 'canonicalize{disable-patterns="{anonymous}::RemoveDuplicateSuccessorInputUses"}'
 _LINE_TABLES = (
     "ensure-debug-info-scope-on-llvm-func{emission-kind=DebugDirectivesOnly}"  # more would stop ptxas optimising
 )
@@ -22,8 +27,10 @@ _LINE_TABLES = (
 
 def to_llvm(program: ThreadProgram, target: Target) -> str:
     backend = target.module("backend")
+    text = _END_COLUMN.sub("", program.mlir)
+    text = _MATHS.sub(r'= llvm.call_intrinsic "llvm.\1"(', text)
     with new_context(), ir.Location.unknown():
-        module = ir.Module.parse(_END_COLUMN.sub("", program.mlir))
+        module = ir.Module.parse(text)
         kernels = module.body.operations[0].operation
         function = kernels.regions[0].blocks[0].operations[0].operation
         expand(function, target, backend.EXPANSIONS)
@@ -35,7 +42,7 @@ def to_llvm(program: ThreadProgram, target: Target) -> str:
             llvm.GlobalOp(parse("!llvm.array<0 x i8>"), SHARED_SYMBOL, external, addr_space=3, alignment=1024)
         module.operation.verify()
         PassManager.parse(
-            "builtin.module(canonicalize, cse, loop-invariant-code-motion, "
+            f"builtin.module({_CANONICALIZE}, cse, loop-invariant-code-motion, "
             "convert-scf-to-cf{allow-pattern-rollback=false}, "  # its record of each split block is quadratic
             f"gpu.module({backend.passes(target)}), reconcile-unrealized-casts, {_LINE_TABLES})"
         ).run(module.operation)

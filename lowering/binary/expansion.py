@@ -152,13 +152,7 @@ def _multiply_pairs(op: Primitive) -> Any:
     return llvm.bitcast(integer(32), llvm.fmul(*pairs))
 
 
-def _renamed(name: str) -> Expansion:
-    return lambda op: intrinsic(f"llvm.{name}", op.operands, op.types[0])
-
-
 PORTABLE: dict[str, Expansion] = {
-    # The GPU conversions refuse these, expecting calls to a vendor's maths library.
-    **{f"llvm.intr.{name}": _renamed(name) for name in ("fma", "fabs", "sqrt", "floor", "ceil", "trunc", "roundeven")},
     "fly.load": load,
     "fly.store": store,
     "fly.shared": lambda op: offset_by(llvm.mlir_addressof(op.types[0], SHARED_SYMBOL), constant(op.attrs["offset"])),
