@@ -21,6 +21,7 @@ from flydsl.lowering.rewrite.partial_sums import plan_dots
 from flydsl.lowering.rewrite.pipelining import find_rings, schedule
 from flydsl.lowering.rewrite.simplify import simplify
 from flydsl.lowering.target import Target
+from flydsl.lowering.thread.build_time import BuildTime
 from flydsl.lowering.thread.builder import Builder, new_context
 from flydsl.lowering.thread.ordering import OutOfSharedMemory
 from flydsl.lowering.thread.program import ThreadProgram
@@ -30,22 +31,24 @@ from flydsl.verifier import verify
 def lower(program: Program, target: Target) -> ThreadProgram:
     """How much shared memory the rest needs is known only at the end, so stages that leave too little are cut then."""
     most_slots = max((op.attrs.get("stages", 1) for op in program.body.walk()), default=1)
+    build_time = BuildTime(program, target)
     while most_slots > 1:
         attempt = copy.deepcopy(program)
         try:
-            return _lower(attempt, target, most_slots)
+            return _lower(attempt, target, most_slots, build_time)
         except OutOfSharedMemory:
             rings = [op.attrs["ring"] for op in attempt.body.walk() if op.attrs.get("ring")]
             most_slots = max((ring.slots for ring in rings), default=1) - 1  # any more would give the same rings
-    return _lower(program, target, 1)
+    return _lower(program, target, 1, build_time)
 
 
-def _lower(program: Program, target: Target, most_slots: int) -> ThreadProgram:
+def _lower(program: Program, target: Target, most_slots: int, build_time: BuildTime) -> ThreadProgram:
     options = program.options
     threads = -(-options.threads // target.wave) * target.wave
     check_threads(program, target, threads)
 
     simplify(program)  # first, so that nothing dead claims a layout
+    build_time.start(program)
     pair_up(program)
     orient_dots(program.body, target)
     rings = find_rings(program, target, most_slots)  # before the dots, as some matrix units can read what is staged
@@ -60,7 +63,7 @@ def _lower(program: Program, target: Target, most_slots: int) -> ThreadProgram:
 
     symbol, overlaps = f"fly_{program.name}", "dependent_launch" in target.features
     with new_context() as mlir_context, ir.Location.file(*program.location[:3]):
-        builder = Builder(mlir_context)
+        builder = Builder(mlir_context, build_time)
         builder.at(program.location)
         types = [*map(_parameter_type, program.slots), *["tensor_map"] * len(tensor_maps)]
         module, entry = _declare(builder, symbol, types)
@@ -75,7 +78,7 @@ def _lower(program: Program, target: Target, most_slots: int) -> ThreadProgram:
         module.operation.verify()
         text = module.operation.get_asm(enable_debug_info=True, assume_verified=True)
     launch = symbol, threads, shared_bytes, options.blocks_per_sm, overlaps, tensor_maps
-    return ThreadProgram(text, *launch, options.max_registers, context.notes)
+    return ThreadProgram(text, *launch, options.max_registers, context.notes, build_time.slow)
 
 
 def _dot_planner(target: Target, threads: int, blocks: int, rings: Sequence[Ring]) -> Callable[[Op], Plan]:

@@ -7,7 +7,7 @@ import functools
 import importlib
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from flydsl.dtypes import DType, f32
 from flydsl.layouts import Factor, Factors, extent
@@ -42,6 +42,14 @@ def scalar_fma(wave: int) -> MatrixInstruction:
     return MatrixInstruction("llvm.intr.fma", f32, 1, (), rows, columns, rows, columns)
 
 
+class BuildRates(NamedTuple):
+    """The seconds from MLIR to a binary, in the terms of `thread/build_time.py`."""
+
+    linear: float
+    quadratic: float
+    live: float
+
+
 @dataclass(frozen=True)
 class Target:
     name: str
@@ -54,6 +62,7 @@ class Target:
     max_grid: tuple[int, int, int]
     max_grid_threads: int  # along one axis
     matrix_instructions: tuple[MatrixInstruction, ...]
+    build_rates: BuildRates
     features: frozenset[str] = frozenset()  # each can be rolled back by its name
     exclusive: frozenset[str] = frozenset()  # the features that later generations lack
     has_own_dots: bool = False  # its package has a module `dots`

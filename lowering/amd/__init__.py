@@ -6,7 +6,7 @@ import dataclasses
 
 from flydsl.dtypes import DType, bf16, f4e2m1, f8e4m3fn, f8e4m3fnuz, f8e5m2, f16, f32
 from flydsl.layouts import Factor
-from flydsl.lowering.target import MatrixInstruction, Target
+from flydsl.lowering.target import BuildRates, MatrixInstruction, Target
 
 _ROW, _QUARTER = Factor(16, 1), Factor(4, 16)  # a wave is four rows of 16 lanes
 
@@ -39,6 +39,7 @@ def _target(generation: int, shared_kib: int, *instructions: MatrixInstruction) 
         max_grid=((1 << 31) - 1, 65535, 65535),
         max_grid_threads=(1 << 32) - 1,
         matrix_instructions=(_mfma(bf16, 16), _mfma(f16, 16), _mfma(f32, 4), *instructions),
+        build_rates=BuildRates(linear=2.7e-4, quadratic=1.1e-9, live=1.1e-7),
     )
 
 

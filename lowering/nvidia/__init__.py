@@ -4,10 +4,13 @@ from __future__ import annotations
 
 from flydsl.dtypes import DType, bf16, f16
 from flydsl.layouts import Factor
-from flydsl.lowering.target import MatrixInstruction, Target, scalar_fma
+from flydsl.lowering.target import BuildRates, MatrixInstruction, Target, scalar_fma
 
 PTX_VERSION = (8, 1)
 OLDEST_CUDA = (12, 1)  # whose driver reads that version
+
+_BUILD_RATES = BuildRates(linear=1.3e-4, quadratic=1.5e-9, live=2.9e-7)
+_VOLTA_BUILD_RATES = BuildRates(linear=0.3e-4, quadratic=7.8e-9, live=5.1e-7)  # ptxas is slower for it
 
 
 def _mma(dtype: DType) -> MatrixInstruction:
@@ -37,6 +40,7 @@ def _target(generation: int, shared_kib: int, *features: str) -> Target:
         max_grid=((1 << 31) - 1, 65535, 65535),
         max_grid_threads=1 << 63,
         matrix_instructions=(*((_mma(bf16), _mma(f16)) if generation >= 80 else (_quad_pair_mma(),)), scalar_fma(32)),
+        build_rates=_BUILD_RATES if generation >= 80 else _VOLTA_BUILD_RATES,
         features=frozenset(features),
         exclusive=frozenset({"wgmma"}),
         has_own_dots=generation >= 80,

@@ -13,6 +13,7 @@ from typing import Any
 from mlir import ir
 
 from flydsl.errors import Location
+from flydsl.lowering.thread.build_time import BuildTime
 
 _INTEGER_PREDICATES = ("eq", "ne", "slt", "sle", "sgt", "sge", "ult", "ule", "ugt", "uge")
 _FLOAT_PREDICATES = {"eq": 1, "lt": 4, "le": 5, "ne": 13}  # `ne` holds for NaN, and the others do not
@@ -37,11 +38,12 @@ def _operator(name: str, float_name: str = "") -> Callable[[Reg, Reg | float], R
 class Reg:
     """A value in one thread: i1, i32, i64, f32 or a pointer. Narrower types ride in an i32."""
 
-    __slots__ = ("builder", "constant", "symbols", "type", "value")
+    __slots__ = ("builder", "constant", "last_seen", "symbols", "type", "value")
 
     def __init__(self, builder: Builder, value: Any, type: str, constant: int | None = None) -> None:
         self.builder, self.value, self.type = builder, value, type
         self.constant = constant  # its bits
+        self.last_seen = builder.build_time.size  # how far the kernel had come at its definition or latest use
         self.symbols: dict[Any, Any] = {}  # symbolic integers that stand for it, or for parts of it
 
     @property
@@ -121,8 +123,9 @@ class Reg:
 
 
 class Builder:
-    def __init__(self, context: Any) -> None:
+    def __init__(self, context: Any, build_time: BuildTime) -> None:
         self.context = context
+        self.build_time = build_time
         self.known: ChainMap[Any, Any] = ChainMap()  # what has been built, in the blocks that enclose this one
         self._types = {name: ir.Type.parse(name, context) for name in ("i1", "i32", "i64", "f32")}
         self._types |= {
@@ -153,6 +156,7 @@ class Builder:
         self, name: str, operands: Sequence[Reg] = (), types: Sequence[str] = (), regions: int = 0, **attrs: Any
     ) -> Any:
         """A new operation, whatever its effects."""
+        self.build_time.add(name, operands, self.source)
         attributes = {key: self.attribute(value) for key, value in attrs.items()}
         results, values = [self._types[kind] for kind in types], [operand.value for operand in operands]
         return ir.Operation.create(name, results, values, attributes, None, regions, self._location, self._point)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -43,6 +44,17 @@ class Note(NamedTuple):
     text: str
 
 
+class SlowBuild(NamedTuple):
+    """Why a kernel takes long to build, and the line that is most to blame."""
+
+    file: str
+    line: int
+    text: str
+
+    def warn(self) -> None:
+        warnings.warn_explicit(self.text, RuntimeWarning, self.file, self.line)
+
+
 @dataclass(frozen=True)
 class ThreadProgram:
     mlir: str  # what one thread runs, with the target's primitives as named ops
@@ -54,3 +66,4 @@ class ThreadProgram:
     tensor_maps: tuple[TensorMap, ...] = ()  # the kernel's last parameters
     max_registers: int | None = None
     notes: Sequence[Note] = ()
+    slow: SlowBuild | None = None

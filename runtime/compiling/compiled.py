@@ -15,7 +15,7 @@ from flydsl.errors import CompileError
 from flydsl.ir import Program
 from flydsl.lowering.binary.tools import Resources, identify_package
 from flydsl.lowering.target import Target
-from flydsl.lowering.thread.program import TensorMap, ThreadProgram
+from flydsl.lowering.thread.program import SlowBuild, TensorMap, ThreadProgram
 from flydsl.runtime import settings
 from flydsl.runtime.compiling import cache, locks
 
@@ -39,6 +39,7 @@ class CompiledKernel:
         self._program = program
         self._target = target
         self._reason = reason
+        self._has_built = False  # any stage, rather than found it in the cache
         self.name = program.name
         self.target = target.name
         self.ir = str(program)
@@ -107,6 +108,7 @@ class CompiledKernel:
         def build() -> cache.Parts:
             from flydsl.lowering.pipeline import lower  # a hit must not import MLIR
 
+            self._has_built = True
             try:
                 fields = dataclasses.asdict(lower(self._program, self._target))
             except CompileError as error:
@@ -117,7 +119,15 @@ class CompiledKernel:
         self._dump("1-thread.mlir", parts["mlir"])
         fields = json.loads(parts["launch"])
         maps = tuple(TensorMap(*each) for each in fields.pop("tensor_maps"))
-        return ThreadProgram(parts["mlir"].decode(), **fields, tensor_maps=maps)
+        slow = fields.pop("slow")
+        return ThreadProgram(parts["mlir"].decode(), **fields, tensor_maps=maps, slow=slow and SlowBuild(*slow))
+
+    def _warn_if_slow(self) -> None:
+        """The lowering warns as it goes, so this is for a build that starts from a stage in the cache."""
+        slow = self._thread_program.slow
+        if slow and not self._has_built:
+            slow.warn()
+        self._has_built = True
 
     @locks.compiled_once
     def _code(self) -> cache.Parts:
@@ -127,6 +137,7 @@ class CompiledKernel:
         def build() -> cache.Parts:
             from flydsl.lowering.binary import codegen
 
+            self._warn_if_slow()
             llvm = compiler.optimise(codegen.to_llvm(program, self._target), self._target)
             return {"llvm": llvm.encode(), "asm": compiler.to_assembly(llvm, self._target).encode()}
 
@@ -140,6 +151,7 @@ class CompiledKernel:
         assembly = self.asm
 
         def build() -> cache.Parts:
+            self._warn_if_slow()
             return {"binary": assembler.assemble(assembly, self._target)}
 
         binary = self._fetch(stage, cache.key(assembly), [assembler.identity()], build)["binary"]
