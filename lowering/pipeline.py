@@ -31,7 +31,8 @@ from flydsl.lowering.rewrite.simplify import simplify
 from flydsl.lowering.rewrite.stageable import expose_stageable_tiles
 from flydsl.lowering.target import Target
 from flydsl.lowering.thread import primitives
-from flydsl.lowering.thread.builder import Builder
+from flydsl.lowering.thread.build_time import BuildTime
+from flydsl.lowering.thread.builder import Builder, Signature
 from flydsl.lowering.thread.dialects import new_context
 from flydsl.lowering.thread.program import ThreadProgram
 from flydsl.lowering.vendors import vendor_of
@@ -39,24 +40,30 @@ from flydsl.lowering.vendors import vendor_of
 
 def lower(program: Program, target: Target) -> ThreadProgram:
     backend = vendor_of(target).backend(target)
-    return emit(plan(program, target, backend.units), backend)
+    build_time = BuildTime(program, target)
+    schedule = plan(program, target, backend.units, build_time)
+    return emit(schedule, backend, build_time)
 
 
 def to_llvm(program: ThreadProgram, target: Target) -> str:
     return codegen.to_llvm(program, vendor_of(target).backend(target).llvm)
 
 
-def plan(program: Program, target: Target, units: Units) -> Schedule:
-    """Rings get their stages before it is known how much shared memory the rest needs. If that is more than they left,
-    the deepest give up a stage.
+def plan(program: Program, target: Target, units: Units, build_time: BuildTime) -> Schedule:
+    """Finds the deepest pipelines that fit shared memory.
+
+    Rings get their stages before the layouts are known, and so before it is known what moving tiles will need. If that
+    is more than the rings have left, the deepest of them give up a stage.
     """
-    schedule = _plan(program.clone(), target, units, most_stages=None)
-    while schedule.shared_memory.size > target.shared_bytes:
-        deepest = max((ring.stages for ring in schedule.rings.values()), default=1)
-        if deepest == 1:
+    most_stages = None
+    while True:
+        build_time.add_planning(program)
+        schedule = _plan(program.clone(), target, units, most_stages)
+        if schedule.shared_memory.size <= target.shared_bytes:
+            return schedule
+        most_stages = max((ring.stages for ring in schedule.rings.values()), default=1) - 1
+        if most_stages == 0:
             raise limits.out_of_shared_memory(schedule.shared_memory, target)
-        schedule = _plan(program.clone(), target, units, most_stages=deepest - 1)
-    return schedule
 
 
 def _plan(program: Program, target: Target, units: Units, most_stages: int | None) -> Schedule:
@@ -105,12 +112,12 @@ def _plan(program: Program, target: Target, units: Units, most_stages: int | Non
     )
 
 
-def emit(schedule: Schedule, backend: Backend) -> ThreadProgram:
+def emit(schedule: Schedule, backend: Backend, build_time: BuildTime) -> ThreadProgram:
     program = schedule.program
     symbol = f"fly_{program.name}"
     types = [*map(_register_type, program.parameters), *("tensor_map" for _ in schedule.tensor_maps)]
     with new_context([*primitives.PORTABLE, *backend.primitives]) as mlir_context:
-        builder = Builder(mlir_context, symbol, types, program.location)
+        builder = Builder(mlir_context, Signature(symbol, types, program.location), build_time)
         if schedule.overlaps_neighbours and not program.options.dependent_launch:
             builder.create(primitives.WAIT_FOR_PRODUCER)  # so it keeps the stream's order, and its launch costs less
         context = Context(builder, schedule, backend.intrinsics(builder))
@@ -126,6 +133,7 @@ def emit(schedule: Schedule, backend: Backend) -> ThreadProgram:
         tensor_maps=schedule.tensor_maps,
         max_registers=program.options.max_registers,
         notes=context.notes,
+        slow=build_time.slow,
         schedule=str(schedule),
     )
 

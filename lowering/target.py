@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from flydsl.dtypes import DType, f32
 from flydsl.layouts import Factor, Factors, extent
@@ -50,6 +51,14 @@ def scalar_fma(wave: int) -> MatrixInstruction:
     )
 
 
+class BuildRates(NamedTuple):
+    """The seconds from MLIR to a binary, in the terms of `thread/build_time.py`."""
+
+    linear: float
+    quadratic: float
+    live: float
+
+
 @dataclass(frozen=True)
 class Target:
     """The compiler asks what a target has by name, and never which vendor's or how recent it is."""
@@ -64,6 +73,7 @@ class Target:
     max_grid: tuple[int, int, int]
     max_grid_threads: int  # along one axis
     matrix_instructions: tuple[MatrixInstruction, ...]  # the usual one first
+    build_rates: BuildRates
     instructions: frozenset[str] = frozenset()  # that only some of its vendor's targets have
     features: frozenset[str] = frozenset()  # the same, but FLYDSL_DISABLE can roll each back, and bundles record them
     exclusive: frozenset[str] = frozenset()  # the features that later generations lack

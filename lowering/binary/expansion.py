@@ -218,10 +218,6 @@ def _to_integer(op: Use) -> Any:
 
 
 PORTABLE: Expansions = {
-    **{
-        f"llvm.intr.{name}": calls(f"llvm.{name}")
-        for name in ("fma", "fabs", "sqrt", "floor", "ceil", "trunc", "roundeven")
-    },
     primitives.LOAD: load,
     primitives.STORE: store,
     primitives.SHARED: _shared,

@@ -6,7 +6,7 @@ import dataclasses
 
 from flydsl.dtypes import DType, bf16, f16
 from flydsl.layouts import Factor
-from flydsl.lowering.target import MatrixInstruction, Target, scalar_fma
+from flydsl.lowering.target import BuildRates, MatrixInstruction, Target, scalar_fma
 
 VENDOR = "nvidia"
 PTX_VERSION = (8, 1)
@@ -58,6 +58,7 @@ _SM_70 = Target(
     max_grid=((1 << 31) - 1, 65535, 65535),
     max_grid_threads=1 << 63,
     matrix_instructions=(_quad_pair_mma(), scalar_fma(32)),
+    build_rates=BuildRates(linear=0.3e-4, quadratic=7.8e-9, live=5.1e-7),  # ptxas is slower for it
 )
 _SM_80 = dataclasses.replace(
     _SM_70,
@@ -65,6 +66,7 @@ _SM_80 = dataclasses.replace(
     generation=80,
     shared_bytes=163 << 10,
     matrix_instructions=(_mma(bf16), _mma(f16), scalar_fma(32)),
+    build_rates=BuildRates(linear=1.3e-4, quadratic=1.5e-9, live=2.9e-7),
     instructions=frozenset({"ldmatrix", "redux"}),
     features=frozenset({"async_copy", "fp4_vectors"}),
 )

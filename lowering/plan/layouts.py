@@ -210,7 +210,8 @@ class _Inference:
         wanted: dict[Value, dict[Layout | None, None]] = defaultdict(dict)  # ordered sets
         placements = {}
         carried = {}
-        for node in sorted(reversed(self._nodes), key=lambda node: not node.is_carried):
+        carried_last = sorted(self._nodes, key=lambda node: node.is_carried)
+        for node in reversed(carried_last):
             assert node.layout is not None
             self._check_registers(node, node.layout)
             runs = tuple(

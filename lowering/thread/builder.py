@@ -8,11 +8,12 @@ import sys
 from collections import ChainMap
 from collections.abc import Callable, Iterator, Sequence
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 from mlir import ir
 
 from flydsl.errors import Location
+from flydsl.lowering.thread.build_time import BuildTime
 from flydsl.lowering.thread.dialects import REGISTER_TYPES, Primitive
 
 INTEGER_PREDICATES = ("eq", "ne", "slt", "sle", "sgt", "sge", "ult", "ule", "ugt", "uge")
@@ -28,13 +29,14 @@ def _operator(on_integers: str, on_floats: str = "") -> Callable[[Reg, Reg | flo
 class Reg:
     """A value in one thread, of one of the `REGISTER_TYPES`."""
 
-    __slots__ = ("builder", "constant", "symbols", "type", "value")
+    __slots__ = ("builder", "constant", "last_seen", "symbols", "type", "value")
 
     def __init__(self, builder: Builder, value: Any, type: str, constant: int | None = None) -> None:
         self.builder = builder
         self.value = value
         self.type = type
         self.constant = constant  # its bits
+        self.last_seen = builder.build_time.size
         self.symbols: dict[Any, Any] = {}  # symbolic integers that stand for it, or for parts of it
 
     @property
@@ -121,14 +123,22 @@ class Reg:
         return self.builder.pure("arith.extsi" if signed else "arith.extui", [self], f"i{bits}")
 
 
+class Signature(NamedTuple):
+    symbol: str
+    parameter_types: Sequence[str]
+    location: Location
+
+
 class Builder:
     """Builds one kernel's function."""
 
-    def __init__(self, context: Any, symbol: str, parameter_types: Sequence[str], source: Location) -> None:
+    def __init__(self, context: Any, signature: Signature, build_time: BuildTime) -> None:
         # The bindings look for a dialect's Python module again at each of its ops, for as long as they find none.
         for dialect in ("fly", "nv", "amd"):
             sys.modules.setdefault(f"mlir.dialects.{dialect}", ModuleType(dialect))
+        symbol, parameter_types, source = signature
         self.context = context
+        self.build_time = build_time
         self.known: ChainMap[Any, Any] = ChainMap()  # what has been built, in the blocks that enclose this one
         self._types = {name: ir.Type.parse(text, context) for name, text in REGISTER_TYPES.items()}
         self._constants: dict[tuple[int, str], Reg] = {}
@@ -165,6 +175,7 @@ class Builder:
     ) -> Any:
         """A new operation, whatever its effects."""
         name = op if isinstance(op, str) else op.name
+        self.build_time.add(name, operands, self.source)
         attributes = {key: self._attribute(value) for key, value in attrs.items()}
         results = [self._types[kind] for kind in types]
         values = [operand.value for operand in operands]
