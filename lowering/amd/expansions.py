@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 from mlir import ir
-from mlir.dialects import llvm
+from mlir.dialects import llvm, rocdl
 
 from flydsl.lowering.amd import primitives as amd
 from flydsl.lowering.binary import expansion
@@ -16,6 +17,7 @@ from flydsl.lowering.binary.expansion import (
     Expansions,
     Use,
     as_word,
+    becomes,
     calls,
     constant,
     elements,
@@ -40,7 +42,7 @@ _SCALED_FORMATS = {"f8e4m3fn": 0, "f8e5m2": 1, "f4e2m1": 4}
 
 
 def lowering_for(target: Target) -> LlvmLowering:
-    passes = f"convert-math-to-llvm, convert-gpu-to-rocdl{{chipset={target.name}}}"
+    passes = f"convert-gpu-to-rocdl{{chipset={target.name}}}"
     return LlvmLowering(EXPANSIONS, passes, functools.partial(_kernel_attributes, target))
 
 
@@ -61,7 +63,7 @@ def _kernel_attributes(target: Target, program: ThreadProgram, parameters: int) 
 
 
 def _block_id(op: Use) -> Any:
-    return intrinsic(f"llvm.amdgcn.workgroup.id.{'xyz'[op.attrs['axis']]}", [], integer(32))
+    return getattr(rocdl, f"workgroup_id_{'xyz'[op.attrs['axis']]}")(integer(32))
 
 
 def _num_blocks(op: Use) -> Any:
@@ -78,14 +80,15 @@ def _permute_bytes(op: Use) -> Any:
 
 
 def _dpp(op: Use) -> Any:
-    settings = [constant(op.attrs["control"]), constant(15), constant(15), constant(1, 1)]  # every row and bank
-    return intrinsic("llvm.amdgcn.update.dpp", [llvm.mlir_poison(integer(32)), *op.operands, *settings], integer(32))
+    every = 0xF  # row, and bank
+    return rocdl.update_dpp(
+        integer(32), llvm.mlir_poison(integer(32)), *op.operands, op.attrs["control"], every, every, True
+    )
 
 
 def _swap_rows(op: Use) -> list[Any]:
-    no = constant(0, 1)
-    swapped = intrinsic(f"llvm.amdgcn.permlane{op.attrs['lanes']}.swap", [*op.operands, no, no], struct(op.types))
-    return members(swapped, op.types)
+    swap = rocdl.permlane16_swap if op.attrs["lanes"] == 16 else rocdl.permlane32_swap
+    return members(swap(struct(op.types), *op.operands, fi=False, bound_control=False), op.types)
 
 
 def _scheduling_barrier(op: Use) -> None:
@@ -93,23 +96,22 @@ def _scheduling_barrier(op: Use) -> None:
     for value in op.operands:  # one at a time, as they may not all fit the registers
         llvm.InlineAsmOp(None, [value], "", "v", has_side_effects=True)
     llvm.InlineAsmOp(None, [], "", "~{memory}", has_side_effects=True)
-    intrinsic("llvm.amdgcn.sched.barrier", [constant(0)])
+    rocdl.sched_barrier(0)
 
 
 def _decode_fp4(op: Use) -> Any:
-    operands = [*op.operands, constant(op.attrs["byte"])]
-    pair = intrinsic("llvm.amdgcn.cvt.scalef32.pk.bf16.fp4", operands, parse("vector<2xbf16>"))
+    pair = rocdl.cvt_scalef32_pk_bf16_fp4(parse("vector<2xbf16>"), *op.operands, op.attrs["byte"])
     return llvm.bitcast(integer(32), pair)
 
 
-def _mfma(name: str, operand_type: str | None) -> Expansion:
+def _mfma(build: Callable[..., Any], operand_type: str | None) -> Expansion:
     def expand(op: Use) -> list[Any]:
         count = (len(op.operands) - 4) // 2
         a = vector(op.operands[:count], operand_type)
         b = vector(op.operands[count:-4], operand_type)
         c = vector(op.operands[-4:])
         no_broadcasts = [constant(0)] * 3
-        return elements(intrinsic(f"llvm.amdgcn.mfma.f32.{name}", [a, b, c, *no_broadcasts], c.type))
+        return elements(build(c.type, [a, b, c, *no_broadcasts]))
 
     return expand
 
@@ -123,7 +125,7 @@ def _scaled_mfma(op: Use) -> list[Any]:
     c = vector(op.operands[-4:])
     formats = [constant(_SCALED_FORMATS[op.attrs[side]]) for side in "ab"]
     operands = [a, b, c, *formats, first_byte, a_scale, first_byte, b_scale]
-    return elements(intrinsic("llvm.amdgcn.mfma.scale.f32.16x16x128.f8f6f4", operands, c.type))
+    return elements(rocdl.mfma_scale_f32_16x16x128_f8f6f4_(c.type, operands))
 
 
 def _load(op: Use) -> list[Any]:
@@ -146,13 +148,13 @@ def _load_past_l1(op: Use) -> list[Any]:
 
 def _wait(counters: int) -> None:
     """LLVM 22 drops a fence's own wait at the head of a loop, if the first iteration has no need of it. This stays."""
-    intrinsic("llvm.amdgcn.s.waitcnt", [constant(counters)])
+    rocdl.s_waitcnt(counters)
 
 
 def _barrier(op: Use) -> None:
     llvm.fence(llvm.AtomicOrdering.release, syncscope=_SCOPES["block"])
     _wait(_FOR_SHARED)
-    intrinsic("llvm.amdgcn.s.barrier")
+    rocdl.s_barrier()
     llvm.fence(llvm.AtomicOrdering.acquire, syncscope=_SCOPES["block"])
 
 
@@ -173,28 +175,28 @@ EXPANSIONS: Expansions = {
     "fly.rcp": calls("llvm.amdgcn.rcp"),
     "fly.rsqrt": calls("llvm.amdgcn.rsq"),
     # The primitives that every target has.
-    fly.THREAD_ID: calls("llvm.amdgcn.workitem.id.x"),
+    fly.THREAD_ID: becomes(rocdl.workitem_id_x),
     fly.BLOCK_ID: _block_id,
     fly.NUM_BLOCKS: _num_blocks,
     fly.LOAD: _load,
     fly.ATOMIC: lambda op: expansion.atomic(op, _SCOPES[op.attrs["scope"]]),
     fly.FENCE: _fence,
     fly.PERMUTE_BYTES: _permute_bytes,
-    fly.BALLOT: calls("llvm.amdgcn.ballot"),
+    fly.BALLOT: becomes(rocdl.ballot),
     "gpu.barrier": _barrier,
     # AMD's own.
-    amd.BPERMUTE: calls("llvm.amdgcn.ds.bpermute"),
-    amd.READ_FIRST_LANE: calls("llvm.amdgcn.readfirstlane"),
+    amd.BPERMUTE: becomes(rocdl.ds_bpermute),
+    amd.READ_FIRST_LANE: becomes(rocdl.readfirstlane),
     amd.PERM: calls("llvm.amdgcn.perm"),
     amd.DPP: _dpp,
     amd.PERMLANE_SWAP: _swap_rows,
     amd.SCHEDULING_BARRIER: _scheduling_barrier,
     amd.DECODE_FP4: _decode_fp4,
-    "amd.mfma_16x16x4_f32": _mfma("16x16x4f32", None),
-    "amd.mfma_16x16x16_f16": _mfma("16x16x16f16", "vector<4xf16>"),
-    "amd.mfma_16x16x16_bf16": _mfma("16x16x16bf16.1k", "vector<4xi16>"),
-    "amd.mfma_16x16x32_f16": _mfma("16x16x32.f16", "vector<8xf16>"),
-    "amd.mfma_16x16x32_bf16": _mfma("16x16x32.bf16", "vector<8xbf16>"),
-    "amd.mfma_16x16x32_f8e4m3fnuz": _mfma("16x16x32.fp8.fp8", "i64"),
+    "amd.mfma_16x16x4_f32": _mfma(rocdl.mfma_f32_16x16x4f32_, None),
+    "amd.mfma_16x16x16_f16": _mfma(rocdl.mfma_f32_16x16x16f16_, "vector<4xf16>"),
+    "amd.mfma_16x16x16_bf16": _mfma(rocdl.mfma_f32_16x16x16bf16_1k_, "vector<4xi16>"),
+    "amd.mfma_16x16x32_f16": _mfma(rocdl.mfma_f32_16x16x32_f16_, "vector<8xf16>"),
+    "amd.mfma_16x16x32_bf16": _mfma(rocdl.mfma_f32_16x16x32_bf16_, "vector<8xbf16>"),
+    "amd.mfma_16x16x32_f8e4m3fnuz": _mfma(rocdl.mfma_f32_16x16x32_fp8_fp8_, "i64"),
     "amd.mfma_scale_16x16x128": _scaled_mfma,
 }

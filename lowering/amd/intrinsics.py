@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from flydsl.dtypes import DType
 from flydsl.ir import ops
 from flydsl.lowering.amd import primitives
-from flydsl.lowering.emit.floats import widen_e8m0
 from flydsl.lowering.target import Target
 from flydsl.lowering.thread.builder import Builder, Reg
 from flydsl.lowering.thread.primitives import FENCE, THREAD_ID
@@ -74,7 +73,9 @@ def _pick(first: Reg, second: Reg, selector: Reg | int) -> Reg:
 
 def _look_up_fp4(word: Reg, scale: Reg) -> list[Reg]:
     """Scales the eight magnitudes once, and looks the two bytes of each bf16 up among them, four values at a time."""
-    factor = widen_e8m0(scale)
+    exponent = scale << 23
+    is_special = (scale - 1).compare("uge", 254)  # a top mantissa bit turns 0 into 2^-127, and 255 into NaN
+    factor = (exponent | is_special.select(scale.like(0x400000), 0)).bitcast("f32")
     values = [(factor * magnitude).bitcast("i32") for magnitude in _FP4_MAGNITUDES]
     twos = [_pick(a, b, 0x07030602) for a, b in zip(values[::2], values[1::2])]  # two low bytes, then two high
     low_bytes = _pick(twos[0], twos[1], 0x05040100), _pick(twos[2], twos[3], 0x05040100)

@@ -99,8 +99,13 @@ def intrinsic(name: str, operands: Sequence[Any] = (), result: Any = None) -> An
     return None if result is None else op.result
 
 
+def becomes(build: Callable[..., Any]) -> Expansion:
+    """The expansion into one of MLIR's ops that takes the same operands, and gives the one result."""
+    return lambda op: build(op.types[0], *op.operands)
+
+
 def calls(name: str) -> Expansion:
-    """The expansion into one of LLVM's intrinsics that takes the same operands, and gives the one result."""
+    """The same for one of LLVM's intrinsics."""
     return lambda op: intrinsic(name, op.operands, op.types[0])
 
 

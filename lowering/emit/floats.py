@@ -32,14 +32,13 @@ def widen(context: Context, element: Element, dtype: DType) -> Reg:
     if dtype is dtypes.f8e4m3fn and (pair := context.intrinsics.widen_fp8(word >> (shift & 16))):
         return widen(context, field(pair, 2 * (shift & 8), dtypes.f16), dtypes.f16)
     code = context.scalars.register(element, dtype)
-    return widen_e8m0(code) if dtype is dtypes.e8m0 else _widen_in_software(code, dtype)
+    return _widen_e8m0(code) if dtype is dtypes.e8m0 else _widen_in_software(code, dtype)
 
 
-def widen_e8m0(code: Reg) -> Reg:
+def _widen_e8m0(code: Reg) -> Reg:
     """A top mantissa bit turns the code 0 into the subnormal 2^-127, and 255 into NaN."""
-    exponent = code << _MANTISSA_BITS
     is_special = (code - 1).compare("uge", 254)
-    return (exponent | is_special.select(code.like(_TOP_MANTISSA_BIT), 0)).bitcast("f32")
+    return (code << _MANTISSA_BITS | is_special.select(code.like(_TOP_MANTISSA_BIT), 0)).bitcast("f32")
 
 
 def _format(dtype: DType) -> FloatFormat:

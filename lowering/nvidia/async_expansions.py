@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from mlir.dialects import llvm
+from mlir.dialects import llvm, nvvm
 
 from flydsl.lowering.binary.expansion import (
     Expansion,
@@ -13,7 +13,6 @@ from flydsl.lowering.binary.expansion import (
     Use,
     constant,
     integer,
-    intrinsic,
     offset_by,
     truncated,
 )
@@ -85,10 +84,6 @@ def _wgmma(op: Use, a: Sequence[Any], b: Any, sums: Sequence[Any]) -> list[Any]:
     return assembly(f"{{ {setup} {name} {', '.join(map(str, operands))}; }}", inputs, op.types, initial=sums)
 
 
-def _wgmma_wait(op: Use) -> None:
-    intrinsic("llvm.nvvm.wgmma.wait_group.sync.aligned", [constant(op.attrs["pending"], 64)])
-
-
 EXPANSIONS: Expansions = {
     primitives.COPY: _copy,
     primitives.COPY_COMMIT: statement("cp.async.commit_group;"),
@@ -107,7 +102,7 @@ EXPANSIONS: Expansions = {
     primitives.PIN: lambda op: assembly("", [], op.types, initial=op.operands),
     primitives.WGMMA: lambda op: _wgmma(op, op.operands[:1], op.operands[1], op.operands[2:]),
     primitives.WGMMA_REGISTERS: lambda op: _wgmma(op, op.operands[:4], op.operands[4], op.operands[5:]),
-    primitives.WGMMA_FENCE: lambda op: intrinsic("llvm.nvvm.wgmma.fence.sync.aligned"),
-    primitives.WGMMA_COMMIT: lambda op: intrinsic("llvm.nvvm.wgmma.commit_group.sync.aligned"),
-    primitives.WGMMA_WAIT: _wgmma_wait,
+    primitives.WGMMA_FENCE: lambda op: nvvm.wgmma_fence_aligned(),
+    primitives.WGMMA_COMMIT: lambda op: nvvm.wgmma_commit_group_sync_aligned(),
+    primitives.WGMMA_WAIT: lambda op: nvvm.wgmma_wait_group_sync_aligned(op.attrs["pending"]),
 }

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 from mlir import ir
-from mlir.dialects import llvm
+from mlir.dialects import llvm, nvvm
 
 from flydsl.lowering.binary import expansion
 from flydsl.lowering.binary.codegen import LlvmLowering
@@ -17,7 +18,6 @@ from flydsl.lowering.binary.expansion import (
     as_word,
     constant,
     integer,
-    intrinsic,
     members,
     struct,
     truncated,
@@ -40,9 +40,7 @@ _CACHE_HINTS = {"stream": "cs", "l2": "cg"}
 
 def lowering_for(target: Target) -> LlvmLowering:
     expansions: Expansions = {**EXPANSIONS, fly.ATOMIC: functools.partial(_atomic, target)}
-    return LlvmLowering(
-        expansions, "convert-math-to-llvm, convert-gpu-to-nvvm, convert-nvvm-to-llvm", _kernel_attributes
-    )
+    return LlvmLowering(expansions, "convert-gpu-to-nvvm", _kernel_attributes)
 
 
 def _kernel_attributes(program: ThreadProgram, parameters: int) -> dict[str, Any]:
@@ -129,25 +127,42 @@ def _atomic_type(op: Use, is_vector: bool) -> str:
     return f"noftz.{words}{dtype}" if bits == 16 else f"noftz.{words}{dtype}x2"
 
 
-def _mma(dtype: str, op: Use) -> list[Any]:
-    pairs = [vector([word], "vector<2xf16>" if dtype == "f16" else None) for word in op.operands[:6]]
-    name = f"llvm.nvvm.mma.m16n8k16.row.col.{'f32.f32' if dtype == 'f16' else 'bf16'}"
-    return members(intrinsic(name, [*pairs, *op.operands[6:]], struct(op.types)), op.types)
+def _mma_sync(shape: tuple[int, int, int], dtype: str, operands: Sequence[Any], types: Sequence[Any]) -> list[Any]:
+    m, n, k = shape
+    words = operands[: -len(types)]
+    pairs = [vector([word], "vector<2xf16>" if dtype == "f16" else None) for word in words]
+    kind = getattr(nvvm.MMATypes, dtype)
+    sums = nvvm.mma_sync(
+        struct(types),
+        ir.Attribute.parse(f"#nvvm.shape<m = {m}, n = {n}, k = {k}>"),
+        nvvm.MMALayout.row,
+        nvvm.MMALayout.col,
+        pairs[:-2],
+        pairs[-2:],
+        operands[-len(types) :],
+        multiplicand_a_ptx_type=kind,
+        multiplicand_b_ptx_type=kind,
+    )
+    return members(sums, types)
+
+
+def _mma(dtype: str) -> Expansion:
+    return lambda op: _mma_sync((16, 8, 16), dtype, op.operands, op.types)
 
 
 def _quad_pair_mma(op: Use) -> list[Any]:
     """The primitive lists its sums row by row. The instruction takes both rows' first two before their last two."""
     order = (0, 1, 4, 5, 2, 3, 6, 7)
-    pairs = [vector([word], "vector<2xf16>") for word in op.operands[:4]]
     starts = [op.operands[4 + index] for index in order]
-    sums = members(intrinsic("llvm.nvvm.mma.m8n8k4.row.col.f32.f32", [*pairs, *starts], struct(op.types)), op.types)
+    sums = _mma_sync((8, 8, 4), "f16", [*op.operands[:4], *starts], op.types)
     return [sums[index] for index in order]
 
 
 def _load_matrices(op: Use) -> list[Any]:
-    transposed = ".trans" if op.attrs["transposed"] else ""
-    name = f"llvm.nvvm.ldmatrix.sync.aligned.m8n8.x{len(op.types)}{transposed}.b16"
-    return members(intrinsic(name, [op.address()], struct(op.types)), op.types)
+    layout = nvvm.MMALayout.col if op.attrs["transposed"] else nvvm.MMALayout.row
+    shape = ir.Attribute.parse("#nvvm.ld_st_matrix_shape<m = 8, n = 8>")
+    words = nvvm.ldmatrix(struct(op.types), op.address(), len(op.types), layout, shape, nvvm.LdStMatrixEltType.B16)
+    return members(words, op.types)
 
 
 def _narrow_to_fp8(op: Use) -> Any:
@@ -160,24 +175,26 @@ def _widen_fp8(op: Use) -> Any:
 
 
 def _special_register(name: str) -> Expansion:
-    return lambda op: intrinsic(f"llvm.nvvm.read.ptx.sreg.{name}.{'xyz'[op.attrs.get('axis', 0)]}", [], integer(32))
+    return lambda op: getattr(nvvm, f"read_ptx_sreg_{name}_{'xyz'[op.attrs.get('axis', 0)]}")(integer(32))
 
 
 def _shuffle(op: Use) -> Any:
-    operands = [constant(_EVERY_LANE), *op.operands, constant(_LAST_LANE)]
-    return intrinsic(f"llvm.nvvm.shfl.sync.{op.attrs['mode']}.i32", operands, integer(32))
+    mode = getattr(nvvm.ShflKind, op.attrs["mode"])
+    return nvvm.shfl_sync(integer(32), constant(_EVERY_LANE), *op.operands, constant(_LAST_LANE), mode)
 
 
 def _redux(op: Use) -> Any:
-    return intrinsic(f"llvm.nvvm.redux.sync.{op.attrs['kind']}", [*op.operands, constant(_EVERY_LANE)], integer(32))
+    kind = getattr(nvvm.ReduxKind, op.attrs["kind"].upper())
+    return nvvm.redux_sync(integer(32), *op.operands, kind, constant(_EVERY_LANE))
 
 
 def _ballot(op: Use) -> Any:
-    return intrinsic("llvm.nvvm.vote.ballot.sync", [constant(_EVERY_LANE), *op.operands], integer(32))
+    return nvvm.vote_sync(integer(32), constant(_EVERY_LANE), *op.operands, nvvm.VoteSyncKind.ballot)
 
 
 def _permute_bytes(op: Use) -> Any:
-    return intrinsic("llvm.nvvm.prmt", [*op.operands, constant(op.attrs["selector"])], integer(32))
+    low, high = op.operands
+    return nvvm.prmt(integer(32), low, constant(op.attrs["selector"]), nvvm.PermuteMode.DEFAULT, hi=high)
 
 
 def _lop3(op: Use) -> Any:
@@ -209,7 +226,7 @@ EXPANSIONS: Expansions = {
     nv.WIDEN_FP8: _widen_fp8,
     nv.LDMATRIX: _load_matrices,
     "nv.mma_m8n8k4_f16": _quad_pair_mma,
-    "nv.mma_m16n8k16_bf16": functools.partial(_mma, "bf16"),
-    "nv.mma_m16n8k16_f16": functools.partial(_mma, "f16"),
+    "nv.mma_m16n8k16_bf16": _mma("bf16"),
+    "nv.mma_m16n8k16_f16": _mma("f16"),
     **async_expansions.EXPANSIONS,
 }
