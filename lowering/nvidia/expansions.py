@@ -18,6 +18,7 @@ from flydsl.lowering.binary.expansion import (
     as_word,
     constant,
     integer,
+    intrinsic,
     members,
     struct,
     truncated,
@@ -193,8 +194,7 @@ def _ballot(op: Use) -> Any:
 
 
 def _permute_bytes(op: Use) -> Any:
-    low, high = op.operands
-    return nvvm.prmt(integer(32), low, constant(op.attrs["selector"]), nvvm.PermuteMode.DEFAULT, hi=high)
+    return intrinsic("llvm.nvvm.prmt", [*op.operands, constant(op.attrs["selector"])], integer(32))
 
 
 def _lop3(op: Use) -> Any:

@@ -9,19 +9,17 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from flydsl.lowering.thread.program import SPARE_BYTES, TensorMap
 from flydsl.runtime.emulator import wgmma
 from flydsl.runtime.emulator.arithmetic import signed
+from flydsl.runtime.emulator.blocks import READS, Blocks
 from flydsl.runtime.emulator.memory import Pointer
 from flydsl.runtime.emulator.program import Instruction, Lanes, chosen
 from flydsl.runtime.emulator.races import RaceDetector
-
-if TYPE_CHECKING:
-    from flydsl.runtime.emulator.machine import Blocks
 
 _WORD = 4
 _CHUNK = 16
@@ -82,6 +80,7 @@ class AsynchronousUnits:
         self.products: list[_Work] = []
         self.copy_groups, self.product_groups = np.zeros((2, *blocks.shape), np.int64)
         self.barriers: dict[tuple[int, int], _Barrier] = {}
+        blocks.watch_shared = self._watch_threads
         self.handlers: dict[str, Callable[..., Any]] = {
             "nv.copy": self._copy,
             "nv.copy_commit": lambda op: self._commit(self.copy_groups),
@@ -107,7 +106,7 @@ class AsynchronousUnits:
     def _active(self) -> Lanes:
         return np.broadcast_to(self.blocks.active, self.blocks.shape)
 
-    def check_access(self, op: Instruction, positions: Lanes, size: int, is_load: bool, where: Lanes) -> None:
+    def _check_access(self, op: Instruction, positions: Lanes, size: int, is_load: bool, where: Lanes) -> None:
         words = positions[:, None] // _WORD + np.arange(max(size // _WORD, 1))
         if self.arriving[words].any():
             verb = "reads" if is_load else "overwrites"
@@ -117,7 +116,9 @@ class AsynchronousUnits:
                 self.blocks.fail(op, where, "this overwrites shared memory that a matrix instruction may be reading")
             self.unfenced[words] = True
 
-    def note_threads_access(self, positions: Lanes, size: int) -> None:
+    def _watch_threads(self, op: Instruction, positions: Lanes, enabled: Lanes) -> None:
+        size = op.attrs["bytes"]
+        self._check_access(op, positions, size, op.name in READS, enabled)
         words = positions[:, None] // _WORD + np.arange(max(size // _WORD, 1))
         self.touched[words] = self.blocks.phases[positions // self.blocks.shared_bytes]
 
@@ -130,7 +131,7 @@ class AsynchronousUnits:
             self.blocks.fail(op, self._active, message)
 
     def _start_writing(self, op: Instruction, work: _Work, data: Lanes) -> None:
-        self.check_access(op, work.positions, work.size, False, self._active)
+        self._check_access(op, work.positions, work.size, False, self._active)
         self._race(op, work, 0)
         for flags, values in ((self.blocks.shared, data), (self.blocks.written, True)):
             flags.reshape(-1, work.size)[work.positions // work.size] = values
@@ -255,7 +256,7 @@ class AsynchronousUnits:
             whose = np.repeat(blocks, count), np.repeat(threads, count)
             positions = whose[0] * machine.shared_bytes + offsets.reshape(-1)
             work = _Work(_CHUNK, positions, *whose, self.product_groups[whose])
-            self.check_access(op, positions, _CHUNK, True, self._active)
+            self._check_access(op, positions, _CHUNK, True, self._active)
             self._race(op, work, None, _MATRIX_UNIT)
             if self.unfenced[work.words].any() or not machine.written[positions].all():
                 machine.fail(op, self._active, "this reads shared memory that is unwritten, or was not fenced")

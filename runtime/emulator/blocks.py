@@ -1,0 +1,92 @@
+"""The state of the blocks that run together, and the checks on each of their accesses to memory."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import NoReturn
+
+import numpy as np
+
+from flydsl.errors import KernelError
+from flydsl.lowering.thread.program import ThreadProgram
+from flydsl.runtime.emulator.arithmetic import signed
+from flydsl.runtime.emulator.memory import Pointer
+from flydsl.runtime.emulator.program import Instruction, Lanes, chosen, scattered
+from flydsl.runtime.emulator.races import RaceDetector
+
+READS = ("fly.load", "nv.copy", "nv.ldmatrix")  # of the memory that their first operand names
+_ANY_ATOMIC = -1
+_PHASE_BITS = 24
+
+# It is given an instruction, the positions that it touches, and the threads that make it.
+SharedWatcher = Callable[[Instruction, Lanes, Lanes], None]
+
+
+class Blocks:
+    def __init__(self, program: ThreadProgram, grid: Sequence[int], numbers: Lanes) -> None:
+        self.grid = grid
+        self.shape = len(numbers), program.threads
+        self.ids = [axis.astype(np.uint32)[:, None] for axis in np.unravel_index(numbers, grid, order="F")]
+        self.active: Lanes = np.ones((1, 1), bool)
+        # A phase is the time between two barriers. No two blocks have one in common.
+        self.phases = ((numbers.astype(np.int64) + 1) << _PHASE_BITS)[:, None]
+        self.shared_bytes = -(-program.shared_bytes // 16) * 16  # of each block
+        self.shared = np.zeros(len(numbers) * self.shared_bytes, np.uint8)
+        self.written = np.zeros(len(self.shared), bool)
+        self.watch_shared: SharedWatcher | None = None
+
+    def fail(self, op: Instruction, where: Lanes, message: str) -> NoReturn:
+        block, thread = np.argwhere(np.broadcast_to(where, self.shape))[0]
+        position = ", ".join(str(ids[block, 0]) for ids in self.ids)
+        raise KernelError(f"{message} (block ({position}), thread {thread})", op.location)
+
+    def positions(self, op: Instruction, pointer: Pointer, offset: Lanes, enabled: Lanes) -> tuple[Lanes, Lanes]:
+        """Checks an access. Returns the threads that make it, and where in the pointer's data each goes."""
+        offset = (signed(offset) if op.attrs["signed"] else offset).astype(np.int64) + op.attrs["constant"]
+        self._check_address(op, pointer, offset, enabled)
+        positions = offset + pointer.start
+        if pointer.block_stride:
+            positions = positions + np.arange(self.shape[0])[:, None] * pointer.block_stride
+        may_stay_uniform = op.name in READS and not pointer.races and not pointer.block_stride
+        shape = np.broadcast_shapes(enabled.shape, positions.shape) if may_stay_uniform else self.shape
+        enabled = np.broadcast_to(enabled, shape)
+        positions = chosen(positions, enabled)
+        if self.watch_shared and pointer.block_stride:
+            self.watch_shared(op, positions, enabled)
+        if pointer.races:
+            self._check_races(op, pointer.name, pointer.races, positions, enabled)
+        if pointer.written is not None:
+            self._check_written(op, pointer.written, positions, enabled)
+        return enabled, positions
+
+    def _check_address(self, op: Instruction, pointer: Pointer, offset: Lanes, enabled: Lanes) -> None:
+        size = op.attrs["bytes"]
+        is_misaligned = (offset + pointer.start) & (size - 1) != 0
+        is_bad = enabled & ((offset < 0) | (offset > pointer.size - size) | is_misaligned)
+        if np.any(is_bad):
+            first = np.broadcast_to(offset, is_bad.shape)[is_bad][0]
+            problem = "misaligned" if 0 <= first <= pointer.size - size else f"outside its {pointer.size} bytes"
+            self.fail(
+                op, is_bad, f"this {_verb(op)} {size} bytes at byte {first} of {pointer.name}, which is {problem}"
+            )
+
+    def _check_races(self, op: Instruction, name: str, races: RaceDetector, positions: Lanes, enabled: Lanes) -> None:
+        writer = {"fly.store": op.attrs["site"], "fly.atomic": _ANY_ATOMIC}.get(op.name)
+        threads = chosen(np.arange(self.shape[1])[None], enabled)
+        if other := races.check(positions, op.attrs["bytes"], threads, chosen(self.phases, enabled), writer):
+            self.fail(
+                op, enabled, f"a race: this {_verb(op)} {name} that another thread {other} since the last barrier"
+            )
+
+    def _check_written(self, op: Instruction, written: Lanes, positions: Lanes, enabled: Lanes) -> None:
+        size = op.attrs["bytes"]
+        flags = written.reshape(-1, size)
+        if op.name != "fly.store":
+            is_written = flags[positions // size].all(1)
+            if not np.all(is_written):
+                self.fail(op, scattered(~is_written, enabled), "this reads shared memory that nothing has written")
+        flags[positions // size] = True
+
+
+def _verb(op: Instruction) -> str:
+    return "reads" if op.name in READS else "writes"
