@@ -1,6 +1,7 @@
-"""CPU time to compile kernels of growing length, and to refuse those past the limits. Needs no GPU.
+"""CPU time to build kernels of growing length, to warn of a long build, and to refuse those past the limits.
 
-Each measurement has a process of its own, with an empty cache, that has already compiled one small kernel.
+It needs no GPU. Each measurement has a process of its own, with an empty cache, that has already
+compiled one small kernel.
 """
 
 from __future__ import annotations
@@ -11,8 +12,9 @@ import os
 import resource
 import tempfile
 import time
+import warnings
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -127,21 +129,52 @@ def squares(x: fly.Tensor, out: fly.Tensor, n: int) -> None:
     out[0, start + fly.arange(256)] = 1.0
 
 
-GROWING: dict[Body, int] = {
-    arithmetic: 500,
-    integers: 200,
-    copies: 100,
-    updates: 100,
-    branches: 100,
-    exits: 50,
-    loops: 50,
-    nesting: 4,
-    squares: 20,
-    reductions: 100,
-    dots: 20,
-    shared_tiles: 100,
-    pipelines: 10,
-    wide_tile: 400,
+def broadcast_sum(x: fly.Tensor, out: fly.Tensor, n: int) -> None:
+    """A product of `n` × 32 × 32, written without `dot`."""
+    rows, side = fly.arange(n)[:, None], fly.arange(32)
+    out[rows, side] = fly.sum(x[rows, side][:, :, None] * x[side[:, None] + n, side][None], axis=1)
+
+
+def scalar_dots(x: fly.Tensor, out: fly.Tensor, n: int) -> None:
+    """Of f32, which NVIDIA's matrix units do not take."""
+    side = fly.arange(64)
+    tile = x[side[:, None], side]
+    for _ in range(n):
+        tile = fly.dot(tile, tile)
+    out[side[:, None], side] = tile
+
+
+def wide_tanh(x: fly.Tensor, out: fly.Tensor, n: int) -> None:
+    out[0, fly.arange(128 * n)] = fly.tanh(x[0, fly.arange(128 * n)])
+
+
+@fly.func
+def wide_carry(x: fly.Tensor, out: fly.Tensor, n: int) -> None:
+    total = fly.zeros(128 * n)
+    for row in range(x.shape[0]):
+        total = total * 0.5 + x[row, fly.arange(128 * n)]
+    out[0, fly.arange(128 * n)] = total
+
+
+GROWING: dict[Body, tuple[int, int]] = {
+    arithmetic: (500, 5000),
+    integers: (100, 1000),
+    copies: (100, 1000),
+    updates: (100, 1000),
+    branches: (100, 1000),
+    exits: (50, 500),
+    loops: (50, 500),
+    nesting: (4, 40),
+    squares: (20, 200),
+    reductions: (100, 1000),
+    dots: (20, 200),
+    shared_tiles: (100, 1000),
+    pipelines: (10, 100),
+    wide_tile: (200, 2000),
+    broadcast_sum: (32, 128),
+    scalar_dots: (1, 10),
+    wide_tanh: (128, 1024),
+    wide_carry: (128, 768),
 }
 
 
@@ -232,41 +265,63 @@ def _kernel(x: fly.Tensor, out: fly.Tensor, body: fly.Constexpr[Body], n: fly.Co
     body(x, out, n)
 
 
-def _measure(body: Body, n: int, target: str) -> tuple[float, float, int, str]:
-    """Seconds to MLIR and from there to assembly, the megabytes by which the process grew, and any refusal."""
+class Measured(NamedTuple):
+    to_mlir: float
+    to_binary: float  # from the start
+    to_warning: float | None
+    megabytes: int  # by which the process grew
+    refusal: str
+
+    def __str__(self) -> str:
+        warned = "" if self.to_warning is None else f", warns at {self.to_warning:.1f}"
+        return self.refusal or f"{self.to_binary:.1f}{warned}"
+
+
+def _cpu_seconds() -> float:
+    """Of this process, and of the tools that it has run."""
+    tools = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return time.process_time() + tools.ru_utime + tools.ru_stime
+
+
+def _measure(body: Body, n: int, target: str) -> Measured:
     x, out = torch.empty(2, 4096, 4096, device="meta")
+    warned: list[float] = []
+    warnings.showwarning = lambda *_: warned.append(_cpu_seconds() - start)
     with tempfile.TemporaryDirectory() as os.environ["FLYDSL_CACHE_DIR"]:
-        assert fly.compile(_kernel, x, out, arithmetic, 1, target=target).asm
+        assert fly.compile(_kernel, x, out, arithmetic, 1, target=target).binary
         memory = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-        start = time.process_time()
+        start = _cpu_seconds()
         refusal = ""
         try:
             compiled = fly.compile(_kernel, x, out, body, n, target=target)
         except fly.CompileError as error:
             refusal = error.message
-        lowered = time.process_time()
-        assert refusal or compiled.asm
+        to_mlir = _cpu_seconds() - start
+        assert refusal or compiled.binary
     grown = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - memory >> 10
-    return lowered - start, time.process_time() - lowered, grown, refusal
+    return Measured(to_mlir, _cpu_seconds() - start, min(warned, default=None), grown, refusal)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", help="by default, every kernel")
-    parser.add_argument("--target", default="sm_90")
+    parser.add_argument("--target", default="sm_90,gfx950", help="one, or several with commas between them")
     options = parser.parse_args()
+    targets = options.target.split(",")
     with multiprocessing.get_context("fork").Pool(1, maxtasksperchild=1) as pool:
-        print("| Kernel | Steps | To MLIR, s | Ratio | LLVM, s | Ratio |\n|---|---|---|---|---|---|")
-        for body, n in GROWING.items():
+        print(f"| Kernel | Steps | {' | '.join(f'{target}, s' for target in targets)} |")
+        print("|---" * (2 + len(targets)) + "|")
+        for body, lengths in GROWING.items():
             if body.__name__ in options.names or not options.names:
-                short, long = (pool.apply(_measure, (body, steps, options.target)) for steps in (n, 10 * n))
-                cells = [f"{a:.2f} → {b:.2f} | {b / a:.0f}" for a, b in zip(short[:2], long[:2])]
-                print(f"| `{body.__name__}` | {n} → {10 * n} | {long[3] or ' | '.join(cells)} |", flush=True)
+                columns = [lengths]
+                columns += [[pool.apply(_measure, (body, n, target)) for n in lengths] for target in targets]
+                cells = (" → ".join(map(str, column)) for column in columns)
+                print(f"| `{body.__name__}` | {' | '.join(cells)} |", flush=True)
         print("\n| Kernel | s | MB | Refusal |\n|---|---|---|---|")
         for body in REFUSED:
             if body.__name__ in options.names or not options.names:
-                seconds, _, grown, refusal = pool.apply(_measure, (body, 0, options.target))
-                print(f"| `{body.__name__}` | {seconds:.2f} | {grown} | {refusal or 'None'} |", flush=True)
+                found = pool.apply(_measure, (body, 0, targets[0]))
+                print(f"| `{body.__name__}` | {found.to_mlir:.2f} | {found.megabytes} | {found.refusal} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -32,16 +32,21 @@ _SIZES = {
     **dict.fromkeys(("arith.divf", "arith.divui", "arith.remui", "llvm.intr.sqrt"), 12),
     **dict.fromkeys(("gpu.barrier", "fly.wait_for_producer", "fly.check_overflow"), 0),  # nearly all are erased
 }
+_SIZES_IN_64_BITS = {"arith.muli": 8, "arith.divui": 150}
 _MASKED_ACCESS = 16
-_LONG_DIVISION = 150
 _PRIMITIVE = 2.3
+
+
+def _is_wide(operand: Reg) -> bool:
+    """Whether it takes 64 bits, signed."""
+    return operand.type == "i64" and (operand.constant is None or 1 << 32 <= operand.constant < (1 << 64) - (1 << 32))
 
 
 def _size(name: str, operands: Sequence[Reg]) -> float:
     if name in ("fly.load", "fly.store") and operands[2].constant is None:
         return _MASKED_ACCESS
-    if name == "arith.divui" and operands[1].type == "i64" and operands[1].constant is None:
-        return _LONG_DIVISION
+    if name in _SIZES_IN_64_BITS and _is_wide(operands[1]):
+        return _SIZES_IN_64_BITS[name]
     return _SIZES.get(name, 1 if name.startswith(("arith.", "llvm.", "scf.")) else _PRIMITIVE)
 
 

@@ -1,9 +1,17 @@
 """What is too large is refused, and what is merely long or deep compiles. benchmarks/compile_time.py has the times."""
 
+import linecache
+import subprocess
+import warnings
+
 import pytest
 import torch
 
 import flydsl as fly
+from flydsl import cli
+from flydsl.lowering import pipeline
+from flydsl.lowering.amd import toolchain
+from flydsl.lowering.target import targets
 
 X = torch.empty(4096, 4096, device="meta")
 
@@ -87,3 +95,92 @@ def test_a_loop_may_carry_many_small_tiles():
         x[0, fly.arange(256)] = sum(totals[1:], totals[0])
 
     assert compiled(body).mlir.count("arith.addf") == 2 * (400 + 399)
+
+
+def long_divisions(x):
+    columns = fly.arange(128 * 400)
+    numbers = x[0, columns].to(fly.i64)
+    quotients = numbers // x[1, columns].to(fly.i64)
+    x[0, columns] = quotients.to(fly.f32)
+
+
+@pytest.mark.parametrize("target", targets())
+def test_a_long_build_warns_first_with_the_line_and_the_cause(target, cache, monkeypatch):
+    monkeypatch.delattr(subprocess, "run")
+    with pytest.warns(RuntimeWarning, match=f"long_divisions for {target} may take more.*smaller tiles") as caught:
+        fly.compile(fly.kernel(long_divisions), X, target=target)
+    (warning,) = caught
+    assert "numbers // x" in linecache.getline(warning.filename, warning.lineno)
+
+
+def test_a_long_unroll_is_told_from_a_wide_tile(cache):
+    def unrolled(x):
+        v = x[0, fly.arange(128)].to(fly.i64)
+        for _ in fly.static_range(500):
+            v = 10**12 // v
+        x[0, fly.arange(128)] = v.to(fly.f32)
+
+    def wide(x):
+        x[0, fly.arange(128 * 1024)] = fly.tanh(x[0, fly.arange(128 * 1024)])
+
+    for body, cause in ((unrolled, "run-time `range` loop"), (wide, r"holds about [\d,]+ values at once")):
+        with warnings.catch_warnings(action="error"), pytest.raises(RuntimeWarning, match=cause):
+            compiled(body)
+
+
+def test_a_long_build_warns_when_only_its_lowering_is_in_the_cache(cache):
+    with pytest.warns(RuntimeWarning):
+        compiled(long_divisions)
+    with warnings.catch_warnings(action="error"):
+        again = compiled(long_divisions)
+        with pytest.raises(RuntimeWarning, match="may take more"):
+            _ = again.asm
+
+
+def test_the_largest_shipped_kernels_do_not_warn(cache, capsys):
+    with warnings.catch_warnings(action="error", category=RuntimeWarning):
+        assert (
+            cli.main(
+                ["inspect", "kimi_k3_handoff", "--kernel", "route_gate_up", "--target", "sm_70", "--stage", "mlir"]
+            )
+            == 0
+        )
+    assert capsys.readouterr().out.count("arith.") > 10_000  # as that target converts FP8 in software
+
+
+@pytest.mark.parametrize(("rows", "steps", "is_basic"), [(64, 0, True), (4, 600, False)])
+def test_only_a_kernel_that_is_short_of_registers_gets_amds_basic_allocator(rows, steps, is_basic, cache, monkeypatch):
+    @fly.kernel
+    def product(x):
+        row, side = fly.arange(rows)[:, None], fly.arange(32)
+        total = fly.sum(x[row, side][:, :, None] * x[side[:, None], side][None], axis=1)
+        for _ in fly.static_range(steps):
+            total = total * total + 1
+        x[row, side] = total
+
+    def noting(options, *rest, usual=toolchain.clang):
+        runs.append("-vgpr-regalloc=basic" in options)
+        return usual(options, *rest)
+
+    runs = []
+    monkeypatch.setattr(toolchain, "clang", noting)
+    assert fly.compile(product, X, target="gfx950").asm
+    assert any(runs) and runs[-1] == is_basic
+
+
+def test_stages_that_could_never_fit_are_not_tried_one_by_one(cache, monkeypatch):
+    def body(x):
+        total = fly.zeros(8192)
+        for row in fly.range(x.shape[0], stages=16):
+            total += fly.with_layout(x[row, fly.arange(8192)], "t128 r64") * fly.cumsum(total)
+            total = fly.with_layout(total, "r64 t128")
+        x[0, fly.arange(8192)] = total
+
+    def noting(program, target, most_slots, usual=pipeline.find_rings):
+        attempts.append(most_slots)
+        return usual(program, target, most_slots)
+
+    attempts = []
+    monkeypatch.setattr(pipeline, "find_rings", noting)
+    assert "nv.copy" in compiled(body).mlir
+    assert 1 < len(attempts) < 5
