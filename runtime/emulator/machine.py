@@ -135,21 +135,21 @@ class _Interpreter:
         return arms[0] if len(arms) == 1 else [np.where(condition, a, b) for a, b in zip(*arms)]
 
     def _while(self, op: Instruction, *carried: Lanes) -> list[Any]:
-        outer = self.blocks.active
+        blocks = self.blocks
+        outer = blocks.active
+        test, body = op.regions
         state = list(carried)
         while True:
-            go, *state = self.run(op.regions[0], state)
+            go, *state = self.run(test, state)
             if not np.all(go):
-                self.blocks.active = self.blocks.active & go
-            if not np.any(self.blocks.active):
-                self.blocks.active = outer
+                blocks.active = blocks.active & go
+            if not np.any(blocks.active):
+                blocks.active = outer
                 return state
-            after = self.run(op.regions[1], state)
-            state = (
-                after
-                if self.blocks.active is outer
-                else [np.where(self.blocks.active, new, old) for new, old in zip(after, state)]
-            )
+            after = self.run(body, state)
+            if blocks.active is not outer:  # the threads that have left keep what they had
+                after = [np.where(blocks.active, new, old) for new, old in zip(after, state)]
+            state = after
 
     def _barrier(self, op: Instruction) -> list[Any]:
         arrived = self.blocks.active.any(1, keepdims=True)
@@ -190,17 +190,11 @@ class _Interpreter:
     def _shared(self, op: Instruction) -> Pointer:
         start = op.attrs["offset"]
         size = op.attrs["bytes"]
-        blocks = np.broadcast_to(self.blocks.active.any(1), self.shape[0])
-        self.blocks.written.reshape(self.shape[0], -1)[blocks, start : start + size] = False
-        return Pointer(
-            "shared memory",
-            self.blocks.shared,
-            start,
-            size,
-            self.shared_races,
-            self.blocks.shared_bytes,
-            self.blocks.written,
-        )
+        blocks = self.blocks
+        is_here = np.broadcast_to(blocks.active.any(1), self.shape[0])
+        blocks.written.reshape(self.shape[0], -1)[is_here, start : start + size] = False
+        stride = blocks.shared_bytes
+        return Pointer("shared memory", blocks.shared, start, size, self.shared_races, stride, blocks.written)
 
     def _load(self, op: Instruction, pointer: Pointer, offset: Lanes, mask: Lanes) -> list[Lanes]:
         enabled, positions = self.blocks.positions(op, pointer, offset, self.blocks.active & mask)
