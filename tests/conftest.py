@@ -13,7 +13,7 @@ from random_kernels import amd_assembly
 
 from flydsl.lowering.amd import compiler as amd_compiler
 from flydsl.runtime.calls import dry_run
-from flydsl.runtime.compiling.cache import _read as read_entry
+from flydsl.runtime.compiling.cache import read as read_entry
 from flydsl.runtime.launch.kernel import Kernel
 
 # FLYDSL_TEST_TARGETS="sm_70 gfx942" runs everything on other targets, and on a GPU as code for those that it can run.

@@ -17,7 +17,9 @@ from flydsl.lowering.binary.tools import Resources, identify_package
 from flydsl.lowering.target import Target
 from flydsl.lowering.thread.program import TensorMap, ThreadProgram
 from flydsl.runtime import settings
-from flydsl.runtime.compiling import cache, locks
+from flydsl.runtime.compiling import cache, keys, locks
+
+_DUMP_DIGITS = 8  # of the key, which tell the folders of one kernel's specialisations apart
 
 
 class Assembler(Protocol):
@@ -32,6 +34,18 @@ def _mlir_identity() -> str | None:
     return identify_package("mlir", "_mlir_libs/lib*")
 
 
+def _as_parts(program: ThreadProgram) -> cache.Parts:
+    fields = dataclasses.asdict(program)
+    mlir = fields.pop("mlir")
+    return {"mlir": mlir.encode(), "launch": json.dumps(fields).encode()}
+
+
+def _from_parts(parts: cache.Parts) -> ThreadProgram:
+    fields = json.loads(parts["launch"])
+    fields["tensor_maps"] = tuple(TensorMap(*each) for each in fields["tensor_maps"])
+    return ThreadProgram(parts["mlir"].decode(), **fields)
+
+
 class CompiledKernel:
     """What `fly.compile` returns. Each stage is read from the cache, or made, when it is first asked for."""
 
@@ -42,7 +56,7 @@ class CompiledKernel:
         self.name = program.name
         self.target = target.name
         self.ir = str(program)
-        self._key = cache.key(self.ir, target.identity)
+        self._key = keys.of_thread_program(self.ir, target)
         self._dump("0-tile.ir", self.ir)
 
     @property
@@ -90,7 +104,8 @@ class CompiledKernel:
         for file, line, text in self._thread_program.notes:
             by_line[file, line][text] += 1
         for (file, line), texts in by_line.items():
-            lines.append(f"  {os.path.basename(file)}:{line}  {linecache.getline(file, line).strip()}")
+            source = linecache.getline(file, line).strip()
+            lines.append(f"  {os.path.basename(file)}:{line}  {source}")
             lines += [f"    {count:4} × {text}" for text, count in texts.items()]
         return "\n".join(lines)
 
@@ -108,16 +123,13 @@ class CompiledKernel:
             from flydsl.lowering.pipeline import lower  # a hit must not import MLIR
 
             try:
-                fields = dataclasses.asdict(lower(self._program, self._target))
+                return _as_parts(lower(self._program, self._target))
             except CompileError as error:
                 raise CompileError(error.message, error.location) from None
-            return {"mlir": fields.pop("mlir").encode(), "launch": json.dumps(fields).encode()}
 
         parts = self._fetch("mlir", self._key, [_mlir_identity()], build)
         self._dump("1-thread.mlir", parts["mlir"])
-        fields = json.loads(parts["launch"])
-        maps = tuple(TensorMap(*each) for each in fields.pop("tensor_maps"))
-        return ThreadProgram(parts["mlir"].decode(), **fields, tensor_maps=maps)
+        return _from_parts(parts)
 
     @locks.compiled_once
     def _code(self) -> cache.Parts:
@@ -128,9 +140,11 @@ class CompiledKernel:
             from flydsl.lowering.binary import codegen
 
             llvm = compiler.optimise(codegen.to_llvm(program, self._target), self._target)
-            return {"llvm": llvm.encode(), "asm": compiler.to_assembly(llvm, self._target).encode()}
+            assembly = compiler.to_assembly(llvm, self._target)
+            return {"llvm": llvm.encode(), "asm": assembly.encode()}
 
-        parts = self._fetch("asm", self._key, [_mlir_identity(), compiler.identity()], build)
+        key = keys.of_assembly(program, self._target)
+        parts = self._fetch("asm", key, [_mlir_identity(), compiler.identity()], build)
         self._dump("2-llvm.ll", parts["llvm"])
         self._dump("3-assembly.s", parts["asm"])
         return parts
@@ -142,17 +156,19 @@ class CompiledKernel:
         def build() -> cache.Parts:
             return {"binary": assembler.assemble(assembly, self._target)}
 
-        binary = self._fetch(stage, cache.key(assembly), [assembler.identity()], build)["binary"]
+        binary = self._fetch(stage, keys.of_binary(assembly), [assembler.identity()], build)["binary"]
         self._dump("4-binary.bin", binary)
         return binary
 
     def _fetch(self, stage: str, key: str, tools: list[str | None], build: Callable[[], cache.Parts]) -> cache.Parts:
-        return cache.fetch(cache.Name(self.name, self.target, stage, key, tools), build, self._reason)
+        name = cache.Name(self.name, self.target, stage, key, tools)
+        return cache.fetch(name, build, self._reason)
 
     def _dump(self, name: str, content: str | bytes) -> None:
-        if (root := settings.dump_folder()) is None:
+        root = settings.dump_folder()
+        if root is None:
             return
-        folder = root / f"{self.name[:100]}-{self.target}-{self._key[:8]}"
+        folder = root / f"{self.name[: cache.MAX_NAME_LENGTH]}-{self.target}-{self._key[:_DUMP_DIGITS]}"
         try:
             folder.mkdir(parents=True, exist_ok=True)
             (folder / name).write_bytes(content.encode() if isinstance(content, str) else content)

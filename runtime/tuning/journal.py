@@ -8,7 +8,7 @@ from collections import Counter
 from typing import Any, NamedTuple
 
 from flydsl.runtime import settings
-from flydsl.runtime.compiling import cache
+from flydsl.runtime.compiling import keys
 
 _MAX_STARTS = 2  # a process may be killed once by chance
 
@@ -23,7 +23,8 @@ class Journal:
     """One line of JSON for each event. Like the cache, it may be unwritable or damaged, and then costs only time."""
 
     def __init__(self, *subject: str) -> None:
-        self._path = path = settings.cache_folder() / "tuning" / cache.key(*subject)
+        name = keys.digest([keys.source_digest(keys.LOWERING), *subject])  # another compiler gives other times
+        self._path = path = settings.cache_folder() / "tuning" / name
         self.outcomes: dict[str, Outcome] = {}
         starts: Counter[str] = Counter()
         with contextlib.suppress(OSError):
