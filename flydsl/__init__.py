@@ -64,13 +64,14 @@ from flydsl.dtypes import (
 )
 from flydsl.errors import CompileError, KernelError, ToolchainError
 from flydsl.layout_picture import draw_layout
-from flydsl.runtime.calls.arguments import Constexpr, overlaps
+from flydsl.runtime.calls.arguments import Constexpr
 from flydsl.runtime.calls.dry_run import always_run
+from flydsl.runtime.calls.tensors import overlaps
 from flydsl.runtime.launch.devices import target_of
 from flydsl.runtime.launch.kernel import Kernel, compile, kernel
 from flydsl.runtime.torch_ops.ops import op
 from flydsl.runtime.torch_ops.replay import replayed
-from flydsl.runtime.tuning.dispatch import autotune, explain
+from flydsl.runtime.tuning.autotune import autotune, explain
 from flydsl.runtime.tuning.variants import Call, Variant
 from flydsl.tile import Tile
 from flydsl.topk import topk

@@ -15,6 +15,7 @@ from flydsl.lowering.amd import compiler as amd_compiler
 from flydsl.runtime.calls import dry_run
 from flydsl.runtime.compiling.cache import read as read_entry
 from flydsl.runtime.launch.kernel import Kernel
+from flydsl.runtime.launch.specialisations import Specialisations
 
 # FLYDSL_TEST_TARGETS="sm_70 gfx942" runs everything on other targets, and on a GPU as code for those that it can run.
 EMULATED = os.environ.get("FLYDSL_TEST_TARGETS", "sm_90 gfx950").split()
@@ -107,14 +108,14 @@ def _open(name, monkeypatch):
         # A GPU reads FLYDSL_TARGET only on a launch's slow path.
         monkeypatch.setattr(Kernel, "__getitem__", _always_slowly)
         return torch.device("cuda")
-    specialise = Kernel._specialise
+    specialise = Specialisations.get
 
     def and_assemble(self, kinds, target):
         found = specialise(self, kinds, target)
         assert found.compiled.binary.startswith(b"\x7fELF")
         return found
 
-    monkeypatch.setattr(Kernel, "_specialise", and_assemble)
+    monkeypatch.setattr(Specialisations, "get", and_assemble)
     return torch.device("cpu")
 
 

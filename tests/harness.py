@@ -11,7 +11,8 @@ import torch
 
 import flydsl as fly
 from flydsl.lowering.target import target_named
-from flydsl.runtime.calls.arguments import slot_value, span_bytes
+from flydsl.runtime.calls.arguments import parameter_value
+from flydsl.runtime.calls.tensors import span_bytes
 from flydsl.runtime.emulator.machine import Emulator, HostTensor
 
 
@@ -62,7 +63,7 @@ def emulate_without(name, compiled, tensors):
     edited = dataclasses.replace(compiled._thread_program, mlir=re.sub(f".*{name}.*\n", "", compiled.mlir))
     arguments = [HostTensor(name, tensor.data_ptr(), span_bytes(tensor)) for name, tensor in tensors.items()]
     geometry = compiled._program.slots[len(tensors) :]
-    arguments += [np.full((1, 1), slot_value(slot, tensors), np.uint32) for slot in geometry]
+    arguments += [np.full((1, 1), parameter_value(parameter, tensors), np.uint32) for parameter in geometry]
     Emulator(edited, target_named(compiled.target)).launch((1, 1, 1), arguments)
 
 

@@ -8,11 +8,12 @@ from __future__ import annotations
 
 import argparse
 import importlib
+import signal
 import sys
 from collections.abc import Sequence
 
 import flydsl
-from flydsl.cli.options import load
+from flydsl.cli.imports import load
 from flydsl.errors import CompileError, ToolchainError
 
 _SUBCOMMANDS = (
@@ -25,6 +26,7 @@ _SUBCOMMANDS = (
     "cache",
     "doctor",
 )
+_INTERRUPTED = 128 + signal.SIGINT  # the status that a shell gives
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -43,5 +45,5 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return 1
     except KeyboardInterrupt:
         print("\nflydsl: interrupted; the same command goes on from here", file=sys.stderr)
-        return 130
+        return _INTERRUPTED
     return status

@@ -5,22 +5,28 @@ from __future__ import annotations
 import argparse
 import itertools
 import os
+import sys
 from collections import Counter
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 
 import flydsl
-from flydsl.cli.options import Commands, add_imports, load, token_counts
+from flydsl.cli.imports import load
+from flydsl.cli.options import Commands, add_imports, token_counts
+from flydsl.cli.wording import BYTES_PER_MB, counted
 from flydsl.runtime import settings
 from flydsl.runtime.bundles import archive
+from flydsl.runtime.bundles.entries import Entry
 from flydsl.runtime.launch.devices import target_of
 from flydsl.runtime.launch.recording import Recorder, compile_entries
 from flydsl.runtime.tuning.spelling import read_target
 
 _USUAL_TOKENS = "1-256"
+# Between two updates of a progress bar.
+_TERMINAL_SECONDS = 0.1
+_LOG_SECONDS = 10
 
 
 class Request(NamedTuple):
@@ -55,37 +61,45 @@ def register(commands: Commands) -> None:
     parser.set_defaults(run=_run)
 
 
-def _recorded(path: Path, fields: Any) -> Request:
-    lists = {name: fields.get(name) for name in Request._fields if name != "tokens"}
-    are_texts = all(isinstance(each, list) and all(isinstance(x, str) for x in each) for each in lists.values())
-    if not are_texts or not isinstance(fields.get("tokens"), str):
+def _is_list_of_texts(value: object) -> bool:
+    return isinstance(value, list) and all(isinstance(item, str) for item in value)
+
+
+def _recorded(path: Path) -> Request:
+    fields = archive.read(path).request
+    lists: dict[str, Any] = {name: fields.get(name) for name in Request._fields if name != "tokens"}
+    if not all(map(_is_list_of_texts, lists.values())) or not isinstance(fields.get("tokens"), str):
         raise ValueError(f"the bundle {path} does not say what it was built from")
     return Request(**lists, tokens=fields["tokens"])
 
 
 def _request(options: argparse.Namespace) -> Request:
     """What the command gives replaces what a rebuilt bundle recorded."""
-    before = Request([], [], _USUAL_TOKENS, [], [])
     if options.rebuild:
-        before = _recorded(options.rebuild, archive.read(options.rebuild).request)
+        before = _recorded(options.rebuild)
+    else:
+        before = Request(subjects=[], targets=[], tokens=_USUAL_TOKENS, imports=[], disable=[])
     targets = ",".join(options.target).split(",") if options.target else before.targets
     if not targets and not torch.cuda.is_available():
         raise ValueError("there is no GPU here, so --target must say which to build for")
-    if not (subjects := options.subjects or before.subjects):
+    subjects = options.subjects or before.subjects
+    if not subjects:
         raise ValueError("there is nothing to build: name a model, an operator, a function or a script")
+    targets = [read_target(name, "--target") for name in targets or [target_of("cuda")]]
     return Request(
-        subjects,
-        list(dict.fromkeys(read_target(name, "--target") for name in targets or [target_of("cuda")])),
-        options.tokens or before.tokens,
-        options.modules or before.imports,
-        settings.disabled() if "FLYDSL_DISABLE" in os.environ else before.disable,
+        subjects=subjects,
+        targets=list(dict.fromkeys(targets)),
+        tokens=options.tokens or before.tokens,
+        imports=options.modules or before.imports,
+        disable=settings.disabled() if "FLYDSL_DISABLE" in os.environ else before.disable,
     )
 
 
 def _progress(title: str, unit: str, total: int) -> Any:
     from tqdm import tqdm
 
-    return tqdm(desc=title, unit=unit, total=total, dynamic_ncols=True, mininterval=0.1 if os.isatty(2) else 10)
+    interval = _TERMINAL_SECONDS if sys.stderr.isatty() else _LOG_SECONDS
+    return tqdm(desc=title, unit=unit, total=total, dynamic_ncols=True, mininterval=interval)
 
 
 def _record(request: Request) -> Recorder:
@@ -93,20 +107,31 @@ def _record(request: Request) -> Recorder:
 
     load(request.imports)
     subjects = expand(request.subjects)
-    recorder = Recorder()
     counts = token_counts(request.tokens)
     for subject in subjects:  # a mistake in the last should not wait for the others
         resolve(subject)
+    recorder = Recorder()
     with _progress("finding kernels", "call", len(request.targets) * len(subjects) * len(counts)) as bar:
         for target, subject in itertools.product(request.targets, subjects):
             record(recorder, subject, target, counts, bar.update)
     return recorder
 
 
+def _compile(request: Request) -> list[Entry]:
+    entries = []
+    with settings.overridden(FLYDSL_DISABLE=",".join(request.disable), FLYDSL_RUN_ONLY=""):
+        noted = list(_record(request).noted.values())
+        with _progress("compiling", "kernel", len(noted)) as bar:
+            for entry in compile_entries(noted):
+                entries.append(entry)
+                bar.update()
+    return entries
+
+
 def _summary(path: Path, bundle: archive.Bundle) -> str:
     targets = Counter(entry.target for entry in bundle.entries)
-    listed = ", ".join(f"{count} kernel{'s' * (count > 1)} for {target}" for target, count in targets.items())
-    return f"{path}: {listed}, {path.stat().st_size / 1e6:.1f} MB, made by flydsl {bundle.made_by}"
+    listed = ", ".join(f"{counted(count, 'kernel')} for {target}" for target, count in targets.items())
+    return f"{path}: {listed}, {path.stat().st_size / BYTES_PER_MB:.1f} MB, made by flydsl {bundle.made_by}"
 
 
 def _list(path: Path) -> int:
@@ -114,12 +139,25 @@ def _list(path: Path) -> int:
     print(_summary(path, bundle))
     for name, value in bundle.request.items():
         if value:
-            print(
-                f"{name}: {'; '.join(map(str, value)) if isinstance(value, Sequence) and name != 'tokens' else value}"
-            )
-    for (target, name), count in sorted(Counter((entry.target, entry.name) for entry in bundle.entries).items()):
+            text = "; ".join(map(str, value)) if isinstance(value, list) else value
+            print(f"{name}: {text}")
+    kernels = Counter((entry.target, entry.name) for entry in bundle.entries)
+    for (target, name), count in sorted(kernels.items()):
         print(f"{target:8}{count:4}  {name}")
     return 0
+
+
+def _output(options: argparse.Namespace) -> Path:
+    """It is checked before the build, which may take minutes."""
+    output: Path | None = options.output or options.rebuild
+    if output is None:
+        raise ValueError("--output must name the bundle")
+    output.parent.mkdir(parents=True, exist_ok=True)
+    if output.is_dir() or not os.access(output.parent, os.W_OK):
+        raise ValueError(f"cannot write to {output}")
+    if output != options.rebuild and not archive.is_replaceable(output):
+        raise ValueError(f"{output} exists and is not a bundle: remove it, or name another file")
+    return output
 
 
 def _run(options: argparse.Namespace) -> int:
@@ -128,22 +166,8 @@ def _run(options: argparse.Namespace) -> int:
             raise ValueError("--list builds nothing, so it takes no other arguments")
         return _list(options.list)
     request = _request(options)
-    output = options.output or options.rebuild
-    if output is None:
-        raise ValueError("--output must name the bundle")
-    output.parent.mkdir(parents=True, exist_ok=True)
-    if output.is_dir() or not os.access(output.parent, os.W_OK):
-        raise ValueError(f"cannot write to {output}")
-    if output != options.rebuild and not archive.is_replaceable(output):
-        raise ValueError(f"{output} exists and is not a bundle: remove it, or name another file")
-    with settings.overridden(FLYDSL_DISABLE=",".join(request.disable), FLYDSL_RUN_ONLY=""):
-        noted = list(_record(request).noted.values())
-        entries = []
-        with _progress("compiling", "kernel", len(noted)) as bar:
-            for entry in compile_entries(noted):
-                entries.append(entry)
-                bar.update()
-    bundle = archive.Bundle(flydsl.__version__, request._asdict(), entries)
+    output = _output(options)
+    bundle = archive.Bundle(flydsl.__version__, request._asdict(), _compile(request))
     archive.write(output, bundle)
     print(_summary(output, bundle))
     return 0

@@ -16,8 +16,8 @@ from typing import NamedTuple
 import torch
 
 import flydsl as fly
-from flydsl.cli.cache import amount
 from flydsl.cli.options import Commands, add_imports
+from flydsl.cli.wording import amount, counted
 from flydsl.lowering.binary.tools import MLIR_DISTRIBUTIONS, packaged, pip_install
 from flydsl.lowering.target import target_named, targets
 from flydsl.runtime import settings
@@ -26,6 +26,8 @@ from flydsl.runtime.compiling import cache
 from flydsl.runtime.launch.devices import Gpu, open_device
 from flydsl.runtime.tuning import catalogue
 from flydsl.runtime.tuning.dispatch import OPERATORS
+
+_PROBLEM = "PROBLEM"
 
 
 class Check(NamedTuple):
@@ -65,11 +67,13 @@ def _code_generator(target: str) -> str:
 
 
 def _builds(target: str) -> str:
-    return f"compiles, to {len(fly.compile(_new_kernel(), torch.empty(4), target=target).binary):,} bytes of binary"
+    compiled = fly.compile(_new_kernel(), torch.empty(4), target=target)
+    return f"compiles, to {len(compiled.binary):,} bytes of binary"
 
 
 def _runs(device: str) -> str:
-    _new_kernel()[1](out := torch.full((4,), -1.0, device=device))
+    out = torch.full((4,), -1.0, device=device)
+    _new_kernel()[1](out)
     if out.tolist() != [0, 1, 2, 3]:
         raise fly.ToolchainError(f"a kernel that counts from 0 to 3 wrote {out.tolist()}")
     return f"compiles and runs a kernel as {fly.target_of(device)}"
@@ -91,7 +95,8 @@ def _gpu(index: int) -> str:
 def _cache() -> str:
     folder = settings.cache_folder()
     try:
-        tempfile.TemporaryFile(dir=next(each for each in (folder, *folder.parents) if each.exists())).close()
+        nearest = next(each for each in (folder, *folder.parents) if each.exists())
+        tempfile.TemporaryFile(dir=nearest).close()
     except OSError as error:
         raise ValueError(f"cannot write to {folder} ({error.strerror}): set FLYDSL_CACHE_DIR") from None
     return f"{folder}, {amount(cache.stored())}"
@@ -106,8 +111,10 @@ def _only_the_cache() -> str:
 def _bundle(path: Path) -> str:
     entries = archive.read(path).entries
     built = sorted({entry.target for entry in entries})
-    if torch.cuda.is_available() and (target := fly.target_of("cuda")) not in built:
-        raise ValueError(f"{path} was built for {', '.join(built)}, and this GPU needs --target {target}")
+    if torch.cuda.is_available():
+        target = fly.target_of("cuda")
+        if target not in built:
+            raise ValueError(f"{path} was built for {', '.join(built)}, and this GPU needs --target {target}")
     return f"{path}, {len(entries)} kernels for {', '.join(built)}"
 
 
@@ -134,24 +141,33 @@ def _in_a_spare_cache(attempt: Callable[[str], str], subject: str) -> str:
         return attempt(subject)
 
 
+def _versions() -> str:
+    return f"{fly.__version__}, Python {platform.python_version()}, torch {torch.__version__}"
+
+
 def _checks() -> Iterator[Check]:
     compiles = not settings.run_only()
-    gpus = range(torch.cuda.device_count() if torch.cuda.is_available() else 0)
-    yield Check("flydsl", lambda: f"{fly.__version__}, Python {platform.python_version()}, torch {torch.__version__}")
-    yield Check("MLIR", _mlir, compiles)
-    yield Check("LLVM", functools.partial(_code_generator, "sm_90"), compiles)
-    wants_amd = bool(gpus and torch.version.hip) or packaged("ziglang", "zig") is not None
-    yield Check("AMD's LLVM", functools.partial(_code_generator, "gfx950"), compiles and wants_amd)
+    gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    has_amd_gpu = gpus > 0 and bool(torch.version.hip)
+    has_amd_extra = packaged("ziglang", "zig") is not None
+    wants_amd = has_amd_gpu or has_amd_extra
+
+    yield Check("flydsl", _versions)
+    yield Check("MLIR", _mlir, is_needed=compiles)
+    yield Check("LLVM", functools.partial(_code_generator, "sm_90"), is_needed=compiles)
+    yield Check("AMD's LLVM", functools.partial(_code_generator, "gfx950"), is_needed=compiles and wants_amd)
     for name in targets():  # a launch has the driver assemble, so only a build needs these
-        yield Check(f"build {name}", functools.partial(_in_a_spare_cache, _builds, name), False)
-    yield Check("emulator", functools.partial(_in_a_spare_cache, _runs, "cpu"), compiles and not gpus)
-    for index in gpus:
+        yield Check(f"build {name}", functools.partial(_in_a_spare_cache, _builds, name), is_needed=False)
+
+    yield Check("emulator", functools.partial(_in_a_spare_cache, _runs, "cpu"), is_needed=compiles and not gpus)
+    for index in range(gpus):
         yield Check(f"GPU {index}", functools.partial(_gpu, index))
     if gpus:
-        yield Check("launch", functools.partial(_in_a_spare_cache, _runs, "cuda"), compiles)
+        yield Check("launch", functools.partial(_in_a_spare_cache, _runs, "cuda"), is_needed=compiles)
     else:
-        yield Check("GPU", _no_gpu, False)
-    yield Check("cache", _cache, compiles)
+        yield Check("GPU", _no_gpu, is_needed=False)
+
+    yield Check("cache", _cache, is_needed=compiles)
     for path in settings.bundles():
         yield Check("bundle", functools.partial(_bundle, path))
     if not compiles and not settings.bundles():
@@ -161,17 +177,22 @@ def _checks() -> Iterator[Check]:
         yield Check("disabled", _disabled)
 
 
+def _outcome(check: Check) -> tuple[str, str]:
+    """The verdict, and what to say."""
+    try:
+        return "ok", check.attempt()
+    except Exception as error:  # whatever a broken installation raises
+        on_one_line = " ".join(str(error).split())
+        return _PROBLEM if check.is_needed else "absent", on_one_line or repr(error)
+
+
 def _run(options: argparse.Namespace) -> int:
     problems = 0
     with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # each has a line of its own here
-        for title, attempt, is_needed in _checks():
-            try:
-                verdict = "ok"
-                text = attempt()
-            except Exception as error:  # whatever a broken installation raises
-                verdict = "PROBLEM" if is_needed else "absent"
-                text = " ".join(str(error).split()) or repr(error)
-                problems += is_needed
-            print(f"{verdict:9}{title:14}{text}", flush=True)
-    print(f"{problems or 'no'} problem{'s' * (problems != 1)}")
+        for check in _checks():
+            verdict, text = _outcome(check)
+            print(f"{verdict:9}{check.title:14}{text}", flush=True)
+            if verdict == _PROBLEM:
+                problems += 1
+    print(counted(problems, "problem") if problems else "no problems")
     return 1 if problems else 0

@@ -25,14 +25,16 @@ def register(commands: Commands) -> None:
 
 def _explain(options: argparse.Namespace) -> int:
     operator = operator_named(options.operator)
-    device = device_at_hand()
+    device = device_name(device_at_hand())
     shape = parse_shape(operator, options.shape)
     target = chosen_target(options)
+    keys = [Key(target, shape, tokens) for tokens in options.tokens or [1]]
     try:
-        decisions = [operator.decide(device_name(device), Key(target, shape, n)) for n in options.tokens or [1]]
+        decisions = [operator.decide(device, key) for key in keys]
     except (AttributeError, TypeError, LookupError, ArithmeticError) as error:  # from a rule, given a wrong field
         raise ValueError(f"--shape does not suit {operator.name}: {error}") from None
     print(*decisions, sep="\n\n")
-    if unknown := sorted({fault.row.operator for fault in reach.strays(OPERATORS)}):
+    unknown = sorted({fault.row.operator for fault in reach.strays(OPERATORS)})
+    if unknown:
         print(f"the tables also have rows for {', '.join(unknown)}, which no --import defines", file=sys.stderr)
     return 0

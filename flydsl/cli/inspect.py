@@ -29,9 +29,9 @@ def _run(options: argparse.Namespace) -> int:
     for subject in expand(options.subjects):
         record(recorder, subject, target, options.tokens or [1])
     found = [noted.specialisation.compiled for noted in recorder.noted.values()]
-    if not (chosen := [compiled for compiled in found if options.kernel in (None, compiled.name)]):
-        raise ValueError(
-            f"no kernel is called {options.kernel}: there are {', '.join(sorted({c.name for c in found}))}"
-        )
+    chosen = [compiled for compiled in found if options.kernel in (None, compiled.name)]
+    if not chosen:
+        names = sorted({compiled.name for compiled in found})
+        raise ValueError(f"no kernel is called {options.kernel}: there are {', '.join(names)}")
     print("\n\n".join(getattr(compiled, options.stage) for compiled in chosen))
     return 0

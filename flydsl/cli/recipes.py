@@ -19,6 +19,20 @@ Half = Literal["bfloat16", "float16"]
 Float = Literal["float32", "bfloat16", "float16"]
 Index = Literal["int32", "int64"]
 
+# Kimi-K3's sizes, on one of eight ranks.
+_K3_EXPERTS = 896
+_K3_TOPK = 16
+_K3_WIDTH = 3584
+_K3_INNER = 384
+# DeepSeek-V4's.
+_HEAD_DIM = 512
+_ROPE_DIM = 64
+_CACHE_ROW_BYTES = 584
+# The elements that share a scale.
+_MXFP4_GROUP = 32
+_FP8_BLOCK = 128
+_SHUFFLE_LANES = 16
+
 _ROUTERS = ("moe_route", "moe_route_sort")
 _DEEPSEEK_EXPERTS = "fused_moe experts=256 topk=6 width=4096 inner=512 weights=mxfp4 limit=10.0"
 MODELS = {
@@ -45,47 +59,53 @@ def empty(dtype: str, *shape: int) -> torch.Tensor:
     return torch.empty(shape, dtype=getattr(torch, dtype), device="meta")
 
 
-def kimi_k3_route_sort(*, model_dim: int = 3584) -> Step:
-    kernels.kimi_k3_b1_route_sort(empty("float32", 1, 896), empty("bfloat16", 896), model_dim=model_dim)
+def kimi_k3_route_sort(*, model_dim: int = _K3_WIDTH) -> Step:
+    logits = empty("float32", 1, _K3_EXPERTS)
+    bias = empty("bfloat16", _K3_EXPERTS)
+    kernels.kimi_k3_b1_route_sort(logits, bias, model_dim=model_dim)
     return lambda tokens: None
 
 
 def kimi_k3_handoff() -> Step:
     """Both modes and both reductions, with the weights quantised and shuffled in each documented way."""
-    inputs = empty("bfloat16", 1, 3584), empty("float32", 1, 896), empty("bfloat16", 896)
-    (w1, w1_scale), (w2, w2_scale) = (
-        kernels.mxfp4_quantize(empty("bfloat16", 896, *shape)) for shape in ((768, 3584), (3584, 384))
-    )
+    x = empty("bfloat16", 1, _K3_WIDTH)
+    logits = empty("float32", 1, _K3_EXPERTS)
+    bias = empty("bfloat16", _K3_EXPERTS)
+    w1, w1_scale = kernels.mxfp4_quantize(empty("bfloat16", _K3_EXPERTS, 2 * _K3_INNER, _K3_WIDTH))
+    w2, w2_scale = kernels.mxfp4_quantize(empty("bfloat16", _K3_EXPERTS, _K3_WIDTH, _K3_INNER))
     kernels.prepare_experts(w1, w2, w1_scale, w2_scale)
     for scale in (w1_scale, w2_scale):
         kernels.e8m0_shuffle(scale.flatten(0, 1))
     for a8w4, reduction in itertools.product((False, True), ("ordered", "atomic")):
-        with settings.overridden(AITER_SITUV2_A8W4=str(int(a8w4)), AITER_DISABLE="0"):
+        with settings.overridden(AITER_SITUV2_A8W4="1" if a8w4 else "0", AITER_DISABLE="0"):
             weights = (
-                kernels.shuffle_weight_a16w4(w1, 16, a8w4),
+                kernels.shuffle_weight_a16w4(w1, _SHUFFLE_LANES, a8w4),
                 kernels.shuffle_weight(w2),
-                kernels.shuffle_scale_a16w4(w1_scale.flatten(0, 1), 896, a8w4),
-                kernels.shuffle_scale_a16w4(w2_scale.flatten(0, 1), 896),
+                kernels.shuffle_scale_a16w4(w1_scale.flatten(0, 1), _K3_EXPERTS, a8w4),
+                kernels.shuffle_scale_a16w4(w2_scale.flatten(0, 1), _K3_EXPERTS),
             )
-            request = kernels.KimiK3MXFP4ExpertRequest(*inputs, *weights)
+            request = kernels.KimiK3MXFP4ExpertRequest(x, logits, bias, *weights)
             kernels.kimi_k3_mxfp4_expert_handoff(request, reduction=reduction)
-            routing = empty("float32", 1, 16), empty("int32", 1, 16)
-            kernels.kimi_k3_mxfp4_expert_stages(inputs[0], *routing, *weights, reduction=reduction)
+            topk_weights = empty("float32", 1, _K3_TOPK)
+            topk_ids = empty("int32", 1, _K3_TOPK)
+            kernels.kimi_k3_mxfp4_expert_stages(x, topk_weights, topk_ids, *weights, reduction=reduction)
     return lambda tokens: None
 
 
 def _checkpoint(weights: str, experts: int, rows: int, depth: int) -> tuple[torch.Tensor, Any]:
+    """One projection's values and scales."""
     if weights == "mxfp4":
-        return empty("uint8", experts, rows, depth // 2), empty("uint8", experts, rows, depth // 32)
+        return empty("uint8", experts, rows, depth // 2), empty("uint8", experts, rows, depth // _MXFP4_GROUP)
     if weights == "fp8":
-        return empty("float8_e4m3fn", experts, rows, depth), empty("float32", experts, rows // 128, depth // 128)
+        scales = empty("float32", experts, rows // _FP8_BLOCK, depth // _FP8_BLOCK)
+        return empty("float8_e4m3fn", experts, rows, depth), scales
     return empty("bfloat16", experts, rows, depth), None
 
 
-def _prepared(weights: str, experts: int, width: int, inner: int, **options: Any) -> kernels.PreparedExperts:
-    first = _checkpoint(weights, experts, 2 * inner, width)
-    second = _checkpoint(weights, experts, width, inner)
-    return kernels.prepare_experts(first[0], second[0], first[1], second[1], **options)
+def _prepared(weights: str, experts: int, width: int, inner: int) -> kernels.PreparedExperts:
+    w1, w1_scale = _checkpoint(weights, experts, 2 * inner, width)
+    w2, w2_scale = _checkpoint(weights, experts, width, inner)
+    return kernels.prepare_experts(w1, w2, w1_scale, w2_scale)
 
 
 def fused_moe(
@@ -105,11 +125,15 @@ def fused_moe(
     """With `all_experts`, there is an `expert_map` of that length."""
     prepared = _prepared(weights, experts, width, inner)
     kind = {"silu": kernels.SiLU, "situ": kernels.SiTU, "swiglu": kernels.SwiGLU}[activation]
-    options = {"activation": kind() if limit is None else kind(limit=limit), "reduction": reduction}
-    options["expert_map"] = None if all_experts is None else empty("int32", all_experts)
-    return lambda n: kernels.fused_moe(
-        empty(dtype, n, width), prepared, empty("float32", n, topk), empty(ids, n, topk), **options
-    )
+    function = kind() if limit is None else kind(limit=limit)
+    expert_map = None if all_experts is None else empty("int32", all_experts)
+
+    def step(tokens: int) -> None:
+        x = empty(dtype, tokens, width)
+        routes = empty("float32", tokens, topk), empty(ids, tokens, topk)
+        kernels.fused_moe(x, prepared, *routes, activation=function, reduction=reduction, expert_map=expert_map)
+
+    return step
 
 
 def _router(operator: Callable[..., Any]) -> Callable[..., Step]:
@@ -122,7 +146,7 @@ def _router(operator: Callable[..., Any]) -> Callable[..., Step]:
         **options: Any,
     ) -> Step:
         offsets = None if bias is None else empty(bias, experts)
-        return lambda n: operator(empty(dtype, n, experts), offsets, topk=topk, **options)
+        return lambda tokens: operator(empty(dtype, tokens, experts), offsets, topk=topk, **options)
 
     return recipe
 
@@ -130,16 +154,23 @@ def _router(operator: Callable[..., Any]) -> Callable[..., Step]:
 def moe_sorting(
     *, experts: int, topk: int, width: int, dtype: Float = "bfloat16", block_size: int = 32, ids: Index = "int32"
 ) -> Step:
-    sizes = experts, width, getattr(torch, dtype), block_size
-    return lambda n: kernels.moe_sorting(empty(ids, n, topk), empty("float32", n, topk), *sizes)
+    def step(tokens: int) -> None:
+        topk_ids = empty(ids, tokens, topk)
+        topk_weights = empty("float32", tokens, topk)
+        kernels.moe_sorting(topk_ids, topk_weights, experts, width, getattr(torch, dtype), block_size)
+
+    return step
 
 
 def latent_projection(*, width: int, columns: int, dtype: Half = "bfloat16", norm: bool = True) -> Step:
     weight = empty(dtype, columns, width)
     options: dict[str, Any] = {"norm_weight": empty(dtype, width), "eps": 1e-5} if norm else {}
-    return lambda n: kernels.kimi3_latent_projection_add3(
-        empty(dtype, n, width), weight, empty(dtype, n, columns), empty(dtype, n, columns), **options
-    )
+
+    def step(tokens: int) -> None:
+        addends = empty(dtype, tokens, columns), empty(dtype, tokens, columns)
+        kernels.kimi3_latent_projection_add3(empty(dtype, tokens, width), weight, *addends, **options)
+
+    return step
 
 
 def kimi_k3_layer(*, ranks: int) -> Step:
@@ -150,19 +181,29 @@ def kimi_k3_layer(*, ranks: int) -> Step:
     config = kernels.KimiK3MoEConfig(intermediate_dim=inner, shared_intermediate_dim=shared)
     _prepared("mxfp4", config.num_experts, config.latent_dim, inner)
     layer = kernels.KimiK3MoE(config, device="meta")
-    return lambda n: layer(empty("bfloat16", n, config.hidden_dim), empty("bfloat16", n, config.hidden_dim))
+
+    def step(tokens: int) -> None:
+        layer(empty("bfloat16", tokens, config.hidden_dim), empty("bfloat16", tokens, config.hidden_dim))
+
+    return step
 
 
 def _caches(block_size: int) -> list[torch.Tensor]:
     """Under 2 GB and over, since a server sizes its cache by the memory that is free."""
-    return [empty("uint8", blocks, block_size, 584) for blocks in (16, 1 << 22)]
+    return [empty("uint8", blocks, block_size, _CACHE_ROW_BYTES) for blocks in (16, 1 << 22)]
 
 
 def qnorm_rope_kv_insert(*, heads: int, dtype: Half, block_size: int = 64, ids: Index = "int64") -> Step:
-    def step(n: int) -> None:
+    cos_sin = empty("float32", 4096, _ROPE_DIM)  # for any number of positions
+    eps = 1e-6
+
+    def step(tokens: int) -> None:
+        q = empty(dtype, tokens, heads, _HEAD_DIM)
+        kv = empty(dtype, tokens, _HEAD_DIM)
+        slot_mapping = empty(ids, tokens)
+        positions = empty(ids, tokens)
         for cache in _caches(block_size):
-            rest = empty(ids, n), empty(ids, n), empty("float32", 4096, 64), 1e-6, block_size
-            kernels.qnorm_rope_kv_insert(empty(dtype, n, heads, 512), empty(dtype, n, 512), cache, *rest)
+            kernels.qnorm_rope_kv_insert(q, kv, cache, slot_mapping, positions, cos_sin, eps, block_size)
 
     return step
 
@@ -170,13 +211,17 @@ def qnorm_rope_kv_insert(*, heads: int, dtype: Half, block_size: int = 64, ids: 
 def sparse_mla_decode(
     *, heads: int, dtype: Half, window: int, extra: int = 0, block_size: int = 64, extra_block_size: int = 64
 ) -> Step:
-    def step(n: int) -> None:
-        for main, other in zip(_caches(block_size), _caches(extra_block_size)):
-            q = empty(dtype, n, heads, 512)
-            out = empty(dtype, n, heads, 512)
-            sink = empty("float32", heads)
-            more = [other, empty("int32", n, extra), empty("int32", n)] if extra else []
-            kernels.sparse_mla_decode(q, main, empty("int32", n, window), empty("int32", n), 1.0, sink, out, *more)
+    sink = empty("float32", heads)
+    scale = 1.0
+
+    def step(tokens: int) -> None:
+        q = empty(dtype, tokens, heads, _HEAD_DIM)
+        out = torch.empty_like(q)
+        for cache, extra_cache in zip(_caches(block_size), _caches(extra_block_size)):
+            # Each is a cache, the rows of it that each token attends to, and how many those are.
+            main = cache, empty("int32", tokens, window), empty("int32", tokens)
+            more = [extra_cache, empty("int32", tokens, extra), empty("int32", tokens)] if extra else []
+            kernels.sparse_mla_decode(q, *main, scale, sink, out, *more)
 
     return step
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
@@ -16,13 +17,32 @@ T = TypeVar("T")
 
 _OWN_COLUMNS = ("operator", "shape", "tokens")
 _AITER_SIZES = {"token": "tokens", "model_dim": "width", "inter_dim": "inner", "expert": "experts", "topk": "topk"}
-_AITER_COLUMNS = (*_AITER_SIZES, "dtype", "q_dtype_w", "q_type")
-# From aiter's type of the weights and kind of quantisation to the format, and what its widths are multiples of.
+_AITER_TYPES = "dtype", "q_dtype_w", "q_type"
+_AITER_COLUMNS = (*_AITER_SIZES, *_AITER_TYPES)
+
+
+class _Format(NamedTuple):
+    """Of the experts' weights."""
+
+    name: str
+    multiple: int  # of which its widths must be
+    token_types: tuple[str, ...] = ("bfloat16", "float16")
+
+
+_FP8 = _Format("fp8", 128)
+# By aiter's type of the weights, and its kind of quantisation.
 _AITER_FORMATS = {
-    ("float4_e2m1fn_x2", "per_1x32"): ("mxfp4", 32),
-    **{(f"float8_e4m3{kind}", f"per_{rows}x128"): ("fp8", 128) for kind in ("fn", "fnuz") for rows in (1, 128)},
-    ("bfloat16", "no"): ("bf16", 32),
+    ("float4_e2m1fn_x2", "per_1x32"): _Format("mxfp4", 32),
+    ("float8_e4m3fn", "per_1x128"): _FP8,
+    ("float8_e4m3fn", "per_128x128"): _FP8,
+    ("float8_e4m3fnuz", "per_1x128"): _FP8,
+    ("float8_e4m3fnuz", "per_128x128"): _FP8,
+    ("bfloat16", "no"): _Format("bf16", 32, token_types=("bfloat16",)),
 }
+
+
+class _Unsupported(Exception):
+    """A row of aiter's describes something that no operator does."""
 
 
 class Job(NamedTuple):
@@ -39,13 +59,15 @@ def parse_shape(operator: Tuned, text: str) -> Shape:
 
 
 def model_jobs(tag: str) -> list[Job]:
-    models = [(operator, name) for operator in OPERATORS.values() for name in operator.models]
-    shapes = [
-        (operator, each) for operator, name in models if name.lower() == tag.lower() for each in operator.models[name]
-    ]
-    if not shapes:
-        raise ValueError(f"there is no model {tag!r}: there are {', '.join(sorted({name for _, name in models}))}")
-    return [Job(op, shape_of(fields), n, tag.lower()) for op, (fields, counts) in shapes for n in counts]
+    jobs = []
+    for operator in OPERATORS.values():
+        models = [shapes for name, shapes in operator.models.items() if name.lower() == tag.lower()]
+        for fields, counts in itertools.chain(*models):
+            jobs += [Job(operator, shape_of(fields), tokens, tag.lower()) for tokens in counts]
+    if not jobs:
+        names = {name for operator in OPERATORS.values() for name in operator.models}
+        raise ValueError(f"there is no model {tag!r}: there are {', '.join(sorted(names))}")
+    return jobs
 
 
 def file_jobs(path: Path) -> tuple[list[Job], Counter[str]]:
@@ -56,10 +78,11 @@ def file_jobs(path: Path) -> tuple[list[Job], Counter[str]]:
     for line in sheet.body():
         if "shape" in sheet.header:
             jobs += _own_jobs(sheet, line)
-        elif isinstance(job := _from_aiter(sheet, line), Job):
-            jobs.append(job)
-        else:
-            skipped[job] += 1
+            continue
+        try:
+            jobs.append(_from_aiter(sheet, line))
+        except _Unsupported as reason:
+            skipped[str(reason)] += 1
     return jobs, skipped
 
 
@@ -78,25 +101,34 @@ def _own_jobs(sheet: Sheet, line: int) -> list[Job]:
     return [Job(operator, shape, tokens, tag) for counts in ranges for tokens in counts]
 
 
-def _from_aiter(sheet: Sheet, line: int) -> Job | str:
-    """The row's job, or why it has none."""
+def _from_aiter(sheet: Sheet, line: int) -> Job:
     cells = sheet.cells(sheet.records[line])
-    if not any(character.isdigit() for column in _AITER_SIZES for character in cells.get(column, "")):
-        return "no sizes are given"
+    sizes = _aiter_sizes(sheet, line)
+    # They are spelled as in torch.bfloat16 and QuantType.per_1x32.
+    dtype, weights, kind = (cells.get(name, "").lower().rpartition(".")[2] for name in _AITER_TYPES)
+    form = _AITER_FORMATS.get((weights, kind))
+    if form is None or dtype not in form.token_types:
+        described = f"{dtype} tokens with {weights} weights and quantisation '{kind}'"
+        raise _Unsupported(f"fused_moe has no format for {described}")
+    if meaning(cells.get("use_g1u1", 1)) in (0, "false"):
+        raise _Unsupported("fused_moe has only gated experts")
+    if sizes["width"] % form.multiple or sizes["inner"] % form.multiple:
+        raise _Unsupported(f"the widths of {form.name} experts are multiples of {form.multiple}")
+    tokens = sizes.pop("tokens")
+    shape = shape_of({**sizes, "weights": form.name, "dtype": dtype})
+    return Job(operator_named("fused_moe"), shape, tokens, cells.get("_tag", ""))
+
+
+def _aiter_sizes(sheet: Sheet, line: int) -> dict[str, int]:
+    """By our names for them."""
+    cells = sheet.cells(sheet.records[line])
+    texts = {column: cells.get(column, "") for column in _AITER_SIZES}
+    if not any(character.isdigit() for character in "".join(texts.values())):
+        raise _Unsupported("no sizes are given")
     sizes = {}
     for column, name in _AITER_SIZES.items():
-        size = meaning(cells.get(column, "").replace(",", "."))
+        size = meaning(texts[column].replace(",", "."))
         if isinstance(size, int) and size < 1:
-            return f"fused_moe has no shape with {column}={size}"
+            raise _Unsupported(f"fused_moe has no shape with {column}={size}")
         sizes[name] = _read_cell(sheet, line, column, whole_number)
-    dtype, weights, kind = (cells.get(name, "").lower().rpartition(".")[2] for name in _AITER_COLUMNS[-3:])
-    form, multiple = _AITER_FORMATS.get((weights, kind), (None, 1))
-    if form is None or dtype not in ("bfloat16", "float16")[: 1 if form == "bf16" else 2]:
-        return f"fused_moe has no format for {dtype} tokens with {weights} weights and quantisation '{kind}'"
-    if meaning(cells.get("use_g1u1", 1)) in (0, "false"):
-        return "fused_moe has only gated experts"
-    if sizes["width"] % multiple or sizes["inner"] % multiple:
-        return f"the widths of {form} experts are multiples of {multiple}"
-    tokens = sizes.pop("tokens")
-    shape = shape_of({**sizes, "weights": form, "dtype": dtype})
-    return Job(operator_named("fused_moe"), shape, tokens, cells.get("_tag", ""))
+    return sizes

@@ -16,23 +16,25 @@ from typing import Any
 
 import torch
 
-from flydsl import dtypes
-from flydsl.cli.options import import_named, is_python_file
-from flydsl.cli.recipes import MODELS, RECIPES, Step, empty
+from flydsl.cli.imports import import_named, is_python_file
+from flydsl.cli.op_calls import call_op
+from flydsl.cli.recipes import MODELS, RECIPES, Step
 from flydsl.errors import CompileError, ToolchainError
 from flydsl.runtime.launch.recording import Recorder
 from flydsl.runtime.torch_ops.ops import DEFINITIONS
-from flydsl.runtime.torch_ops.signature import NO_DEFAULT, Parameter, evaluate
 from flydsl.runtime.tuning.dispatch import OPERATORS, Tuned
 from flydsl.runtime.tuning.fields import Fields
-from flydsl.runtime.tuning.spelling import find_operator, meaning, spelled_as
+from flydsl.runtime.tuning.spelling import find_operator, spelled_as
 
 _META = torch.device("meta")
 _WORDS = {"true": True, "false": False, "none": None}
+_MAY_BE_ZERO = {"extra"}  # of the recipes' integers
 
 
 def expand(subjects: Sequence[str]) -> list[str]:
-    return list(dict.fromkeys(each for subject in subjects for each in MODELS.get(subject.lower(), [subject])))
+    """With each model's operators in its place, and nothing twice."""
+    expanded = [each for subject in subjects for each in MODELS.get(subject.lower(), [subject])]
+    return list(dict.fromkeys(expanded))
 
 
 def resolve(subject: str) -> Callable[[], Step]:
@@ -47,9 +49,15 @@ def resolve(subject: str) -> Callable[[], Step]:
     if name in RECIPES:
         return functools.partial(RECIPES[name], **_checked_fields(name, RECIPES[name], fields))
     if name in DEFINITIONS and (name not in OPERATORS or "tokens" in fields.values()):
-        return lambda: functools.partial(_call_op, name, fields)
+        return lambda: functools.partial(call_op, name, fields)
     if name in OPERATORS:
         return lambda: functools.partial(_call_example, OPERATORS[name], fields)
+    function = _function_named(name)
+    return lambda: functools.partial(function, _META, **fields)
+
+
+def _function_named(name: str) -> Callable[..., object]:
+    """As in FILE.py:FUNCTION."""
     module, _, function = name.rpartition(":")
     if not module or module.endswith(":"):
         own = [each for each in {**DEFINITIONS, **OPERATORS} if not each.startswith("flydsl::")]
@@ -57,9 +65,10 @@ def resolve(subject: str) -> Callable[[], Step]:
             f"there is nothing called {name!r} to build: there are {', '.join([*MODELS, *RECIPES, *own])}, "
             "FILE.py and FILE.py:FUNCTION, and --import loads your ops"
         )
-    if not callable(found := getattr(import_named(module), function, None)):
+    found: Callable[..., object] | None = getattr(import_named(module), function, None)
+    if not callable(found):
         raise ValueError(f"{module} has no function {function!r}")
-    return lambda: functools.partial(found, _META, **fields)
+    return found
 
 
 def _words(subject: str) -> list[str]:
@@ -68,7 +77,8 @@ def _words(subject: str) -> list[str]:
         if os.path.isfile(subject[: suffix.start() + len(".py")]):
             return [subject[: suffix.end()], *_split(subject[suffix.end() :])]
     words = _split(subject)
-    is_one_path = is_python_file(subject) and "=" not in subject and not any(map(is_python_file, words[:1]))
+    starts_with_a_script = any(map(is_python_file, words[:1]))
+    is_one_path = is_python_file(subject) and "=" not in subject and not starts_with_a_script
     return [subject] if is_one_path else words
 
 
@@ -120,7 +130,8 @@ def _checked_fields(name: str, recipe: Callable[..., Step], fields: Mapping[str,
         raise ValueError(f"{name} has the fields {', '.join(signature.parameters) or 'none'}: {error}") from None
     hints = typing.get_type_hints(recipe)
     for field, value in arguments.items():
-        if hints.get(field) is int and (type(value) is not int or value < (field != "extra")):
+        least = 0 if field in _MAY_BE_ZERO else 1
+        if hints.get(field) is int and (type(value) is not int or value < least):
             raise ValueError(f"{field} must be a positive whole number, got {value}")
     return arguments
 
@@ -144,42 +155,5 @@ def _run_script(path: str, arguments: Sequence[str]) -> Step:
 def _call_example(operator: Tuned, fields: Mapping[str, Any], tokens: int) -> None:
     if operator.example is None:
         raise ValueError(f"{operator.name} has no `example`: name a function that calls it, as FILE.py:FUNCTION")
-    operator(*operator.example(_META, tokens, **operator.fields.arguments(fields))[0])
-
-
-def _call_op(name: str, fields: Mapping[str, Any], tokens: int) -> None:
-    """The fields are sizes, scalars, and the types of tensors. An optional tensor is passed if its type is given.
-
-    Leading axes, `...`, become one axis of tokens.
-    """
-    known = {field: tokens if value == "tokens" else value for field, value in fields.items()}
-    inputs = {parameter.name: parameter for parameter in DEFINITIONS[name].inputs}
-    sizes = {size for parameter in inputs.values() for size in parameter.shape if isinstance(size, str)}
-    if unknown := known.keys() - inputs.keys() - sizes:
-        raise ValueError(f"{name} has no size or input {min(unknown)}")
-    known = {p.name: p.default for p in inputs.values() if p.scalar and p.default is not NO_DEFAULT} | known
-
-    def type_of(parameter: Parameter) -> dtypes.DType:
-        if parameter.like:
-            return type_of(inputs[parameter.like])
-        if len(parameter.dtypes) == 1 and parameter.name not in known:
-            return parameter.dtypes[0]
-        given = str(known[parameter.name])
-        if not (found := dtypes.BY_TORCH_NAME.get(f"torch.{meaning(given)}")):
-            raise ValueError(f"{parameter.name} must be one of {', '.join(dtypes.BY_NAME)}, got {given}")
-        return found
-
-    def argument(parameter: Parameter) -> Any:
-        if parameter.optional and known.get(parameter.name) is None:
-            return None
-        if parameter.scalar:
-            return known[parameter.name]
-        shape = [tokens] * parameter.leading + [evaluate(size, known) for size in parameter.shape]
-        dtype = type_of(parameter)
-        return empty(dtype.torch_name, *([*shape[:-1], shape[-1] // 2] if dtype is dtypes.f4e2m1 else shape))
-
-    try:
-        arguments = [argument(parameter) for parameter in inputs.values()]
-    except KeyError as error:
-        raise ValueError(f"{name} needs a value for {error.args[0]}, as in '{name} {error.args[0]}=...'") from None
-    functools.reduce(getattr, name.split("::"), torch.ops)(*arguments)  # type: ignore[operator]
+    calls = operator.example(_META, tokens, **operator.fields.arguments(fields))
+    operator(*calls[0])

@@ -13,13 +13,14 @@ import torch
 
 from flydsl.cli.options import Commands, add_imports, add_tokens
 from flydsl.cli.shapes import Job, file_jobs, model_jobs, parse_shape
+from flydsl.cli.wording import counted
 from flydsl.errors import ToolchainError
 from flydsl.runtime import settings
 from flydsl.runtime.files import locked_for_writing
 from flydsl.runtime.launch.devices import target_of
 from flydsl.runtime.tuning import catalogue, tables, tuner
 from flydsl.runtime.tuning.checks import operator_named
-from flydsl.runtime.tuning.dispatch import OPERATORS, device_name
+from flydsl.runtime.tuning.dispatch import OPERATORS, Arguments, Tuned, device_name
 from flydsl.runtime.tuning.journal import Journal, Outcome
 from flydsl.runtime.tuning.spelling import find_operator, spell
 from flydsl.runtime.tuning.trial import Trial, cold_copies
@@ -27,6 +28,7 @@ from flydsl.runtime.tuning.variants import Key
 
 _RESTARTS = "FLYDSL_TUNE_RESTARTS"  # counts the new processes that faults on the GPU have needed
 _MAX_RESTARTS = 32
+_CLEAR_LINE = "\r\x1b[K"
 
 
 def register(commands: Commands) -> None:
@@ -44,31 +46,37 @@ def register(commands: Commands) -> None:
     parser.add_argument("--list", action="store_true", help="only list what would be tuned; needs no GPU")
     add_tokens(parser)
     add_imports(parser)
-    parser.set_defaults(run=run_tune)
+    parser.set_defaults(run=_run)
 
 
-def _jobs(options: argparse.Namespace) -> list[Job]:
-    operator = options.operator and operator_named(options.operator)
+def _listed_jobs(options: argparse.Namespace, operator: Tuned | None) -> list[Job]:
+    """Those of the shape, the model or the file."""
     if options.shape is not None:
         if not operator or not options.tokens:
             raise ValueError("--shape needs an operator and --tokens")
-        jobs = [Job(operator, parse_shape(operator, options.shape), 1, "")]
-    elif options.model is not None:
-        jobs = model_jobs(options.model)
-    else:
-        jobs, skipped = file_jobs(options.shapes)
-        for reason, count in skipped.items():
-            print(f"skipping {count} row{'s' * (count > 1)}: {reason}", file=sys.stderr)
+        return [Job(operator, parse_shape(operator, options.shape), tokens=1, tag="")]
+    if options.model is not None:
+        return model_jobs(options.model)
+    jobs, skipped = file_jobs(options.shapes)
+    for reason, count in skipped.items():
+        print(f"skipping {counted(count, 'row')}: {reason}", file=sys.stderr)
+    return jobs
+
+
+def _jobs(options: argparse.Namespace) -> list[Job]:
+    """With the operator, the token counts and the tag that the command gives in place of their own."""
+    operator = operator_named(options.operator) if options.operator else None
     distinct: dict[object, Job] = {}
-    for job in jobs:
-        for tokens in (options.tokens or [job.tokens]) if operator in (None, job.operator) else []:
-            tag = job.tag if options.tag is None else options.tag
+    for job in _listed_jobs(options, operator):
+        if operator not in (None, job.operator):
+            continue
+        if not job.operator.example or not job.operator.reference:
+            raise ValueError(f"{job.operator.name} cannot be tuned from here: it needs an `example` and a `reference`")
+        tag = job.tag if options.tag is None else options.tag
+        for tokens in options.tokens or [job.tokens]:
             distinct.setdefault((job.operator, job.shape, tokens), job._replace(tokens=tokens, tag=tag))
     if not distinct:
         raise ValueError("there is nothing to tune")
-    for job in distinct.values():
-        if not job.operator.example or not job.operator.reference:
-            raise ValueError(f"{job.operator.name} cannot be tuned from here: it needs an `example` and a `reference`")
     return list(distinct.values())
 
 
@@ -76,17 +84,15 @@ def _title(job: Job) -> str:
     return f"{job.operator.name} tokens={job.tokens} {spell(job.shape)}"
 
 
-def _show(prefix: str, done: int, total: int, candidate: str, outcome: Outcome) -> None:
-    clear = "\r\x1b[K" * sys.stderr.isatty()
-    if outcome.failure:
-        print(f"{clear}{prefix} passing over {candidate}: {outcome.failure}", file=sys.stderr)
-    elif clear:
-        print(
-            f"{clear}{prefix} candidate {done} of {total}",
-            end=clear if done == total else "",
-            file=sys.stderr,
-            flush=True,
-        )
+def _show(prefix: str, progress: tuner.Progress) -> None:
+    """Failures stay on the screen. A terminal also gets a count, on one line that is rewritten."""
+    is_terminal = sys.stderr.isatty()
+    clear = _CLEAR_LINE if is_terminal else ""
+    if progress.outcome.failure:
+        print(f"{clear}{prefix} passing over {progress.candidate}: {progress.outcome.failure}", file=sys.stderr)
+    elif is_terminal:
+        end = clear if progress.done == progress.total else ""
+        print(f"{clear}{prefix} candidate {progress.done} of {progress.total}", end=end, file=sys.stderr, flush=True)
 
 
 def gpu() -> torch.device:
@@ -95,56 +101,75 @@ def gpu() -> torch.device:
     return torch.device("cuda", torch.cuda.current_device())
 
 
-def run_tune(options: argparse.Namespace) -> int:
+def _run(options: argparse.Namespace) -> int:
     jobs = _jobs(options)
     if options.list:
-        print(*(" | ".join(filter(None, [_title(job), job.tag])) for job in jobs), sep="\n")
+        for job in jobs:
+            print(f"{_title(job)} | {job.tag}" if job.tag else _title(job))
         return 0
     device = gpu()
-    output = options.output or catalogue.destination()
-    failures = 0
-    if output.is_dir():
-        raise ValueError(f"--output must name a file, and {output} is a folder")
-    with locked_for_writing(output):  # so that a table which cannot take the rows costs no measuring
-        pass
+    output = _output(options)
     known = tables.read_table(output)
     # With --again the table cannot say how far an interrupted run got.
     finished = Journal(str(output.resolve()), *map(_title, jobs))
+    failures = 0
     for number, job in enumerate(jobs, 1):
         prefix = f"[{number}/{len(jobs)}]"
-        key = Key(target_of(device), job.shape, job.tokens)
-        is_known = _has_row(known, job.operator.name, device_name(device), key)
-        if is_known and (not options.again or _title(job) in finished.outcomes):
+        is_asked_again = options.again and _title(job) not in finished.outcomes
+        if _has_row(known, job, device) and not is_asked_again:
             print(f"{prefix} {_title(job)}: already in the table")
-        elif _tune_one(job, key, device, output, prefix):
+        elif _tune_one(job, device, output, prefix):
             finished.finish(_title(job), Outcome())
         else:
             failures += 1
     finished.discard()
-    is_read = any(
-        output.resolve() == path.resolve() or output.resolve().parent == path.resolve() for path in settings.tables()
-    )
-    print(f"the rows are in {output}{'' if is_read else ': name it in FLYDSL_TABLES to use them'}")
+    advice = "" if _is_among_the_tables(output) else ": name it in FLYDSL_TABLES to use them"
+    print(f"the rows are in {output}{advice}")
     return 1 if failures else 0
 
 
-def _has_row(rows: Sequence[tables.Row], operator: str, device: str, key: Key) -> bool:
-    alike = (row for row in rows if row.nearest(key.tokens).key == key and row.device.lower() == device.lower())
-    return any(find_operator(row.operator, OPERATORS) == operator for row in alike)
+def _output(options: argparse.Namespace) -> Path:
+    """It is tried first, so that a table which cannot take the rows costs no measuring."""
+    output: Path = options.output or catalogue.destination()
+    if output.is_dir():
+        raise ValueError(f"--output must name a file, and {output} is a folder")
+    with locked_for_writing(output):
+        return output
 
 
-def _tune_one(job: Job, key: Key, device: torch.device, output: Path, prefix: str) -> bool:
+def _is_among_the_tables(path: Path) -> bool:
+    path = path.resolve()
+    return any(table.resolve() in (path, path.parent) for table in settings.tables())
+
+
+def _key(job: Job, device: torch.device) -> Key:
+    return Key(target_of(device), job.shape, job.tokens)
+
+
+def _has_row(rows: Sequence[tables.Row], job: Job, device: torch.device) -> bool:
+    key = _key(job, device)
+    name = device_name(device)
+    alike = (row for row in rows if row.nearest(job.tokens).key == key and row.is_for(name))
+    return any(find_operator(row.operator, OPERATORS) == job.operator.name for row in alike)
+
+
+def _trial(job: Job, device: torch.device) -> Trial:
     assert job.operator.example
+    fields = job.operator.fields.arguments(dict(job.shape))
+    sets = [Arguments(tuple(args), {}) for args in job.operator.example(device, job.tokens, **fields)]
+    with torch.no_grad():
+        return Trial(job.operator, device, sets if len(sets) > 1 else cold_copies(sets[0]))
+
+
+def _tune_one(job: Job, device: torch.device, output: Path, prefix: str) -> bool:
+    """Returns whether it wrote the row."""
+    report = functools.partial(_show, prefix)
+    save = functools.partial(tables.write_row, output)
     try:
-        fields = job.operator.fields.arguments(dict(job.shape))
-        sets = [(tuple(args), {}) for args in job.operator.example(device, job.tokens, **fields)]  # type: ignore[var-annotated]
-        with torch.no_grad():
-            trial = Trial(job.operator, device, sets if sets[1:] else cold_copies(sets[0]))
-        report = functools.partial(_show, prefix)
-        save = functools.partial(tables.write_row, output)
-        row = tuner.tune(trial, key, report, save, job.tag)
+        row = tuner.tune(_trial(job, device), _key(job, device), report, save, job.tag)
     except tuner.DeviceLost as error:
-        if (restarts := int(os.environ.get(_RESTARTS, 0))) == _MAX_RESTARTS:
+        restarts = int(os.environ.get(_RESTARTS, 0))
+        if restarts == _MAX_RESTARTS:
             raise
         print(f"{prefix} {error}: going on in a new process", file=sys.stderr)
         sys.stdout.flush()

@@ -143,9 +143,9 @@ class _Walk:
         if is_library(function.__globals__.get("__name__")):
             return function.__name__, None if is_library(function.__module__) else wrapped
         syntax = syntax_of(function.__code__)
-        enclosed = {}
         self._attributes |= syntax.attributes
         read = {name: function.__globals__[name] for name in syntax.globals if name in function.__globals__}
+        enclosed = {}
         for name, cell in zip(function.__code__.co_freevars, function.__closure__ or ()):
             try:
                 enclosed[name] = cell.cell_contents

@@ -51,11 +51,13 @@ def _is_docstring(node: Any) -> bool:
 
 
 def _spell(node: Any, attributes: set[str]) -> str:
-    """Empty fields are left out, since each version of Python adds some."""
+    """Empty fields are left out, since each version of Python adds some. `attributes` gains the names that it meets."""
     if isinstance(node, list):
-        return f"[{','.join(_spell(item, attributes) for item in node if not _is_docstring(item))}]"
+        items = (_spell(item, attributes) for item in node if not _is_docstring(item))
+        return f"[{','.join(items)}]"
     if isinstance(node, ast.JoinedStr):  # versions differ in the empty pieces that they keep
-        return f"Format{_spell([part for part in node.values if getattr(part, 'value', None) != ''], attributes)}"
+        pieces = [piece for piece in node.values if getattr(piece, "value", None) != ""]
+        return f"Format{_spell(pieces, attributes)}"
     if isinstance(node, ast.Attribute):
         attributes.add(node.attr)
     if isinstance(node, ast.Constant) and isinstance(node.value, str):  # for getattr
@@ -71,32 +73,48 @@ def _bytecode(code: types.CodeType, attributes: set[str]) -> str:
     """For a function with no text. This does depend on Python's version."""
     parts: list[Any] = [sys.version_info[:2]]
     for each in _nested(code):
-        constants = [c for c in each.co_consts if not isinstance(c, types.CodeType)]
-        attributes.update(each.co_names, (c for c in constants if isinstance(c, str)))
-        spelled = [sorted(map(repr, c)) if isinstance(c, frozenset) else c for c in constants]
+        constants = [constant for constant in each.co_consts if not isinstance(constant, types.CodeType)]
+        attributes.update(each.co_names)
+        attributes.update(constant for constant in constants if isinstance(constant, str))
+        spelled = [_in_order(constant) for constant in constants]
         parts += [each.co_code.hex(), each.co_names, each.co_varnames, each.co_freevars, spelled]
     return ascii(parts)
+
+
+def _in_order(constant: Any) -> Any:
+    return sorted(map(repr, constant)) if isinstance(constant, frozenset) else constant
 
 
 @functools.lru_cache(maxsize=1024)
 def syntax_of(code: types.CodeType) -> Syntax:
     instructions = (instruction for each in _nested(code) for instruction in dis.get_instructions(each))
     read = sorted({each.argval for each in instructions if each.opname in ("LOAD_GLOBAL", "LOAD_NAME")})
+    imports = sorted({name for each in _nested(code) for name in _imports(each)})
+    definitions = _definitions_of(code)
+    nodes = [node for definition in definitions for node in ast.walk(definition)]
+    attributes: set[str] = set()
+    if definitions:
+        text = _spell([[node.args, node.body] for node in definitions], attributes)
+        reflects = _reflects(nodes)
+    else:
+        text = _bytecode(code, attributes)
+        reflects = not (_REFLECTING | _LOOKING_UP).isdisjoint([*read, *attributes])
+    return Syntax(text, read, attributes, _described(nodes), imports, reflects)
+
+
+def _definitions_of(code: types.CodeType) -> list[Any]:
+    """There are several where lambdas share a line."""
     linecache.checkcache(code.co_filename)
     definitions, compiled = _parse("".join(linecache.getlines(code.co_filename)))
-    attributes: set[str] = set()
-    # A file that was edited after its import no longer says what the function does.
-    found = [
-        node
-        for node in (definitions if code in compiled else [])
-        if getattr(node, "name", "<lambda>") == code.co_name
-        and min(each.lineno for each in [node, *getattr(node, "decorator_list", [])]) == code.co_firstlineno
-    ]
-    text = _spell([[node.args, node.body] for node in found], attributes) if found else _bytecode(code, attributes)
-    nodes = [node for definition in found for node in ast.walk(definition)]
-    imports = sorted({name for each in _nested(code) for name in _imports(each)})
-    reflects = _reflects(nodes) if found else bool((_REFLECTING | _LOOKING_UP) & {*read, *attributes})
-    return Syntax(text, read, attributes, _described(nodes), imports, reflects)
+    if code not in compiled:  # a file that was edited after its import no longer says what the function does
+        return []
+    named = [node for node in definitions if getattr(node, "name", "<lambda>") == code.co_name]
+    return [node for node in named if _first_line(node) == code.co_firstlineno]
+
+
+def _first_line(definition: Any) -> int:
+    decorators = getattr(definition, "decorator_list", [])
+    return int(min(node.lineno for node in [definition, *decorators]))
 
 
 def _imports(code: types.CodeType) -> Iterator[str]:
@@ -116,13 +134,20 @@ def _reflects(nodes: list[ast.AST]) -> bool:
         if isinstance(node, ast.Call) and len(node.args) > 1 and isinstance(node.args[1], ast.Constant)
     ]
     for node in nodes:
-        name = node.id if isinstance(node, ast.Name) else node.attr if isinstance(node, ast.Attribute) else None
+        name = _name_in(node)
         if name in _REFLECTING or (name in _LOOKING_UP and node not in spelled):
             return True
     return False
 
 
+def _name_in(node: ast.AST) -> str | None:
+    if isinstance(node, ast.Name):
+        return node.id
+    return node.attr if isinstance(node, ast.Attribute) else None
+
+
 def _described(nodes: list[ast.AST]) -> set[str]:
     attributes = [node for node in nodes if isinstance(node, ast.Attribute)]
     asked = [node.value for node in attributes if node.attr in _DESCRIBING]
-    return {node.attr for node in attributes} - {node.attr for node in attributes if node not in asked}
+    used_otherwise = {node.attr for node in attributes if node not in asked}
+    return {node.attr for node in attributes} - used_otherwise

@@ -9,12 +9,12 @@ from typing import Any
 import torch
 
 from flydsl.ir import Message, Program, Slot
-from flydsl.runtime.calls.arguments import span_bytes
+from flydsl.runtime.calls.tensors import span_bytes
 
 
 @dataclass(frozen=True)
 class Contract:
-    slots: tuple[Slot, ...]
+    parameters: tuple[Slot, ...]
     required_bytes: Mapping[str, int]  # of the contiguous tensors that a view of fixed shape spans
     written: frozenset[str]  # the tensors that it stores to
     messages: tuple[Message, ...]
@@ -26,20 +26,32 @@ class Contract:
         written = frozenset(buffer.name for buffer in buffers if buffer.space == "global")
         return Contract(tuple(program.slots), dict(program.required_bytes), written, tuple(program.messages))
 
+    @property
+    def changing_parameters(self) -> list[Slot]:
+        """The pointers and scalars, which each call passes. A plan fixes the sizes and strides."""
+        return [parameter for parameter in self.parameters if not parameter.is_geometry]
+
     def check(self, kernel: str, arguments: Mapping[str, Any]) -> None:
         """What the kernel needs of its tensors, beyond what it was specialised on."""
         for name, tensor in arguments.items():
-            if not isinstance(tensor, torch.Tensor):
-                continue
-            shape = tuple(tensor.shape)
-            strides = tensor.stride()
-            needed = self.required_bytes.get(name)
-            if tensor.numel() and tensor.untyped_storage().nbytes() < span_bytes(tensor):
-                raise ValueError(f"{name} has no memory behind it: its storage was freed or shrunk")
-            if name in self.written and tensor.numel() and any(n > 1 and not s for n, s in zip(shape, strides)):
-                raise ValueError(f"{name} is written to, but several of its elements share memory: strides {strides}")
-            if needed and (not tensor.is_contiguous() or span_bytes(tensor) < needed):
-                raise ValueError(
-                    f"{name} must be contiguous and hold at least {needed} bytes for {kernel}'s view of it, "
-                    f"got shape {shape} and strides {strides} of {tensor.dtype}"
-                )
+            if isinstance(tensor, torch.Tensor):
+                self._check_tensor(kernel, name, tensor)
+
+    def _check_tensor(self, kernel: str, name: str, tensor: torch.Tensor) -> None:
+        if tensor.numel() and tensor.untyped_storage().nbytes() < span_bytes(tensor):
+            raise ValueError(f"{name} has no memory behind it: its storage was freed or shrunk")
+        if name in self.written and _is_expanded(tensor):
+            raise ValueError(
+                f"{name} is written to, but several of its elements share memory: strides {tensor.stride()}"
+            )
+        needed = self.required_bytes.get(name)
+        if needed and (not tensor.is_contiguous() or span_bytes(tensor) < needed):
+            raise ValueError(
+                f"{name} must be contiguous and hold at least {needed} bytes for {kernel}'s view of it, "
+                f"got shape {tuple(tensor.shape)} and strides {tensor.stride()} of {tensor.dtype}"
+            )
+
+
+def _is_expanded(tensor: torch.Tensor) -> bool:
+    axes = zip(tensor.shape, tensor.stride())
+    return tensor.numel() > 0 and any(size > 1 and stride == 0 for size, stride in axes)

@@ -1,4 +1,8 @@
-"""Runs host code with its launches left out, to learn what it would launch and which variants it would get."""
+"""Runs host code with its launches left out, to learn what it would launch and which variants it would get.
+
+`fly.explain` and the tuner make plain dry runs. A replay's tape and an op's first call use the same hook to watch
+launches that do run.
+"""
 
 from __future__ import annotations
 
@@ -6,28 +10,36 @@ import contextlib
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
+
+Launcher = Callable[[Any, Any, dict[str, Any]], None]  # takes a kernel, its grid, and its arguments by name
+
+
+class SkippedLaunch(NamedTuple):
+    kernel: Any
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
 
 
 @dataclass
 class Notes:
-    launches: list[tuple[Any, tuple[Any, ...], dict[str, Any]]] = field(default_factory=list)  # kernels and arguments
-    decisions: list[Any] = field(default_factory=list)
-    # For `replay`, whose launches do run: what takes each one's kernel, grid and arguments; and why it must not repeat.
-    run: Callable[..., None] | None = None
-    unrepeatable: str | None = None
-    may_tune: bool = False  # for a call that is only watched, and otherwise like any other
+    launcher: Launcher | None  # if there is one, it gets each launch, and none is skipped
+    may_tune: bool  # for a call that is only watched, and otherwise like any other
+    skipped: list[SkippedLaunch] = field(default_factory=list)
+    decisions: list[Any] = field(default_factory=list)  # of the tuned operators
+    unrepeatable: str | None = None  # why the call must not be replayed
 
 
-current: ContextVar[Notes | None] = ContextVar("rehearsal", default=None)
+current: ContextVar[Notes | None] = ContextVar("dry_run", default=None)
 
 # While a bundle is built, this is told of each launch's kernel, kinds and target, in every thread.
 recorder: Callable[..., None] | None = None
 
 
 @contextlib.contextmanager
-def rehearse() -> Iterator[Notes]:
-    token = current.set(notes := Notes())
+def taking_notes(launcher: Launcher | None = None, *, may_tune: bool = False) -> Iterator[Notes]:
+    notes = Notes(launcher, may_tune)
+    token = current.set(notes)
     try:
         yield notes
     finally:

@@ -16,9 +16,8 @@ def same_geometry(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
 
     The keys include the thread's own, so a dispatch mode, a trace or autocast makes a difference. No tensor is kept.
     """
-    check: Callable[..., bool] = _guards.TensorGuards(
-        *tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None
-    ).check
+    guards = _guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+    check: Callable[..., bool] = guards.check
     return check
 
 

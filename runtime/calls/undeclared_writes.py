@@ -16,7 +16,7 @@ from typing import Any
 import torch
 
 from flydsl.runtime.calls import dry_run
-from flydsl.runtime.calls.arguments import span_bytes
+from flydsl.runtime.calls.tensors import span_bytes
 
 
 @dataclass(frozen=True)
@@ -32,16 +32,14 @@ _watched: ContextVar[tuple[OpCall, ...]] = ContextVar("watched", default=())  # 
 def can_watch() -> bool:
     """Not while launches are left out, or taped for a replay."""
     notes = dry_run.current.get()
-    return notes is None or notes.run is _launch_slowly
+    return notes is None or notes.launcher is _launch_slowly
 
 
 @contextlib.contextmanager
 def watching(call: OpCall) -> Iterator[None]:
     token = _watched.set((*_watched.get(), call))
     try:
-        with dry_run.rehearse() as notes:
-            notes.run = _launch_slowly
-            notes.may_tune = True
+        with dry_run.taking_notes(_launch_slowly, may_tune=True):
             yield
     finally:
         _watched.reset(token)

@@ -2,48 +2,20 @@
 
 from __future__ import annotations
 
-import dataclasses
-import json
 import linecache
 import os
 import warnings
 from collections import Counter, defaultdict
-from collections.abc import Callable
-from typing import Protocol
 
-from flydsl.errors import CompileError
 from flydsl.ir import Program
-from flydsl.lowering.binary.tools import Resources, identify_package
+from flydsl.lowering.binary.tools import Resources
 from flydsl.lowering.target import Target
-from flydsl.lowering.thread.program import TensorMap, ThreadProgram
+from flydsl.lowering.thread.program import ThreadProgram
 from flydsl.runtime import settings
 from flydsl.runtime.compiling import cache, keys, locks
+from flydsl.runtime.compiling.stages import Assembler, Code, Stages
 
 _DUMP_DIGITS = 8  # of the key, which tell the folders of one kernel's specialisations apart
-
-
-class Assembler(Protocol):
-    """A vendor's module of that name, or a GPU's driver."""
-
-    def identity(self) -> str | None: ...
-
-    def assemble(self, assembly: str, target: Target) -> bytes: ...
-
-
-def _mlir_identity() -> str | None:
-    return identify_package("mlir", "_mlir_libs/lib*")
-
-
-def _as_parts(program: ThreadProgram) -> cache.Parts:
-    fields = dataclasses.asdict(program)
-    mlir = fields.pop("mlir")
-    return {"mlir": mlir.encode(), "launch": json.dumps(fields).encode()}
-
-
-def _from_parts(parts: cache.Parts) -> ThreadProgram:
-    fields = json.loads(parts["launch"])
-    fields["tensor_maps"] = tuple(TensorMap(*each) for each in fields["tensor_maps"])
-    return ThreadProgram(parts["mlir"].decode(), **fields)
 
 
 class CompiledKernel:
@@ -52,7 +24,7 @@ class CompiledKernel:
     def __init__(self, program: Program, target: Target, reason: str) -> None:
         self._program = program
         self._target = target
-        self._reason = reason
+        self._stages = Stages(program.name, target, reason)
         self.name = program.name
         self.target = target.name
         self.ir = str(program)
@@ -66,17 +38,17 @@ class CompiledKernel:
 
     @property
     def llvm(self) -> str:
-        return self._code["llvm"].decode()
+        return self._code.llvm
 
     @property
     def asm(self) -> str:
         """PTX, or AMDGPU assembly."""
-        return self._code["asm"].decode()
+        return self._code.assembly
 
     @locks.compiled_once
     def binary(self) -> bytes:
         """A cubin, or a linked AMD code object."""
-        return self._assembled(self._target.module("assembler"), "binary")
+        return self._assembled()
 
     @property
     def threads(self) -> int:
@@ -119,50 +91,21 @@ class CompiledKernel:
 
     @locks.compiled_once
     def _thread_program(self) -> ThreadProgram:
-        def build() -> cache.Parts:
-            from flydsl.lowering.pipeline import lower  # a hit must not import MLIR
-
-            try:
-                return _as_parts(lower(self._program, self._target))
-            except CompileError as error:
-                raise CompileError(error.message, error.location) from None
-
-        parts = self._fetch("mlir", self._key, [_mlir_identity()], build)
-        self._dump("1-thread.mlir", parts["mlir"])
-        return _from_parts(parts)
+        program = self._stages.thread_program(self._program, self._key)
+        self._dump("1-thread.mlir", program.mlir)
+        return program
 
     @locks.compiled_once
-    def _code(self) -> cache.Parts:
-        program = self._thread_program
-        compiler = self._target.module("compiler")
+    def _code(self) -> Code:
+        code = self._stages.code(self._thread_program)
+        self._dump("2-llvm.ll", code.llvm)
+        self._dump("3-assembly.s", code.assembly)
+        return code
 
-        def build() -> cache.Parts:
-            from flydsl.lowering.binary import codegen
-
-            llvm = compiler.optimise(codegen.to_llvm(program, self._target), self._target)
-            assembly = compiler.to_assembly(llvm, self._target)
-            return {"llvm": llvm.encode(), "asm": assembly.encode()}
-
-        key = keys.of_assembly(program, self._target)
-        parts = self._fetch("asm", key, [_mlir_identity(), compiler.identity()], build)
-        self._dump("2-llvm.ll", parts["llvm"])
-        self._dump("3-assembly.s", parts["asm"])
-        return parts
-
-    def _assembled(self, assembler: Assembler, stage: str) -> bytes:
-        """What a driver makes is for one model of GPU, so it is a stage apart from `binary`."""
-        assembly = self.asm
-
-        def build() -> cache.Parts:
-            return {"binary": assembler.assemble(assembly, self._target)}
-
-        binary = self._fetch(stage, keys.of_binary(assembly), [assembler.identity()], build)["binary"]
+    def _assembled(self, driver: Assembler | None = None) -> bytes:
+        binary = self._stages.binary(self.asm, driver)
         self._dump("4-binary.bin", binary)
         return binary
-
-    def _fetch(self, stage: str, key: str, tools: list[str | None], build: Callable[[], cache.Parts]) -> cache.Parts:
-        name = cache.Name(self.name, self.target, stage, key, tools)
-        return cache.fetch(name, build, self._reason)
 
     def _dump(self, name: str, content: str | bytes) -> None:
         root = settings.dump_folder()

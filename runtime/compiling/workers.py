@@ -27,11 +27,14 @@ def _attempt(index: int) -> bool:
 def side_by_side(work: Callable[[T], object], items: Sequence[T]) -> Generator[bool, None, None]:
     """For each item in turn, whether a worker did its work. Only what that leaves in the cache comes back."""
     workers = min(len(items), len(os.sched_getaffinity(0)))
+    may_have_children = not multiprocessing.current_process().daemon
     done = 0
-    if workers > 1 and not multiprocessing.current_process().daemon:  # which may have no children
-        pool = ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), _inherited.extend, ([work, items],))
+    if workers > 1 and may_have_children:
+        forking = multiprocessing.get_context("fork")
+        pool = ProcessPoolExecutor(workers, forking, initializer=_inherited.extend, initargs=([work, items],))
         try:
-            with warnings.catch_warnings(action="ignore", category=DeprecationWarning):  # they use no thread or GPU
+            # Python warns of a fork in a process with threads, but the workers use no thread or GPU.
+            with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
                 results = pool.map(_attempt, range(len(items)))
             for result in results:
                 done += 1

@@ -14,46 +14,18 @@ from flydsl.errors import ToolchainError
 from flydsl.lowering.nvidia import OLDEST_CUDA
 from flydsl.lowering.target import Target
 from flydsl.lowering.thread.program import TensorMap, ThreadProgram
-from flydsl.runtime.drivers import interface
+from flydsl.runtime.calls.grid import Grid
+from flydsl.runtime.drivers import cuda_api, interface
+from flydsl.runtime.drivers.cuda_api import DeviceAttribute, JitOption, MapSwizzle, Status
 from flydsl.runtime.drivers.interface import ParameterBlock
 
 LIBRARY = "libcuda.so.1"
 
-# CUdevice_attribute.
-_MAJOR = 75
-_MINOR = 76
-_MAX_SHARED_OPT_IN = 97
-_MAX_DYNAMIC_SHARED = 8  # CUfunction_attribute
-# CUjit_option.
-_ERROR_LOG = 5
-_ERROR_LOG_SIZE = 6
-_LINE_INFO = 13
-_PTX = 1  # CUjitInputType
-_PROGRAMMATIC_STREAM_SERIALIZATION = 6  # CUlaunchAttributeID
-_END_OF_EXTRA = 0
-_WRONG_CONTEXT = (201, 400)  # CUDA_ERROR_INVALID_CONTEXT and CUDA_ERROR_INVALID_HANDLE
-_MAP_BYTES = 128  # of a CUtensorMap
+_WRONG_CONTEXT = (Status.INVALID_CONTEXT, Status.INVALID_HANDLE)
+_LOG_BYTES = 8192  # for the assembler's errors
 _KEPT_MAPS = 256  # for each plan
-# A tensor map's data type and modes.
-_BYTES = 0
-_NO_INTERLEAVE = 0
-_PROMOTE_TO_128_BYTES = 2
-_ZERO_FILL = 0
-
-
-class _Attribute(ctypes.Structure):
-    _fields_ = (("id", c_int), ("padding", c_int), ("value", c_int * 16))
-
-
-class _Config(ctypes.Structure):
-    _fields_ = (
-        ("grid", c_uint * 3),
-        ("block", c_uint * 3),
-        ("shared_bytes", c_uint),
-        ("stream", c_void_p),
-        ("attributes", ctypes.POINTER(_Attribute)),
-        ("attribute_count", c_uint),
-    )
+# By the width of a swizzled row.
+_SWIZZLES = {16: MapSwizzle.NONE, 32: MapSwizzle.BYTES_32, 64: MapSwizzle.BYTES_64, 128: MapSwizzle.BYTES_128}
 
 
 def _release(version: tuple[int, int]) -> str:
@@ -69,14 +41,16 @@ class CudaDriver:
         except OSError as error:
             raise ToolchainError(f"cannot load NVIDIA's driver: {error}") from None
         self.index = index
-        self._device = c_int()
-        self._context = c_void_p()
         self._call("cuInit", 0)
+        self._device = c_int()
         self._call("cuDeviceGet", byref(self._device), index)
+        self._context = c_void_p()
         self._call("cuDevicePrimaryCtxRetain", byref(self._context), self._device)
-        self.generation = 10 * self._attribute(_MAJOR) + self._attribute(_MINOR)
+        major = self._attribute(DeviceAttribute.COMPUTE_CAPABILITY_MAJOR)
+        minor = self._attribute(DeviceAttribute.COMPUTE_CAPABILITY_MINOR)
+        self.generation = 10 * major + minor
         self.architecture = f"sm_{self.generation}"
-        self.shared_bytes = self._attribute(_MAX_SHARED_OPT_IN)
+        self.shared_bytes = self._attribute(DeviceAttribute.MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)
 
     def _call(self, name: str, *arguments: Any) -> None:
         self._check(name, getattr(self._cuda, name)(*arguments))
@@ -85,11 +59,10 @@ class CudaDriver:
         if status:
             text = c_char_p()
             self._cuda.cuGetErrorString(status, byref(text))
-            raise ToolchainError(
-                f"{what} failed with CUDA error {status}: {(text.value or b'unknown').decode()}{detail}"
-            )
+            meaning = (text.value or b"unknown").decode()
+            raise ToolchainError(f"{what} failed with CUDA error {status}: {meaning}{detail}")
 
-    def _attribute(self, attribute: int) -> int:
+    def _attribute(self, attribute: DeviceAttribute) -> int:
         value = c_int()
         self._call("cuDeviceGetAttribute", byref(value), attribute, self._device)
         return value.value
@@ -105,7 +78,8 @@ class CudaDriver:
     def _version(self) -> tuple[int, int]:
         version = c_int()
         self._call("cuDriverGetVersion", byref(version))
-        return version.value // 1000, version.value % 1000 // 10
+        major, rest = divmod(version.value, 1000)  # 12010 is 12.1
+        return major, rest // 10
 
     def identity(self) -> str:
         return f"{_release(self._version())} for {self.architecture}"
@@ -117,57 +91,72 @@ class CudaDriver:
                 f"NVIDIA's driver is that of {_release(self._version())}, which is too old to read flydsl's PTX: "
                 f"install that of {_release(OLDEST_CUDA)} or later, or run from a bundle that `flydsl build` has made"
             )
-        log = ctypes.create_string_buffer(8192)
-        state = c_void_p()
-        cubin = c_void_p()
-        size = c_size_t()
-        options = (c_int * 3)(_ERROR_LOG, _ERROR_LOG_SIZE, _LINE_INFO)
-        values = (c_void_p * 3)(ctypes.addressof(log), len(log), 1)
         ptx = assembly.encode() + b"\0"
-        with self._current():
-            self._call("cuLinkCreate_v2", len(options), options, values, byref(state))
-            try:
-                status = self._cuda.cuLinkAddData_v2(state, _PTX, ptx, c_size_t(len(ptx)), b"kernel", 0, None, None)
-                status = status or self._cuda.cuLinkComplete(state, byref(cubin), byref(size))
-                self._check("assembling PTX", status, f"\n{log.value.decode(errors='replace')}")
-                return ctypes.string_at(cubin, size.value)
-            finally:
-                self._cuda.cuLinkDestroy(state)
+        log = ctypes.create_string_buffer(_LOG_BYTES)
+        with self._current(), self._linker(log) as linker:
+            source = cuda_api.JitInput.PTX, ptx, c_size_t(len(ptx)), b"kernel"
+            status = self._cuda.cuLinkAddData_v2(linker, *source, 0, None, None)  # with no options of its own
+            cubin = c_void_p()
+            size = c_size_t()
+            if not status:
+                status = self._cuda.cuLinkComplete(linker, byref(cubin), byref(size))
+            self._check("assembling PTX", status, f"\n{log.value.decode(errors='replace')}")
+            return ctypes.string_at(cubin, size.value)
+
+    @contextlib.contextmanager
+    def _linker(self, log: Any) -> Iterator[c_void_p]:
+        """It owns the binary that it makes, and writes its errors to `log`."""
+        options = {
+            JitOption.ERROR_LOG_BUFFER: ctypes.addressof(log),
+            JitOption.ERROR_LOG_BUFFER_SIZE_BYTES: len(log),
+            JitOption.GENERATE_LINE_INFO: 1,
+        }
+        names = _array(c_int, list(options))
+        values = _array(c_void_p, list(options.values()))
+        linker = c_void_p()
+        self._call("cuLinkCreate_v2", len(options), names, values, byref(linker))
+        try:
+            yield linker
+        finally:
+            self._cuda.cuLinkDestroy(linker)
 
     def load(self, binary: bytes, program: ThreadProgram) -> Any:
-        module = c_void_p()
-        function = c_void_p()
         with self._current():
+            module = c_void_p()
             self._call("cuModuleLoadData", byref(module), binary)
+            function = c_void_p()
             self._call("cuModuleGetFunction", byref(function), module, program.symbol.encode())
-            self._call("cuFuncSetAttribute", function, _MAX_DYNAMIC_SHARED, program.shared_bytes)
+            shared_limit = cuda_api.FunctionAttribute.MAX_DYNAMIC_SHARED_SIZE_BYTES
+            self._call("cuFuncSetAttribute", function, shared_limit, program.shared_bytes)
         return function
 
     def launcher(
-        self, function: Any, program: ThreadProgram, grid: tuple[int, int, int], parameters: ParameterBlock
+        self, function: Any, program: ThreadProgram, grid: Grid, parameters: ParameterBlock
     ) -> Callable[..., None]:
+        """Every warm launch ends in the function that this returns, so all that can be is looked up beforehand."""
         index = self.index
         launch_kernel = self._cuda.cuLaunchKernelEx
-        current_stream = interface.torch_hooks()[1]
-        overlap = ctypes.pointer(_Attribute(_PROGRAMMATIC_STREAM_SERIALIZATION, 0, (1,)))
+        _, current_stream = interface.torch_hooks()
         function = c_void_p.from_param(function.value)  # or ctypes converts it on every call
-        idle: list[tuple[Any, ...]] = []  # a launch has its structures to itself, as other threads may be launching
         maps = _TensorMaps(self, program.tensor_maps, parameters) if program.tensor_maps else None
+        idle: list[tuple[Any, ...]] = []  # a launch has its structures to itself, as other threads may be launching
 
         def new_frame() -> tuple[Any, ...]:
-            block = (program.threads, 1, 1)
-            config = _Config(grid, block, program.shared_bytes, None, overlap, program.dependent_launch)
-            data, extra = parameters.allocate(_END_OF_EXTRA)
+            config = _launch_config(program, grid)
+            data, extra = parameters.allocate(cuda_api.END_OF_EXTRA)
             pack = functools.partial(parameters.changing.pack_into, data, 0)
-            return config, byref(config), pack, maps and maps.listings(data), None if maps else byref(extra)
+            if maps:
+                return config, byref(config), pack, maps.listings(data), None
+            return config, byref(config), pack, None, byref(extra)
 
         def launch(*values: Any) -> None:
             try:
-                config, reference, pack, listings, extra = frame = idle.pop()
+                frame = idle.pop()
             except IndexError:
-                config, reference, pack, listings, extra = frame = new_frame()
+                frame = new_frame()
+            config, reference, pack, listings, extra = frame
             pack(*values)
-            listing = maps and listings(maps.addresses(values))
+            listing = listings(maps.addresses(values)) if maps else None
             config.stream = current_stream(index)
             if status := launch_kernel(reference, function, listing, extra):
                 if status in _WRONG_CONTEXT:  # another GPU is current, or this thread has yet to use one
@@ -179,43 +168,76 @@ class CudaDriver:
         return launch
 
 
+def _array(kind: Any, items: Sequence[int]) -> Any:
+    return (kind * len(items))(*items)
+
+
+def _launch_config(program: ThreadProgram, grid: Grid) -> cuda_api.LaunchConfig:
+    """Each launch fills in its stream."""
+    overlap = cuda_api.LaunchAttribute(id=cuda_api.LaunchAttributeId.PROGRAMMATIC_STREAM_SERIALIZATION, value=(1,))
+    return cuda_api.LaunchConfig(
+        grid=grid,
+        block=(program.threads, 1, 1),
+        shared_bytes=program.shared_bytes,
+        attributes=ctypes.pointer(overlap),
+        attribute_count=1 if program.dependent_launch else 0,
+    )
+
+
 class _TensorMaps:
     """A plan's tensor maps. Only the driver knows where it aligns them, so it gets a list of the parameters."""
 
     def __init__(self, driver: CudaDriver, maps: Sequence[TensorMap], parameters: ParameterBlock) -> None:
         self._driver = driver
         self._maps = maps
-        self._geometry = [each.geometry(parameters.values) for each in maps]
-        self._are_empty = [each.is_empty(parameters.values) for each in maps]
-        self._offsets = parameters.offsets
-        self.addresses = operator.itemgetter(*(each.slot for each in maps), maps[0].slot)  # always a tuple
+        self._parameters = parameters
+        # From a launch's values to each map's tensor. The repeat makes the result a tuple even for one map.
+        self.addresses = operator.itemgetter(*(each.slot for each in maps), maps[0].slot)
 
     def listings(self, data: Any) -> Callable[[tuple[int, ...]], Any]:
         """From a launch's `addresses` to its list. A model's layers share a plan, and each has its own weights."""
-        others = [ctypes.addressof(data) + offset for offset in self._offsets]
+        others = [ctypes.addressof(data) + offset for offset in self._parameters.offsets]
         encode = functools.lru_cache(_KEPT_MAPS)(self._encode)
 
         @functools.lru_cache(_KEPT_MAPS)
         def listing(starts: tuple[int, ...]) -> Any:
             encoded = [encode(index, starts[index]) for index in range(len(self._maps))]
-            listed: Any = (c_void_p * (len(others) + len(encoded)))(*others, *map(ctypes.addressof, encoded))
-            listed.referents = encoded
+            listed = _array(c_void_p, [*others, *map(ctypes.addressof, encoded)])
+            listed.referents = encoded  # which must live as long as their addresses do
             return byref(listed)
 
         return listing
 
     def _encode(self, index: int, start: int) -> Any:
-        storage = ctypes.create_string_buffer(2 * _MAP_BYTES)
-        encoded = (ctypes.c_char * _MAP_BYTES).from_buffer(storage, -ctypes.addressof(storage) % _MAP_BYTES)
-        address = start + self._maps[index].offset
-        if self._are_empty[index]:
+        tensor_map = self._maps[index]
+        if tensor_map.is_empty(self._parameters.values):
             address = interface.spare_memory(self._driver.index).data_ptr()
-        sizes, strides = self._geometry[index]
-        box = self._maps[index].box
-        wide = c_uint64 * len(box)
-        narrow = c_uint * len(box)
-        axes = len(box), c_void_p(address), wide(*sizes), wide(*strides), narrow(*box), narrow(*[1] * len(box))
-        modes = _NO_INTERLEAVE, (self._maps[index].swizzle // 16).bit_length() - 1, _PROMOTE_TO_128_BYTES, _ZERO_FILL
+        else:
+            address = start + tensor_map.offset
+        sizes, strides = tensor_map.geometry(self._parameters.values)
+        rank = len(tensor_map.box)
+        encoded = _aligned_buffer(cuda_api.TENSOR_MAP_BYTES)
         with self._driver._current():
-            self._driver._call("cuTensorMapEncodeTiled", encoded, _BYTES, *axes, *modes)
+            self._driver._call(
+                "cuTensorMapEncodeTiled",
+                encoded,
+                cuda_api.MapDataType.UINT8,
+                rank,
+                c_void_p(address),
+                (c_uint64 * rank)(*sizes),
+                (c_uint64 * rank)(*strides),  # one fewer, as the first axis has none
+                _array(c_uint, tensor_map.box),
+                _array(c_uint, [1] * rank),  # the steps between the elements that are copied
+                cuda_api.MapInterleave.NONE,
+                _SWIZZLES[tensor_map.swizzle],
+                cuda_api.MapL2Promotion.BYTES_128,
+                cuda_api.MapFill.ZEROS,
+            )
         return encoded
+
+
+def _aligned_buffer(size: int) -> Any:
+    """Its address is a multiple of its size."""
+    storage = ctypes.create_string_buffer(2 * size)
+    padding = -ctypes.addressof(storage) % size
+    return (ctypes.c_char * size).from_buffer(storage, padding)

@@ -14,17 +14,21 @@ from flydsl.errors import ToolchainError
 from flydsl.lowering.amd import TARGETS, assembler
 from flydsl.lowering.target import Target
 from flydsl.lowering.thread.program import ThreadProgram
+from flydsl.runtime.calls.grid import Grid
 from flydsl.runtime.drivers import interface
 from flydsl.runtime.drivers.interface import ParameterBlock
 
-_END_OF_EXTRA = 3
+_END_OF_EXTRA = 3  # HIP_LAUNCH_PARAM_END
 _OLDEST_ROCM = ". The code object needs a torch that was built for ROCm 6.3 or later, or 7.0 or later on gfx950"
 
 
 def find_library() -> str:
     """The copy that torch has loaded: a second one would know nothing of torch's streams."""
-    mapped = (line.split(maxsplit=5)[-1] for line in Path("/proc/self/maps").read_text().splitlines())
-    return next((path for path in mapped if "libamdhip64.so" in path), "libamdhip64.so")
+    for line in Path("/proc/self/maps").read_text().splitlines():
+        path = line.split(maxsplit=5)[-1]
+        if "libamdhip64.so" in path:
+            return path
+    return "libamdhip64.so"
 
 
 class HipDriver:
@@ -32,9 +36,10 @@ class HipDriver:
 
     def __init__(self, index: int) -> None:
         self.index = index
-        self.architecture = str(torch.cuda.get_device_properties(index).gcnArchName).partition(":")[0]
+        with_features = str(torch.cuda.get_device_properties(index).gcnArchName)  # such as gfx950:sramecc+:xnack-
+        self.architecture = with_features.partition(":")[0]
         self.generation = 0  # no code is portable between AMD's generations
-        self.shared_bytes = next((t.shared_bytes for t in TARGETS if t.name == self.architecture), 0)
+        self.shared_bytes = {target.name: target.shared_bytes for target in TARGETS}.get(self.architecture, 0)
         try:
             self._hip = ctypes.CDLL(find_library())
         except OSError as error:
@@ -44,9 +49,8 @@ class HipDriver:
 
     def _check(self, what: str, status: int, detail: str = "") -> None:
         if status:
-            raise ToolchainError(
-                f"{what} failed with HIP error {status}: {self._hip.hipGetErrorString(status).decode()}{detail}"
-            )
+            meaning = self._hip.hipGetErrorString(status).decode()
+            raise ToolchainError(f"{what} failed with HIP error {status}: {meaning}{detail}")
 
     def identity(self) -> str | None:
         return assembler.identity()
@@ -55,37 +59,40 @@ class HipDriver:
         return assembler.assemble(assembly, target)
 
     def load(self, binary: bytes, program: ThreadProgram) -> Any:
-        module = c_void_p()
-        function = c_void_p()
         self._binaries.append(binary)
         with torch.cuda.device(self.index):
-            self._check("hipModuleLoadData", self._hip.hipModuleLoadData(byref(module), binary), _OLDEST_ROCM)
-            self._check(
-                "hipModuleGetFunction", self._hip.hipModuleGetFunction(byref(function), module, program.symbol.encode())
-            )
+            module = c_void_p()
+            status = self._hip.hipModuleLoadData(byref(module), binary)
+            self._check("hipModuleLoadData", status, _OLDEST_ROCM)
+            function = c_void_p()
+            status = self._hip.hipModuleGetFunction(byref(function), module, program.symbol.encode())
+            self._check("hipModuleGetFunction", status)
         return function
 
     def launcher(
-        self, function: Any, program: ThreadProgram, grid: tuple[int, int, int], parameters: ParameterBlock
+        self, function: Any, program: ThreadProgram, grid: Grid, parameters: ParameterBlock
     ) -> Callable[..., None]:
         index = self.index
         pack = parameters.changing.pack_into
         launch_kernel = self._hip.hipModuleLaunchKernel
         current_device, current_stream = interface.torch_hooks()
         geometry = (*grid, program.threads, 1, 1, program.shared_bytes)
-        idle: list[tuple[Any, Any]] = []
+        idle: list[tuple[Any, Any]] = []  # a launch has its block to itself, as other threads may be launching
 
         def launch(*values: Any) -> None:
             if current_device() != index:
                 with torch.cuda.device(index):
-                    return launch(*values)
+                    launch(*values)
+                return
             try:
-                data, extra = frame = idle.pop()
+                frame = idle.pop()
             except IndexError:
-                data, extra = frame = parameters.allocate(_END_OF_EXTRA)
+                frame = parameters.allocate(_END_OF_EXTRA)
+            data, extra = frame
             pack(data, 0, *values)
             status = launch_kernel(function, *geometry, c_void_p(current_stream(index)), None, extra)
             idle.append(frame)
-            return self._check(f"launching {program.symbol}", status) if status else None
+            if status:
+                self._check(f"launching {program.symbol}", status)
 
         return launch

@@ -7,26 +7,34 @@ import functools
 import struct
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from enum import IntEnum
 from typing import Any, Protocol
 
 import torch
 
 from flydsl.lowering.target import Target
 from flydsl.lowering.thread.program import SPARE_BYTES, ThreadProgram
+from flydsl.runtime.calls.grid import Grid
 
-# The same keys in CUDA and HIP.
-_BUFFER_POINTER = 1
-_BUFFER_SIZE = 2
+
+class _ExtraKey(IntEnum):
+    """In a launch's `extra` list. They are the same in CUDA and HIP, but the marker of its end is not."""
+
+    BUFFER_POINTER = 1
+    BUFFER_SIZE = 2
 
 
 @dataclass(frozen=True)
 class ParameterBlock:
+    """A kernel's parameters, laid out as in a C structure."""
+
     formats: str  # one of `struct`'s letters for each parameter
     values: Sequence[Any]  # of the first launch
     changing: struct.Struct  # its start, which each launch rewrites
 
     @property
     def offsets(self) -> list[int]:
+        """To `struct`, a count of zero means the padding before that type and nothing more."""
         return [struct.calcsize(f"{self.formats[:index]}0{kind}") for index, kind in enumerate(self.formats)]
 
     def allocate(self, end_marker: int) -> tuple[Any, Any]:
@@ -34,9 +42,15 @@ class ParameterBlock:
         initial = struct.pack(self.formats, *self.values)
         data = ctypes.create_string_buffer(initial, len(initial))
         size = ctypes.c_size_t(len(initial))
-        entries = _BUFFER_POINTER, ctypes.addressof(data), _BUFFER_SIZE, ctypes.addressof(size), end_marker
+        entries = [
+            _ExtraKey.BUFFER_POINTER,
+            ctypes.addressof(data),
+            _ExtraKey.BUFFER_SIZE,
+            ctypes.addressof(size),
+            end_marker,
+        ]
         extra: Any = (ctypes.c_void_p * len(entries))(*entries)
-        extra.referents = data, size
+        extra.referents = data, size  # which must live as long as their addresses do
         return data, extra
 
 
@@ -58,7 +72,7 @@ class Driver(Protocol):
         """A function handle. It stays loaded for good, as a captured graph may refer to it."""
 
     def launcher(
-        self, function: Any, program: ThreadProgram, grid: tuple[int, int, int], parameters: ParameterBlock
+        self, function: Any, program: ThreadProgram, grid: Grid, parameters: ParameterBlock
     ) -> Callable[..., None]:
         """Takes the changing parameters, and launches on torch's current stream for this GPU."""
 

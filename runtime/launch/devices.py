@@ -18,7 +18,9 @@ from flydsl.lowering.target import Target, target_named, targets
 from flydsl.lowering.thread.program import ThreadProgram
 from flydsl.runtime import settings
 from flydsl.runtime.calls import dry_run
-from flydsl.runtime.calls.arguments import Grid, slot_value, span_bytes
+from flydsl.runtime.calls.arguments import parameter_value
+from flydsl.runtime.calls.grid import Grid
+from flydsl.runtime.calls.tensors import span_bytes
 from flydsl.runtime.compiling.compiled import CompiledKernel
 from flydsl.runtime.drivers.interface import Driver, ParameterBlock
 from flydsl.runtime.launch.fast_launch import Launch
@@ -28,7 +30,7 @@ if TYPE_CHECKING:
 
 
 class Loaded(Protocol):
-    def bind(self, grid: Grid, slots: Sequence[Slot], arguments: Mapping[str, Any]) -> Launch:
+    def bind(self, grid: Grid, parameters: Sequence[Slot], arguments: Mapping[str, Any]) -> Launch:
         """A function that launches on tensors shaped like these, given just the pointers and scalars."""
 
 
@@ -55,24 +57,31 @@ class _Emulated:
 
         self._emulator = Emulator(compiled._thread_program, compiled._target)
 
-    def bind(self, grid: Grid, slots: Sequence[Slot], arguments: Mapping[str, Any]) -> Launch:
+    def bind(self, grid: Grid, parameters: Sequence[Slot], arguments: Mapping[str, Any]) -> Launch:
         from flydsl.runtime.emulator.machine import HostTensor
 
-        fixed = [slot_value(slot, arguments) for slot in slots if slot.is_geometry]
-        spans = {slot.argument: span_bytes(arguments[slot.argument]) for slot in slots if slot.part == "pointer"}
+        geometry = [parameter_value(parameter, arguments) for parameter in parameters if parameter.is_geometry]
+        tensors = [parameter.argument for parameter in parameters if parameter.part == "pointer"]
+        spans = {name: span_bytes(arguments[name]) for name in tensors}
 
-        def parameter(slot: Slot, value: Any) -> Any:
-            if slot.part == "pointer":
-                return HostTensor(slot.argument, value, spans[slot.argument])
-            kind = "f4" if slot.dtype.is_float else f"u{max(slot.dtype.bits // 8, 4)}"
-            return np.frombuffer(struct.pack(_format(slot), value), kind).reshape(1, 1)
+        def for_the_emulator(parameter: Slot, value: Any) -> Any:
+            if parameter.part == "pointer":
+                return HostTensor(parameter.argument, value, spans[parameter.argument])
+            packed = struct.pack(_format(parameter), value)
+            kind = "f4" if parameter.dtype.is_float else f"u{len(packed)}"
+            return np.frombuffer(packed, kind).reshape(1, 1)
 
-        return lambda *values: self._emulator.launch(grid, list(map(parameter, slots, [*values, *fixed])))
+        def launch(*values: Any) -> None:
+            self._emulator.launch(grid, list(map(for_the_emulator, parameters, [*values, *geometry])))
+
+        return launch
 
 
-def _format(slot: Slot) -> str:
-    """A long has 64 bits on Linux, and `struct` packs one in half the time of a pointer or a long long."""
-    return "l" if slot.part == "pointer" or slot.dtype.bits == 64 else "f" if slot.dtype.is_float else "i"
+def _format(parameter: Slot) -> str:
+    """Its letter for `struct`. A long has 64 bits on Linux, and packs in half the time of a pointer or a long long."""
+    if parameter.part == "pointer" or parameter.dtype.bits == 64:
+        return "l"
+    return "f" if parameter.dtype.is_float else "i"
 
 
 class Gpu:
@@ -82,19 +91,15 @@ class Gpu:
         self._bundled: dict[int, tuple[Entry, Loaded]] = {}  # what is loaded stays so, and is not loaded twice
 
     def target(self) -> Target:
-        if (state := settings.dispatch_state()) not in self._targets:
+        state = settings.dispatch_state()
+        if state not in self._targets:
             self._targets[state] = self._choose_target()
         return self._targets[state]
 
     def _choose_target(self) -> Target:
         """The newest target that this GPU runs, unless FLYDSL_TARGET names an older one."""
         driver = self.driver
-        runnable = [
-            target
-            for target in targets().values()
-            if target.package == driver.package
-            and (target.name == driver.architecture or (target.portable and target.generation <= driver.generation))
-        ]
+        runnable = [target for target in targets().values() if self._can_run(target)]
         if not runnable:
             raise ToolchainError(
                 f"this GPU is a {driver.architecture}, and the supported targets are {', '.join(targets())}"
@@ -107,6 +112,12 @@ class Gpu:
         room = min(chosen.shared_bytes, driver.shared_bytes)  # so that stages shrink to what this GPU has
         return dataclasses.replace(chosen.without(chosen.exclusive), shared_bytes=room)
 
+    def _can_run(self, target: Target) -> bool:
+        driver = self.driver
+        if target.package != driver.package:
+            return False
+        return target.name == driver.architecture or (target.portable and target.generation <= driver.generation)
+
     def load(self, compiled: CompiledKernel) -> Loaded:
         if compiled.shared_bytes > self.driver.shared_bytes:
             raise CompileError(
@@ -114,22 +125,26 @@ class Gpu:
                 f"{self.driver.architecture} GPU has {self.driver.shared_bytes:,}: use smaller tiles",
                 compiled._program.location,
             )
-        binary = compiled._assembled(self.driver, "loadable")
+        binary = compiled._assembled(self.driver)
         return _OnGpu(self.driver, compiled._thread_program, binary)
 
     def load_bundled(self, entry: Entry) -> Loaded:
+        """Under `locks.compiling`."""
         if id(entry) in self._bundled:
-            return self._bundled[id(entry)][1]
+            _, known = self._bundled[id(entry)]
+            return known
         driver = self.driver
-        binary = entry.binary
         if entry.program.shared_bytes > driver.shared_bytes:
             raise ToolchainError(
                 f"the bundle's {entry.name} needs {entry.program.shared_bytes:,} bytes of shared memory, and this "
                 f"{driver.architecture} GPU has {driver.shared_bytes:,}"
             )
+        binary = entry.binary
         if entry.target != driver.architecture and entry.assembly is not None:
             binary = driver.assemble(entry.assembly.decode(), target_named(entry.target))
-        return self._bundled.setdefault(id(entry), (entry, _OnGpu(driver, entry.program, binary)))[1]
+        loaded = _OnGpu(driver, entry.program, binary)
+        self._bundled[id(entry)] = entry, loaded  # while the entry is kept, no other gets its id
+        return loaded
 
     def while_valid(self, unchanged: Callable[[], bool]) -> Callable[[], bool]:
         return unchanged
@@ -141,15 +156,20 @@ class _OnGpu:
         self._program = program
         self._function = driver.load(binary, program)
 
-    def bind(self, grid: Grid, slots: Sequence[Slot], arguments: Mapping[str, Any]) -> Launch:
-        formats = "".join(map(_format, slots))
-        values = [slot_value(slot, arguments) for slot in slots]
-        changing = struct.Struct("".join(_format(slot) for slot in slots if not slot.is_geometry))
-        return self._driver.launcher(self._function, self._program, grid, ParameterBlock(formats, values, changing))
+    def bind(self, grid: Grid, parameters: Sequence[Slot], arguments: Mapping[str, Any]) -> Launch:
+        changing = [parameter for parameter in parameters if not parameter.is_geometry]
+        block = ParameterBlock(
+            formats="".join(map(_format, parameters)),
+            values=[parameter_value(parameter, arguments) for parameter in parameters],
+            changing=struct.Struct("".join(map(_format, changing))),
+        )
+        return self._driver.launcher(self._function, self._program, grid, block)
 
 
 def open_device(device: torch.device) -> Cpu | Gpu:
-    return Cpu() if dry_run.recorder and device.type == "meta" else _open(device)
+    if dry_run.recorder and device.type == "meta":  # a build's tensors, whose target FLYDSL_TARGET gives
+        return Cpu()
+    return _open(device)
 
 
 @functools.cache
@@ -162,6 +182,14 @@ def _open(device: torch.device) -> Cpu | Gpu:
 
     index = torch.cuda.current_device() if device.index is None else device.index
     return Gpu(hip.HipDriver(index) if torch.version.hip else cuda.CudaDriver(index))
+
+
+def is_capturing(device: torch.device) -> bool:
+    """Whether launches on this device are going into a graph."""
+    if device.type != "cuda":
+        return False
+    with torch.cuda.device(device):
+        return torch.cuda.is_current_stream_capturing()
 
 
 def target_of(device: torch.device | str = "cpu") -> str:

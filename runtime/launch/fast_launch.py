@@ -2,6 +2,21 @@
 
 It reads what could change a launch's plan, looks the plan up, and passes on the pointers and scalars. Whatever it
 does not recognise goes to the function behind it, and in the end to the slow path, which has all the checks.
+
+For `scale[grid](x, n, SIZE)`, with a tensor, an integer and a constant, it is in outline:
+
+    def scale(grid, x, n, SIZE):
+        if type(x) is Tensor and type(n) is int and type(SIZE) is int:
+            rest = grid, n % 16 == 0, n fits in i32, SIZE       # and more, if an address is unusual
+            fits, is_valid, launch = latest[rest]
+            if not fits(x):
+                fits, is_valid, launch = latest[rest] = plans[rest, x.dtype, x.shape, x.stride(), x.device]
+            if is_valid():
+                return launch(x.data_ptr(), n)
+        return behind(grid, x, n, SIZE)
+
+The real one's own names start with `_fly_`, to keep clear of the kernel's parameters. It is timed to fractions of a
+microsecond by `benchmarks/host.py`, so measure any change to its text.
 """
 
 from __future__ import annotations
@@ -9,15 +24,17 @@ from __future__ import annotations
 import enum
 import inspect
 import itertools
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
-from flydsl.runtime.calls.arguments import HINTS
+from flydsl.runtime.calls.arguments import I32_LIMIT, INTEGER_DIVISOR, VECTOR_BYTES
 from flydsl.runtime.calls.constants import OWN_IDENTITY, identity
 from flydsl.runtime.calls.torch_hooks import same_geometry
 from flydsl.runtime.compiling import locks
+from flydsl.runtime.launch.options import HINTS
 from flydsl.tracing.trace import Kind, ScalarKind
 
 Launch = Callable[..., Any]
@@ -26,24 +43,32 @@ _Plan = tuple[Callable[..., bool], Callable[[], bool], Launch]  # whether it fit
 
 _MAX_PLANS = 4096
 _MAX_PAIRED = 4  # addresses, up to which comparing every pair is quicker than making a set
+_GEOMETRY = "dtype", "shape", "stride()", "device", "is_neg()"
+_MISALIGNMENT = VECTOR_BYTES - 1  # the bits of an address that show it
+
+
+def is_variadic(signature: inspect.Signature) -> bool:
+    return any(each.kind in (each.VAR_POSITIONAL, each.VAR_KEYWORD) for each in signature.parameters.values())
 
 
 def define(name: str, signature: inspect.Signature, body: str, scope: dict[str, Any]) -> Any:
     """A function with that very signature, so that Python does the binding: `*args` and `**kwargs` are slow."""
     parameters = signature.parameters.values()
-    bare = inspect.Signature([p.replace(annotation=p.empty, default=p.empty) for p in parameters])
+    bare = inspect.Signature([each.replace(annotation=each.empty, default=each.empty) for each in parameters])
     exec(f"def _fly_defined{bare}:\n{body}", scope)
     function = scope["_fly_defined"]
-    defaults = [p for p in parameters if p.default is not p.empty]
-    function.__defaults__ = tuple(p.default for p in defaults if p.kind is not p.KEYWORD_ONLY)
-    function.__kwdefaults__ = {p.name: p.default for p in defaults if p.kind is p.KEYWORD_ONLY}
-    function.__name__ = function.__qualname__ = name
+    optional = [each for each in parameters if each.default is not each.empty]
+    function.__defaults__ = tuple(each.default for each in optional if each.kind is not each.KEYWORD_ONLY)
+    function.__kwdefaults__ = {each.name: each.default for each in optional if each.kind is each.KEYWORD_ONLY}
+    function.__name__ = name
+    function.__qualname__ = name
     return function
 
 
 def forwarded(signature: inspect.Signature) -> str:
     """The text of a call's arguments, which pass each parameter on."""
-    return ", ".join(f"{name}={name}" if p.kind is p.KEYWORD_ONLY else name for name, p in signature.parameters.items())
+    parameters = signature.parameters.items()
+    return ", ".join(f"{name}={name}" if each.kind is each.KEYWORD_ONLY else name for name, each in parameters)
 
 
 def _as_launch(signature: inspect.Signature) -> inspect.Signature:
@@ -54,28 +79,89 @@ def _as_launch(signature: inspect.Signature) -> inspect.Signature:
 
 def binder(name: str, signature: inspect.Signature, slow: Slow) -> Launch:
     """Binds the arguments by name, and takes the slow path."""
-    table = ", ".join(f"{parameter!r}: {parameter}" for parameter in signature.parameters)
-    body = f" return _fly_refuse(*_fly_unknown) if _fly_unknown else _fly_slow(_fly_grid, {{{table}}})"
 
     def refuse(keyword: str, *others: str) -> None:
         hint = f": {HINTS[keyword]}" if keyword in HINTS else ""
         raise TypeError(f"{name}() got an unexpected keyword argument {keyword!r}{hint}")
 
+    table = ", ".join(f"{parameter!r}: {parameter}" for parameter in signature.parameters)
+    body = f" return _fly_refuse(*_fly_unknown) if _fly_unknown else _fly_slow(_fly_grid, {{{table}}})"
     launch: Launch = define(name, _as_launch(signature), body, {"_fly_slow": slow, "_fly_refuse": refuse})
     return launch
 
 
 def _unusual(*addresses: int) -> tuple[int, ...]:
     """How addresses fall short of being aligned, distinct and not null."""
-    return *[address and address & 15 | 16 for address in addresses], *map(addresses.index, addresses)
+    alignments = [VECTOR_BYTES | (address & _MISALIGNMENT) if address else 0 for address in addresses]
+    return *alignments, *map(addresses.index, addresses)
 
 
-def _are_usual(pointers: Sequence[str], tensors: Sequence[str]) -> str:
-    """The text of a test that reads the tensors' addresses, and finds them aligned, distinct and not null."""
-    bits = " | ".join(f"({pointer} := {name}.data_ptr())" for pointer, name in zip(pointers, tensors))
-    if len(pointers) > _MAX_PAIRED:
-        return f"not ({bits}) & 15 and _fly_len({{0, {', '.join(pointers)}}}) > {len(pointers)}"
-    return " and ".join([f"not ({bits}) & 15", *pointers, *map(" != ".join, itertools.combinations(pointers, 2))])
+@dataclass
+class _Text:
+    """The pieces of a fast path's code."""
+
+    tests: list[str] = field(default_factory=lambda: ["not _fly_unknown"])  # that the call is for this path
+    rest: list[str] = field(default_factory=lambda: ["_fly_grid"])  # of the key
+    geometry: list[str] = field(default_factory=list)  # the key's other part
+    tensors: list[str] = field(default_factory=list)
+    pointers: list[str] = field(default_factory=list)  # the variables that get the tensors' addresses
+    passed: list[str] = field(default_factory=list)  # to the plan's launch
+
+    def add(self, name: str, value: Any, kind: Kind | None) -> None:
+        self.tests.append(f"_fly_type({name}) is _fly_type_{name}")
+        if isinstance(value, torch.Tensor):
+            pointer = f"_fly_at_{name}"
+            self.tensors.append(name)
+            self.pointers.append(pointer)
+            self.passed.append(pointer)
+            self.geometry += [f"{name}.{part}" for part in _GEOMETRY]
+        elif isinstance(kind, ScalarKind):
+            self.passed.append(name)
+            if kind.passed_as.is_integer:
+                is_multiple = f"not {name} & {INTEGER_DIVISOR - 1}"
+                width = f"-{I32_LIMIT} <= {name} < {I32_LIMIT} or ({name} >> 63,)"  # another for what passes 64 bits
+                self.rest += [is_multiple, width]
+        elif value is not None:
+            is_own_identity = type(value) in OWN_IDENTITY or isinstance(value, enum.Enum)
+            self.rest.append(name if is_own_identity else f"_fly_identity({name})")
+
+    def rest_of_key(self) -> str:
+        """Evaluating it also sets the pointers."""
+        usual = ", ".join(self.rest)
+        unusual = f"{usual}, _fly_unusual({', '.join(self.pointers)})"
+        return f"(({usual}) if {self._addresses_are_usual()} else ({unusual}))"
+
+    def _addresses_are_usual(self) -> str:
+        """A test that reads the tensors' addresses, and finds them aligned, distinct and not null."""
+        pointers = self.pointers
+        bits = " | ".join(f"({pointer} := {name}.data_ptr())" for pointer, name in zip(pointers, self.tensors))
+        are_aligned = f"not ({bits}) & {_MISALIGNMENT}"
+        if len(pointers) > _MAX_PAIRED:
+            return f"{are_aligned} and _fly_len({{0, {', '.join(pointers)}}}) > {len(pointers)}"
+        differences = [f"{a} != {b}" for a, b in itertools.combinations(pointers, 2)]
+        return " and ".join([are_aligned, *pointers, *differences])
+
+    def body(self, signature: inspect.Signature, replays: bool) -> str:
+        tensors = ", ".join(self.tensors)
+        passed = self.passed
+        recheck = ""
+        if replays:
+            passed = [*self.passed, *self.tensors]
+            # A replay passes the dispatcher by, so it needs the same dispatch keys too. A launch does not.
+            recheck = f"if not _fly_fits({tensors}): raise LookupError"
+        return f"""
+ if {" and ".join(self.tests)}:
+  try:
+   _fly_fits, _fly_valid, _fly_launch = _fly_latest[_fly_rest := {self.rest_of_key()}]
+   if not _fly_fits({tensors}):
+    _fly_fits, _fly_valid, _fly_launch = _fly_latest[_fly_rest] = _fly_plans[_fly_rest, {", ".join(self.geometry)}]
+    {recheck}
+  except Exception:
+   pass
+  else:
+   if _fly_valid():
+    return _fly_launch({", ".join(passed)})
+ return _fly_behind(_fly_grid, {forwarded(signature)}, **_fly_unknown)"""
 
 
 class FastPath:
@@ -84,91 +170,63 @@ class FastPath:
     So the rest alone gives the plan that last served it, and one call into torch says whether that still fits.
     """
 
-    def __init__(
-        self,
-        signature: inspect.Signature,
-        kinds: Mapping[str, Kind],
-        arguments: Mapping[str, Any],
-        behind: Launch,
-        replays: bool,
-    ) -> None:
+    def __init__(self, chain: FastPaths, arguments: Mapping[str, Any], kinds: Mapping[str, Kind]) -> None:
+        """It goes in front of what the chain has so far."""
         self._plans: dict[Hashable, _Plan] = {}
         self._latest: dict[Hashable, _Plan] = {}
-        scope = {"_fly_plans": self._plans, "_fly_latest": self._latest, "_fly_behind": behind}
-        scope |= {"_fly_type": type, "_fly_len": len, "_fly_identity": identity, "_fly_unusual": _unusual}
-        tests = ["not _fly_unknown"]
-        rest = ["_fly_grid"]
-        geometry = []
-        pointers = []
-        passed = []
-        self._tensors: list[str] = []
+        scope = {
+            "_fly_plans": self._plans,
+            "_fly_latest": self._latest,
+            "_fly_behind": chain.launch,
+            "_fly_type": type,
+            "_fly_len": len,
+            "_fly_identity": identity,
+            "_fly_unusual": _unusual,
+        }
+        text = _Text()
         for name, value in arguments.items():
             scope[f"_fly_type_{name}"] = type(value)
-            kind = kinds.get(name)
-            tests.append(f"_fly_type({name}) is _fly_type_{name}")
-            if isinstance(value, torch.Tensor):
-                self._tensors.append(name)
-                pointers.append(f"_fly_at_{name}")
-                passed.append(pointers[-1])
-                geometry += [f"{name}.{part}" for part in ("dtype", "shape", "stride()", "device", "is_neg()")]
-            elif isinstance(kind, ScalarKind):
-                passed.append(name)
-                if kind.passed_as.is_integer:
-                    rest.append(f"not {name} & 15, -{1 << 31} <= {name} < {1 << 31} or ({name} >> 63,)")
-            elif value is not None:
-                rest.append(
-                    name if type(value) in OWN_IDENTITY or isinstance(value, enum.Enum) else f"_fly_identity({name})"
-                )
-        listed = ", ".join(pointers)
-        tensors = ", ".join(self._tensors)
-        usual = ", ".join(rest)
-        unusual = ", ".join([*rest, f"_fly_unusual({listed})"])  # one item makes no tuple
-        rest_of_key = f"(({usual}) if {_are_usual(pointers, self._tensors)} else ({unusual}))"
-        # A replay passes the dispatcher by, so it needs the same dispatch keys too. A launch does not.
-        body = f"""
- if {" and ".join(tests)}:
-  try:
-   _fly_fits, _fly_valid, _fly_launch = _fly_latest[_fly_rest := {rest_of_key}]
-   if not _fly_fits({tensors}):
-    _fly_fits, _fly_valid, _fly_launch = _fly_latest[_fly_rest] = _fly_plans[_fly_rest, {", ".join(geometry)}]
-    {f"if not _fly_fits({tensors}): raise LookupError" * replays}
-  except Exception:
-   pass
-  else:
-   if _fly_valid():
-    return _fly_launch({", ".join(passed + self._tensors * replays)})
- return _fly_behind(_fly_grid, {forwarded(signature)}, **_fly_unknown)"""
-        self.launch: Launch = define(behind.__name__, _as_launch(signature), body, dict(scope))
-        key = f"({rest_of_key}, {', '.join(geometry)})"
+            text.add(name, value, kinds.get(name))
+        self._tensors = text.tensors
+        body = text.body(chain.signature, chain.replays)
+        self.launch: Launch = define(chain.name, _as_launch(chain.signature), body, dict(scope))
+        key = f"({text.rest_of_key()}, {', '.join(text.geometry)})"
         self._key = eval(f"lambda _fly_grid, {', '.join(arguments)}: {key}", dict(scope))
 
     def key(self, grid: Any, arguments: Mapping[str, Any]) -> Any:
         return self._key(grid, *arguments.values())
 
     def remember(self, grid: Any, arguments: Mapping[str, Any], is_valid: Callable[[], bool], launch: Launch) -> None:
+        if not isinstance(grid, int | tuple):  # such as a list, which cannot be part of a key
+            return
         if len(self._plans) >= _MAX_PLANS:
             self._plans.clear()
             self._latest.clear()
-        if isinstance(grid, int | tuple):
-            key = self.key(grid, arguments)
-            fits = same_geometry([arguments[name] for name in self._tensors])
-            self._plans[key] = self._latest[key[0]] = fits, is_valid, launch
+        fits = same_geometry([arguments[name] for name in self._tensors])
+        plan = fits, is_valid, launch
+        key = self.key(grid, arguments)
+        rest = key[0]
+        self._plans[key] = plan
+        self._latest[rest] = plan
 
 
 class FastPaths:
     """One for each combination of the arguments' classes, in a chain that ends in the slow path."""
 
     def __init__(self, name: str, signature: inspect.Signature, slow: Slow, replays: bool = False) -> None:
-        self._signature = signature
-        self._replays = replays
+        self.name = name
+        self.signature = signature
+        self.replays = replays
         self._paths: dict[Hashable, FastPath] = {}
         self.launch = binder(name, signature, slow)
 
     def path(self, arguments: Mapping[str, Any], kinds: Mapping[str, Kind] | None = None) -> FastPath:
         """An argument that is neither a tensor nor, by its kind, a scalar is part of the key."""
-        if (key := tuple(map(type, arguments.values()))) not in self._paths:
+        classes = tuple(map(type, arguments.values()))
+        if classes not in self._paths:
             with locks.compiling:
-                if key not in self._paths:
-                    self._paths[key] = FastPath(self._signature, kinds or {}, arguments, self.launch, self._replays)
-                    self.launch = self._paths[key].launch
-        return self._paths[key]
+                if classes not in self._paths:  # still, now that no other thread can add it
+                    path = FastPath(self, arguments, kinds or {})
+                    self._paths[classes] = path
+                    self.launch = path.launch
+        return self._paths[classes]

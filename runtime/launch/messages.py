@@ -14,8 +14,10 @@ from flydsl import dtypes
 from flydsl.builtins.messages import FAILED, FIRST_RECORD, HEADING, LOG, USED
 from flydsl.errors import KernelError
 from flydsl.ir import Message
+from flydsl.runtime.launch.devices import is_capturing
 
 _CAPACITY = 1 << 21  # elements: twice the largest tile
+_WORD_TYPES = {"float": np.uint32, "bool": np.bool_, "uint": np.uint64, "int": np.int64}  # by a type's kind
 
 
 class _Record(NamedTuple):
@@ -30,12 +32,11 @@ def logged(kernel: str, messages: Sequence[Message], device: torch.device) -> It
     if not messages:
         yield {}
         return
-    with torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext():
-        if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
-            raise RuntimeError(
-                f"{kernel} prints or asserts at run time, so its launch waits for it and cannot be captured in a "
-                "graph: remove fly.print, and run `python -O` to leave assertions out"
-            )
+    if is_capturing(device):
+        raise RuntimeError(
+            f"{kernel} prints or asserts at run time, so its launch waits for it and cannot be captured in a "
+            "graph: remove fly.print, and run `python -O` to leave assertions out"
+        )
     log = torch.empty(_CAPACITY, dtype=torch.int64, device=device)
     log[:FIRST_RECORD] = 0
     try:
@@ -49,7 +50,7 @@ def logged(kernel: str, messages: Sequence[Message], device: torch.device) -> It
 def _report(messages: Sequence[Message], log: torch.Tensor) -> None:
     header = log[:FIRST_RECORD].tolist()
     words = log[FIRST_RECORD : FIRST_RECORD + header[USED]].cpu().numpy()
-    records = sorted(_records(messages, words), key=lambda record: record.block[::-1])
+    records = sorted(_records(messages, words), key=lambda record: record.block[::-1])  # by z, then y, then x
     for record in records:
         if not record.message.is_failure:
             print(f"block {record.block}: {record.text}".replace(" \n", "\n"))
@@ -67,19 +68,24 @@ def _records(messages: Sequence[Message], words: Any) -> Iterator[_Record]:
     start = 0
     while start + HEADING <= len(words) and 0 <= words[start] < len(messages):
         number, *block = words[start : start + HEADING].tolist()
-        start = start + HEADING
+        start += HEADING
         texts = []
         for part in messages[number].parts:
             if isinstance(part, str):
                 texts.append(part)
                 continue
-            dtype = dtypes.BY_NAME[part[0]]
-            shape = part[1]
-            bits = words[start : start + math.prod(shape)]
-            start = start + math.prod(shape)
-            if start > len(words):
+            type_name, shape = part
+            end = start + math.prod(shape)
+            if end > len(words):
                 return
-            kind = {"float": np.uint32, "bool": np.bool_, "uint": np.uint64, "int": np.int64}[dtype.kind]
-            values = bits.astype(kind).view(np.float32 if dtype.is_float else kind).reshape(shape)
-            texts.append("\n" * (len(shape) > 1) + str(values))
+            texts.append(_tile_text(words[start:end].reshape(shape), dtypes.BY_NAME[type_name]))
+            start = end
         yield _Record(tuple(block), messages[number], " ".join(texts))
+
+
+def _tile_text(words: Any, dtype: dtypes.DType) -> str:
+    """A float is logged as the bits of an f32. A matrix starts on a line of its own."""
+    values = words.astype(_WORD_TYPES[dtype.kind])
+    if dtype.is_float:
+        values = values.view(np.float32)
+    return f"\n{values!s}" if values.ndim > 1 else str(values)

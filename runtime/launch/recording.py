@@ -14,13 +14,14 @@ from flydsl.runtime.bundles.fingerprint import fingerprint, name_of
 from flydsl.runtime.calls import dry_run
 from flydsl.runtime.calls.arguments import constants_of
 from flydsl.runtime.compiling.workers import side_by_side
-from flydsl.runtime.launch.kernel import Kernel, Specialisation
+from flydsl.runtime.launch.kernel import Kernel
+from flydsl.runtime.launch.specialisations import Specialisation
 from flydsl.tracing.trace import Kind
 
 
 class Noted(NamedTuple):
     kernel: Kernel
-    source: str
+    source: str  # the fingerprint
     specialisation: Specialisation
 
 
@@ -44,14 +45,17 @@ class Recorder:
     def _note(self, kernel: Kernel, kinds: Mapping[str, Kind], target: Target) -> None:
         """Traces at once, as the host code may go on to change what the kernel reads."""
         self.launches += 1
-        known = self._seen.get(call := (kernel, target.identity, *settings.disabled(), *kinds.values()))
+        call = kernel, target.identity, *settings.disabled(), *kinds.values()
+        known = self._seen.get(call)
         if known and known.dependencies.unchanged():
             return
         function = kernel._source.function
         source = fingerprint([function, *constants_of(kinds)])  # before the trace, as a host that has none sees it
-        found = self._seen[call] = kernel._specialise(kinds, target)
-        key = name_of(function), source, kernel._options, found.compiled._target.identity, *assumptions(kinds).values()
-        self.noted.setdefault(key, Noted(kernel, source, found))
+        found = kernel._specialisations.get(kinds, target)
+        self._seen[call] = found
+        assumed = assumptions(kinds).values()
+        entry = name_of(function), source, kernel._options, found.compiled._target.identity, *assumed
+        self.noted.setdefault(entry, Noted(kernel, source, found))
 
 
 def compile_entries(noted: Sequence[Noted]) -> Iterator[Entry]:
@@ -64,16 +68,16 @@ def compile_entries(noted: Sequence[Noted]) -> Iterator[Entry]:
 
 def _entry(kernel: Kernel, source: str, found: Specialisation) -> Entry:
     compiled = found.compiled
-    target = found.compiled._target
+    target = compiled._target
     return Entry(
-        name_of(kernel._source.function),
-        source,
-        kernel._options,
-        target.name,
-        target.features,
-        assumptions(found.kinds),
-        found.contract,
-        dataclasses.replace(compiled._thread_program, mlir=""),
-        compiled.binary,
-        compiled.asm.encode() if target.portable else None,
+        name=name_of(kernel._source.function),
+        source=source,
+        options=kernel._options,
+        target=target.name,
+        features=target.features,
+        arguments=assumptions(found.kinds),
+        contract=found.contract,
+        program=dataclasses.replace(compiled._thread_program, mlir=""),
+        binary=compiled.binary,
+        assembly=compiled.asm.encode() if target.portable else None,
     )

@@ -13,14 +13,18 @@ _library.define("_no_gradient(Tensor gradient, SymInt[] shape, ScalarType dtype,
 
 
 def _refuse(gradient: torch.Tensor, shape: Sequence[int], dtype: torch.dtype, name: str) -> torch.Tensor:
-    formula = "" if name.startswith("flydsl::") else ", or give it a formula with its register_autograd method"
-    raise NotImplementedError(f"{name} has no gradient: call it under torch.no_grad() or on detached tensors{formula}")
+    message = f"{name} has no gradient: call it under torch.no_grad() or on detached tensors"
+    if not name.startswith("flydsl::"):
+        message += ", or give it a formula with its register_autograd method"
+    raise NotImplementedError(message)
+
+
+def _fake_gradient(gradient: torch.Tensor, shape: Sequence[int], dtype: torch.dtype, name: str) -> torch.Tensor:
+    return gradient.new_empty(shape, dtype=dtype)
 
 
 _library.impl("_no_gradient", _refuse, "CompositeExplicitAutograd")  # type: ignore[no-untyped-call]
-torch.library.register_fake(
-    "flydsl::_no_gradient", lambda gradient, shape, dtype, name: gradient.new_empty(shape, dtype=dtype), lib=_library
-)
+torch.library.register_fake("flydsl::_no_gradient", _fake_gradient, lib=_library)
 
 
 class _Written(torch.autograd.Function):
@@ -35,7 +39,8 @@ class _Written(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> Any:
-        return gradient, None, *(torch.ops.flydsl._no_gradient(gradient, *each, ctx.name) for each in ctx.sources)
+        refusals = [torch.ops.flydsl._no_gradient(gradient, shape, dtype, ctx.name) for shape, dtype in ctx.sources]
+        return gradient, None, *refusals
 
 
 def refusing(overload: Any, name: str, mutated: Sequence[int]) -> Callable[..., Any]:
@@ -47,7 +52,8 @@ def refusing(overload: Any, name: str, mutated: Sequence[int]) -> Callable[..., 
         if torch.is_grad_enabled() and torch._C._any_requires_grad(*arguments):
             sources = [each for each in arguments if isinstance(each, torch.Tensor) and each.requires_grad]
             written = [arguments[index] for index in mutated if index < len(arguments)]
-            for tensor in (*(result if isinstance(result, tuple) else [result]), *written):
+            outputs = result if isinstance(result, tuple) else (result,)
+            for tensor in (*outputs, *written):
                 if tensor is not None and tensor.is_floating_point():
                     _Written.apply(tensor, name, *sources)  # type: ignore[no-untyped-call]
         return result

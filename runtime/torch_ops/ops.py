@@ -13,23 +13,14 @@ from typing import Any, Protocol, cast
 import torch
 from torch._subclasses.fake_tensor import is_fake
 
-from flydsl import dtypes
 from flydsl.runtime.calls import dry_run, undeclared_writes
 from flydsl.runtime.torch_ops import gradients
-from flydsl.runtime.torch_ops.signature import (
-    NO_DEFAULT,
-    Parameter,
-    Signature,
-    Size,
-    describe,
-    evaluate,
-    parse_signature,
-)
+from flydsl.runtime.torch_ops.checks import Checked, Output, check_call, check_kinds
+from flydsl.runtime.torch_ops.signature import Parameter, Signature, parse_signature
 
 DEFINITIONS: dict[str, Definition] = {}  # of every op, by its name
 
-_libraries: dict[str, list[Any]] = {}  # an op lasts as long as its library, and its gradient as long as the second
-_Output = tuple[list[Any], torch.dtype]
+_registrations: dict[str, _Registration] = {}
 _MAX_CHECKED = 4096
 _MAX_WATCHED = 32  # calls that differ only in their scalars: one that counts steps must not keep launches slow
 
@@ -52,37 +43,39 @@ def op(name: str, signature: str) -> Callable[[Callable[..., None]], Op]:
     if not re.fullmatch(r"[A-Za-z_]\w*::[A-Za-z_]\w*", name, re.ASCII):
         raise ValueError(f"an op's name must look like 'namespace::name', got {name!r}")
     parsed = parse_signature(signature)
-    return lambda function: _register(Definition(name, parsed, function))
+
+    def decorate(function: Callable[..., None]) -> Op:
+        definition = Definition(name, parsed, function)
+        if name in _registrations:  # defined again, as when a notebook's cell is run twice
+            _registrations.pop(name).destroy()
+        registration = _Registration(definition)
+        _registrations[name] = registration
+        DEFINITIONS[name] = definition
+        return _public_function(definition, registration)
+
+    return decorate
 
 
 class Definition:
+    """What torch's dispatcher calls."""
+
     def __init__(self, name: str, signature: Signature, function: Callable[..., object]) -> None:
-        self.name = name
-        self.function = function
-        self.inputs = signature.inputs
-        self.outputs = signature.outputs
-        expected = [parameter.name for parameter in (*self.inputs, *self.outputs)]
+        expected = [parameter.name for parameter in (*signature.inputs, *signature.outputs)]
         if list(inspect.signature(function).parameters) != expected:
             raise TypeError(f"the function for {name} must take exactly ({', '.join(expected)})")
-        self.defaults = tuple(parameter.default for parameter in self.inputs)
-        self.mutated = [index for index, parameter in enumerate(self.inputs) if parameter.mutated]
-        self._checked: dict[Any, tuple[list[_Output], torch.device]] = {}
+        self.name = name
+        self.signature = signature
+        self.function = function
+        self.defaults = tuple(parameter.default for parameter in signature.inputs)
+        self.mutated = [index for index, parameter in enumerate(signature.inputs) if parameter.mutated]
+        self._checked: dict[Any, Checked] = {}
         self._watched: Counter[Any] = Counter()  # calls, by their tensors' part of the key
-
-    def schema(self) -> str:
-        def declare(index: int, parameter: Parameter) -> str:
-            kind = {"int": "SymInt", None: f"Tensor(a{index}!)" if parameter.mutated else "Tensor"}
-            default = "" if parameter.default is NO_DEFAULT else f"={parameter.default!r}"
-            return f"{kind.get(parameter.scalar, parameter.scalar)}{'?' * parameter.optional} {parameter.name}{default}"
-
-        inputs = ", ".join(declare(index, parameter) for index, parameter in enumerate(self.inputs))
-        return f"({inputs}) -> ({', '.join('Tensor' for _ in self.outputs)})"
 
     def run(self, *given: Any) -> Any:
         arguments = given + self.defaults[len(given) :]  # the dispatcher drops trailing defaults
         key = tuple([(a.shape, a.dtype, a.device) if isinstance(a, torch.Tensor) else a for a in arguments])
-        if found := self._checked.get(key):
-            outputs = _allocate(*found)
+        if checked := self._checked.get(key):
+            outputs = _allocate(checked.outputs, checked.device)
             returned = self.function(*arguments, *outputs)
         else:
             outputs, returned = self._run_first(key, arguments)
@@ -95,134 +88,119 @@ class Definition:
 
     def _run_first(self, key: tuple[Any, ...], arguments: Sequence[Any]) -> tuple[list[torch.Tensor], object]:
         """Checks a call unlike any before it, and what it writes. Returns the outputs and the function's result."""
-        found = self.check(arguments)
-        outputs = _allocate(*found)
+        checked = check_call(self.name, self.signature, arguments)
+        outputs = _allocate(checked.outputs, checked.device)
         if not undeclared_writes.can_watch():
             return outputs, self.function(*arguments, *outputs)
         if len(self._checked) > _MAX_CHECKED:
             self._checked.clear()
         if len(self._watched) > _MAX_CHECKED:
             self._watched.clear()
-        tensors = tuple(part for parameter, part in zip(self.inputs, key) if not parameter.scalar)
-        is_watched = self._watched[tensors] < _MAX_WATCHED
-        with undeclared_writes.watching(self._call(arguments)) if is_watched else contextlib.nullcontext():
+        tensors = tuple(part for parameter, part in zip(self.signature.inputs, key) if not parameter.scalar)
+        with contextlib.ExitStack() as stack:
+            if self._watched[tensors] < _MAX_WATCHED:
+                stack.enter_context(undeclared_writes.watching(self._call(arguments)))
             returned = self.function(*arguments, *outputs)
         self._watched[tensors] += 1
-        self._checked[key] = found
+        self._checked[key] = checked
         return outputs, returned
 
     def _call(self, arguments: Sequence[Any]) -> undeclared_writes.OpCall:
-        tensors = [(p, value) for p, value in zip(self.inputs, arguments) if isinstance(value, torch.Tensor)]
-        read_only = {parameter.name: tensor for parameter, tensor in tensors if not parameter.mutated}
-        mutable = [tensor for parameter, tensor in tensors if parameter.mutated]
+        read_only = {}
+        mutable = []
+        for parameter, value in zip(self.signature.inputs, arguments):
+            if not isinstance(value, torch.Tensor):
+                continue
+            if parameter.mutated:
+                mutable.append(value)
+            else:
+                read_only[parameter.name] = value
         return undeclared_writes.OpCall(self.name, read_only, mutable)
 
     def fake(self, *given: Any) -> Any:
         if dry_run.recorder and not any(map(is_fake, given)):  # meta tensors, which stand for a GPU's in a build
             return self.run(*given)
-        return _returned(_allocate(*self.check(given + self.defaults[len(given) :])))
-
-    def check_kinds(self, given: dict[str, Any]) -> None:
-        for parameter in (parameter for parameter in self.inputs if parameter.name in given):
-            value = given[parameter.name]
-            fits = parameter.accepts_scalar(value) if parameter.scalar else isinstance(value, torch.Tensor)
-            if not fits and not (value is None and parameter.optional):
-                expected = parameter.scalar or "a torch.Tensor"
-                raise TypeError(
-                    f"{self.name}: {parameter.name} must be {expected}, got {type(value).__name__}"
-                ) from None
-
-    def check(self, arguments: Sequence[Any]) -> tuple[list[_Output], torch.device]:
-        """Returns the outputs' shapes and types, and the device."""
-        values = {parameter.name: value for parameter, value in zip(self.inputs, arguments)}
-        tensors = [(p, values[p.name]) for p in self.inputs if not p.scalar and values[p.name] is not None]
-        self.check_kinds({name: value for name, value in values.items() if value is None})  # torch lets None through
-        sizes = {p.name: values[p.name] for p in self.inputs if p.scalar == "int"}
-        first = tensors[0][0].name
-        device = tensors[0][1].device
-        sizes["..."] = next((_in_elements(t)[: max(t.ndim - len(p.shape), 0)] for p, t in tensors if p.leading), [])
-        for parameter, tensor in tensors:
-            allowed = [values[parameter.like].dtype] if parameter.like else list(map(_torch_dtype, parameter.dtypes))
-            if allowed and tensor.dtype not in allowed:
-                wanted = " or ".join(map(str, allowed)) + (f", like {parameter.like}" if parameter.like else "")
-                raise TypeError(f"{self.name}: {parameter.name} must be {wanted}, got {tensor.dtype}")
-            if tensor.device != device:
-                raise ValueError(f"{self.name}: {parameter.name} is on {tensor.device}, but {first} is on {device}")
-            for size, actual in zip(shape := _shape(parameter, sizes), _in_elements(tensor)):
-                if isinstance(size, str) and tensor.ndim == len(shape):
-                    sizes.setdefault(size, actual)
-        for parameter, tensor in sorted(tensors, key=lambda pair: pair[1].ndim == len(_shape(pair[0], sizes))):
-            shape = _shape(parameter, sizes)
-            actual = _in_elements(tensor)
-            if len(actual) != len(shape) or any(evaluate(size, sizes) != n for size, n in zip(shape, actual)):
-                raise ValueError(self._wrong_shape(parameter, tensor, sizes))
-        return [self._output(parameter, values, sizes) for parameter in self.outputs], device
-
-    def _wrong_shape(self, parameter: Parameter, tensor: torch.Tensor, sizes: dict[str, Any]) -> str:
-        wanted = f"[{', '.join(['...'] * parameter.leading + [describe(size) for size in parameter.shape])}]"
-        known = ", ".join(f"{name} = {sizes[name]}" for name in sizes if name in re.findall(r"[\w.]+", wanted))
-        unit = " in FP4 elements, two to a byte" if tensor.dtype is torch.float4_e2m1fn_x2 else ""
-        wanted += f" with {known}" if known else ""
-        return f"{self.name}: {parameter.name} must have shape {wanted}, got {_in_elements(tensor)}{unit}"
-
-    def _output(self, parameter: Parameter, values: dict[str, Any], sizes: dict[str, Any]) -> _Output:
-        dtype = values[parameter.like].dtype if parameter.like else _torch_dtype(parameter.dtypes[0])
-        shape = [evaluate(size, sizes) for size in _shape(parameter, sizes)]
-        is_packed = dtype is torch.float4_e2m1fn_x2
-        if any(size < 0 for size in shape) or (is_packed and (not shape or shape[-1] % 2 != 0)):
-            raise ValueError(f"{self.name}: the output {parameter.name} cannot have shape {shape} and type {dtype}")
-        return [*shape[:-1], shape[-1] // 2] if is_packed else shape, dtype
+        checked = check_call(self.name, self.signature, given + self.defaults[len(given) :])
+        return _returned(_allocate(checked.outputs, checked.device))
 
 
-def _shape(parameter: Parameter, sizes: dict[str, Any]) -> tuple[Size, ...]:
-    return (*sizes["..."], *parameter.shape) if parameter.leading else parameter.shape
-
-
-def _torch_dtype(dtype: dtypes.DType) -> Any:
-    return getattr(torch, dtype.torch_name)
-
-
-def _in_elements(tensor: torch.Tensor) -> list[Any]:
-    shape = list(tensor.shape)
-    return [*shape[:-1], 2 * shape[-1]] if shape and tensor.dtype is torch.float4_e2m1fn_x2 else shape
-
-
-def _allocate(outputs: Sequence[_Output], device: torch.device) -> list[torch.Tensor]:
+def _allocate(outputs: Sequence[Output], device: torch.device) -> list[torch.Tensor]:
     return [torch.empty(shape, dtype=dtype, device=device) for shape, dtype in outputs]
 
 
 def _returned(outputs: list[torch.Tensor]) -> Any:
-    return outputs[0] if len(outputs) == 1 else tuple(outputs) or None
+    if len(outputs) == 1:
+        return outputs[0]
+    return tuple(outputs) if outputs else None
 
 
-def _new_library(namespace: str) -> Any:
-    return torch.library.Library(namespace, "FRAGMENT")  # type: ignore[no-untyped-call]
+def _schema(signature: Signature) -> str:
+    """The signature in torch's own notation."""
+    inputs = ", ".join(_declaration(index, parameter) for index, parameter in enumerate(signature.inputs))
+    outputs = ", ".join("Tensor" for _ in signature.outputs)
+    return f"({inputs}) -> ({outputs})"
 
 
-def _register(definition: Definition) -> Op:
-    namespace, name = definition.name.split("::")
-    for old in reversed(_libraries.get(definition.name, [])):  # defined again, as when a notebook's cell is run twice
-        old._destroy()
-    libraries = _libraries[definition.name] = [_new_library(namespace), _new_library(namespace)]
-    library = libraries[0]
-    library.define(name + definition.schema(), tags=(torch.Tag.pt2_compliant_tag,))
-    library.impl(name, definition.run, "CompositeExplicitAutograd")
-    torch.library.register_fake(definition.name, definition.fake, lib=library)
-    DEFINITIONS[definition.name] = definition
-    overload = getattr(getattr(torch.ops, namespace), name).default
-    libraries[1].impl(
-        name, gradients.refusing(overload, definition.name, definition.mutated), "Autograd", with_keyset=True
-    )
-    public = inspect.Signature(
-        [
-            inspect.Parameter(
-                p.name,
-                inspect.Parameter.POSITIONAL_OR_KEYWORD,
-                **({} if p.default is NO_DEFAULT else {"default": p.default}),
-            )
-            for p in definition.inputs
-        ]
-    )
+def _declaration(index: int, parameter: Parameter) -> str:
+    if parameter.scalar:
+        kind = "SymInt" if parameter.scalar == "int" else parameter.scalar
+    else:
+        kind = f"Tensor(a{index}!)" if parameter.mutated else "Tensor"
+    if parameter.optional:
+        kind += "?"
+    default = f"={parameter.default!r}" if parameter.has_default else ""
+    return f"{kind} {parameter.name}{default}"
+
+
+class _Registration:
+    """An op lasts as long as its library. Its gradient has a second one, so that a formula can replace the refusal."""
+
+    def __init__(self, definition: Definition) -> None:
+        self._definition = definition
+        self._namespace, name = definition.name.split("::")
+        self._library = self._new_library()
+        self._library.define(name + _schema(definition.signature), tags=(torch.Tag.pt2_compliant_tag,))
+        self._library.impl(name, definition.run, "CompositeExplicitAutograd")
+        torch.library.register_fake(definition.name, definition.fake, lib=self._library)
+        self.overload = torch_op(definition.name).default
+        refusal = gradients.refusing(self.overload, definition.name, definition.mutated)
+        self._gradient_library = self._new_library()
+        self._gradient_library.impl(name, refusal, "Autograd", with_keyset=True)
+
+    def _new_library(self) -> Any:
+        return torch.library.Library(self._namespace, "FRAGMENT")  # type: ignore[no-untyped-call]
+
+    def register_autograd(
+        self, backward: Callable[..., Any], *, setup_context: Callable[..., None] | None = None
+    ) -> None:
+        name = self._definition.name
+        if self._definition.mutated:
+            raise TypeError(f"{name} writes to an input, and torch takes no formula for such an op")
+        self._gradient_library._destroy()
+        self._gradient_library = self._new_library()
+        torch.library.register_autograd(name, backward, setup_context=setup_context, lib=self._gradient_library)
+
+    def destroy(self) -> None:
+        self._gradient_library._destroy()
+        self._library._destroy()
+
+
+def torch_op(name: str) -> Any:
+    namespace, own_name = name.split("::")
+    return getattr(getattr(torch.ops, namespace), own_name)
+
+
+def _python_signature(signature: Signature) -> inspect.Signature:
+    parameters = []
+    for each in signature.inputs:
+        default = each.default if each.has_default else inspect.Parameter.empty
+        parameters.append(inspect.Parameter(each.name, inspect.Parameter.POSITIONAL_OR_KEYWORD, default=default))
+    return inspect.Signature(parameters)
+
+
+def _public_function(definition: Definition, registration: _Registration) -> Op:
+    overload = registration.overload
+    public = _python_signature(definition.signature)
 
     def call(*args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling():
@@ -234,17 +212,10 @@ def _register(definition: Definition) -> Op:
                 return overload(*args, **kwargs)
         except RuntimeError:
             # The dispatcher refuses an argument of the wrong kind in its own terms.
-            definition.check_kinds(public.bind(*args, **kwargs).arguments)
+            check_kinds(definition.name, definition.signature, public.bind(*args, **kwargs).arguments)
             raise
-
-    def register_autograd(backward: Callable[..., Any], *, setup_context: Callable[..., None] | None = None) -> None:
-        if definition.mutated:
-            raise TypeError(f"{definition.name} writes to an input, and torch takes no formula for such an op")
-        libraries[1]._destroy()
-        libraries[1] = _new_library(namespace)
-        torch.library.register_autograd(definition.name, backward, setup_context=setup_context, lib=libraries[1])
 
     functools.update_wrapper(call, definition.function)
     del call.__wrapped__  # type: ignore[attr-defined]
-    vars(call).update(__signature__=public, register_autograd=register_autograd)
+    vars(call).update(__signature__=public, register_autograd=registration.register_autograd)
     return cast(Op, call)

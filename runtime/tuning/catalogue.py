@@ -24,9 +24,11 @@ def _read(path: Path, may_be_absent: bool) -> list[Row]:
     if path.is_dir():
         if not os.access(path, os.R_OK):
             warnings.warn(f"the folder of tuning tables {path} cannot be read", RuntimeWarning, stacklevel=1)
-        files = sorted(path.glob("*.[cC][sS][vV]"))
-        return [row for file in files if not file.name.startswith(_LITTER) for row in _read_found(file)]
-    return [] if may_be_absent and not path.exists() else read_table(path)
+        files = [file for file in sorted(path.glob("*.[cC][sS][vV]")) if not file.name.startswith(_LITTER)]
+        return [row for file in files for row in _read_found(file)]
+    if may_be_absent and not path.exists():
+        return []
+    return read_table(path)
 
 
 def _read_found(path: Path) -> list[Row]:
@@ -43,14 +45,20 @@ def _read_found(path: Path) -> list[Row]:
 
 def user_rows() -> list[Row]:
     first, *others = settings.tables()
-    return [*_unsaved, *_read(first, True), *(row for path in others for row in _read(path, False))]
+    found = [*_unsaved, *_read(first, may_be_absent=True)]
+    for path in others:
+        found += _read(path, may_be_absent=False)
+    return found
 
 
 def rows(operator: str, own: str | os.PathLike[str] | None, others: Collection[str] = ()) -> list[Row]:
     """Of those with one key, the first overrides the rest. A name with no namespace might mean one of the `others`."""
-    every = [*user_rows(), *(_read(Path(own), True) if own else [])]
+    every = user_rows()
+    if own:
+        every += _read(Path(own), may_be_absent=True)
     names = [operator, *(name for name in others if name != operator)]
-    spellings = {text for text in {row.operator for row in every} if find_operator(text, names) == operator}
+    written = {row.operator for row in every}
+    spellings = {text for text in written if find_operator(text, names) == operator}
     return [row for row in every if row.operator in spellings]
 
 

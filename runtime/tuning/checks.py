@@ -9,14 +9,25 @@ from pathlib import Path
 from flydsl.runtime.tuning import reach, tables
 from flydsl.runtime.tuning.dispatch import OPERATORS, Tuned
 from flydsl.runtime.tuning.sheets import Problem
-from flydsl.runtime.tuning.spelling import find_operator, shape_meaning, shape_of
+from flydsl.runtime.tuning.spelling import Shape, find_operator, shape_meaning, shape_of
 from flydsl.runtime.tuning.tables import Row
 
 
 def operator_named(text: str) -> Tuned:
-    if name := find_operator(text.strip(), OPERATORS):
-        return OPERATORS[name]
-    raise ValueError(reach.no_operator(text, OPERATORS))
+    name = find_operator(text.strip(), OPERATORS)
+    if name is None:
+        raise ValueError(reach.no_operator(text, OPERATORS))
+    return OPERATORS[name]
+
+
+def _model_counts(operator: Tuned, tag: str, shape: Shape) -> list[int]:
+    """The token counts that a model has for a shape."""
+    models = {name.lower(): shapes for name, shapes in operator.models.items()}
+    found: set[int] = set()
+    for fields, counts in models.get(tag, ()):
+        if shape_meaning(shape_of(fields)) == shape:
+            found.update(counts)
+    return sorted(found)
 
 
 def _missing(operator: Tuned, rows: Sequence[Row], tokens: Sequence[int]) -> Iterator[reach.Fault]:
@@ -25,11 +36,9 @@ def _missing(operator: Tuned, rows: Sequence[Row], tokens: Sequence[int]) -> Ite
     for row in rows:
         if row.tag:
             groups[row.tag.lower(), row.device.lower(), row.key.meaning].append(row)
-    models = {tag.lower(): shapes for tag, shapes in operator.models.items()}
     for (tag, _, shape), group in groups.items():
-        lists = [counts for fields, counts in models.get(tag, ()) if shape_meaning(shape_of(fields)) == shape]
-        wanted = tokens or sorted(set().union(*lists))
-        absent = [count for count in wanted if all(row.nearest(count).key.tokens != count for row in group)]
+        wanted = tokens or _model_counts(operator, tag, shape)
+        absent = [count for count in wanted if not any(row.has_count(count) for row in group)]
         if absent:
             message = f"{tag} lacks the token counts {', '.join(map(str, absent))} for this device and shape"
             yield reach.Fault(group[0], "tag", message)

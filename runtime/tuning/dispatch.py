@@ -1,16 +1,12 @@
-"""`@fly.autotune`: the one mechanism by which a call gets its variants."""
+"""A tuned operator: the one mechanism by which a call gets its variants."""
 
 from __future__ import annotations
 
-import dataclasses
 import functools
-import inspect
-import itertools
-import math
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.utils._pytree import tree_leaves
@@ -19,37 +15,27 @@ from flydsl.runtime import settings
 from flydsl.runtime.calls import dry_run
 from flydsl.runtime.calls.torch_hooks import between_graphs
 from flydsl.runtime.compiling import locks
-from flydsl.runtime.launch.devices import open_device
+from flydsl.runtime.launch.devices import is_capturing, target_of
 from flydsl.runtime.tuning import catalogue, reach
+from flydsl.runtime.tuning.decisions import Decision, look_up, why_not_the_others
 from flydsl.runtime.tuning.fields import Fields
-from flydsl.runtime.tuning.spelling import Names, Shape, check_distinct, check_name, shape_of, spell, spelled_as
+from flydsl.runtime.tuning.spelling import Names, Shape, shape_of, spelled_as
 from flydsl.runtime.tuning.tables import Row, warn_passed_over
-from flydsl.runtime.tuning.variants import Admission, Call, Key, Variant
+from flydsl.runtime.tuning.variants import Admission, Heuristic, Key, Pins, Variant, name_for
 
 OPERATORS: dict[str, Tuned] = {}
 
-Heuristic = Callable[[str, Call], str | None]  # the name of the variant to try first for a stage
+Example = Callable[..., Sequence[Sequence[Any]]]  # gives the positional arguments of several calls
+Models = Mapping[str, Sequence[tuple[Mapping[str, Any], Sequence[int]]]]  # for each tag, fields and token counts
+
+_MAX_REMEMBERED = 4096  # choices
 
 
-@dataclass(frozen=True)
-class Decision:
-    """Which variants a call gets, and why. Printing it gives the whole account."""
+class Arguments(NamedTuple):
+    """Of one call, less the stages."""
 
-    operator: str
-    key: Key
-    variants: Names
-    source: str
-    passed_over: dict[str, dict[str, str]]  # for each stage, the reason for each other variant
-    rows_passed_over: list[str]
-
-    def __str__(self) -> str:
-        lines = [f"{self.operator} on {self.key.target}, for tokens={self.key.tokens} {spell(self.key.shape)}"]
-        lines += [f"  gets {spell(self.variants)}", f"  from {self.source}"]
-        lines += [f"  not from {row}" for row in self.rows_passed_over]
-        for stage, reasons in self.passed_over.items():
-            for reason in dict.fromkeys(reasons.values()):
-                lines.append(f"  not {stage}={', '.join(n for n in reasons if reasons[n] == reason)}: {reason}")
-        return "\n".join(lines)
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
 
 
 @dataclass(eq=False)
@@ -65,10 +51,11 @@ class Tuned:
     outputs: Sequence[str]
     scratch: Sequence[str]
     tolerance: float
-    example: Callable[..., Sequence[Sequence[Any]]] | None
-    models: Mapping[str, Sequence[tuple[Mapping[str, Any], Sequence[int]]]]
+    example: Example | None
+    models: Models
     table: str | os.PathLike[str] | None
-    tune_on_first_call: bool
+    # What tunes on a first call, if anything does. It returns whether it has recorded a row.
+    tuner: Callable[[Tuned, Key, torch.device, Arguments], bool] | None
 
     def __post_init__(self) -> None:
         functools.update_wrapper(self, self.function, updated=())
@@ -91,37 +78,42 @@ class Tuned:
         fields = self.key(*args, **kwargs)
         device = _device_of(self.name, args, kwargs)
         memo = *fields.items(), device, pinned, settings.dispatch_state(), catalogue.generation
-        if (values := self._chosen.get(memo)) is None or dry_run.current.get():
-            values, is_settled = self._choose(fields, device, pinned, args, kwargs)
-            if len(self._chosen) > 4096:
-                self._chosen.clear()
+        values = self._chosen.get(memo)
+        if values is None or dry_run.current.get():
+            key = _key_of(fields, device)
+            forced = tuple((stage, name) for stage, name in pinned if name is not None)
+            is_settled = bool(forced) or self._tune_if_new(key, device, Arguments(args, kwargs))
+            values = self._choose(key, device, forced)
             if is_settled:
-                self._chosen[memo] = values
+                self._remember(memo, values)
+            else:
+                dry_run.forbid_replay(f"{self.name} has yet to tune")
         self.function(*args, **kwargs, **values)
 
-    def _choose(
-        self, fields: Mapping[str, Any], where: torch.device, pinned: Any, args: Any, kwargs: Any
-    ) -> tuple[dict[str, Any], bool]:
-        """The stages' values, and whether a later call might not tune instead."""
-        device = device_name(where)
-        shape = shape_of({n: v for n, v in fields.items() if n != "tokens"})
-        key = Key(open_device(where).target().name, shape, int(fields.get("tokens", 1)))
-        pinned = tuple(pair for pair in pinned if pair[1] is not None)
-        notes = dry_run.current.get()
-        wants_tuning = self.tune_on_first_call and can_time(where)
-        wants_tuning = wants_tuning and key.tokens > 0 and not pinned
-        wants_tuning = wants_tuning and not (settings.run_only() or settings.disabled() or self.has_row(device, key))
-        if wants_tuning and (not notes or notes.may_tune) and not is_capturing(where):
-            from flydsl.runtime.tuning.tuner import tune_for_call  # which most processes never need
+    def _remember(self, memo: Any, values: dict[str, Any]) -> None:
+        if len(self._chosen) > _MAX_REMEMBERED:
+            self._chosen.clear()
+        self._chosen[memo] = values
 
-            with locks.tuning, dry_run.always_run():  # another thread may have found the row meanwhile
-                wants_tuning = not (self.has_row(device, key) or tune_for_call(self, key, where, args, kwargs))
-        decision = self.decide(device, key, pinned)
-        if notes:
+    def _tune_if_new(self, key: Key, device: torch.device, arguments: Arguments) -> bool:
+        """Returns False if it wants to tune, but must leave that to a later call."""
+        if self.tuner is None or not can_time(device) or key.tokens <= 0:
+            return True
+        if settings.run_only() or settings.disabled() or self.has_row(device_name(device), key):
+            return True
+        notes = dry_run.current.get()
+        if (notes and not notes.may_tune) or is_capturing(device):
+            return False
+        with locks.tuning, dry_run.always_run():
+            if self.has_row(device_name(device), key):  # which another thread has found meanwhile
+                return True
+            return self.tuner(self, key, device, arguments)
+
+    def _choose(self, key: Key, device: torch.device, pinned: Pins) -> dict[str, Any]:
+        decision = self.decide(device_name(device), key, pinned)
+        if notes := dry_run.current.get():
             notes.decisions.append(decision)
-        if wants_tuning:
-            dry_run.forbid_replay(f"{self.name} has yet to tune")
-        return self.values(decision.variants), not wants_tuning
+        return self.values(decision.variants)
 
     def values(self, names: Names) -> dict[str, Any]:
         return {stage: self.stages[stage][name].value for stage, name in names.items()}
@@ -131,7 +123,7 @@ class Tuned:
 
     def has_row(self, device: str, key: Key) -> bool:
         admission = Admission(self.stages, key)
-        exact = (row for row in self.rows(key.tokens) if row.key == key and row.device.lower() == device.lower())
+        exact = (row for row in self.rows(key.tokens) if row.key == key and row.is_for(device))
         return any(not admission.first_refusal(admission.respelled(row.variants)) for row in exact)
 
     def _review_tables(self, shape: Shape) -> None:
@@ -146,83 +138,44 @@ class Tuned:
 
     def fallback(self, admission: Admission) -> Names:
         """What a call gets when no table serves it."""
-        usual = next(dataclasses.replace(admission, disabled=()).completions({}, self.heuristic), {})
-        for names in itertools.chain([admission.rolled_back(usual)], admission.completions({}, self.heuristic)):
-            if not admission.first_refusal(names):
-                return names
-        earlier: Names = {}
-        for stage, variants in self.stages.items():
-            reasons = {name: admission.refusal(stage, name, earlier) for name in variants}
-            if all(reasons.values()):
-                break
-            earlier[stage] = next(name for name, reason in reasons.items() if not reason)
-        listed = "; ".join(f"{name}: {reason}" for name, reason in reasons.items())
-        raise ValueError(f"{self.name}: no variant of {stage} serves this call ({listed})")
+        names = admission.by_heuristic(self.heuristic)
+        if names is None:
+            raise ValueError(f"{self.name}: {admission.dead_end()}")
+        return names
 
-    def decide(self, device: str, key: Key, pinned: tuple[tuple[str, str], ...] = ()) -> Decision:
-        pinned = tuple((stage, spelled_as(name, self.stages[stage])) for stage, name in pinned)
-        for stage, name in pinned:
-            if name not in self.stages[stage]:
-                raise ValueError(f"{self.name}: {stage} must be one of {', '.join(self.stages[stage])}, got {name!r}")
-        admission = Admission(self.stages, key, settings.disabled(), pinned)
-        skipped = []
+    def decide(self, device: str, key: Key, pinned: Pins = ()) -> Decision:
+        admission = Admission(self.stages, key, settings.disabled(), self._respelled(pinned))
         rows = []
         if "tuning_tables" not in admission.disabled:
             self._review_tables(key.shape)
             rows = self.rows(key.tokens)
-        for row in _nearest_first(rows, device, key):
-            names = admission.rolled_back({**admission.respelled(row.variants), **dict(pinned)})
-            if not (reason := admission.first_refusal(names)):
-                names = {stage: names[stage] for stage in self.stages}
-                source = _describe(row, device, key)
-                break
-            skipped.append(f"{row.place}, as {reason}")
-        else:
-            names = self.fallback(admission)
-            source = "the heuristic"
-        passed_over: dict[str, dict[str, str]] = {}
-        for index, (stage, variants) in enumerate(self.stages.items()):
-            earlier = dict(list(names.items())[:index])
-            others = (name for name in variants if name != names[stage])
-            passed_over[stage] = {n: admission.refusal(stage, n, earlier) or "admitted, but not chosen" for n in others}
-        return Decision(self.name, key, names, source, passed_over, skipped[:5])
+        found = look_up(rows, device, admission)
+        variants = found.variants or self.fallback(admission)
+        passed_over = why_not_the_others(admission, variants)
+        return Decision(self.name, key, variants, found.source, passed_over, found.rows_passed_over)
+
+    def _respelled(self, pinned: Pins) -> Pins:
+        pinned = tuple((stage, spelled_as(name, self.stages[stage])) for stage, name in pinned)
+        for stage, name in pinned:
+            if name not in self.stages[stage]:
+                raise ValueError(f"{self.name}: {stage} must be one of {', '.join(self.stages[stage])}, got {name!r}")
+        return pinned
 
 
-def _shape_distance(row: Key, call: Key) -> float:
-    """Sizes are compared by their ratio. Everything else must be the same, a call's 2.0 included."""
-    if [name for name, _ in row.meaning] != [name for name, _ in call.meaning]:
-        return math.inf
-    fields = zip(row.meaning, call.meaning, call.shape)
-    return sum(_ratio(size, given) for (_, size), (_, meant), (_, given) in fields if size != meant)
+def _pin(given: Any) -> str | None:
+    """The name of the variant that a caller forces."""
+    return given if given is None or isinstance(given, str) else name_for(given)
 
 
-def _ratio(a: int | str, b: int | str) -> float:
-    return abs(math.log(a / b)) if isinstance(a, int) and isinstance(b, int) and a * b > 0 else math.inf
-
-
-def _nearest_first(rows: Sequence[Row], device: str, key: Key) -> Iterator[Row]:
-    """Of rows that are equally near, the one for more tokens comes first, and then the one from the earlier table."""
-
-    def distance(row: Row) -> tuple[float, bool, float, int]:
-        tokens = _ratio(max(row.key.tokens, 1), max(key.tokens, 1))
-        return _shape_distance(row.key, key), row.device.lower() != device.lower(), tokens, -row.key.tokens
-
-    ranked = sorted(((distance(row), index) for index, row in enumerate(rows) if row.key.target == key.target))
-    return (rows[index] for (shape, *_), index in ranked if shape < math.inf)
-
-
-def _describe(row: Row, device: str, key: Key) -> str:
-    if row.key == key:
-        kind = "the exact row"
-    elif row.key.meaning == key.meaning:
-        kind = f"the nearest token count, {row.key.tokens}"
-    else:
-        kind = f"the nearest shape, tokens={row.key.tokens} {spell(row.key.shape)}"
-    return f"{kind}{'' if row.device.lower() == device.lower() else f', measured on {row.device}'}: {row.place}"
+def _key_of(fields: Mapping[str, Any], device: torch.device) -> Key:
+    shape = shape_of({name: value for name, value in fields.items() if name != "tokens"})
+    return Key(target_of(device), shape, int(fields.get("tokens", 1)))
 
 
 def _device_of(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> torch.device:
-    for leaf in args if args and isinstance(args[0], torch.Tensor) else tree_leaves((args, kwargs)):
+    if args and isinstance(args[0], torch.Tensor):  # as it nearly always is
+        return args[0].device
+    for leaf in tree_leaves((args, kwargs)):
         if isinstance(leaf, torch.Tensor):
             return leaf.device
     raise ValueError(f"{name} needs at least one tensor argument, to say which device it runs on")
@@ -234,79 +187,3 @@ def device_name(device: torch.device) -> str:
 
 def can_time(device: torch.device) -> bool:
     return device.type == "cuda"
-
-
-def is_capturing(device: torch.device) -> bool:
-    with torch.cuda.device(device):
-        return torch.cuda.is_current_stream_capturing()
-
-
-def autotune(
-    name: str,
-    *,
-    stages: Mapping[str, Sequence[Any]],
-    key: Callable[..., Mapping[str, Any]],
-    reference: Callable[..., None] | None = None,
-    outputs: Sequence[str] = (),
-    scratch: Sequence[str] = (),
-    tolerance: float = 2e-2,
-    heuristic: Heuristic | None = None,
-    example: Callable[..., Sequence[Sequence[Any]]] | None = None,
-    models: Mapping[str, Sequence[tuple[Mapping[str, Any], Sequence[int]]]] | None = None,
-    table: str | os.PathLike[str] | None = None,
-    tune_on_first_call: bool = True,
-) -> Callable[[Callable[..., None]], Tuned]:
-    """Gives a function that launches kernels one variant for each stage, as keywords, from a table or by measuring.
-
-    `docs/tuning.md` describes the arguments.
-    """
-    check_name("an operator's name", name.replace("::", ".") if isinstance(name, str) else name)
-    if not stages:
-        raise ValueError("stages must name at least one stage")
-    variants = {stage: _by_name(stage, listed) for stage, listed in stages.items()}
-    check_distinct("the stages", stages)
-    check_distinct("the operators", [*OPERATORS, name])
-
-    def decorate(function: Callable[..., None]) -> Tuned:
-        if not inspect.isroutine(function):
-            raise TypeError(f"fly.autotune takes a function that launches kernels, got {function!r}")
-        parameters = inspect.signature(function).parameters
-        if missing := [each for each in (*stages, *outputs, *scratch) if each not in parameters]:
-            raise TypeError(f"the function for {name} has no parameter {missing[0]!r}")
-        if reference is not None and not outputs:
-            raise TypeError("with a reference, `outputs` must name the arguments that are written")
-        if reference is None and tune_on_first_call:
-            raise TypeError("tuning checks each candidate, so it needs a `reference`, or else tune_on_first_call=False")
-        options = reference, outputs, scratch, tolerance, example, models or {}, table, tune_on_first_call
-        OPERATORS[name] = Tuned(name, function, variants, key, heuristic or (lambda stage, call: None), *options)
-        return OPERATORS[name]
-
-    return decorate
-
-
-def _by_name(stage: str, listed: Sequence[Any]) -> dict[str, Variant]:
-    """A plain value is a variant that is named after itself."""
-    check_name("a stage's name", stage)
-    variants = [each if isinstance(each, Variant) else Variant(_name_for(each), each) for each in listed]
-    named = {variant.name: variant for variant in variants}
-    if not variants or len(named) < len(variants):
-        raise ValueError(f"the stage {stage} needs one or more variants, each with a name of its own")
-    check_distinct("the variants", named)
-    return named
-
-
-def _name_for(value: Any) -> str:
-    if isinstance(value, Mapping):
-        return "-".join(f"{name}{_name_for(item)}" for name, item in value.items()).lower()
-    return "x".join(map(_name_for, value)) if isinstance(value, tuple | list) else str(value).lower()
-
-
-def _pin(given: Any) -> str | None:
-    return given if given is None or isinstance(given, str) else _name_for(given)
-
-
-def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> list[Decision]:
-    """Calls a function with its launches left out, and returns the decision of each tuned operator that it reaches."""
-    with dry_run.rehearse() as notes:
-        function(*args, **kwargs)
-    return notes.decisions

@@ -47,7 +47,8 @@ class Fields:
         """A field whose default is None is one that the key has only for some calls."""
         optional = [name for name, parameter in self._keywords.items() if parameter.default is None]
         needed = self._keywords.keys() - optional
-        if self.are_declared and not needed <= dict(shape).keys() <= self._keywords.keys():
+        given = {name for name, _ in shape}
+        if self.are_declared and not needed <= given <= self._keywords.keys():
             listed = ", ".join([*sorted(needed), *(f"optionally {name}" for name in optional)])
             raise ValueError(f"a shape of {operator} has the fields {listed}, got '{spell(shape)}'")
 
@@ -56,13 +57,16 @@ def _argument(name: str, value: Any, hint: object) -> Any:
     meant = meaning(value)
     if typing.get_origin(hint) is typing.Literal:
         choices = {str(choice): choice for choice in typing.get_args(hint)}
-        if (chosen := spelled_as(str(value), choices)) not in choices:
+        chosen = spelled_as(str(value), choices)
+        if chosen not in choices:
             raise ValueError(f"{name} must be one of {', '.join(choices)}, got {value}")
         return choices[chosen]
     if hint in (int, int | None) and meant != "none":
         if not isinstance(meant, int):
             raise ValueError(f"{name} must be a whole number with no separators, got {value}")
         return meant
-    if hint in (bool, str) and meant in _TRUTHS:
-        return _TRUTHS[meant] if hint is bool else meant
+    if hint is bool and meant in _TRUTHS:
+        return _TRUTHS[meant]
+    if hint is str and meant in _TRUTHS:  # which the command line may have read as a bool
+        return meant
     return value

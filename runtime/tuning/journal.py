@@ -20,23 +20,30 @@ class Outcome(NamedTuple):
 
 
 class Journal:
-    """One line of JSON for each event. Like the cache, it may be unwritable or damaged, and then costs only time."""
+    """One line of JSON for each event. Like the cache, it may be unwritable or damaged, and then costs only time.
+
+    An event is a candidate's outcome, or a number to add to the times that it was started.
+    """
 
     def __init__(self, *subject: str) -> None:
         name = keys.digest([keys.source_digest(keys.LOWERING), *subject])  # another compiler gives other times
-        self._path = path = settings.cache_folder() / "tuning" / name
+        self._path = settings.cache_folder() / "tuning" / name
         self.outcomes: dict[str, Outcome] = {}
-        starts: Counter[str] = Counter()
         with contextlib.suppress(OSError):
-            for line in path.read_bytes().splitlines():
-                with contextlib.suppress(ValueError, TypeError):
-                    candidate, event = json.loads(line)
-                    if isinstance(event, list):
-                        self.outcomes[candidate] = Outcome(*event)
-                    else:
-                        starts[candidate] += event
-        for candidate in (each for each, count in starts.items() if count >= _MAX_STARTS):
-            self.outcomes.setdefault(candidate, Outcome(failure="the process ended while it ran, twice"))
+            self._read()
+
+    def _read(self) -> None:
+        starts: Counter[str] = Counter()
+        for line in self._path.read_bytes().splitlines():
+            with contextlib.suppress(ValueError, TypeError):
+                candidate, event = json.loads(line)
+                if isinstance(event, list):
+                    self.outcomes[candidate] = Outcome(*event)
+                else:
+                    starts[candidate] += event
+        for candidate, count in starts.items():
+            if count >= _MAX_STARTS:
+                self.outcomes.setdefault(candidate, Outcome(failure="the process ended while it ran, twice"))
 
     def _append(self, candidate: str, event: Any) -> None:
         with contextlib.suppress(OSError):

@@ -5,19 +5,30 @@ from __future__ import annotations
 import dataclasses
 import difflib
 import re
-from collections.abc import Collection, Iterator, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import NamedTuple, Protocol
 
 from flydsl.runtime import settings
 from flydsl.runtime.tuning import catalogue
+from flydsl.runtime.tuning.fields import Fields
 from flydsl.runtime.tuning.spelling import Shape, find_operator, meaning, spell
 from flydsl.runtime.tuning.tables import Row, warn_passed_over
-from flydsl.runtime.tuning.variants import Admission, Key
-
-if TYPE_CHECKING:
-    from flydsl.runtime.tuning.dispatch import Tuned
+from flydsl.runtime.tuning.variants import Admission, Key, Variant
 
 _LIKENESS = 0.9  # from which a name is taken for a misspelling of another
+
+
+class Operator(Protocol):
+    """As much of a tuned operator as says which rows it can use."""
+
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def stages(self) -> Mapping[str, Mapping[str, Variant]]: ...
+
+    @property
+    def fields(self) -> Fields: ...
 
 
 class Fault(NamedTuple):
@@ -33,7 +44,7 @@ def no_operator(text: str, names: Collection[str]) -> str:
     return f"there is no {text!r}: the operators are {', '.join(names)}, and --import loads others"
 
 
-def faults(operator: Tuned, rows: Sequence[Row], called: Sequence[Shape] = ()) -> Iterator[Fault]:
+def faults(operator: Operator, rows: Sequence[Row], called: Sequence[Shape] = ()) -> Iterator[Fault]:
     """Of one operator's rows. Without an example, only the shapes that it was `called` with tell its fields."""
     firsts: dict[object, Row] = {}
     for row in rows:
@@ -52,7 +63,7 @@ def faults(operator: Tuned, rows: Sequence[Row], called: Sequence[Shape] = ()) -
             yield Fault(row, "variants", reason)
 
 
-def _shape_as_called(operator: Tuned, key: Key, called: Sequence[Shape]) -> Shape:
+def _shape_as_called(operator: Operator, key: Key, called: Sequence[Shape]) -> Shape:
     """Spelled as the operator's rules expect it."""
     shape = operator.fields.shape(dict(key.shape))
     for each in called:
@@ -76,7 +87,8 @@ def _as_own(name: str, value: int | str, own: int | str) -> int | str:
 def strays(names: Collection[str]) -> list[Fault]:
     """The user's rows for operators other than these."""
     rows = catalogue.user_rows()
-    unknown = {text for text in {row.operator for row in rows} if not find_operator(text, names)}
+    written = {row.operator for row in rows}
+    unknown = {text for text in written if not find_operator(text, names)}
     return [Fault(row, "operator", no_operator(row.operator, names)) for row in rows if row.operator in unknown]
 
 

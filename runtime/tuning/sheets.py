@@ -5,12 +5,13 @@ Reading forgives what a spreadsheet does to a file, and refuses what could be re
 
 from __future__ import annotations
 
+import codecs
 import csv
 import io
 import math
 import os
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
@@ -18,8 +19,11 @@ from typing import BinaryIO, NamedTuple
 from flydsl.runtime.files import is_replaceable, locked_for_reading, overwrite_file, replace_file
 from flydsl.runtime.tuning.spelling import token_ranges, whole_number
 
-MAX_BYTES = 64 << 20
+_MB = 1 << 20
+MAX_BYTES = 64 * _MB
 _TITLE_LINES = 50  # that may stand above the header
+_TOP_CHARACTERS = 1 << 16  # among which the header is looked for
+_DELIMITERS = ",;\t"
 
 
 class BlankFile(ValueError):
@@ -66,8 +70,11 @@ class Sheet:
         """Under `locked_for_writing`."""
         text = io.StringIO(newline="")
         csv.writer(text, delimiter=self.delimiter, lineterminator="\n").writerows(self.records.values())
-        write = replace_file if is_replaceable(self.path) else overwrite_file
-        write(self.path, text.getvalue().encode("utf-8-sig" if self.has_mark else "utf-8"))
+        data = text.getvalue().encode("utf-8-sig" if self.has_mark else "utf-8")
+        if is_replaceable(self.path):
+            replace_file(self.path, data)
+        else:
+            overwrite_file(self.path, data)
 
 
 def _names(cells: list[str]) -> list[str]:
@@ -84,21 +91,56 @@ def read_sheet(path: Path, *kinds: Collection[str]) -> Sheet:
 
 
 def read_open_sheet(path: Path, file: BinaryIO, *kinds: Collection[str]) -> Sheet:
-    size = os.fstat(file.fileno()).st_size
-    data = b"" if size > MAX_BYTES else file.read(MAX_BYTES + 1)
-    if max(size, len(data)) > MAX_BYTES:
-        raise ValueError(f"{path}: is over the limit of {MAX_BYTES >> 20} MB for a table")
+    data = _read_bounded(path, file)
+    text = _decode(path, data)
+    if not text.strip(f"{_DELIMITERS} \r\n"):
+        raise BlankFile(f"{path}:1:1: is empty: the header lacks the columns {', '.join(kinds[0])}")
+    guess = _likeliest_header(text, kinds)
+    records = _records(path, text, guess.delimiter)
+    header_line = next((line for line, cells in records.items() if set(_names(cells)) == guess.names), 1)
+    _check_header(f"{path}:{header_line}", _names(records.get(header_line, [])), guess.required)
+    return Sheet(path, records, header_line, guess.delimiter, has_mark=data.startswith(codecs.BOM_UTF8))
+
+
+def _read_bounded(path: Path, file: BinaryIO) -> bytes:
+    """A pipe or a device has no size to go by."""
+    if os.fstat(file.fileno()).st_size <= MAX_BYTES:
+        data = file.read(MAX_BYTES + 1)
+        if len(data) <= MAX_BYTES:
+            return data
+    raise ValueError(f"{path}: is over the limit of {MAX_BYTES // _MB} MB for a table")
+
+
+def _decode(path: Path, data: bytes) -> str:
     try:
-        text = data.decode("utf-8-sig")
+        return data.decode("utf-8-sig")
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise ValueError(f"{path}:{line}:1: is not UTF-8 text: save it as 'CSV UTF-8'") from None
-    if not text.strip(",; \t\r\n"):
-        raise BlankFile(f"{path}:1:1: is empty: the header lacks the columns {', '.join(kinds[0])}")
-    top = text[: 1 << 16].splitlines()[:_TITLE_LINES]
-    options = [(set(_names(line.replace('"', "").split(mark))), mark) for line in top for mark in ",;\t"]
-    choices = [(*option, kind) for option in options or [(set(), ",")] for kind in kinds]
-    names, delimiter, required = max(choices, key=lambda choice: len(choice[0] & set(choice[2])) / len(choice[2]))
+
+
+class _Guess(NamedTuple):
+    """A line, read as the header of one kind of file."""
+
+    names: set[str]
+    delimiter: str
+    required: Collection[str]
+
+    def share_found(self) -> float:
+        return len(self.names.intersection(self.required)) / len(self.required)
+
+
+def _likeliest_header(text: str, kinds: Sequence[Collection[str]]) -> _Guess:
+    guesses = []
+    for line in text[:_TOP_CHARACTERS].splitlines()[:_TITLE_LINES]:
+        unquoted = line.replace('"', "")
+        for delimiter in _DELIMITERS:
+            names = set(_names(unquoted.split(delimiter)))
+            guesses += [_Guess(names, delimiter, kind) for kind in kinds]
+    return max(guesses, key=_Guess.share_found)
+
+
+def _records(path: Path, text: str, delimiter: str) -> dict[int, list[str]]:
     reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, strict=True)
     records = {}
     line = 1
@@ -108,16 +150,17 @@ def read_open_sheet(path: Path, file: BinaryIO, *kinds: Collection[str]) -> Shee
             line = reader.line_num + 1
     except csv.Error as error:
         raise ValueError(f"{path}:{line}:1: is not valid CSV: {error}") from None
-    header_line = next((line for line, cells in records.items() if set(_names(cells)) == names), 1)
-    header = _names(records.get(header_line, []))
-    if missing := [name for name in required if name not in header]:
-        raise ValueError(
-            f"{path}:{header_line}:1: the header lacks the column{'s' * (len(missing) > 1)} {', '.join(missing)}"
-        )
+    return records
+
+
+def _check_header(place: str, header: list[str], required: Collection[str]) -> None:
+    missing = [name for name in required if name not in header]
+    if missing:
+        noun = "columns" if len(missing) > 1 else "column"
+        raise ValueError(f"{place}:1: the header lacks the {noun} {', '.join(missing)}")
     for index, name in enumerate(header):
         if name and name in header[:index]:
-            raise ValueError(f"{path}:{header_line}:{index + 1}: the column {name} appears twice")
-    return Sheet(path, records, header_line, delimiter, data.startswith(b"\xef\xbb\xbf"))
+            raise ValueError(f"{place}:{index + 1}: the column {name} appears twice")
 
 
 def token_cell(text: str) -> list[range]:
@@ -134,11 +177,12 @@ def token_cell(text: str) -> list[range]:
 def measurement(text: str, delimiter: str) -> float | None:
     if not text:
         return None
-    foreign = r"\." if delimiter == ";" else ","
+    foreign = r"\." if delimiter == ";" else ","  # not the decimal mark of the places that use that delimiter
     if re.fullmatch(rf"[1-9][0-9]{{0,2}}{foreign}[0-9]{{3}}", text):
         raise ValueError(f"{text!r} could be thousands or a fraction: write it with no separator, or other decimals")
-    plain = re.fullmatch(r"([0-9]+[.,]?[0-9]*|[.,][0-9]+)([eE][+-]?[0-9]+)?", text)
-    if not plain or not math.isfinite(value := float(text.replace(",", "."))):
+    is_plain = re.fullmatch(r"([0-9]+[.,]?[0-9]*|[.,][0-9]+)([eE][+-]?[0-9]+)?", text)
+    value = float(text.replace(",", ".")) if is_plain else math.nan
+    if not math.isfinite(value):
         raise ValueError(f"expected a number that is not negative, with no unit or separators, got {text[:60]!r}")
     return value
 

@@ -20,7 +20,9 @@ _SPREADSHEET_INTEGER = re.compile(r"(-?[0-9]{1,18})(\.00?)?")  # with three zero
 
 def is_name(text: str) -> bool:
     """Of an operator, a stage, a variant, or a field of a shape and its value."""
-    return bool(re.match(r"\w", text)) and re.sub(r"[.+-]", "_", f"_{text}").isidentifier()
+    starts_well = re.match(r"\w", text) is not None
+    as_identifier = "_" + re.sub(r"[.+-]", "_", text)  # since it may start with a digit
+    return starts_well and as_identifier.isidentifier()
 
 
 def check_name(what: str, name: object) -> None:
@@ -46,15 +48,20 @@ def spelled_as(text: str, names: Collection[str]) -> str:
     """The one of the names that the text means, or else the text."""
     if text in names:
         return text
-    alike = [name for name in names if name.lower() == text.lower()]
-    alike = alike or [name for name in names if meaning(name) == meaning(text)]
-    return alike[0] if alike else text
+    for name in names:
+        if name.lower() == text.lower():
+            return name
+    for name in names:
+        if meaning(name) == meaning(text):
+            return name
+    return text
 
 
 def find_operator(text: str, names: Collection[str]) -> str | None:
     """The namespace may be left out if it is flydsl's, or the only one with that name."""
     for whole in (text, f"flydsl::{text}"):
-        if (name := spelled_as(whole, names)) in names:
+        name = spelled_as(whole, names)
+        if name in names:
             return name
     found = [name for name in names if name.lower().endswith(f"::{text.lower()}")]
     return found[0] if len(found) == 1 else None
@@ -88,7 +95,8 @@ def spell(pairs: Shape | Names) -> str:
 def read_pairs(text: str) -> dict[str, str]:
     """The reverse of `spell`, in lower case."""
     pairs: dict[str, str] = {}
-    for item in "=".join(part.strip() for part in text.lower().split("=")).split():
+    closed_up = "=".join(part.strip() for part in text.lower().split("="))  # a space beside `=` separates nothing
+    for item in closed_up.split():
         name, _, value = item.partition("=")
         if not is_name(name) or not is_name(value.removeprefix("-")):
             raise ValueError(f"expected name=value, got {item[:60]!r}")
@@ -110,7 +118,9 @@ def token_ranges(text: str) -> list[range]:
     ranges = []
     for part in text.split(","):
         first, dash, last = part.partition("-")
-        counts = range(whole_number(first.strip()), whole_number((last if dash else first).strip()) + 1)
+        start = whole_number(first.strip())
+        end = whole_number(last.strip()) if dash else start
+        counts = range(start, end + 1)
         if not 0 < len(counts) <= _MAX_COUNTS:
             raise ValueError(f"a range must hold 1 to {_MAX_COUNTS:,} counts, got {part!r}")
         ranges.append(counts)

@@ -19,21 +19,9 @@ from flydsl.runtime.tuning.spelling import Names, find_operator, read_pairs, rea
 from flydsl.runtime.tuning.variants import Key
 
 VERSION = 1
-COLUMNS = (
-    "version",
-    "operator",
-    "device",
-    "target",
-    "shape",
-    "tokens",
-    "variants",
-    "us",
-    "fallback_us",
-    "error",
-    "tag",
-)
-_REQUIRED = COLUMNS[:7]
+_REQUIRED = "version", "operator", "device", "target", "shape", "tokens", "variants"
 _MEASURED = "us", "fallback_us", "error"
+COLUMNS = (*_REQUIRED, *_MEASURED, "tag")
 _MAX_LISTED = 10  # rows in one warning
 
 
@@ -59,6 +47,12 @@ class Row:
     def identity(self) -> tuple[str, str, Key]:
         return self.operator.lower(), self.device.lower(), self.key
 
+    def is_for(self, device: str) -> bool:
+        return self.device.lower() == device.lower()
+
+    def has_count(self, tokens: int) -> bool:
+        return self.nearest(tokens).key.tokens == tokens
+
     def nearest(self, tokens: int) -> Row:
         """With whichever of its token counts is nearest, by ratio."""
         if not self.ranges:
@@ -78,7 +72,8 @@ class Table:
 
 
 def _version(text: str) -> int:
-    if (version := whole_number(text)) > VERSION:
+    version = whole_number(text)
+    if version > VERSION:
         raise ValueError(f"this row has format {version}, and this flydsl reads up to {VERSION}: upgrade it")
     return version
 
@@ -104,7 +99,10 @@ def parse(sheet: Sheet) -> Table:
     table = Table()
     firsts: dict[object, Row] = {}
     for line in sheet.body():
-        if not _is_aligned(sheet, line, table) or not (row := _read_row(sheet, line, table)):
+        if not _is_aligned(sheet, line, table):
+            continue
+        row = _read_row(sheet, line, table)
+        if row is None:
             continue
         first = firsts.setdefault((row.identity, row.key.shape, row.ranges), row)
         if first is row:
@@ -134,7 +132,9 @@ def _is_aligned(sheet: Sheet, line: int, table: Table) -> bool:
 def _read_row(sheet: Sheet, line: int, table: Table) -> Row | None:
     """Adds its problems to the table."""
     cells = sheet.cells(sheet.records[line])
-    if "=" not in cells.get("variants", "") and not cells.get("version", "")[:1].isdigit():  # a total, units or a note
+    has_variants = "=" in cells.get("variants", "")
+    has_version = cells.get("version", "")[:1].isdigit()
+    if not has_variants and not has_version:  # a total, units or a note
         table.passed_over.append(sheet.problem(line, "version", "this line has neither a version nor variants"))
         return None
     values = {}
@@ -149,17 +149,27 @@ def _read_row(sheet: Sheet, line: int, table: Table) -> Row | None:
     except ValueError as error:  # as in a table that is shared with a later release
         table.passed_over.append(sheet.problem(line, "target", str(error)))
         return None
-    ranges = tuple(values["tokens"])
-    key = Key(target, values["shape"], ranges[0][0])
-    optional: dict[str, Any] = {"tag": cells.get("tag", "").removeprefix("'")}
-    if sum(map(len, ranges)) > 1:
-        optional["ranges"] = ranges
+    measured = {}
     for column in _MEASURED:
         try:
-            optional[column] = sheets.measurement(cells.get(column, ""), sheet.delimiter)
+            measured[column] = sheets.measurement(cells.get(column, ""), sheet.delimiter)
         except ValueError as error:
             table.blemishes.append(sheet.problem(line, column, str(error)))
-    return Row(values["operator"], values["device"], key, values["variants"], path=sheet.path, line=line, **optional)
+    ranges = tuple(values["tokens"])
+    has_several_counts = sum(map(len, ranges)) > 1
+    return Row(
+        operator=values["operator"],
+        device=values["device"],
+        key=Key(target, values["shape"], tokens=ranges[0].start),
+        variants=values["variants"],
+        us=measured.get("us"),
+        fallback_us=measured.get("fallback_us"),
+        error=measured.get("error"),
+        tag=cells.get("tag", "").removeprefix("'"),
+        ranges=ranges if has_several_counts else (),
+        path=sheet.path,
+        line=line,
+    )
 
 
 def open_table(path: Path) -> Sheet:
@@ -197,11 +207,13 @@ def write_row(path: Path, row: Row) -> None:
         try:
             sheet = sheets.read_open_sheet(path, file, _REQUIRED)
         except BlankFile:
-            sheet = Sheet(path, {1: list(COLUMNS)}, 1)
+            sheet = Sheet(path, records={1: list(COLUMNS)}, header_line=1)
         replaced = (old.line for old in parse(sheet).rows if not old.ranges and is_for_same_call(old, row))
         line = next(replaced, max(sheet.records) + 1)
         sheet.records[sheet.header_line] += [name for name in COLUMNS if name not in sheet.header]
-        cells = sheet.cells(sheet.records.get(line, [])) | _cells(row, "," if sheet.delimiter == ";" else ".")
+        decimal_mark = "," if sheet.delimiter == ";" else "."
+        cells = sheet.cells(sheet.records.get(line, []))  # so that the owner's own columns are kept
+        cells.update(_cells(row, decimal_mark))
         sheet.records[line] = [cells.get(name, "") for name in sheet.header]
         if all(each.line != line for each in parse(sheet).rows):
             raise ValueError(f"{row.operator}: a table cannot hold tokens={row.key.tokens} {spell(row.key.shape)}")
@@ -210,16 +222,27 @@ def write_row(path: Path, row: Row) -> None:
 
 def is_for_same_call(old: Row, new: Row) -> bool:
     """An old row with no namespace might be another program's, unless it has the same stages too."""
-    if old.key != new.key or old.device.lower() != new.device.lower():
+    if old.key != new.key or not old.is_for(new.device):
         return False
     has_same_stages = old.variants.keys() == {stage.lower() for stage in new.variants}
     is_short_name = has_same_stages and find_operator(old.operator, [new.operator]) is not None
     return is_short_name or old.operator == new.operator.lower()
 
 
-def _cells(row: Row, point: str) -> dict[str, str]:
-    numbers = (row.us, ".2f"), (row.fallback_us, ".2f"), (row.error, ".1e")
-    measured = ["" if value is None else format(value, form).replace(".", point) for value, form in numbers]
-    key = row.key.target, spell(row.key.shape), str(row.key.tokens)
-    listed = str(VERSION), row.operator, as_text(row.device), *key, spell(row.variants), *measured, as_text(row.tag)
-    return dict(zip(COLUMNS, listed))
+def _cells(row: Row, decimal_mark: str) -> dict[str, str]:
+    def number(value: float | None, form: str) -> str:
+        return "" if value is None else format(value, form).replace(".", decimal_mark)
+
+    return {
+        "version": str(VERSION),
+        "operator": row.operator,
+        "device": as_text(row.device),
+        "target": row.key.target,
+        "shape": spell(row.key.shape),
+        "tokens": str(row.key.tokens),
+        "variants": spell(row.variants),
+        "us": number(row.us, ".2f"),
+        "fallback_us": number(row.fallback_us, ".2f"),
+        "error": number(row.error, ".1e"),
+        "tag": as_text(row.tag),
+    }

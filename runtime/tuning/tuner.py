@@ -8,25 +8,40 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import NamedTuple
 
 import torch
 
 from flydsl.errors import ToolchainError
 from flydsl.runtime import settings
 from flydsl.runtime.tuning import catalogue
-from flydsl.runtime.tuning.dispatch import Tuned, device_name
+from flydsl.runtime.tuning.dispatch import Arguments, Tuned, device_name
 from flydsl.runtime.tuning.journal import Journal, Outcome
 from flydsl.runtime.tuning.spelling import Names, spell
 from flydsl.runtime.tuning.tables import Row
 from flydsl.runtime.tuning.trial import Trial, cold_copies, copy_of
-from flydsl.runtime.tuning.variants import Admission, Key
-
-Report = Callable[[int, int, str, Outcome], None]  # candidates done, about how many there are, the last, its outcome
+from flydsl.runtime.tuning.variants import Admission, Call, Key
 
 _SEARCH_REPLAYS = 3
 _FINAL_REPLAYS = 9
 _FINALISTS = 3
+_MAX_LISTED = 5  # failures in one error
+
+
+class Progress(NamedTuple):
+    done: int  # candidates
+    total: int  # about how many there are
+    candidate: str  # the last
+    outcome: Outcome
+
+
+Report = Callable[[Progress], None]
+
+
+class _Result(NamedTuple):
+    variants: Names  # the fastest
+    outcome: Outcome
+    fallback: Outcome  # that of the heuristic's choice
 
 
 class DeviceLost(ToolchainError):
@@ -34,7 +49,8 @@ class DeviceLost(ToolchainError):
 
 
 class _Search:
-    def __init__(self, operator: Tuned, key: Key, trial: Trial, report: Report) -> None:
+    def __init__(self, trial: Trial, key: Key, report: Report) -> None:
+        operator = trial.operator
         self.operator = operator
         self.trial = trial
         self.report = report
@@ -48,15 +64,17 @@ class _Search:
         """With each admitted variant of one stage, and as few changes after it as need be."""
         earlier = {each: names[each] for each in self.stages[: self.stages.index(stage)]}
 
-        def prefer(later: str, call: Any) -> str | None:
+        def prefer(later: str, call: Call) -> str | None:
             return names.get(later) or self.operator.heuristic(later, call)
 
         for name in self.operator.stages[stage]:
             if not self.admission.refusal(stage, name, earlier):
                 found = next(self.admission.completions({**earlier, stage: name}, prefer), None)
-                yield from [found] if found else []
+                if found:
+                    yield found
 
     def time(self, names: Names) -> float:
+        """Infinite for a candidate that fails. Each is measured once."""
         candidate = spell(names)
         if candidate not in self.journal.outcomes:
             self.journal.start(candidate)
@@ -69,46 +87,62 @@ class _Search:
         outcome = self.journal.outcomes[candidate]
         if candidate not in self.seen:
             self.seen[candidate] = names
-            self.report(len(self.seen), max(self.expected, len(self.seen)), candidate, outcome)
+            done = len(self.seen)
+            self.report(Progress(done, max(self.expected, done), candidate, outcome))
         return outcome.us or math.inf
 
     def attempt(self, names: Names, replays: int) -> Outcome:
         try:
-            if not (error := self.trial.error(names)) <= self.operator.tolerance:
+            error = self.trial.error(names)
+            if math.isnan(error) or error > self.operator.tolerance:
                 return Outcome(failure=f"its error is {error:.1e}, and the tolerance {self.operator.tolerance:.1e}")
             if name := self.trial.overwritten_input():
                 return Outcome(failure=f"it overwrites {name}, which is in neither `outputs` nor `scratch`")
             return Outcome(self.trial.microseconds(names, replays), error)
         except Exception as problem:
-            outcome = Outcome(failure=f"{type(problem).__name__}: {str(problem).strip().partition(chr(10))[0]}")
+            first_line = str(problem).strip().partition("\n")[0]
+            outcome = Outcome(failure=f"{type(problem).__name__}: {first_line}")
         if not _is_usable(self.trial.device):
             self.journal.finish(spell(names), outcome)
             raise DeviceLost(f"{self.operator.name} with {spell(names)} faulted on the GPU: {outcome.failure}")
         return outcome
 
-    def run(self) -> tuple[Names, Outcome, Outcome]:
-        """The fastest candidate, its outcome, and that of the fallback."""
+    def run(self) -> _Result:
         fallback = self.operator.fallback(self.admission)
         starts = list(self.neighbours({}, self.stages[0]))
-        nearby = [*starts, *(each for start in starts for s in self.stages[1:] for each in self.neighbours(start, s))]
+        self.compile_near(starts)
+        self.time(fallback)
+        for start in starts:
+            self.improve(start)
+        return self.final_round(fallback)
+
+    def compile_near(self, starts: list[Names]) -> None:
+        """Nearly every candidate that the search will meet is a start, or one stage away from one."""
+        nearby = list(starts)
+        for start in starts:
+            for stage in self.stages[1:]:
+                nearby += self.neighbours(start, stage)
         self.expected = len(set(map(spell, nearby)))
         self.trial.compile([names for names in nearby if spell(names) not in self.journal.outcomes])
-        self.time(fallback)
-        for best in starts:
-            self.time(best)
-            for stage in self.stages[1:]:
-                best = min([best, *self.neighbours(best, stage)], key=self.time)
-        # The least of many noisy times flatters, so the leaders are measured again, for longer.
+
+    def improve(self, start: Names) -> None:
+        self.time(start)
+        best = start
+        for stage in self.stages[1:]:
+            best = min([best, *self.neighbours(best, stage)], key=self.time)
+
+    def final_round(self, fallback: Names) -> _Result:
+        """The least of many noisy times flatters, so the leaders are measured again, for longer."""
         passed = sorted((names for names in self.seen.values() if self.time(names) < math.inf), key=self.time)
         finalists = {spell(names): names for names in [*passed[:_FINALISTS], fallback] if names in passed}
         final = {candidate: self.attempt(names, _FINAL_REPLAYS) for candidate, names in finalists.items()}
         if not any(outcome.us for outcome in final.values()):
             self.journal.discard()
-            failures = {**self.journal.outcomes, **final}
-            listed = "; ".join(f"{name}: {outcome.failure}" for name, outcome in list(failures.items())[:5])
+            failures = list({**self.journal.outcomes, **final}.items())
+            listed = "; ".join(f"{name}: {outcome.failure}" for name, outcome in failures[:_MAX_LISTED])
             raise ValueError(f"{self.operator.name}: no candidate ran and matched the reference ({listed})")
         winner = min(final, key=lambda candidate: final[candidate].us or math.inf)
-        return finalists[winner], final[winner], final.get(spell(fallback), Outcome())
+        return _Result(finalists[winner], final[winner], final.get(spell(fallback), Outcome()))
 
 
 def _is_usable(device: torch.device) -> bool:
@@ -122,26 +156,35 @@ def _is_usable(device: torch.device) -> bool:
 
 def tune(trial: Trial, key: Key, report: Report, save: Callable[[Row], None], tag: str = "") -> Row:
     """The measurements are kept until the row is saved, so a full disk costs none of them."""
-    search = _Search(trial.operator, key, trial, report)
+    search = _Search(trial, key, report)
     with torch.no_grad():
-        names, outcome, fallback = search.run()
-    row = Row(trial.operator.name, device_name(trial.device), key, names, outcome.us, fallback.us, outcome.error, tag)
+        result = search.run()
+    row = Row(
+        operator=trial.operator.name,
+        device=device_name(trial.device),
+        key=key,
+        variants=result.variants,
+        us=result.outcome.us,
+        fallback_us=result.fallback.us,
+        error=result.outcome.error,
+        tag=tag,
+    )
     save(row)
     search.journal.discard()
     return row
 
 
-def tune_for_call(operator: Tuned, key: Key, device: torch.device, args: Any, kwargs: Any) -> bool:
+def tune_for_call(operator: Tuned, key: Key, device: torch.device, arguments: Arguments) -> bool:
     """Adds the row for a call, having touched only copies of its tensors, unless its data could hide a wrong kernel."""
 
-    def report(done: int, total: int, candidate: str, outcome: Outcome) -> None:
-        settings.log(
-            f"tuning {operator.name}, {done} of {total}: {candidate}: {outcome.failure or f'{outcome.us:.2f} µs'}"
-        )
+    def report(progress: Progress) -> None:
+        result = progress.outcome.failure or f"{progress.outcome.us:.2f} µs"
+        settings.log(f"tuning {operator.name}, {progress.done} of {progress.total}: {progress.candidate}: {result}")
 
     with torch.no_grad():
-        if not (trial := Trial(operator, device, [copy_of((args, kwargs))])).can_tell():
+        trial = Trial(operator, device, [copy_of(arguments)])
+        if not trial.can_tell():
             return False
-        trial.sets[:0] = cold_copies((args, kwargs))[1:]
+        trial.sets = cold_copies(arguments)[1:] + trial.sets
     tune(trial, key, report, catalogue.record)
     return True

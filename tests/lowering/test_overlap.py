@@ -63,7 +63,7 @@ def test_the_emulator_catches_a_release_before_the_wait():
 class LastLaunch(Recorder):
     def _note(self, kernel, kinds, target):
         self.launches += 1
-        self.ir = kernel._specialise(kinds, target).compiled.ir
+        self.ir = kernel._specialisations.get(kinds, target).compiled.ir
 
 
 @pytest.mark.parametrize("subject", [*expand(["kimi_k3", "minimax_m2.5", "deepseek_v4"]), "kimi_k3_layer ranks=8"])

@@ -19,7 +19,7 @@ from flydsl.cli import recipes
 from flydsl.lowering.thread.program import ThreadProgram
 from flydsl.runtime.bundles import archive, lookup
 from flydsl.runtime.compiling.compiled import CompiledKernel
-from flydsl.runtime.launch import recording as building
+from flydsl.runtime.launch import recording
 from flydsl.runtime.tuning.dispatch import OPERATORS
 
 MINE = """
@@ -102,7 +102,7 @@ def test_a_bundled_launch_is_the_compiled_one_and_keeps_its_checks(mine, serve, 
     compiled = bytes(seen)[:-8]
     ctypes.memset(ctypes.addressof(seen), 0, 64)
     serve()
-    monkeypatch.setattr("flydsl.runtime.launch.kernel.trace", None)
+    monkeypatch.setattr("flydsl.runtime.launch.specialisations.trace", None)
     module = mine("    return value", "    'A new docstring.'\n\n    return   value")
     module.scale[5](x, out, 5, 64)
     assert bytes(seen)[:-8] == compiled and seen.dependent
@@ -249,17 +249,17 @@ def test_tensor_maps_and_messages_come_back_as_they_were(tmp_path):
         out[:64, :64] = total
         fly.print("sums", fly.sum(total, axis=1))
 
-    recorder = building.Recorder()
+    recorder = recording.Recorder()
     with recorder.recording("sm_90"):
         product[1](*(recipes.empty(dtype, 64, 256) for dtype in ("float16", "float16", "float32")))
-    (entry,) = building.compile_entries(list(recorder.noted.values()))
+    (entry,) = recording.compile_entries(list(recorder.noted.values()))
     archive.write(tmp_path / "b.zip", archive.Bundle("", {}, [entry]))
     (read,) = archive.read(tmp_path / "b.zip").entries
     assert read.contract.messages and dataclasses.replace(read, program=entry.program) == entry
-    slots = list(range(100, 120))
+    parameters = list(range(100, 120))
     assert len(read.program.tensor_maps) == 2
     for ours, theirs in zip(read.program.tensor_maps, entry.program.tensor_maps):
-        assert (ours.geometry(slots), list(ours.box)) == (theirs.geometry(slots), list(theirs.box))
+        assert (ours.geometry(parameters), list(ours.box)) == (theirs.geometry(parameters), list(theirs.box))
 
 
 @pytest.fixture

@@ -12,7 +12,7 @@ import torch
 from mock_gpu import STREAMS, build_cuda, build_mock, stand_in_for_the_cpu, use_cuda
 
 import flydsl as fly
-from flydsl.runtime.calls.arguments import slot_value
+from flydsl.runtime.calls.arguments import parameter_value
 from flydsl.runtime.drivers import cuda, hip, interface
 from flydsl.runtime.launch.devices import Gpu
 
@@ -67,17 +67,17 @@ def launch_on(gpu, seen):
     """Launches on GPU 1 while GPU 0 is current, and returns the compiled kernel."""
     arguments = {"scale": 1.5, "x": torch.zeros(7, 9), "n": -3, "out": torch.zeros(2), "big": 2**40}
     compiled = fly.compile(mixed, **arguments, target=gpu.target().name)
-    slots = compiled._program.slots
+    parameters = compiled._program.slots
     loaded = gpu.load(compiled)
-    values = [slot_value(slot, arguments) for slot in slots[:5]]
-    launch = loaded.bind((5, 6, 7), slots, arguments)
+    values = [parameter_value(parameter, arguments) for parameter in parameters[:5]]
+    launch = loaded.bind((5, 6, 7), parameters, arguments)
     launch(*values)
     launch(2.5, *values[1:])
     expected = struct.pack("fPiPqiiii", 2.5, *values[1:], 7, 9, 9, 2)
     assert bytes(seen.parameters)[: seen.size] == expected and seen.symbol == b"fly_mixed"
     assert list(seen.geometry) == [5, 6, 7, 192, 1, 1, compiled.shared_bytes] and seen.stream == STREAMS + 1
     with pytest.raises(fly.ToolchainError, match=r"launching fly_mixed failed.*mock failure"):
-        loaded.bind((13131, 1, 1), slots, arguments)(*values)
+        loaded.bind((13131, 1, 1), parameters, arguments)(*values)
     return compiled
 
 
@@ -138,9 +138,9 @@ def test_layers_that_share_a_plan_each_encode_their_tensor_maps_once(tmp_path, m
     seen = stand_in_for_the_cpu(build_cuda(tmp_path)[0], monkeypatch)
     a, *layers = torch.zeros(4, 64, 256).half()
     out = torch.zeros(64, 64)
-    slots = len(fly.compile(product, a, layers[0], out)._program.slots)
+    parameters = len(fly.compile(product, a, layers[0], out)._program.slots)
     for b in layers * 3:
         product[1](a, b, out)
-        first_words = [ctypes.c_uint64.from_address(seen.listing[n]).value for n in (1, slots, slots + 1)]
+        first_words = [ctypes.c_uint64.from_address(seen.listing[n]).value for n in (1, parameters, parameters + 1)]
         assert first_words[0] == b.data_ptr() and set(first_words[1:]) == {a.data_ptr(), b.data_ptr()}
     assert seen.encodings == 4

@@ -12,7 +12,7 @@ from harness import poisoned
 
 import flydsl as fly
 from flydsl.runtime.bundles.fingerprint import fingerprint
-from flydsl.runtime.launch import kernel as kernels
+from flydsl.runtime.launch import specialisations
 
 PRELUDE = """
 import argparse, array, collections, contextvars, dataclasses, enum, functools, importlib, math, operator, os, sys
@@ -113,8 +113,8 @@ def author(tmp_path, monkeypatch):
 
 @pytest.fixture
 def traces(monkeypatch):
-    made, trace = [], kernels.trace
-    monkeypatch.setattr(kernels, "trace", lambda *arguments: made.append(1) or trace(*arguments))
+    made, trace = [], specialisations.trace
+    monkeypatch.setattr(specialisations, "trace", lambda *arguments: made.append(1) or trace(*arguments))
     return made
 
 

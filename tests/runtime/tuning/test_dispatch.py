@@ -11,7 +11,7 @@ from flydsl import cli, kernels
 from flydsl.kernels.experts import tuning as moe_tuning
 from flydsl.kernels.experts.moe import run_experts
 from flydsl.runtime.tuning import checks
-from flydsl.runtime.tuning.dispatch import OPERATORS
+from flydsl.runtime.tuning.dispatch import OPERATORS, Arguments
 from flydsl.runtime.tuning.spelling import shape_of
 from flydsl.runtime.tuning.trial import Trial
 from flydsl.runtime.tuning.variants import Admission, Key
@@ -43,7 +43,7 @@ def test_the_models_have_rows_on_hopper_and_the_heuristic_on_amd():
 @pytest.mark.parametrize("weights", ["mxfp4", "fp8", "bf16"])
 def test_the_tuners_reference_agrees_with_the_kernels_on_both_sides_of_a_switch(device, weights):
     fields = {"experts": 8, "topk": 2, "width": 128, "inner": 128, "weights": weights, "dtype": "bfloat16"}
-    trial = Trial(run_experts, device, [(moe_tuning.example(device, 2, **fields)[0], {})])
+    trial = Trial(run_experts, device, [Arguments(moe_tuning.example(device, 2, **fields)[0], {})])
     admission = Admission(run_experts.stages, Key(fly.target_of(device), shape_of(fields), 2))
     for sort in ("none", "8") if weights == "mxfp4" else ("8",):
         assert trial.error(next(admission.completions({"sort": sort}, run_experts.heuristic))) < 0.02

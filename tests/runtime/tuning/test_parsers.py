@@ -12,7 +12,8 @@ from hypothesis import strategies as st
 
 import flydsl as fly
 from flydsl.layout_notation import parse_layout
-from flydsl.runtime.torch_ops.signature import describe, evaluate, parse_signature
+from flydsl.runtime.torch_ops.signature import parse_signature
+from flydsl.runtime.torch_ops.sizes import describe, evaluate
 from flydsl.runtime.tuning import checks, tables
 
 repeatable = settings(derandomize=True, deadline=None, database=None, max_examples=100)

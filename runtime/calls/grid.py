@@ -1,0 +1,35 @@
+"""Checks a launch's grid."""
+
+from __future__ import annotations
+
+import operator
+from typing import Any
+
+from flydsl.lowering.target import Target
+
+Grid = tuple[int, int, int]
+
+
+def check_grid(grid: Any, target: Target, threads: int) -> Grid:
+    """Returns it with all three axes."""
+    sizes = _sizes(grid)
+    x, y, z = [*sizes, 1, 1][:3]
+    is_empty = 0 in sizes
+    most_x, most_y, most_z = target.max_grid
+    limits = min(most_x, target.max_grid_threads // threads), most_y, most_z
+    if not is_empty and any(size > limit for size, limit in zip(sizes, limits)):
+        raise ValueError(f"the grid {grid!r} is past the limit of {limits} on {target.name}")
+    return x, y, z
+
+
+def _sizes(grid: Any) -> list[int]:
+    if callable(grid):
+        raise TypeError("the grid must be an int or a tuple of ints, not a function: work it out before the launch")
+    given = grid if isinstance(grid, tuple | list) else [grid]
+    try:
+        sizes = [operator.index(size) for size in given]
+    except TypeError:
+        raise TypeError(f"the grid must be an int or a tuple of up to three ints, got {grid!r}") from None
+    if not 1 <= len(sizes) <= 3 or min(sizes) < 0:
+        raise ValueError(f"the grid must have one to three sizes, none negative, got {grid!r}")
+    return sizes

@@ -1,0 +1,98 @@
+"""The three stages of compilation, each of which is an entry in the cache.
+
+    tile IR  →  the per-thread program  →  LLVM IR and assembly  →  a binary
+
+A hit must import neither MLIR nor LLVM, so whatever does is imported only where an entry is built.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+from flydsl.errors import CompileError
+from flydsl.ir import Program
+from flydsl.lowering.binary.tools import identify_package
+from flydsl.lowering.target import Target
+from flydsl.lowering.thread.program import TensorMap, ThreadProgram
+from flydsl.runtime.compiling import cache, keys
+
+
+class Assembler(Protocol):
+    """A vendor's module of that name, or a GPU's driver."""
+
+    def identity(self) -> str | None: ...
+
+    def assemble(self, assembly: str, target: Target) -> bytes: ...
+
+
+class Code(NamedTuple):
+    llvm: str  # after optimisation
+    assembly: str
+
+
+@dataclass(frozen=True)
+class Stages:
+    kernel: str
+    target: Target
+    reason: str  # why the kernel is being compiled, for the log
+
+    def thread_program(self, program: Program, key: str) -> ThreadProgram:
+        """Lowering rewrites the program in place, so its key is taken beforehand."""
+
+        def build() -> cache.Parts:
+            from flydsl.lowering.pipeline import lower
+
+            try:
+                return _as_parts(lower(program, self.target))
+            except CompileError as error:
+                raise CompileError(error.message, error.location) from None
+
+        return _from_parts(self._fetch("mlir", key, [_mlir_identity()], build))
+
+    def code(self, program: ThreadProgram) -> Code:
+        compiler = self.target.module("compiler")
+
+        def build() -> cache.Parts:
+            from flydsl.lowering.binary import codegen
+
+            llvm = compiler.optimise(codegen.to_llvm(program, self.target), self.target)
+            assembly = compiler.to_assembly(llvm, self.target)
+            return {"llvm": llvm.encode(), "asm": assembly.encode()}
+
+        key = keys.of_assembly(program, self.target)
+        parts = self._fetch("asm", key, [_mlir_identity(), compiler.identity()], build)
+        return Code(parts["llvm"].decode(), parts["asm"].decode())
+
+    def binary(self, assembly: str, driver: Assembler | None = None) -> bytes:
+        """What a driver makes is for one model of GPU, so it is kept apart from what the vendor's assembler makes."""
+        assembler: Assembler = driver or self.target.module("assembler")
+        stage = "loadable" if driver else "binary"
+
+        def build() -> cache.Parts:
+            return {"binary": assembler.assemble(assembly, self.target)}
+
+        return self._fetch(stage, keys.of_binary(assembly), [assembler.identity()], build)["binary"]
+
+    def _fetch(self, stage: str, key: str, tools: list[str | None], build: Callable[[], cache.Parts]) -> cache.Parts:
+        name = cache.Name(self.kernel, self.target.name, stage, key, tools)
+        return cache.fetch(name, build, self.reason)
+
+
+def _mlir_identity() -> str | None:
+    return identify_package("mlir", "_mlir_libs/lib*")
+
+
+def _as_parts(program: ThreadProgram) -> cache.Parts:
+    fields = dataclasses.asdict(program)
+    mlir = fields.pop("mlir")
+    return {"mlir": mlir.encode(), "launch": json.dumps(fields).encode()}
+
+
+def _from_parts(parts: cache.Parts) -> ThreadProgram:
+    fields = json.loads(parts["launch"])
+    fields["tensor_maps"] = tuple(TensorMap(*each) for each in fields["tensor_maps"])
+    return ThreadProgram(parts["mlir"].decode(), **fields)

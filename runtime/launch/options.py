@@ -1,0 +1,50 @@
+"""Checks the options of `fly.kernel`, and has advice for the keywords that are mistaken for them."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+from flydsl.ir import Options
+
+_NAMES = [option.name for option in dataclasses.fields(Options)]
+_WARP = 32
+_MAX_BLOCKS_PER_SM = 32
+_MIN_REGISTERS = 24
+_MAX_REGISTERS = 255
+
+# For keywords that are given to a launch, or as options, out of Triton's habit.
+HINTS = {
+    "num_warps": "set the block's size with @fly.kernel(threads=N) or kernel.options(threads=N), at 32 to a warp",
+    "num_stages": "each loop has its own, as in fly.range(n, stages=3)",
+    "maxnreg": "limit the registers with @fly.kernel(max_registers=N)",
+    **{name: f"write kernel.options({name}=...)[grid](...)" for name in _NAMES},
+}
+
+
+def check_names(given: Mapping[str, Any]) -> None:
+    unknown = given.keys() - _NAMES
+    if unknown:
+        name = min(unknown)
+        hint = HINTS.get(name, "it has threads, blocks_per_sm, max_registers and dependent_launch")
+        raise TypeError(f"a kernel has no option {name!r}: {hint}")
+
+
+def check_options(options: Options) -> None:
+    threads = options.threads
+    if type(threads) is not int or threads < _WARP or threads % _WARP:
+        raise ValueError(f"threads must be a positive multiple of {_WARP}, got {threads!r}")
+    _check_optional("blocks_per_sm", options.blocks_per_sm, 1, _MAX_BLOCKS_PER_SM)
+    _check_optional("max_registers", options.max_registers, _MIN_REGISTERS, _MAX_REGISTERS)
+    if options.max_registers and options.blocks_per_sm:
+        raise ValueError("blocks_per_sm and max_registers both limit registers: give one of them")
+    if type(options.dependent_launch) is not bool:
+        raise TypeError(f"dependent_launch must be True or False, got {options.dependent_launch!r}")
+
+
+def _check_optional(name: str, value: object, least: int, most: int) -> None:
+    if value is None:
+        return
+    if type(value) is not int or not least <= value <= most:
+        raise ValueError(f"{name} must be None or an int from {least} to {most}, got {value!r}")

@@ -1,0 +1,75 @@
+"""A kernel's traces: one for each target and each combination of its arguments' kinds."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Hashable, Iterator, Mapping
+from dataclasses import dataclass, field
+
+import torch
+
+from flydsl.ir import Options
+from flydsl.lowering.target import Target
+from flydsl.runtime import settings
+from flydsl.runtime.calls.contract import Contract
+from flydsl.runtime.compiling.compiled import CompiledKernel
+from flydsl.runtime.launch.dependencies import Dependencies
+from flydsl.runtime.launch.devices import Loaded
+from flydsl.tracing.source import Source
+from flydsl.tracing.trace import Kind, places_of, trace
+
+
+@dataclass
+class Specialisation:
+    kinds: Mapping[str, Kind]
+    compiled: CompiledKernel
+    dependencies: Dependencies
+    contract: Contract
+    loaded: dict[torch.device, Loaded] = field(default_factory=dict)
+
+
+class Specialisations:
+    """Use it under `locks.compiling`."""
+
+    def __init__(self, source: Source, options: Options) -> None:
+        self._source = source
+        self._options = options
+        self._known: dict[Hashable, Specialisation] = {}
+
+    def get(self, kinds: Mapping[str, Kind], target: Target) -> Specialisation:
+        """It is traced if it is new, or if something that the last trace read has changed."""
+        target = target.without(settings.disabled())
+        key = target.identity, *kinds.values()
+        known = self._known.get(key)
+        if known and known.dependencies.unchanged():
+            return known
+        program = trace(self._source, kinds, self._options)
+        reason = f"{known.dependencies.changed()} changed" if known else self._novelty(kinds, target)
+        compiled = CompiledKernel(program, target, reason)
+        dependencies = Dependencies(places_of(self._source, kinds))
+        found = Specialisation(kinds, compiled, dependencies, Contract.of(program))
+        if known and known.compiled.ir == compiled.ir:
+            found.loaded = known.loaded
+        self._known[key] = found
+        return found
+
+    @contextlib.contextmanager
+    def dropping_on_failure(self, found: Specialisation) -> Iterator[None]:
+        """Lowering rewrites a program in place, so one that it left halfway, as on an interrupt, is traced again."""
+        try:
+            yield
+        except BaseException:
+            self._known = {key: each for key, each in self._known.items() if each is not found}
+            raise
+
+    def _novelty(self, kinds: Mapping[str, Kind], target: Target) -> str:
+        """For the log: which arguments set it apart from the nearest that was traced before."""
+        earlier = [known.kinds for known in self._known.values() if known.compiled.target == target.name]
+        if not earlier:
+            return "it was not in the cache"
+
+        def differences(other: Mapping[str, Kind]) -> list[str]:
+            return [name for name, kind in kinds.items() if kind != other[name]]
+
+        fewest = min(map(differences, earlier), key=len)
+        return f"a new specialisation of {', '.join(fewest)}"
