@@ -3,12 +3,26 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
 
-.PHONY: demo test lint bench
+# The programs that `make test` has emulated, and leaves for `make sweep` to assemble.
+BACKLOG := build/backlog
+TESTED := $(shell find flydsl lowering runtime kernels_src examples tests -name '*.py' -o -name '*.csv')
+# Each worker has a core, on which further threads would only spin.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q --numprocesses auto --maxprocesses 8 --dist worksteal
+
+.PHONY: demo test sweep lint bench
 demo: $(VENV)/.installed
 	$(BIN)/python examples/handoff.py
 
 test: $(VENV)/.installed
-	$(BIN)/python -m pytest -q --numprocesses auto --maxprocesses 8 --dist worksteal
+	rm -rf $(BACKLOG)
+	$(PYTEST) --backlog=$(BACKLOG) -m "not sweep"
+	touch $(BACKLOG)/.complete
+
+sweep: $(BACKLOG)/.complete
+	$(PYTEST) --backlog=$(BACKLOG) -m sweep
+
+$(BACKLOG)/.complete: $(VENV)/.installed $(TESTED)
+	$(MAKE) test
 
 bench: $(VENV)/.benchmarks
 	$(BIN)/python benchmarks/run.py

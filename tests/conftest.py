@@ -2,64 +2,87 @@
 
 import gc
 import os
+import time
 from pathlib import Path
 
+import binaries
+import fast_path
 import numpy as np
 import pytest
+import sampling
 import torch
 from harness import poisoned
 from mock_gpu import build_cuda
-from random_kernels import amd_assembly
 
-from flydsl.lowering.amd import compiler as amd_compiler
-from flydsl.runtime.calls import dry_run
-from flydsl.runtime.compiling.cache import read as read_entry
-from flydsl.runtime.launch.kernel import Kernel
+import flydsl.runtime.compiling.cache
+from flydsl.runtime import settings
+from flydsl.runtime.compiling.stages import Stages
 from flydsl.runtime.launch.specialisations import Specialisations
 
 # FLYDSL_TEST_TARGETS="sm_70 gfx942" runs everything on other targets, and on a GPU as code for those that it can run.
 EMULATED = os.environ.get("FLYDSL_TEST_TARGETS", "sm_90 gfx950").split()
 ON_GPU = [f"gpu:{name}" for name in EMULATED] if "FLYDSL_TEST_TARGETS" in os.environ else ["gpu"]
 
+# Every worker and every run shares it. A test of the cache, or one that patches the compiler, takes `cache` instead.
+SHARED_CACHE = Path(os.environ.get("FLYDSL_TEST_CACHE") or Path(__file__).parents[1] / "build" / "test_cache").resolve()
+SHARED_CACHE_BYTES = 2 << 30
 
+
+def pytest_addoption(parser):
+    parser.addoption("--backlog", type=Path, metavar="FOLDER", help="where programs wait for a sweep to assemble them")
+
+
+@pytest.hookimpl(tryfirst=True)  # before `-m` looks at the markers
 def pytest_collection_modifyitems(items):
     gc.freeze()  # or the compiler's many small objects have the collector walk all of torch again and again
     gc.set_threshold(50_000)
+    sampling.mark_sweeps(items)
     if not torch.cuda.is_available():
         for item in items:
             if item.get_closest_marker("gpu"):
                 item.add_marker(pytest.mark.skip(reason="needs a GPU"))
 
 
+def pytest_sessionfinish(session):
+    if not hasattr(session.config, "workerinput"):  # so once, after every worker
+        with settings.overridden(FLYDSL_CACHE_DIR=str(SHARED_CACHE)):
+            flydsl.runtime.compiling.cache.prune(SHARED_CACHE_BYTES)
+
+
 @pytest.fixture(scope="session", autouse=True)
-def session_cache(tmp_path_factory):
+def environment(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         for name in [name for name in os.environ if name.startswith(("FLYDSL_", "AITER_")) and "GOLDEN" not in name]:
             patch.delenv(name)
-        patch.setenv("FLYDSL_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("FLYDSL_CACHE_DIR", str(SHARED_CACHE))
         patch.setenv("FLYDSL_TABLES", str(tmp_path_factory.mktemp("tables")))
+        if torch.cuda.is_available():
+            fast_path.tie_plans_to_the_environment(patch)
         yield
 
 
 @pytest.fixture(scope="session", autouse=True)
 def checked_amd_assembly(tmp_path_factory):
-    """All of it: as it is made in this process, and at the end whatever other processes have left in a cache."""
-    to_assembly = amd_compiler.to_assembly
-    checked = set()
+    """All of it: as this process makes or reads it, and at the end whatever other processes have left in a cache."""
+    usual = Stages.code
 
-    def and_check(llvm_ir, target):
-        assembly = to_assembly(llvm_ir, target)
-        amd_assembly.check(assembly)
-        checked.add(hash(assembly))
-        return assembly
+    def and_check(stages, program):
+        code = usual(stages, program)
+        binaries.check_assembly(stages.target.name, code.assembly)
+        return code
 
+    start = time.time()
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(amd_compiler, "to_assembly", and_check)
+        patch.setattr(Stages, "code", and_check)
         yield
-    for path in tmp_path_factory.getbasetemp().rglob("*-gfx*.asm"):
-        parts = read_entry(path)  # or None for a lock, which has its entry's name
-        if parts and hash(parts["asm"].decode()) not in checked:
-            amd_assembly.check(parts["asm"].decode())
+    for folder in (SHARED_CACHE, tmp_path_factory.getbasetemp()):
+        binaries.check_entries(folder, used_since=start)
+
+
+@pytest.fixture(scope="session")
+def backlog(pytestconfig):
+    folder = pytestconfig.getoption("backlog")
+    return binaries.Backlog(pytestconfig.invocation_params.dir / folder) if folder else None
 
 
 @pytest.fixture(autouse=True)
@@ -97,38 +120,35 @@ def library(tmp_path_factory):
     return build_cuda(tmp_path_factory.mktemp("mock"))[0]
 
 
-def _open(name, monkeypatch):
-    """Every launch on an emulated target is also compiled to a binary, so that the back ends see the same programs."""
-    place, _, target = name.rpartition(":")
+def _open(request, monkeypatch):
+    """The parameter is an emulated target, "gpu", or "gpu:" and the target to compile for there."""
+    place, _, target = request.param.rpartition(":")
     if target != "gpu":
         monkeypatch.setenv("FLYDSL_TARGET", target)
+    if place and torch.version.hip:
+        pytest.skip("needs an NVIDIA GPU")
     if place or target == "gpu":
-        if torch.version.hip and place:
-            pytest.skip("needs an NVIDIA GPU")
-        # A GPU reads FLYDSL_TARGET only on a launch's slow path.
-        monkeypatch.setattr(Kernel, "__getitem__", _always_slowly)
+        fast_path.launch_by_the_fast_path(monkeypatch)
         return torch.device("cuda")
-    specialise = Specialisations.get
-
-    def and_assemble(self, kinds, target):
-        found = specialise(self, kinds, target)
-        assert found.compiled.binary.startswith(b"\x7fELF")
-        return found
-
-    monkeypatch.setattr(Specialisations, "get", and_assemble)
+    _assemble_too(request, monkeypatch)
     return torch.device("cpu")
 
 
-def _always_slowly(kernel, grid, usual=Kernel.__getitem__):
-    if dry_run.current.get():
-        return usual(kernel, grid)
+def _assemble_too(request, monkeypatch):
+    test = request.node.nodeid
+    backlog = request.getfixturevalue("backlog")
+    is_put_off = backlog and not request.node.get_closest_marker("sweep") and not binaries.is_in_the_sample(test)
+    usual = Specialisations.get
 
-    def launch(*args, **kwargs):
-        bound = kernel._signature.bind(*args, **kwargs)
-        bound.apply_defaults()
-        kernel._launch_slowly(grid, dict(bound.arguments))
+    def and_assemble(*arguments):
+        found = usual(*arguments)
+        if is_put_off:
+            backlog.add(test, found.compiled)
+        else:
+            binaries.check_binary(found.compiled.binary)
+        return found
 
-    return launch
+    monkeypatch.setattr(Specialisations, "get", and_assemble)
 
 
 def _on_gpu(name):
@@ -137,7 +157,7 @@ def _on_gpu(name):
 
 @pytest.fixture(params=[*EMULATED, *map(_on_gpu, ON_GPU)])
 def device(request, monkeypatch):
-    return _open(request.param, monkeypatch)
+    return _open(request, monkeypatch)
 
 
 @pytest.fixture(
@@ -145,19 +165,19 @@ def device(request, monkeypatch):
 )
 def any_device(request, monkeypatch):
     """For what differs between one vendor's targets."""
-    return _open(request.param, monkeypatch)
+    return _open(request, monkeypatch)
 
 
 @pytest.fixture(params=["sm_80", "sm_90", "gfx942", "gfx950", *map(_on_gpu, ("gpu", "gpu:sm_70", "gpu:sm_80"))])
 def bf16_device(request, monkeypatch):
     """For large bf16 products. Those of sm_70 are scalar, and take the emulator a minute each."""
-    return _open(request.param, monkeypatch)
+    return _open(request, monkeypatch)
 
 
 @pytest.fixture(params=["sm_80", *EMULATED, *map(_on_gpu, ("gpu", "gpu:sm_70", "gpu:sm_80"))])
 def most_devices(request, monkeypatch):
     """For tests with many cases, which the emulator would take too long to run on every target."""
-    return _open(request.param, monkeypatch)
+    return _open(request, monkeypatch)
 
 
 @pytest.fixture
