@@ -15,6 +15,7 @@ demo: $(VENV)/.installed
 
 test: $(VENV)/.installed
 	rm -rf $(BACKLOG)
+	$(BIN)/python -m compileall -q flydsl lowering runtime kernels_src
 	$(PYTEST) --backlog=$(BACKLOG) -m "not sweep"
 	touch $(BACKLOG)/.complete
 

@@ -39,12 +39,15 @@ def find(function: Callable[..., Any], options: Options, kinds: Mapping[str, Kin
     entries = [entry for path in paths for entry in opened(path).entries]
     source = functools.cache(functools.partial(fingerprint, [function, *constants_of(kinds)]))  # takes a version
     try:
-        entries = _of_kernel(entries, function)
+        entries = _of_kernel(entries, name)
         entries = _for_target(entries, target)
         entries = _for_call(entries, options, assumptions(kinds))
         found = _with_source(entries, source)
     except _Absent as reason:
         message = f"{_title(paths)} cannot serve {name} on {target.name}: {reason}"
+        if is_shipped(function.__module__) and not isinstance(reason, _Mismatched):
+            # The shipped kernels' names and parameters are not public, so any release may change them.
+            message += f". If an earlier release built this operator, {_REBUILD} builds it again"
         if settings.run_only():
             raise ToolchainError(f"FLYDSL_RUN_ONLY is set, and {message}") from None
         if isinstance(reason, _Mismatched):
@@ -71,17 +74,11 @@ def _title(paths: Sequence[Path]) -> str:
     return f"the {noun} {', '.join(map(str, paths))}"
 
 
-def _of_kernel(entries: list[Entry], function: Callable[..., Any]) -> list[Entry]:
-    name = name_of(function)
+def _of_kernel(entries: list[Entry], name: str) -> list[Entry]:
     found = [entry for entry in entries if entry.name == name]
-    if found:
-        return found
-    if is_shipped(function.__module__):  # whose kernels' names are not public, and may change with any release
-        raise _Absent(
-            "the kernel was not built, or an earlier release built it under another name: "
-            f"after an upgrade, {_REBUILD} builds the shipped operators again"
-        )
-    raise _Absent("the kernel was not built")
+    if not found:
+        raise _Absent("the kernel was not built")
+    return found
 
 
 def _for_target(entries: list[Entry], target: Target) -> list[Entry]:

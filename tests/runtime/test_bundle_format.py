@@ -1,6 +1,7 @@
 """The bundle's file. VERSION_1 is what the first release wrote: it must open for ever, so never edit it."""
 
 import copy
+import dataclasses
 import hashlib
 import io
 import json
@@ -14,6 +15,7 @@ from mock_gpu import build_cuda, stand_in_for_the_cpu
 
 import flydsl as fly
 from flydsl import cli
+from flydsl.ir import Options
 from flydsl.runtime.bundles import archive
 from flydsl.runtime.bundles.fingerprint import fingerprint
 
@@ -113,6 +115,8 @@ VERSION_1["kernels"].append(
     }
 )
 
+FIRST_OPTIONS = {"threads": 128, "blocks_per_sm": None, "dependent_launch": False, "max_registers": None}
+
 
 def packed(manifest=VERSION_1, files=((CODE_NAME, CODE),)):
     with zipfile.ZipFile(buffer := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as file:
@@ -144,6 +148,37 @@ def test_a_bundle_of_version_1_opens_whole_and_launches(tmp_path, monkeypatch, c
     assert list(seen.geometry) == [2, 1, 1, 64, 1, 1, 128] and seen.symbol == b"fly_affine"
     expected = struct.pack("PPifiiii", x.data_ptr(), out.data_ptr(), 5, 0.5, 3, 16, 12, 8)
     assert bytes(seen.parameters)[: seen.size] == expected
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_new_option_breaks_no_bundle(version, library, tmp_path, monkeypatch):
+    later = dataclasses.make_dataclass("Options", [("cluster", int, 1)], bases=(Options,), frozen=True)
+    for module in ("bundles.manifest", "launch.kernel"):
+        monkeypatch.setattr(f"flydsl.runtime.{module}.Options", later)
+    path = tmp_path / "kept.zip"
+    path.write_bytes(packed(VERSION_1 | {"version": version}))
+    monkeypatch.setenv("FLYDSL_BUNDLES", str(path))
+    monkeypatch.setenv("FLYDSL_RUN_ONLY", "1")
+    seen = stand_in_for_the_cpu(library, monkeypatch)
+    kept = define(tmp_path / "kept.py")
+    arguments = torch.zeros(3, 16)[:, :12], torch.zeros(8), None, 5, 0.5, kept["Pair"](fly.bf16), kept["Gain"]()
+    before = seen.launches
+    kept["affine"][2](*arguments)
+    assert seen.launches == before + 1
+    with pytest.raises(fly.ToolchainError, match=r"the options are .*cluster=2"):
+        fly.Kernel(kept["affine"]._source, later(threads=64, cluster=2))[2](*arguments)
+
+    # What a release with that option writes, one without it still reads, unless a kernel uses the option.
+    plain, other = archive.read(path).entries
+    clustered = dataclasses.replace(other, options=later(cluster=2))
+    archive.write(path, archive.Bundle("", {}, [plain, clustered]))
+    written = json.loads(zipfile.ZipFile(path).read("manifest.json"))["kernels"]
+    assert written[0]["options"] == FIRST_OPTIONS | {"threads": 64}
+    assert written[1]["options"] == FIRST_OPTIONS | {"cluster": 2}
+
+
+def test_an_option_that_a_bundle_lacks_means_what_a_kernel_gets_by_default():
+    assert fly.kernel(lambda x: None)._options == Options() == Options(**FIRST_OPTIONS)
 
 
 def fingerprint_of(kept):
