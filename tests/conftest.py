@@ -34,13 +34,18 @@ def pytest_addoption(parser):
 
 @pytest.hookimpl(tryfirst=True)  # before `-m` looks at the markers
 def pytest_collection_modifyitems(items):
-    gc.freeze()  # or the compiler's many small objects have the collector walk all of torch again and again
-    gc.set_threshold(50_000)
     sampling.mark_sweeps(items)
     if not torch.cuda.is_available():
         for item in items:
             if item.get_closest_marker("gpu"):
                 item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+
+
+def pytest_runtest_setup():
+    """Or the compiler's many small objects have the collector walk torch and every earlier kernel again and again."""
+    gc.set_threshold(50_000)
+    gc.collect()
+    gc.freeze()
 
 
 def pytest_sessionfinish(session):

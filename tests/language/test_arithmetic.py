@@ -45,6 +45,7 @@ def all_integer_ops(a, b, out, N: fly.Constexpr[int], constants: fly.Constexpr):
             out[fly.block_id(0) + j, i, k] = result.to(out.dtype)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("name", INTEGERS)
 @pytest.mark.parametrize("folded", [False, True], ids=["run-time", "constant"])
 def test_integer_operators_give_pythons_answers_wrapped(device, name, folded):

@@ -13,6 +13,7 @@ def assert_product(function, inputs, expected, device, threads=128):
     assert relative_error(actual, expected) < 2e-6
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
 @pytest.mark.parametrize(
     ("m", "k", "n", "threads"),
@@ -68,6 +69,7 @@ def mxfp4(rows, depth, low=120, high=131):
     return values, torch.randint(low, high, (rows, depth // 32), dtype=torch.uint8).view(E8M0)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
 @pytest.mark.parametrize(
     ("m", "k", "n", "threads"),
@@ -89,6 +91,7 @@ def test_mxfp4_on_the_right_on_both_sides_and_unscaled(any_device):
     assert_product(lambda a, x: a @ x.T, [a, x], fp4_values(a) @ x.double().T, any_device)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     ("left", "right"), [(FP4, FP8), (FP8, FP4), (FP8, torch.float8_e5m2), (torch.float8_e4m3fnuz,) * 2], ids=str
 )
@@ -105,6 +108,7 @@ def test_narrow_types_with_power_of_two_scales(most_devices, left, right, k, n, 
     assert_product(lambda a, b, s, t: fly.dot(a, b.T, a_scale=s, b_scale=t.T), [a, b, s, t], product, most_devices)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 @pytest.mark.parametrize(
     ("batch", "m", "k", "threads"),
@@ -130,6 +134,7 @@ def test_mxfp4_times_vectors_of_every_magnitude(device):
     assert relative_error(actual / powers, expected / powers) < 1e-6
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_every_scale_byte_means_what_it_should(any_device, dtype):
     """Row i has scale i, and one non-zero value, so each result is one exact product."""
@@ -161,6 +166,7 @@ def test_f16_times_mxfp4_is_exact_and_infinite_where_the_product_is(most_devices
     torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(("a_group", "b_group"), [(128, 128), (32, 128), (384, 16), (96, 96)])
 def test_fp8_with_float_block_scales(any_device, a_group, b_group):
     a, b = torch.randn(32, 384).to(FP8), torch.randn(384, 10).to(FP8)

@@ -34,6 +34,7 @@ VIEWS = {
 }
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("source", [*VIEWS, "expanded"])
 @pytest.mark.parametrize("destination", ["contiguous", "odd offset", "transposed"])
 def test_any_strides_and_no_byte_outside(device, source, destination):
@@ -198,6 +199,7 @@ def scatter_update(bins, values, out, kind: fly.Constexpr[str], N: fly.Constexpr
     getattr(fly, f"atomic_{kind}")(out, bins[i], values[i], mask=i < bins.shape[0])
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     ("kind", "dtype"),
     [

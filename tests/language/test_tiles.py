@@ -12,6 +12,7 @@ import flydsl as fly
 SHAPES = [((1009,), 128), ((4099,), 256), ((3584,), 896), ((7, 33), 96), ((64, 48), 256), ((3, 5, 17), 64), ((1,), 32)]
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(("shape", "threads"), SHAPES, ids=str)
 def test_reductions_along_each_axis(device, shape, threads):
     x = torch.randint(-50, 50, shape).float()  # whole numbers, so that sums are exact and maxima tie
@@ -87,6 +88,7 @@ REARRANGEMENTS = {
 }
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("name", REARRANGEMENTS)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.int8, torch.int64])
 def test_rearrangements(device, name, dtype):
@@ -128,6 +130,7 @@ def test_run_time_indices_into_a_tile(device):
 LAYOUTS = ["r24, r40", "t32, t4 r10", "r6 t4@32, t32@1 r2", "t2@1 r12, r5 t8@16", "r3 t8@4, r5 t4@1 r2", "r24, t128"]
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("first", LAYOUTS)
 def test_explicit_layouts_convert_to_one_another(device, first):
     x = torch.randint(-50, 50, (24, 40)).bfloat16()
@@ -142,12 +145,13 @@ def test_explicit_layouts_convert_to_one_another(device, first):
     check(tour, x, expected=(x.float().cumsum(1) + x.float().sum(0)).expand(5, -1, -1), device=device)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     ("shape", "k", "threads"),
     [
         ((896,), 16, 448),
         ((1009,), 5, 128),
-        ((4099,), 40, 256),
+        pytest.param((4099,), 40, 256, marks=pytest.mark.sweep),
         ((6, 64), 8, 64),
         ((9,), 9, 32),
         ((300,), 200, 128),

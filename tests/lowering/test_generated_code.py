@@ -101,6 +101,7 @@ def test_nvidia_gives_the_matrix_units_each_word_of_weights_unmultiplied(target)
         assert compiled.binary[18:20] == b"\xbe\0"  # EM_CUDA
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     ("target", "dtype", "instruction"),
     [

@@ -33,7 +33,7 @@ def test_the_report_gives_resources_widths_and_conversions_by_line(target):
     assert 16 <= kernel.registers <= 128 and kernel.spilled_bytes == 0
     heading, load, store = re.split(r"\n  (?=test_inspect)", kernel.report)
     assert f"{kernel.registers} registers" in heading and f"{kernel.shared_bytes:,} bytes shared" in heading
-    assert load.startswith(f"test_inspect.py:{first + 3} ") and "4 × loads 16 bytes of x" in load
+    assert load.startswith(f"test_inspect.py:{first + 4} ") and "4 × loads 16 bytes of x" in load
     assert re.search(r"f16\[64, 64\] from '.*' to '.*' through shared memory", store) and "16 bytes of out" in store
 
 
@@ -42,7 +42,7 @@ def test_binaries_have_line_tables(target):
     kernel = compiled(target)
     first = inspect.getsourcelines(turn.__wrapped__)[1]
     assert (
-        re.search(rf"\.loc\s+\d+ {first + 3} ", kernel.asm)
+        re.search(rf"\.loc\s+\d+ {first + 4} ", kernel.asm)
         and "debug" not in re.findall(r"\.\w*target.*", kernel.asm)[0]
     )
     assert b".debug_line" in kernel.binary and b"test_inspect.py" in kernel.binary

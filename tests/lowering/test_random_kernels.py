@@ -5,7 +5,7 @@ from random_kernels.shrink import shrink
 from random_kernels.statements import generate
 
 
-@pytest.mark.parametrize("seed", range(30))
+@pytest.mark.parametrize("seed", [*range(15), *(pytest.param(n, marks=pytest.mark.sweep) for n in range(15, 30))])
 def test_a_random_kernel_agrees_with_numpy(seed):
     check.check(generate(seed), TARGETS[seed % len(TARGETS)])
 

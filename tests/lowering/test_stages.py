@@ -78,6 +78,7 @@ def check_product(a, b, tile, stages, threads=128):
     assert relative_error(out, a.double() @ b.double() + 1) < (5e-4 if a.itemsize == b.itemsize == 1 else 2e-6)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("orders", [(False, False), (False, True), (True, False)], ids=["rr", "rc", "cr"])
 @pytest.mark.parametrize(
     ("tile", "stages", "threads"),
@@ -90,6 +91,7 @@ def test_products_in_every_order_of_memory(most_devices, orders, tile, stages, t
     check_product(a, b, tile, stages, threads)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     ("left", "right"),
     [

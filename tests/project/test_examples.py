@@ -8,6 +8,7 @@ import torch
 FOLDER = Path(__file__).parents[2] / "examples"
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("name", sorted(path.stem for path in FOLDER.glob("*.py")))
 def test_example_runs(name, run, capsys):
     run(FOLDER / f"{name}.py", "__main__")

@@ -19,7 +19,7 @@ SCRIPT = """
 """
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
+@pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.sweep)])
 def test_installs_and_runs(source, tmp_path):
     copy = tmp_path / "copy"
     shutil.copytree(

@@ -36,6 +36,7 @@ def example(path):
     return pytest.param(path, id=path.stem, marks=() if path.stem in QUICK_EXAMPLES else pytest.mark.sweep)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("path", [example(path) for path in sorted(RELEASE.glob("examples/*.py"))])
 def test_its_examples_run(path, run, capsys):
     run(path, "__main__")

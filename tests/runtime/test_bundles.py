@@ -311,4 +311,4 @@ def test_every_model_and_recipe_builds(without_lowering):
     others = "kimi_k3_layer ranks=8", "moe_sorting experts=8 topk=2 width=64"
     assert build(*recipes.MODELS, *others, tokens="1") == 0
     modules = {entry.name.partition(".")[0] for entry in archive.read(Path("b.zip")).entries}
-    assert modules >= {"direct_experts", "grouped_experts", "dsv4_attention", "dsv4_insert", "linear", "sorting"}
+    assert modules >= {"direct", "grouped", "attention", "insert", "linear", "sorting"}

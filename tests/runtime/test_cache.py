@@ -55,7 +55,7 @@ def test_a_second_process_compiles_nothing_until_a_constant_is_edited(cache, tmp
 
 def test_eight_ranks_share_an_empty_folder_and_one_dies_mid_write(cache, tmp_path):
     script = """
-        import os, pathlib, signal, torch, flydsl as fly
+        import os, pathlib, signal, time, torch, flydsl as fly
 
         @fly.kernel
         def fill(x):
@@ -76,7 +76,7 @@ def test_eight_ranks_share_an_empty_folder_and_one_dies_mid_write(cache, tmp_pat
                 os._exit(int(x.item()))
             ranks.append(child)
             while not list(pathlib.Path(os.environ["FLYDSL_CACHE_DIR"]).glob(".locks/*")):
-                pass  # the doomed rank takes the lock first
+                time.sleep(0.01)  # the doomed rank takes the lock first
         print([os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) for child in ranks])
     """
     done = python(script, tmp_path, env=os.environ | {"FLYDSL_LOG": "1"}, timeout=120)

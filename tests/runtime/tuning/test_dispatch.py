@@ -40,6 +40,7 @@ def test_the_models_have_rows_on_hopper_and_the_heuristic_on_amd():
     assert len(moe_tuning.MODELS["minimax_m2.5"][0][1]) == 28
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("weights", ["mxfp4", "fp8", "bf16"])
 def test_the_tuners_reference_agrees_with_the_kernels_on_both_sides_of_a_switch(device, weights):
     fields = {"experts": 8, "topk": 2, "width": 128, "inner": 128, "weights": weights, "dtype": "bfloat16"}
