@@ -25,6 +25,30 @@ CUresult cuDeviceGetAttribute(int *value, CUdevice_attribute attribute, CUdevice
   return CUDA_SUCCESS;
 }
 
+/* Its linker takes any PTX that has a kernel, and makes the same few bytes of all. */
+static char *error_log;
+int open_linkers;
+
+CUresult cuLinkCreate(unsigned count, CUjit_option *options, void **values, CUlinkState *state) {
+  if (!current || count != 3 || options[0] != CU_JIT_ERROR_LOG_BUFFER ||
+      options[1] != CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES || options[2] != CU_JIT_GENERATE_LINE_INFO || !values[2])
+    return CUDA_ERROR_INVALID_VALUE;
+  return error_log = values[0], *state = (CUlinkState)0x5500000055, open_linkers++, CUDA_SUCCESS;
+}
+
+CUresult cuLinkAddData(CUlinkState state, CUjitInputType type, void *data, size_t size, const char *name,
+                       unsigned count, CUjit_option *options, void **values) {
+  if (state != (CUlinkState)0x5500000055 || type != CU_JIT_INPUT_PTX || size != strlen(data) + 1 || count)
+    return CUDA_ERROR_INVALID_VALUE;
+  return strstr(data, ".entry") ? CUDA_SUCCESS : (strcpy(error_log, "no kernel"), CUDA_ERROR_INVALID_PTX);
+}
+
+CUresult cuLinkComplete(CUlinkState state, void **binary, size_t *size) {
+  return *binary = "\177ELF\0linked", *size = 11, CUDA_SUCCESS;
+}
+
+CUresult cuLinkDestroy(CUlinkState state) { return open_linkers--, CUDA_SUCCESS; }
+
 CUresult cuModuleLoadData(CUmodule *module, const void *image) {
   *module = (CUmodule)current;
   return memcmp(image, "\177ELF", 4) ? CUDA_ERROR_INVALID_IMAGE : CUDA_SUCCESS;
@@ -43,6 +67,11 @@ CUresult cuTensorMapEncodeTiled(CUtensorMap *map, CUtensorMapDataType type, cuui
                                 const cuuint32_t *steps, CUtensorMapInterleave interleave, CUtensorMapSwizzle swizzle,
                                 CUtensorMapL2promotion promotion, CUtensorMapFloatOOBfill fill) {
   if ((size_t)map % 64 || !current) return CUDA_ERROR_INVALID_VALUE;
+  if (type != CU_TENSOR_MAP_DATA_TYPE_UINT8 || interleave != CU_TENSOR_MAP_INTERLEAVE_NONE ||
+      promotion != CU_TENSOR_MAP_L2_PROMOTION_L2_128B || fill != CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE || steps[rank - 1] != 1)
+    return CUDA_ERROR_INVALID_VALUE;
+  cuuint64_t facts[] = {rank, sizes[0], sizes[1], strides[0], box[0], box[1], swizzle == CU_TENSOR_MAP_SWIZZLE_128B};
+  memcpy(map->opaque + 1, facts, sizeof facts);
   return map->opaque[0] = (cuuint64_t)address, seen.encodings++, CUDA_SUCCESS;
 }
 

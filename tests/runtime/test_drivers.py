@@ -115,6 +115,16 @@ def test_a_driver_that_cannot_read_the_ptx_is_named_with_the_remedy(tmp_path, mo
         gpu.load(compiled)
 
 
+def test_the_drivers_linker_assembles_and_says_what_it_refuses(library, monkeypatch):
+    monkeypatch.setattr(cuda, "LIBRARY", library)
+    driver = cuda.CudaDriver(1)
+    target = Gpu(driver).target()
+    assert driver.assemble(".entry kernel", target) == b"\x7fELF\0linked"
+    with pytest.raises(fly.ToolchainError, match="assembling PTX failed with CUDA error 218: mock failure\nno kernel"):
+        driver.assemble("nothing", target)
+    assert ctypes.c_int.in_dll(ctypes.CDLL(library), "open_linkers").value == 0
+
+
 def test_a_gpu_with_less_shared_memory_than_its_target(mock_cuda):
     @fly.kernel
     def large(x):
@@ -144,3 +154,7 @@ def test_layers_that_share_a_plan_each_encode_their_tensor_maps_once(tmp_path, m
         first_words = [ctypes.c_uint64.from_address(seen.listing[n]).value for n in (1, parameters, parameters + 1)]
         assert first_words[0] == b.data_ptr() and set(first_words[1:]) == {a.data_ptr(), b.data_ptr()}
     assert seen.encodings == 4
+    _, rank, *sizes_and_stride, box_bytes, box_rows, is_swizzled = (ctypes.c_uint64 * 8).from_address(
+        seen.listing[parameters]
+    )
+    assert (rank, sizes_and_stride, box_bytes, box_rows, is_swizzled) == (2, [512, 64, 512], 128, 64, True)
