@@ -40,13 +40,14 @@ from flydsl.dtypes import (
 )
 from flydsl.errors import CompileError as CompileError, KernelError as KernelError, ToolchainError as ToolchainError
 from flydsl.layout_picture import draw_layout as draw_layout
-from flydsl.runtime.calls.arguments import Constexpr as Constexpr, overlaps as overlaps
+from flydsl.runtime.calls.arguments import Constexpr as Constexpr
 from flydsl.runtime.calls.dry_run import always_run as always_run
+from flydsl.runtime.calls.tensors import overlaps as overlaps
 from flydsl.runtime.launch.devices import target_of as target_of
 from flydsl.runtime.launch.kernel import Kernel as Kernel, compile as compile, kernel as kernel
 from flydsl.runtime.torch_ops.ops import op as op
 from flydsl.runtime.torch_ops.replay import replayed as replayed
-from flydsl.runtime.tuning.dispatch import autotune as autotune, explain as explain
+from flydsl.runtime.tuning.autotune import autotune as autotune, explain as explain
 from flydsl.runtime.tuning.variants import Call as Call, Variant as Variant
 from flydsl.selection import topk as topk
 from flydsl.tile import Tile as Tile

@@ -2,35 +2,21 @@
 
 from __future__ import annotations
 
-import dataclasses
-import json
 import linecache
 import os
 import warnings
 from collections import Counter, defaultdict
-from collections.abc import Callable
-from typing import Protocol
 
-from flydsl.errors import CompileError
 from flydsl.ir import Program
-from flydsl.lowering.binary.tools import Resources, identify_package
+from flydsl.lowering.binary.tools import Resources
 from flydsl.lowering.target import Target
-from flydsl.lowering.thread.program import SlowBuild, TensorMap, ThreadProgram
+from flydsl.lowering.thread.program import ThreadProgram
 from flydsl.lowering.vendors import vendor_of
 from flydsl.runtime import settings
-from flydsl.runtime.compiling import cache, locks
+from flydsl.runtime.compiling import cache, keys, locks
+from flydsl.runtime.compiling.stages import Assembler, Code, Stages
 
-
-class Assembler(Protocol):
-    """A vendor's module of that name, or a GPU's driver."""
-
-    def identity(self) -> str | None: ...
-
-    def assemble(self, assembly: str, target: Target) -> bytes: ...
-
-
-def _mlir_identity() -> str | None:
-    return identify_package("mlir", "_mlir_libs/lib*")
+_DUMP_DIGITS = 8  # of the key, which tell the folders of one kernel's specialisations apart
 
 
 class CompiledKernel:
@@ -39,13 +25,17 @@ class CompiledKernel:
     def __init__(self, program: Program, target: Target, reason: str) -> None:
         self._program = program
         self._target = target
-        self._reason = reason
-        self._has_built = False  # any stage, rather than found it in the cache
+        self._stages = Stages(program.name, target, reason)
         self.name = program.name
         self.target = target.name
         self.ir = str(program)
-        self._key = cache.key(self.ir, target.identity)
+        self._key = keys.of_thread_program(self.ir, target)
         self._dump("0-tile.ir", self.ir)
+
+    @property
+    def schedule(self) -> str:
+        """What the planning passes decided."""
+        return self._thread_program.schedule
 
     @property
     def mlir(self) -> str:
@@ -54,17 +44,17 @@ class CompiledKernel:
 
     @property
     def llvm(self) -> str:
-        return self._code["llvm"].decode()
+        return self._code.llvm
 
     @property
     def asm(self) -> str:
         """PTX, or AMDGPU assembly."""
-        return self._code["asm"].decode()
+        return self._code.assembly
 
     @locks.compiled_once
     def binary(self) -> bytes:
         """A cubin, or a linked AMD code object."""
-        return self._assembled(vendor_of(self._target).assembler, "binary")
+        return self._assembled()
 
     @property
     def threads(self) -> int:
@@ -92,7 +82,8 @@ class CompiledKernel:
         for file, line, text in self._thread_program.notes:
             by_line[file, line][text] += 1
         for (file, line), texts in by_line.items():
-            lines.append(f"  {os.path.basename(file)}:{line}  {linecache.getline(file, line).strip()}")
+            source = linecache.getline(file, line).strip()
+            lines.append(f"  {os.path.basename(file)}:{line}  {source}")
             lines += [f"    {count:4} × {text}" for text, count in texts.items()]
         return "\n".join(lines)
 
@@ -106,66 +97,28 @@ class CompiledKernel:
 
     @locks.compiled_once
     def _thread_program(self) -> ThreadProgram:
-        def build() -> cache.Parts:
-            from flydsl.lowering.pipeline import lower  # a hit must not import MLIR
-
-            self._has_built = True
-            try:
-                fields = dataclasses.asdict(lower(self._program, self._target))
-            except CompileError as error:
-                raise CompileError(error.message, error.location) from None
-            return {"mlir": fields.pop("mlir").encode(), "launch": json.dumps(fields).encode()}
-
-        parts = self._fetch("mlir", self._key, [_mlir_identity()], build)
-        self._dump("1-thread.mlir", parts["mlir"])
-        fields = json.loads(parts["launch"])
-        maps = tuple(TensorMap(*each) for each in fields.pop("tensor_maps"))
-        slow = fields.pop("slow")
-        return ThreadProgram(parts["mlir"].decode(), **fields, tensor_maps=maps, slow=slow and SlowBuild(*slow))
-
-    def _warn_if_slow(self) -> None:
-        """The lowering warns as it goes, so this is for a build that starts from a stage in the cache."""
-        slow = self._thread_program.slow
-        if slow and not self._has_built:
-            slow.warn()
-        self._has_built = True
+        program = self._stages.thread_program(self._program, self._key)
+        self._dump("0-tile.schedule", program.schedule)
+        self._dump("1-thread.mlir", program.mlir)
+        return program
 
     @locks.compiled_once
-    def _code(self) -> cache.Parts:
-        program = self._thread_program
-        compiler = vendor_of(self._target).compiler
+    def _code(self) -> Code:
+        code = self._stages.code(self._thread_program)
+        self._dump("2-llvm.ll", code.llvm)
+        self._dump("3-assembly.s", code.assembly)
+        return code
 
-        def build() -> cache.Parts:
-            from flydsl.lowering.pipeline import to_llvm
-
-            self._warn_if_slow()
-            llvm = compiler.optimise(to_llvm(program, self._target), self._target)
-            return {"llvm": llvm.encode(), "asm": compiler.to_assembly(llvm, self._target).encode()}
-
-        parts = self._fetch("asm", self._key, [_mlir_identity(), compiler.identity()], build)
-        self._dump("2-llvm.ll", parts["llvm"])
-        self._dump("3-assembly.s", parts["asm"])
-        return parts
-
-    def _assembled(self, assembler: Assembler, stage: str) -> bytes:
-        """What a driver makes is for one model of GPU, so it is a stage apart from `binary`."""
-        assembly = self.asm
-
-        def build() -> cache.Parts:
-            self._warn_if_slow()
-            return {"binary": assembler.assemble(assembly, self._target)}
-
-        binary = self._fetch(stage, cache.key(assembly), [assembler.identity()], build)["binary"]
+    def _assembled(self, driver: Assembler | None = None) -> bytes:
+        binary = self._stages.binary(self.asm, driver)
         self._dump("4-binary.bin", binary)
         return binary
 
-    def _fetch(self, stage: str, key: str, tools: list[str | None], build: Callable[[], cache.Parts]) -> cache.Parts:
-        return cache.fetch(cache.Name(self.name, self.target, stage, key, tools), build, self._reason)
-
     def _dump(self, name: str, content: str | bytes) -> None:
-        if (root := settings.dump_folder()) is None:
+        root = settings.dump_folder()
+        if root is None:
             return
-        folder = root / f"{self.name[:100]}-{self.target}-{self._key[:8]}"
+        folder = root / f"{self.name[: cache.MAX_NAME_LENGTH]}-{self.target}-{self._key[:_DUMP_DIGITS]}"
         try:
             folder.mkdir(parents=True, exist_ok=True)
             (folder / name).write_bytes(content.encode() if isinstance(content, str) else content)

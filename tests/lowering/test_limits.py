@@ -11,7 +11,7 @@ import flydsl as fly
 from flydsl import cli
 from flydsl.lowering import pipeline
 from flydsl.lowering.amd import toolchain
-from flydsl.lowering.target import targets
+from flydsl.lowering.vendors import targets
 
 X = torch.empty(4096, 4096, device="meta")
 
