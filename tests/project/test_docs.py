@@ -113,3 +113,12 @@ def test_commands_parse(monkeypatch):
     for command in commands:
         assert main(command) == 0
         assert all((ROOT / word).exists() for word in command if word.startswith("examples/")), command
+
+
+def test_the_architecture_page_quotes_what_the_compiler_makes(tmp_path):
+    page = ROOT / "docs" / "architecture.md"
+    (tmp_path / "centre.py").write_text(blocks(page, "python")[0][0].content)
+    compiled = runpy.run_path(str(tmp_path / "centre.py"))["compiled"]
+    for (block, _), stage in zip(blocks(page, "text"), ("ir", "schedule", "mlir", "asm"), strict=True):
+        for line in block.content.splitlines():
+            assert line.partition("…")[0].strip() in getattr(compiled, stage)

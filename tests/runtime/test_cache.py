@@ -121,9 +121,10 @@ def test_dumps_one_numbered_file_for_each_stage(cache, tmp_path, monkeypatch):
     compiled = fly.compile(new_kernel(), torch.ones(3), target="gfx950")
     binary = compiled.binary
     files = sorted((tmp_path / "dump").glob("double-gfx950-*/*"))
-    assert [file.name[0] for file in files] == list("01234")
-    assert [file.read_text() for file in files[:4]] == [compiled.ir, compiled.mlir, compiled.llvm, compiled.asm]
-    assert files[4].read_bytes() == binary
+    assert [file.name[0] for file in files] == list("001234")
+    texts = [compiled.ir, compiled.schedule, compiled.mlir, compiled.llvm, compiled.asm]
+    assert [file.read_text() for file in files[:5]] == texts
+    assert files[5].read_bytes() == binary
 
 
 def test_a_sweep_of_token_counts_compiles_once_or_twice(compilations):
