@@ -33,7 +33,7 @@ from flydsl.lowering.target import Target
 from flydsl.lowering.thread import primitives
 from flydsl.lowering.thread.build_time import BuildTime
 from flydsl.lowering.thread.builder import Builder, Signature
-from flydsl.lowering.thread.dialects import new_context
+from flydsl.lowering.thread.dialects import context_for
 from flydsl.lowering.thread.program import ThreadProgram
 from flydsl.lowering.vendors import vendor_of
 
@@ -116,7 +116,7 @@ def emit(schedule: Schedule, backend: Backend, build_time: BuildTime) -> ThreadP
     program = schedule.program
     symbol = f"fly_{program.name}"
     types = [*map(_register_type, program.parameters), *("tensor_map" for _ in schedule.tensor_maps)]
-    with new_context([*primitives.PORTABLE, *backend.primitives]) as mlir_context:
+    with context_for((*primitives.PORTABLE, *backend.primitives)) as mlir_context:
         builder = Builder(mlir_context, Signature(symbol, types, program.location), build_time)
         if schedule.overlaps_neighbours and not program.options.dependent_launch:
             builder.create(primitives.WAIT_FOR_PRODUCER)  # so it keeps the stream's order, and its launch costs less

@@ -12,7 +12,7 @@ from mlir.dialects import llvm
 from mlir.passmanager import PassManager
 
 from flydsl.lowering.binary.expansion import SHARED_SPACE, SHARED_SYMBOL, Expansions, expand, parse
-from flydsl.lowering.thread.dialects import new_context
+from flydsl.lowering.thread.dialects import context_for
 from flydsl.lowering.thread.program import ThreadProgram
 
 _END_COLUMN = re.compile(r"(?<=\d) to :\d+(?=\))")  # line tables take only points
@@ -38,7 +38,7 @@ class LlvmLowering:
 def to_llvm(program: ThreadProgram, lowering: LlvmLowering) -> str:
     text = _END_COLUMN.sub("", program.mlir)
     text = _MATHS.sub(r'= llvm.call_intrinsic "llvm.\1"(', text)
-    with new_context(), ir.Location.unknown():
+    with context_for(), ir.Location.unknown():
         module = ir.Module.parse(text)
         kernels = module.body.operations[0].operation
         function = kernels.regions[0].blocks[0].operations[0].operation

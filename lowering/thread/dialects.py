@@ -43,19 +43,22 @@ class Primitive:
     attributes: Mapping[str, type[int | str]] = field(default_factory=dict)
 
 
-def new_context(primitives: Iterable[Primitive] | None = None) -> Any:
-    """With no declarations it takes any op unchecked, which is for reading a program that has been verified."""
+@functools.cache
+def context_for(primitives: tuple[Primitive, ...] | None = None) -> Any:
+    """MLIR's context, which is kept, as making one takes longer than lowering a small kernel.
+
+    With no declarations it takes any op unchecked, which is for reading a program that has been verified.
+    """
     context = ir.Context()
     context.enable_multithreading(False)
     if primitives is None:
         context.allow_unregistered_dialects = True
     else:
         with context:
-            irdl.load_dialects(ir.Module.parse(_as_irdl(tuple(primitives))))
+            irdl.load_dialects(ir.Module.parse(_as_irdl(primitives)))
     return context
 
 
-@functools.cache
 def _as_irdl(primitives: tuple[Primitive, ...]) -> str:
     dialects: dict[str, list[str]] = {}
     for primitive in primitives:

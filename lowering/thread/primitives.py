@@ -71,4 +71,4 @@ def _of_matrix_instruction(instruction: MatrixInstruction) -> Primitive:
 
 
 _DECLARED = [value for value in globals().values() if isinstance(value, Primitive)]
-PORTABLE = [*_DECLARED, *map(_of_instruction, instructions.DECLARED.values())]
+PORTABLE = (*_DECLARED, *map(_of_instruction, instructions.DECLARED.values()))

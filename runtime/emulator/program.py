@@ -14,7 +14,7 @@ from mlir import ir
 from numpy.typing import NDArray
 
 from flydsl.errors import Location
-from flydsl.lowering.thread.dialects import new_context
+from flydsl.lowering.thread.dialects import context_for
 
 # A value for every thread: [blocks, threads], with size 1 along an axis where it is known not to vary.
 Lanes = NDArray[Any]
@@ -54,7 +54,7 @@ def _uses(instruction: Instruction) -> list[int]:
 
 def read(mlir: str) -> Region:
     """The kernel's body."""
-    with new_context():
+    with context_for():
         module = ir.Module.parse(mlir)
         function = module.body.operations[0].regions[0].blocks[0].operations[0]
         return _Reader().region(function.regions[0].blocks[0])

@@ -176,11 +176,11 @@ def test_stages_that_could_never_fit_are_not_tried_one_by_one(cache, monkeypatch
             total = fly.with_layout(total, "r64 t128")
         x[0, fly.arange(8192)] = total
 
-    def noting(program, target, most_slots, usual=pipeline.find_rings):
-        attempts.append(most_slots)
-        return usual(program, target, most_slots)
+    def noting(*arguments, usual=pipeline.plan_rings):
+        attempts.append(arguments[-1])
+        return usual(*arguments)
 
     attempts = []
-    monkeypatch.setattr(pipeline, "find_rings", noting)
+    monkeypatch.setattr(pipeline, "plan_rings", noting)
     assert "nv.copy" in compiled(body).mlir
     assert 1 < len(attempts) < 5

@@ -18,7 +18,7 @@ from flydsl.lowering.binary.expansion import by_name
 from flydsl.lowering.thread import primitives
 from flydsl.lowering.thread.build_time import BuildTime
 from flydsl.lowering.thread.builder import Builder, Signature
-from flydsl.lowering.thread.dialects import new_context
+from flydsl.lowering.thread.dialects import context_for
 from flydsl.lowering.vendors import target_named, targets, vendor_of
 from flydsl.runtime import emulator
 from flydsl.runtime.emulator.machine import MODELS, WAVE_MODELS
@@ -81,7 +81,7 @@ def test_the_verifier_sees_what_a_pass_has_broken():
     [("f32", {"dtype": "i32"}, "expected 'i1'|does not satisfy"), ("i1", {}, "dtype"), ("i1", {"dtype": 3}, "string")],
 )
 def test_mlir_checks_each_primitive(operand, attributes, complaint):
-    with new_context(primitives.PORTABLE) as context:
+    with context_for(primitives.PORTABLE) as context:
         builder = Builder(
             context, Signature("kernel", [operand], HERE), BuildTime(empty_program(), target_named("sm_90"))
         )
