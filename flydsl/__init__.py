@@ -68,6 +68,7 @@ from flydsl.runtime.calls.arguments import Constexpr, overlaps
 from flydsl.runtime.calls.dry_run import always_run
 from flydsl.runtime.launch.devices import target_of
 from flydsl.runtime.launch.kernel import Kernel, compile, kernel
+from flydsl.runtime.launch.properties import Properties, properties
 from flydsl.runtime.torch_ops.ops import op
 from flydsl.runtime.torch_ops.replay import replayed
 from flydsl.runtime.tuning.dispatch import autotune, explain
@@ -81,6 +82,7 @@ __version__ = "0.1.0"
 # fmt: off
 __all__ = [  # noqa: RUF022  (grouped by subject)
     "kernel", "func", "op", "compile", "target_of", "overlaps", "Kernel", "Constexpr", "Tensor", "Tile",
+    "properties", "Properties",
     "autotune", "explain", "always_run", "replayed", "Variant", "Call",
     "CompileError", "KernelError", "ToolchainError",
     "DType", "bool", "i8", "i16", "i32", "i64", "u8", "u16", "u32", "u64",
