@@ -7,7 +7,8 @@ from figures import optional, record
 from timing import fastest, microseconds, relative_error
 
 from flydsl import kernels
-from flydsl.kernels.deepseek import tuning as dsv4_tuning
+from flydsl.kernels.deepseek import tuning
+from flydsl.kernels.deepseek.lists import RowList
 
 HEADS = 16
 WINDOW = 128
@@ -20,7 +21,7 @@ GPU = torch.device("cuda")
 
 def listed_rows(tokens: int, length: int, width: int, block_size: int) -> list[tuple[torch.Tensor, ...]]:
     """For each call a cache, indices and lengths. Each token of each call has its own run of slots."""
-    cache = dsv4_tuning.random_cache(GPU, CALLS * tokens * length, block_size)
+    cache = tuning.random_cache(GPU, CALLS * tokens * length, block_size)
     slots = torch.arange(CALLS * tokens * length, dtype=torch.int32, device=GPU).view(CALLS, tokens, length)
     lengths = torch.full((CALLS, tokens), length, dtype=torch.int32, device=GPU)
     indices = torch.nn.functional.pad(slots, (0, width - length), value=-1)
@@ -58,13 +59,13 @@ def compare(name: str, ours, theirs, inputs, check) -> None:
 
 
 def insert(tokens: int) -> None:
-    inputs = [dsv4_tuning.insert_examples(GPU, tokens, heads=HEADS, dtype="float16")[0] for _ in range(CALLS)]
+    inputs = [tuning.insert_examples(GPU, tokens, heads=HEADS, dtype="float16")[0] for _ in range(CALLS)]
     q, kv, cache, *rest = inputs[-1]
 
     def check(replay) -> None:
         q.normal_()  # replays have normalised it many times over
         expected = q.clone(), kv, cache.fill_(0xFF).clone()
-        dsv4_tuning.insert_reference(*expected, *rest)
+        tuning.insert_reference(*expected, *rest)
         assert relative_error(replay(), expected[0]) < 1e-3 and torch.equal(cache, expected[2])
 
     def ours(*arguments):
@@ -77,7 +78,8 @@ def attention(name: str, tokens: int) -> None:
     inputs = attention_inputs(tokens, LAYERS[name])
     last = inputs[-1]
     expected = torch.empty(tokens, HEADS, 512, device=GPU)
-    dsv4_tuning.decode_reference(*last[:6], expected, *last[7:])
+    extra = None if last[7] is None else RowList(*last[7:])
+    tuning.decode_reference(last[0], RowList(*last[1:4]), extra, *last[4:6], expected)
 
     def check(replay) -> None:
         last[6].fill_(torch.nan)

@@ -10,6 +10,7 @@ import triton
 import triton.language as tl
 from timing import fastest
 
+from flydsl.kernels.routing.routes import Routing
 from flydsl.kernels.routing.sorting import sort_routes
 
 
@@ -103,7 +104,7 @@ def _run_stage(x, w, w_scale, out, routes, shape, block_size, config):
         _quantize[(triton.cdiv(len(scales), 32),)](given, x, scales, len(scales))
     mode, width = "fp8" if is_fp8 else "fp4 first" if config.weights_first else "fp4", out.shape[-1]
     sizes = width, x.shape[1], topk, w.shape[1] // width, mode, block_size, config.columns, config.depth
-    _stage[(len(routes.sorted_expert_ids) * width // config.columns,)](
+    _stage[(len(routes.experts) * width // config.columns,)](
         x, scales, w, w_scale, out, *routes, tokens, *sizes, num_warps=config.warps, num_stages=config.stages
     )
 
@@ -111,8 +112,8 @@ def _run_stage(x, w, w_scale, out, routes, shape, block_size, config):
 def experts(x, route_weights, ids, weights, block_size, configs):
     """`weights` are w1, w2 and their scales. A stage whose config is None is left out."""
     (w1, w2, w1_scale, w2_scale), out = weights, torch.empty_like(x)
-    routes = sort_routes(ids, route_weights, len(w1), block_size)
-    hidden = x.new_empty(len(routes.sorted_expert_ids) * block_size, w1.shape[1] // 2)
+    routes = sort_routes(Routing(route_weights, ids), len(w1), block_size).routes
+    hidden = x.new_empty(len(routes.experts) * block_size, w1.shape[1] // 2)
     if configs[0]:
         _run_stage(x, w1, w1_scale, hidden, routes, ids.shape, block_size, configs[0])
     if configs[1]:

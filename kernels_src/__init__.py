@@ -1,5 +1,7 @@
 """The operators. Each is a program in the language, and uses only its public names. See `docs/operators.md`."""
 
+import sys as _sys
+
 from flydsl.kernels.activations import SiLU, SiTU, SwiGLU
 from flydsl.kernels.deepseek.decode import sparse_mla_decode
 from flydsl.kernels.deepseek.insert import qnorm_rope_kv_insert
@@ -8,8 +10,9 @@ from flydsl.kernels.experts.moe import fused_moe
 from flydsl.kernels.experts.prepared import PreparedExperts, prepare_experts
 from flydsl.kernels.formats.mxfp4 import mxfp4_dequantize, mxfp4_quantize
 from flydsl.kernels.formats.shuffles import e8m0_shuffle, shuffle_scale_a16w4, shuffle_weight, shuffle_weight_a16w4
+from flydsl.kernels.kimi_k3.config import KimiK3MoEConfig
 from flydsl.kernels.kimi_k3.handoff import kimi_k3_mxfp4_expert_handoff, kimi_k3_mxfp4_expert_stages
-from flydsl.kernels.kimi_k3.layer import KimiK3MoE, KimiK3MoEConfig
+from flydsl.kernels.kimi_k3.layer import KimiK3MoE
 from flydsl.kernels.kimi_k3.request import (
     KimiK3MXFP4ExpertMode,
     KimiK3MXFP4ExpertRequest,
@@ -60,3 +63,7 @@ __all__ = [
     "supports_kimi_k3_b1_route_sort",
     "supports_kimi_k3_mxfp4_expert_handoff",
 ]
+
+# Pickles that the first release wrote look for Kimi-K3's classes in modules with these names.
+for _name in ("layer", "request", "result", "route"):
+    _sys.modules[f"{__name__}.kimi_k3_{_name}"] = _sys.modules[f"{__name__}.kimi_k3.{_name}"]

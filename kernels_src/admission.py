@@ -13,6 +13,7 @@ TensorRule = tuple[str, object, torch.dtype, tuple[int, ...]]  # a name, its val
 
 def refuse_tensors(rules: Sequence[TensorRule]) -> str | None:
     """The tensors must also be contiguous, and on one device that a supported target serves."""
+    first_name = rules[0][0]
     device = None
     for name, tensor, dtype, shape in rules:
         if not isinstance(tensor, torch.Tensor):
@@ -25,10 +26,10 @@ def refuse_tensors(rules: Sequence[TensorRule]) -> str | None:
             return f"{name} must be contiguous, got strides {tensor.stride()}"
         device = device or tensor.device
         if tensor.device != device:
-            return f"{name} is on {tensor.device}, but {rules[0][0]} is on {device}"
+            return f"{name} is on {tensor.device}, but {first_name} is on {device}"
     if device is not None and not torch.compiler.is_compiling():  # which cannot trace the question to the driver
         try:
             fly.target_of(device)
         except (ValueError, fly.ToolchainError) as error:
-            return f"no target serves {rules[0][0]}'s device: {error}"
+            return f"no target serves {first_name}'s device: {error}"
     return None

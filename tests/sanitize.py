@@ -10,8 +10,9 @@ import torch
 
 import flydsl as fly
 from flydsl import kernels
-from flydsl.kernels.deepseek import tuning as dsv4_tuning
 from flydsl.kernels.deepseek.decode import run_decode
+from flydsl.kernels.deepseek.lists import RowList
+from flydsl.kernels.deepseek.tuning import random_cache
 
 FP4 = torch.float4_e2m1fn_x2
 E8M0 = torch.float8_e8m0fnu
@@ -99,7 +100,7 @@ def layer():
 
 
 def deepseek():
-    cache = dsv4_tuning.random_cache(torch.get_default_device(), 640, 64)
+    cache = random_cache(torch.get_default_device(), 640, 64)
     for tokens, heads in ((1, 16), (5, 7), (70, 16)):
         q = normal(tokens, heads, 512, dtype=torch.half)
         slots = torch.randint(-2, 700, (tokens,))
@@ -112,7 +113,7 @@ def deepseek():
         out = torch.empty_like(q)
         kernels.sparse_mla_decode(q, *lists[0], 0.04, torch.randn(heads), out, *lists[1])
         if tokens == 1:  # no table or heuristic picks this variant
-            run_decode(q, *lists[0], 0.04, torch.randn(heads), out, *lists[1], tiling="d_split")
+            run_decode(q, RowList(*lists[0]), RowList(*lists[1]), 0.04, torch.randn(heads), out, tiling="d_split")
 
 
 GROUPS = {group.__name__: group for group in (handoff, routing, experts, layer, deepseek)}

@@ -7,20 +7,30 @@ from typing import Any
 import torch
 
 import flydsl as fly
-from flydsl.kernels.deepseek import tuning as dsv4_tuning
-from flydsl.kernels.deepseek.attention import HEADS, LOG2_E, Tiling, attend, attend_group, merge
+from flydsl.kernels.deepseek import tuning
+from flydsl.kernels.deepseek.attention import Tiling, attend
 from flydsl.kernels.deepseek.cache import DIM, GROUPS, ROW_BYTES, as_blocks
-from flydsl.kernels.targets import wave_lanes
+from flydsl.kernels.deepseek.d_split import attend_group
+from flydsl.kernels.deepseek.lists import RowList
+from flydsl.kernels.deepseek.splits import HEADS, LOG2_E, launch_merge, new_workspace
 
 _NAME = "sparse_mla_decode"
 _MAX_SPLITS = 128
 _MAX_WIDTH = 1 << 30  # of both lists, whose entries are counted in 32 bits
 _ROWS = 32  # in a chunk of the d-split, and the unit in which the rules below count work
-# A block that sums its scores in 8 parts has few enough registers to share a multiprocessor.
+_MAX_D_SPLIT_CHUNKS = 1024  # of all the tokens and groups of heads together
+
+# Where the heuristic switches. The same figures serve every target, and suit an H100.
+_MANY_BLOCKS = 64  # fill enough of the GPU with no splits
+_FEW_CHUNKS = 5  # of a token, which are then not worth splitting: a merge costs about as much as 3 do
+_TINY_WORK = 8  # chunks in all, up to which halving them pays
+_SMALL_WORK = 320  # chunks in all, up to which summing the scores in 8 parts pays
+
+# By the parts in which a block sums its scores. With 8 it has few enough registers to share a multiprocessor.
 _KERNELS = {8: attend.options(blocks_per_sm=2), 4: attend}
 
 
-def _chunks(call: fly.Call) -> int:
+def _token_chunks(call: fly.Call) -> int:
     return int(fly.cdiv(call.window, _ROWS) + fly.cdiv(call.extra, _ROWS))
 
 
@@ -29,48 +39,70 @@ def _unsplit_blocks(call: fly.Call) -> int:
 
 
 def _refuse_d_split(call: fly.Call) -> str | None:
-    fits = 0 < _chunks(call) <= _MAX_SPLITS and _unsplit_blocks(call) * _chunks(call) <= 1024
-    return None if fits else "its workspace holds every chunk's sums, so it serves only few tokens and short lists"
+    chunks = _token_chunks(call)
+    if 0 < chunks <= _MAX_SPLITS and _unsplit_blocks(call) * chunks <= _MAX_D_SPLIT_CHUNKS:
+        return None
+    return "its workspace holds every chunk's sums, so it serves only few tokens and short lists"
 
 
 def _refuse_blocks(call: fly.Call) -> str | None:
     return None if call.tiling else "the d-split takes one chunk to a block"
 
 
-def _heuristic(stage: str, call: fly.Call) -> str:
-    chunks = _chunks(call)
+def _heuristic(name: str, call: fly.Call) -> str:
+    chunks = _token_chunks(call)
     blocks = _unsplit_blocks(call)
-    if stage == "tiling":
-        return "16x8" if blocks * chunks <= 8 else "32x8" if blocks * chunks <= 320 and blocks < 64 else "32x4"
-    return "unsplit" if blocks >= 64 and chunks <= 5 else "128"  # a merge costs about as much as 3 chunks do
+    if name == "blocks":
+        return "unsplit" if blocks >= _MANY_BLOCKS and chunks <= _FEW_CHUNKS else "128"
+    if blocks * chunks <= _TINY_WORK:
+        return "16x8"
+    if blocks * chunks <= _SMALL_WORK and blocks < _MANY_BLOCKS:
+        return "32x8"
+    return "32x4"
 
 
-_STAGES = {
+_VARIANTS = {
     "tiling": [
-        *(fly.Variant(f"{rows}x{depths}", Tiling(rows, depths)) for rows, depths in ((16, 8), (32, 8), (32, 4))),
+        fly.Variant("16x8", Tiling(rows=16, parts=8)),
+        fly.Variant("32x8", Tiling(rows=32, parts=8)),
+        fly.Variant("32x4", Tiling(rows=32, parts=4)),
         fly.Variant("d_split", None, refuse=_refuse_d_split, fast_path="qk_d_split"),
     ],
     # How many blocks to aim for, by splitting each token's rows.
     "blocks": [
-        *(fly.Variant(str(n), n, refuse=_refuse_blocks, fast_path="split_attention") for n in (128, 256)),
+        fly.Variant("128", 128, refuse=_refuse_blocks, fast_path="split_attention"),
+        fly.Variant("256", 256, refuse=_refuse_blocks, fast_path="split_attention"),
         fly.Variant("unsplit", 0),
     ],
 }
 
 
-def _key(q: torch.Tensor, _: torch.Tensor, main_indices: torch.Tensor, *rest: Any) -> dict[str, Any]:
-    extra = 0 if rest[-2] is None else rest[-2].shape[1]
-    return {"tokens": len(q), "heads": q.shape[1], "dtype": q.dtype, "window": main_indices.shape[1], "extra": extra}
+def _width(rows: RowList | None) -> int:
+    return 0 if rows is None else rows.indices.shape[1]
+
+
+def _key(q: torch.Tensor, main: RowList, extra: RowList | None, *rest: Any) -> dict[str, Any]:
+    tokens, heads, _ = q.shape
+    return {"tokens": tokens, "heads": heads, "dtype": q.dtype, "window": _width(main), "extra": _width(extra)}
+
+
+def _list_arguments(main: RowList, extra: RowList | None) -> tuple[Any, ...]:
+    """As both kernels take them: each list's cache, indices and lengths, and then the caches' block sizes."""
+    first = as_blocks(_NAME, "main_cache", main.cache), main.indices, main.lengths
+    if extra is None:
+        return *first, None, None, None, (main.cache.shape[1],)
+    second = as_blocks(_NAME, "extra_cache", extra.cache), extra.indices, extra.lengths
+    return *first, *second, (main.cache.shape[1], extra.cache.shape[1])
 
 
 @fly.autotune(
     f"flydsl::{_NAME}",
-    stages=_STAGES,
+    stages=_VARIANTS,
     key=_key,
     heuristic=_heuristic,
-    reference=dsv4_tuning.decode_reference,
+    reference=tuning.decode_reference,
     outputs=("out",),
-    example=dsv4_tuning.decode_examples,
+    example=tuning.decode_examples,
     models={
         "deepseek_v4": [
             ({"heads": 16, "dtype": "float16", "window": 128, "extra": extra}, (1, 16, 64))
@@ -81,52 +113,42 @@ def _key(q: torch.Tensor, _: torch.Tensor, main_indices: torch.Tensor, *rest: An
 )
 def run_decode(
     q: torch.Tensor,
-    main_cache: torch.Tensor,
-    main_indices: torch.Tensor,
-    main_lengths: torch.Tensor,
+    main: RowList,
+    extra: RowList | None,
     scale: float,
-    attn_sink: torch.Tensor,
+    sink: torch.Tensor,
     out: torch.Tensor,
-    extra_cache: torch.Tensor | None,
-    extra_indices: torch.Tensor | None,
-    extra_lengths: torch.Tensor | None,
     *,
     tiling: Tiling | None,
     blocks: int,
 ) -> None:
+    """With no `tiling`, it is the d-split."""
     tokens, heads, _ = q.shape
-    groups = fly.cdiv(q.shape[1], HEADS)
-    main = as_blocks(_NAME, "main_cache", main_cache), main_indices, main_lengths
-    extra = None if extra_cache is None else as_blocks(_NAME, "extra_cache", extra_cache), extra_indices, extra_lengths
-    block_sizes = tuple(cache.shape[1] for cache in (main_cache, extra_cache) if cache is not None)
-    inputs = q, *main, *extra, block_sizes, scale * LOG2_E
+    head_groups = fly.cdiv(heads, HEADS)
     rows = tiling.rows if tiling else _ROWS
-    chunks = sum(fly.cdiv(each.shape[1], rows) for each in (main_indices, extra_indices) if each is not None)
+    chunks = fly.cdiv(_width(main), rows) + fly.cdiv(_width(extra), rows)
+    inputs = q, *_list_arguments(main, extra), scale * LOG2_E
+
     if tiling is None:
-        parts = q.new_empty(tokens, chunks, GROUPS, heads, rows, dtype=torch.float32)
-        partial = _workspace(q, chunks)
-        for outputs in (None, None), partial:
-            attend_group[tokens, chunks, groups * GROUPS](*inputs, parts, *outputs, rows)
+        part_scores = q.new_empty(tokens, chunks, GROUPS, heads, rows, dtype=torch.float32)
+        sums, statistics = new_workspace(q, chunks)
+        grid = tokens, chunks, head_groups * GROUPS
+        attend_group[grid](*inputs, part_scores, None, None, rows)
+        attend_group[grid](*inputs, part_scores, sums, statistics, rows)
+        launch_merge(sums, statistics, sink, out)
+        return
+
+    wanted_splits = blocks // (tokens * head_groups)
+    splits = max(min(wanted_splits, chunks, _MAX_SPLITS), 1)
+    looped = splits < chunks
+    wave = fly.properties(q.device).wave
+    launch = _KERNELS[tiling.parts][tokens, splits, head_groups]
+    if splits == 1:
+        launch(*inputs, sink, out, None, tiling, looped, wave)
     else:
-        splits = max(min(blocks // (tokens * groups), chunks, _MAX_SPLITS), 1)
-        wave = wave_lanes(fly.target_of(q.device))
-        launch = _KERNELS[tiling.depths][tokens, splits, groups]
-        options = tiling, splits < chunks, wave
-        if splits == 1:
-            launch(*inputs, attn_sink, out, None, *options)
-            return
-        partial = _workspace(q, splits)
-        launch(*inputs, attn_sink, *partial, *options)
-    capacity = partial[1].shape[-1]
-    lanes = fly.cdiv(capacity, 4 if capacity <= 16 else 8)  # a thread adds up that many splits
-    merge[tokens, heads, lanes](*partial, attn_sink, out, capacity, lanes)
-
-
-def _workspace(q: torch.Tensor, splits: int) -> tuple[torch.Tensor, torch.Tensor]:
-    """Each split's sums, and its statistics. Those have room for a power of two, which `merge` is compiled for."""
-    capacity = 1 << (splits - 1).bit_length()
-    sums, statistics = (q.new_empty(*q.shape[:2], *n, dtype=torch.float32) for n in ((splits, DIM), (2, capacity)))
-    return sums, statistics
+        sums, statistics = new_workspace(q, splits)
+        launch(*inputs, sink, sums, statistics, tiling, looped, wave)
+        launch_merge(sums, statistics, sink, out)
 
 
 @fly.op(
@@ -147,13 +169,18 @@ def _decode_op(
     extra_indices: torch.Tensor | None,
     extra_lengths: torch.Tensor | None,
 ) -> None:
-    extra = extra_cache, extra_indices, extra_lengths
-    if len({each is None for each in extra}) > 1:
+    main = RowList(main_cache, main_indices, main_lengths)
+    if extra_cache is None and extra_indices is None and extra_lengths is None:
+        extra = None
+    elif extra_cache is None or extra_indices is None or extra_lengths is None:
         raise ValueError(f"{_NAME}: extra_cache, extra_indices and extra_lengths must be given together")
-    if (width := sum(each.shape[1] for each in (main_indices, extra_indices) if each is not None)) > _MAX_WIDTH:
+    else:
+        extra = RowList(extra_cache, extra_indices, extra_lengths)
+    width = _width(main) + _width(extra)
+    if width > _MAX_WIDTH:
         raise ValueError(f"{_NAME}: a token may list up to {_MAX_WIDTH} rows, got indices {width} wide")
     if q.numel():
-        run_decode(q, main_cache, main_indices, main_lengths, scale, attn_sink, out, *extra)
+        run_decode(q, main, extra, scale, attn_sink, out)
 
 
 def _without_kv_head(indices: Any) -> Any:
@@ -177,6 +204,9 @@ def sparse_mla_decode(
     An entry of the indices, [T, W] or [T, 1, W], counts if it lies within the token's length and its cache has that
     slot. `attn_sink` [H] is a score without a row, and is not scaled.
     """
-    main = main_cache, _without_kv_head(main_indices), main_lengths
-    _decode_op(q, *main, scale, attn_sink, out, extra_cache, _without_kv_head(extra_indices), extra_lengths)
+    main_indices = _without_kv_head(main_indices)
+    extra_indices = _without_kv_head(extra_indices)
+    _decode_op(
+        q, main_cache, main_indices, main_lengths, scale, attn_sink, out, extra_cache, extra_indices, extra_lengths
+    )
     return out

@@ -4,27 +4,54 @@ from __future__ import annotations
 
 import math
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 import flydsl as fly
 from flydsl.kernels.dense import linear
-from flydsl.kernels.dense.linear import Tiling
+from flydsl.kernels.dense.linear import Tiling, random_bf16
 
 _MAX_NORM_WIDTH = 1 << 16
 _MAX_FUSED_WIDTH = 8192
 _MAX_FUSED_TOKENS = 16
+_USUALLY_FUSED_TOKENS = 2
 
-# Each way to force a path: the path, the token counts that it takes, and how its targets' names start.
-_SOLUTIONS: dict[str, tuple[str | None, int, float, str]] = {
-    "auto": (None, 0, math.inf, ""),
-    "composed": ("composed", 0, math.inf, ""),
-    "fused": ("fused", 0, _MAX_FUSED_TOKENS, ""),
-    "rowcta_gemv": ("fused", 1, 1, ""),
-    "skinny_add3": ("fused", 0, _MAX_FUSED_TOKENS, "sm_"),
-    "gluon_mfma_add3": ("fused", 16, 16, "gfx950"),
+
+class _Solution(NamedTuple):
+    """A way to force a path."""
+
+    path: str | None
+    least_tokens: int = 0
+    most_tokens: float = math.inf
+    targets: str = ""  # how their names start
+
+    def rows(self) -> str:
+        """The token counts that it takes, in words."""
+        if self.least_tokens < self.most_tokens:
+            return f"at most {self.most_tokens} rows"
+        return "1 row" if self.most_tokens == 1 else f"{self.most_tokens} rows"
+
+
+# The last three are tokenspeed's, and keep its limits.
+_SOLUTIONS = {
+    "auto": _Solution(None),
+    "composed": _Solution("composed"),
+    "fused": _Solution("fused", 0, _MAX_FUSED_TOKENS),
+    "rowcta_gemv": _Solution("fused", 1, 1),
+    "skinny_add3": _Solution("fused", 0, _MAX_FUSED_TOKENS, "sm_"),
+    "gluon_mfma_add3": _Solution("fused", 16, 16, "gfx950"),
 }
+
+
+class _Operands(NamedTuple):
+    """All but x."""
+
+    weight: torch.Tensor
+    prefix: torch.Tensor
+    shared: torch.Tensor
+    gamma: torch.Tensor | None  # the norm's weight, if there is a norm
+    eps: float
 
 
 @fly.kernel(threads=256, dependent_launch=True)
@@ -34,21 +61,22 @@ def normalise(x: fly.Tensor, gamma: fly.Tensor, eps: float, out: fly.Tensor, wid
     values = x[token, depth]
     factors = gamma[depth]
     fly.release_dependents()
-    if token < x.shape[0]:  # always: with no branch, the assembler moves the release to after the loads have arrived
+    if token < x.shape[0]:  # always: with no branch, ptxas moves the release to after the loads have arrived
         values = values.to(fly.f32)
-        scale = fly.rsqrt(fly.sum(values * values) * (1 / width) + eps)
-        out[token, depth] = (values * scale * factors).to(out.dtype)
+        mean_square = fly.sum(values * values) * (1 / width)
+        inverse_rms = fly.rsqrt(mean_square + eps)
+        out[token, depth] = (values * inverse_rms * factors).to(out.dtype)
 
 
 def _refuse_fused(call: fly.Call) -> str | None:
-    if call.norm == "false":
+    if call.norm == "false":  # as a key spells it
         return "there is no norm to fuse"
     if call.tokens > _MAX_FUSED_TOKENS or call.width > _MAX_FUSED_WIDTH:
         return f"every block repeats the norm, so it is for up to {_MAX_FUSED_TOKENS} rows of {_MAX_FUSED_WIDTH}"
     return None
 
 
-def _only(path: str, variant: fly.Variant) -> fly.Variant:
+def _only_for(path: str, variant: fly.Variant) -> fly.Variant:
     def refuse(call: fly.Call) -> str | None:
         if call.path != path:
             return f"it is for the {path} path"
@@ -68,37 +96,52 @@ _FUSED_TILINGS = [
 ]
 
 
-def _key(x: torch.Tensor, weight: torch.Tensor, prefix: Any, shared: Any, gamma: Any, *rest: Any) -> dict[str, Any]:
-    return {"tokens": len(x), "width": x.shape[1], "columns": len(weight), "norm": gamma is not None}
+_VARIANTS: dict[str, list[Any]] = {
+    "path": [fly.Variant("fused", "fused", refuse=_refuse_fused, fast_path="fused_latent"), "composed"],
+    "tiling": [
+        *(_only_for("fused", variant) for variant in _FUSED_TILINGS),
+        *(_only_for("composed", variant) for variant in linear.TILINGS),
+    ],
+}
 
 
-def _reference(
-    x: torch.Tensor, weight: torch.Tensor, prefix: Any, shared: Any, gamma: Any, eps: float, out: torch.Tensor
-) -> None:
+def _heuristic(name: str, call: fly.Call) -> str | None:
+    if name == "tiling":
+        return None  # the first that is admitted
+    return "fused" if call.tokens <= _USUALLY_FUSED_TOKENS else "composed"
+
+
+def _key(x: torch.Tensor, operands: _Operands, out: torch.Tensor) -> dict[str, Any]:
+    tokens, width = x.shape
+    return {"tokens": tokens, "width": width, "columns": out.shape[1], "norm": operands.gamma is not None}
+
+
+def _reference(x: torch.Tensor, operands: _Operands, out: torch.Tensor) -> None:
+    weight, prefix, shared, gamma, eps = operands
     if gamma is not None:
-        x = (x.float() * (x.float().square().mean(1, keepdim=True) + eps).rsqrt() * gamma).to(x.dtype)
+        mean_square = x.float().square().mean(1, keepdim=True)
+        x = (x.float() * (mean_square + eps).rsqrt() * gamma).to(x.dtype)
     out.copy_(x.float() @ weight.float().T + prefix + shared)
 
 
 def _example(device: torch.device, tokens: int, *, width: int, columns: int, norm: str = "true") -> list[Any]:
-    def random(*shape: int) -> torch.Tensor:
-        return torch.randn(shape, dtype=torch.bfloat16, device=device)
-
-    x = random(tokens, width)
-    gamma = None if norm == "false" else random(width)
-    prefix, shared, out = (random(tokens, columns) for _ in range(3))
-    weights = (random(columns, width) / width**0.5 for _ in range(linear.cold_copies(2 * width * columns)))
-    return [(x, weight, prefix, shared, gamma, 1e-5, out) for weight in weights]
+    x = random_bf16(device, tokens, width)
+    gamma = None if norm == "false" else random_bf16(device, width)
+    prefix = random_bf16(device, tokens, columns)
+    shared = random_bf16(device, tokens, columns)
+    out = random_bf16(device, tokens, columns)
+    calls = []
+    for _ in range(linear.cold_copies(2 * width * columns)):
+        weight = random_bf16(device, columns, width) / width**0.5
+        calls.append((x, _Operands(weight, prefix, shared, gamma, eps=1e-5), out))
+    return calls
 
 
 @fly.autotune(
     "flydsl::latent_projection",
-    stages={
-        "path": [fly.Variant("fused", "fused", refuse=_refuse_fused, fast_path="fused_latent"), "composed"],
-        "tiling": [*(_only("fused", v) for v in _FUSED_TILINGS), *(_only("composed", v) for v in linear.TILINGS)],
-    },
+    stages=_VARIANTS,
     key=_key,
-    heuristic=lambda stage, call: ("fused" if call.tokens <= 2 else "composed") if stage == "path" else None,
+    heuristic=_heuristic,
     reference=_reference,
     outputs=("out",),
     example=_example,
@@ -106,24 +149,29 @@ def _example(device: torch.device, tokens: int, *, width: int, columns: int, nor
     table=Path(__file__).parents[1] / "tables" / "latent_projection.csv",
     tune_on_first_call=False,
 )
-def _run(
-    x: torch.Tensor,
-    weight: torch.Tensor,
-    prefix: torch.Tensor,
-    shared: torch.Tensor,
-    gamma: torch.Tensor | None,
-    eps: float,
-    out: torch.Tensor,
-    *,
-    path: str,
-    tiling: Tiling,
-) -> None:
+def _run(x: torch.Tensor, operands: _Operands, out: torch.Tensor, *, path: str, tiling: Tiling) -> None:
+    weight, prefix, shared, gamma, eps = operands
     if path == "fused" or gamma is None:
         linear.launch(linear.project, tiling, x, weight, out, prefix, shared, gamma, eps, early=False)
         return
+    tokens, width = x.shape
     normalised = x.new_empty(x.shape)
-    normalise[len(x)](x, gamma, eps, normalised, x.shape[1])
-    linear.launch(linear.project, tiling, normalised, weight, out, prefix, shared, None, 0.0, early=True)
+    normalise[tokens](x, gamma, eps, normalised, width)
+    # The norm has waited for whatever wrote the weights, so the product may read them early.
+    linear.launch(linear.project, tiling, normalised, weight, out, prefix, shared, *linear.NO_NORM, early=True)
+
+
+def _forced_path(name: str, tokens: int, device: torch.device) -> str | None:
+    if name not in _SOLUTIONS:
+        raise ValueError(f"solution must be one of {', '.join(map(repr, _SOLUTIONS))}, got {name!r}")
+    solution = _SOLUTIONS[name]
+    if not solution.least_tokens <= tokens <= solution.most_tokens:
+        raise ValueError(f"solution {name!r} takes {solution.rows()}, got {tokens}")
+    if solution.targets:
+        target = fly.target_of(device)
+        if not target.startswith(solution.targets):
+            raise ValueError(f"solution {name!r} is not for {target}: 'fused' is the same kernel on any target")
+    return solution.path
 
 
 @fly.op(
@@ -142,20 +190,14 @@ def _latent_projection_op(
     solution: str,
     out: torch.Tensor,
 ) -> None:
-    if solution not in _SOLUTIONS:
-        raise ValueError(f"solution must be one of {', '.join(map(repr, _SOLUTIONS))}, got {solution!r}")
-    path, least, most, targets = _SOLUTIONS[solution]
     tokens, width = hidden_states.shape
-    if not least <= tokens <= most:
-        rows = f"{'at most ' * (least < most)}{most} row{'s' * (most > 1)}"
-        raise ValueError(f"solution {solution!r} takes {rows}, got {tokens}")
-    if targets and not (target := fly.target_of(out.device)).startswith(targets):
-        raise ValueError(f"solution {solution!r} is not for {target}: 'fused' is the same kernel on any target")
+    path = _forced_path(solution, tokens, out.device)
     if not width or (norm_weight is not None and width > _MAX_NORM_WIDTH):
         raise ValueError(f"hidden_states must have 1 or more columns, or with a norm 1 to {_MAX_NORM_WIDTH}: {width}")
+    if norm_weight is None:  # then either path is the projection's one kernel
+        path = None
     if out.numel():
-        forced = None if norm_weight is None else path  # with no norm, either path is the projection's one kernel
-        _run(hidden_states, weight, prefix, shared_output, norm_weight, eps, out, path=forced)
+        _run(hidden_states, _Operands(weight, prefix, shared_output, norm_weight, eps), out, path=path)
 
 
 def _check(name: str, tensor: torch.Tensor, like: torch.Tensor, shape: tuple[int, ...]) -> None:
@@ -167,7 +209,8 @@ def _check(name: str, tensor: torch.Tensor, like: torch.Tensor, shape: tuple[int
         raise ValueError(
             f"{name} must be {like.dtype} on {like.device}, like hidden_states, got {tensor.dtype} on {tensor.device}"
         )
-    if name != "weight" and shape[-1] > 1 and tensor.numel() and tensor.stride(-1) != 1:
+    needs_dense_rows = name != "weight" and shape[-1] > 1 and tensor.numel() > 0
+    if needs_dense_rows and tensor.stride(-1) != 1:
         raise ValueError(f"{name} must have an inner stride of 1, got strides {tensor.stride()}")
 
 

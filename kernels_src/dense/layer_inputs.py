@@ -1,25 +1,38 @@
 """All that a latent mixture-of-experts layer computes from its input before routing, in two launches.
 
-The shared experts' gate and up projections, the down projection and the router read the same input, so their weights
-are stacked into one matrix: the router's alone would occupy a tenth of a large GPU.
+The shared experts' gate and up projections, the projection down to the latent and the router read the same input, so
+their weights are stacked into one matrix: the router's alone would occupy a tenth of a large GPU. The second launch is
+the shared experts' down projection.
 """
 
 from __future__ import annotations
 
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 import flydsl as fly
 from flydsl.kernels.activations import SiTU
 from flydsl.kernels.dense import linear
-from flydsl.kernels.dense.linear import Product, Tiling
+from flydsl.kernels.dense.linear import Product, Tiling, random_bf16
 
 
-def stack_weights(gate: torch.Tensor, up: torch.Tensor, down: torch.Tensor, router: torch.Tensor) -> torch.Tensor:
+class _Weights(NamedTuple):
+    stacked: torch.Tensor
+    shared_down: torch.Tensor
+
+
+class _Outputs(NamedTuple):
+    shared: torch.Tensor
+    latent: torch.Tensor
+    logits: torch.Tensor
+
+
+def stack_weights(gate: torch.Tensor, up: torch.Tensor, latent: torch.Tensor, router: torch.Tensor) -> torch.Tensor:
     """Gate and up rows alternate, so that any tile has both halves of its activations."""
-    return torch.cat([torch.stack([gate, up], 1).flatten(0, 1), down, router])
+    gate_up = torch.stack([gate, up], 1).flatten(0, 1)
+    return torch.cat([gate_up, latent, router])
 
 
 @fly.kernel(dependent_launch=True)
@@ -35,50 +48,61 @@ def fan_out(
     """A tile may straddle two outputs. Each keeps the columns that fall within its bounds."""
     fly.release_dependents()
     tiling = product.tiling
-    token, column = linear.own_tile(product)
-    if token >= x.shape[0]:
+    first_token, first_column = linear.own_corner(product)
+    if first_token >= x.shape[0]:
         return
-    tokens = token + fly.arange(tiling.tokens)[:, None]
-    columns = column + fly.arange(tiling.columns)
+    tokens = first_token + fly.arange(tiling.tokens)[:, None]
+    columns = first_column + fly.arange(tiling.columns)
     total = linear.multiply(x, stacked, tokens, columns, product)
-    gated = 2 * hidden.shape[1]
-    if column < gated:
+
+    latent_start = 2 * hidden.shape[1]
+    if first_column < latent_start:
         gate, up = total.reshape(tiling.tokens, -1, 2).permute(2, 0, 1)
-        hidden[tokens, column // 2 + fly.arange(tiling.columns // 2)] = activation(gate, up).to(hidden.dtype)
-    latent[tokens, columns - gated] = total.to(latent.dtype)
-    if column + tiling.columns > gated + latent.shape[1]:
-        logits[tokens, columns - gated - latent.shape[1]] = total
+        activations = activation(gate, up).to(hidden.dtype)
+        hidden[tokens, first_column // 2 + fly.arange(tiling.columns // 2)] = activations
+    latent[tokens, columns - latent_start] = total.to(latent.dtype)
+    if first_column + tiling.columns > latent_start + latent.shape[1]:
+        logits[tokens, columns - latent_start - latent.shape[1]] = total
 
 
-def _key(x: torch.Tensor, stacked: Any, down: Any, _: Any, shared: Any, latent: Any, logits: Any) -> dict[str, Any]:
-    sizes = {"width": x.shape[1], "inner": down.shape[1], "latent": latent.shape[1], "experts": logits.shape[1]}
-    return {"tokens": len(x), **sizes}
+def _key(x: torch.Tensor, weights: _Weights, activation: SiTU, out: _Outputs) -> dict[str, Any]:
+    tokens, width = x.shape
+    return {
+        "tokens": tokens,
+        "width": width,
+        "inner": weights.shared_down.shape[1],
+        "latent": out.latent.shape[1],
+        "experts": out.logits.shape[1],
+    }
 
 
-def _reference(
-    x: torch.Tensor, stacked: Any, down: Any, activation: SiTU, shared: Any, latent: Any, logits: Any
-) -> None:
-    gated, *others = (x.float() @ stacked.float().T).split([2 * down.shape[1], latent.shape[1], logits.shape[1]], 1)
-    gate = gated[:, ::2]
-    up = gated[:, 1::2]
+def _reference(x: torch.Tensor, weights: _Weights, activation: SiTU, out: _Outputs) -> None:
+    widths = [2 * weights.shared_down.shape[1], out.latent.shape[1], out.logits.shape[1]]
+    gate_up, latent, logits = torch.split(x.float() @ weights.stacked.float().T, widths, 1)
+    gate = gate_up[:, ::2]
+    up = gate_up[:, 1::2]
     beta = activation.beta
     linear_beta = activation.linear_beta
     hidden = beta * (gate / beta).tanh() * gate.sigmoid() * linear_beta * (up / linear_beta).tanh()
-    for out, value in zip((shared, latent, logits), (hidden @ down.float().T, *others)):
-        out.copy_(value)
+    out.shared.copy_(hidden @ weights.shared_down.float().T)
+    out.latent.copy_(latent)
+    out.logits.copy_(logits)
 
 
 def _example(device: torch.device, tokens: int, *, width: int, inner: int, latent: int, experts: int) -> list[Any]:
-    def random(*shape: int) -> torch.Tensor:
-        return torch.randn(shape, dtype=torch.bfloat16, device=device)
-
-    x = random(tokens, width)
-    rows = 2 * inner + latent + experts
-    outputs = random(tokens, width), random(tokens, latent), random(tokens, experts).float()
-    return [
-        (x, random(rows, width) / width**0.5, random(width, inner) / inner**0.5, SiTU(), *outputs)
-        for _ in range(linear.cold_copies(2 * width * (rows + inner)))
-    ]
+    x = random_bf16(device, tokens, width)
+    out = _Outputs(
+        shared=random_bf16(device, tokens, width),
+        latent=random_bf16(device, tokens, latent),
+        logits=random_bf16(device, tokens, experts).float(),
+    )
+    stacked_rows = 2 * inner + latent + experts
+    calls = []
+    for _ in range(linear.cold_copies(2 * width * (stacked_rows + inner))):
+        stacked = random_bf16(device, stacked_rows, width) / width**0.5
+        shared_down = random_bf16(device, width, inner) / inner**0.5
+        calls.append((x, _Weights(stacked, shared_down), SiTU(), out))
+    return calls
 
 
 @fly.autotune(
@@ -86,28 +110,18 @@ def _example(device: torch.device, tokens: int, *, width: int, inner: int, laten
     stages={"first": linear.TILINGS, "second": linear.TILINGS},
     key=_key,
     reference=_reference,
-    outputs=("shared", "latent", "logits"),
+    outputs=("out",),
     example=_example,
     models={"kimi_k3": [({"width": 7168, "inner": 768, "latent": 3584, "experts": 896}, (1, 2, 4, 8, 16))]},
     table=Path(__file__).parents[1] / "tables" / "layer_inputs.csv",
     tune_on_first_call=False,
 )
-def _run(
-    x: torch.Tensor,
-    stacked: torch.Tensor,
-    down: torch.Tensor,
-    activation: SiTU,
-    shared: torch.Tensor,
-    latent: torch.Tensor,
-    logits: torch.Tensor,
-    *,
-    first: Tiling,
-    second: Tiling,
-) -> None:
+def _run(x: torch.Tensor, weights: _Weights, activation: SiTU, out: _Outputs, *, first: Tiling, second: Tiling) -> None:
+    stacked, shared_down = weights
+    hidden = x.new_empty(x.shape[0], shared_down.shape[1])
     # The weights are the layer's own, which no kernel writes, so both launches read them early.
-    hidden = x.new_empty(len(x), down.shape[1])
-    linear.launch(fan_out, first, x, stacked, hidden, latent, logits, activation, early=True)
-    linear.launch(linear.project, second, hidden, down, shared, None, None, None, 0.0, early=True)
+    linear.launch(fan_out, first, x, stacked, hidden, out.latent, out.logits, activation, early=True)
+    linear.launch(linear.project, second, hidden, shared_down, out.shared, *linear.PRODUCT_ALONE, early=True)
 
 
 @fly.op(
@@ -129,5 +143,6 @@ def layer_inputs(
     logits: torch.Tensor,
 ) -> None:
     """`sums` gets the shared experts' output after `width` unwritten columns, which are for the routed experts'."""
-    if len(hidden_states):
-        _run(hidden_states, stacked, shared_down, SiTU(beta, linear_beta), sums[:, width:], latent, logits)
+    if hidden_states.shape[0]:
+        out = _Outputs(sums[:, width:], latent, logits)
+        _run(hidden_states, _Weights(stacked, shared_down), SiTU(beta, linear_beta), out)

@@ -14,8 +14,11 @@ import torch
 
 import flydsl as fly
 
-_MAX_GROUP = 16
+_MAX_GROUP = 16  # tiles of tokens
 _PORTABLE_BYTES = 48 << 10  # of stages, which every target has room for
+_FEW_TOKENS = 64  # in a tile: then each tile of W is read about once, and is not worth a place in the cache
+_FEW_SUMS = 32  # in a thread: then the addends have room to wait in registers
+_COLD_BYTES = 512 << 20  # several times the largest cache
 
 
 class Tiling(NamedTuple):
@@ -29,24 +32,38 @@ class Tiling(NamedTuple):
     def name(self) -> str:
         return f"{self.tokens}x{self.columns}x{self.depth}s{self.stages}t{self.threads}"
 
+    @property
+    def staged_bytes(self) -> int:
+        return 2 * (self.tokens + self.columns) * self.depth * self.stages
+
 
 class Product(NamedTuple):
+    """What a dense kernel is compiled for."""
+
     tiling: Tiling
     width: int
     group: int  # tiles of tokens that run together, so that they share W in the cache
     early: bool  # W is read while the previous kernel still runs
 
 
+class Norm(NamedTuple):
+    """RMSNorm's weight and epsilon, in a kernel."""
+
+    gamma: fly.Tensor
+    eps: float
+
+
 def variant(tiling: Tiling, least: int, most: float) -> fly.Variant:
     """A tiling that serves from `least` to `most` tokens."""
 
     def refuse(call: fly.Call) -> str | None:
-        size = 2 * (tiling.tokens + tiling.columns) * tiling.depth * tiling.stages
-        if call.target != "sm_90" and size > _PORTABLE_BYTES:
-            return "its stages are sized for sm_90"
+        if tiling.staged_bytes > _PORTABLE_BYTES and "tma" not in fly.properties(call.target).features:
+            return "its stages are sized for a target with TMA"
         if call.tokens < least:
             return f"it is for {least} tokens or more"
-        return f"it is for {most} tokens or fewer" if call.tokens > most else None
+        if call.tokens > most:
+            return f"it is for {most} tokens or fewer"
+        return None
 
     return fly.Variant(tiling.name, tiling, refuse=refuse)
 
@@ -73,37 +90,49 @@ TILINGS = [
 ]
 
 
-def cold_copies(size: int) -> int:
-    """How many copies of weights of this size the tuner takes in turn, so that none is still in a cache."""
-    return min(max((512 << 20) // size, 2), 32)
+def cold_copies(weight_bytes: int) -> int:
+    """How many copies of its weights the tuner takes in turn, so that none is still in a cache."""
+    return min(max(_COLD_BYTES // weight_bytes, 2), 32)
+
+
+def random_bf16(device: torch.device, *shape: int) -> torch.Tensor:
+    """For the tuner's examples."""
+    return torch.randn(shape, dtype=torch.bfloat16, device=device)
 
 
 def launch(kernel: fly.Kernel, tiling: Tiling, x: torch.Tensor, weight: torch.Tensor, *rest: Any, early: bool) -> None:
     """Runs `kernel(x, weight, *rest, product)` on every tile of the result."""
-    down = fly.cdiv(len(x), tiling.tokens)
-    across = fly.cdiv(len(weight), tiling.columns)
-    group = min(1 << (down - 1).bit_length(), _MAX_GROUP)  # a constant, as a division would delay the first load
-    product = Product(tiling, x.shape[1], group, early)
-    kernel.options(threads=tiling.threads)[group * across, fly.cdiv(down, group)](x, weight, *rest, product)
+    tokens, width = x.shape
+    token_tiles = fly.cdiv(tokens, tiling.tokens)
+    column_tiles = fly.cdiv(weight.shape[0], tiling.columns)
+    # The group is a constant, as a division would delay the first load. Powers of two keep the compilations few.
+    power_of_two = 1 << (token_tiles - 1).bit_length()
+    group = min(power_of_two, _MAX_GROUP)
+    grid = group * column_tiles, fly.cdiv(token_tiles, group)
+    kernel.options(threads=tiling.threads)[grid](x, weight, *rest, Product(tiling, width, group, early))
 
 
-def own_tile(product: Product) -> tuple[fly.Tile, fly.Tile]:
+def own_corner(product: Product) -> tuple[fly.Tile, fly.Tile]:
     """This block's first token, which may be past the last, and its first column."""
-    down = fly.block_id(1) * product.group + fly.block_id(0) % product.group
-    return down * product.tiling.tokens, fly.block_id(0) // product.group * product.tiling.columns
+    token_tile = fly.block_id(1) * product.group + fly.block_id(0) % product.group
+    first_token = token_tile * product.tiling.tokens
+    first_column = fly.block_id(0) // product.group * product.tiling.columns
+    return first_token, first_column
 
 
-def _inverse_rms(x: fly.Tensor, tokens: fly.Tile, width: int, eps: float, threads: int) -> fly.Tile:
-    span = 8 * threads // tokens.shape[0]  # so narrow that a thread stays in one row, and has one sum to share
-    squares = fly.zeros((tokens.shape[0], span))
+def _inverse_rms(x: fly.Tensor, tokens: fly.Tile, eps: float, product: Product) -> fly.Tile:
+    tiling, width, _, _ = product
+    span = 8 * tiling.threads // tiling.tokens  # so narrow that a thread stays in one row, and has one sum to share
+    squares = fly.zeros((tiling.tokens, span))
     for start in range(0, width, span):
         values = x[tokens, start + fly.arange(span)].to(fly.f32)
         squares = fly.fma(values, values, squares)
-    return fly.rsqrt(fly.sum(squares, axis=1, keepdims=True) * (1 / width) + eps)
+    mean_square = fly.sum(squares, axis=1, keepdims=True) * (1 / width)
+    return fly.rsqrt(mean_square + eps)
 
 
 def _sum(addends: Sequence[fly.Tensor], tokens: fly.Tile, columns: fly.Tile) -> fly.Tile:
-    first, *others = (each[tokens, columns].to(fly.f32) for each in addends)
+    first, *others = (addend[tokens, columns].to(fly.f32) for addend in addends)
     return sum(others, first)
 
 
@@ -114,30 +143,44 @@ def multiply(
     tokens: fly.Tile,
     columns: fly.Tile,
     product: Product,
-    norm: tuple[fly.Tensor, float] | None = None,
+    *,
+    norm: Norm | None = None,
     addends: Sequence[fly.Tensor] = (),
 ) -> fly.Tile:
     """The f32 tile for `tokens` [n, 1] and `columns`.
 
-    With a `norm`, its weight and eps, x is normalised on the way. Any `addends` are added to the rounded product.
+    With a `norm`, x is normalised on the way. Any `addends` are added to the rounded product.
     """
     tiling, width, _, early = product
-    cache: Literal["default", "stream"] = "stream" if tiling.tokens <= 64 else "default"
-    has_room = tiling.tokens * tiling.columns <= 32 * tiling.threads  # for the addends to wait in registers
-    total = extra = fly.zeros((tiling.tokens, tiling.columns))
-    scale = fly.zeros(tokens.shape)
+    cache: Literal["default", "stream"] = "stream" if tiling.tokens <= _FEW_TOKENS else "default"
+    holds_addends = tiling.tokens * tiling.columns <= _FEW_SUMS * tiling.threads
+    total = fly.zeros((tiling.tokens, tiling.columns))
+    added = total
+    inverse_rms = fly.zeros(tokens.shape)
+
     for start in fly.range(0, width, tiling.depth, stages=tiling.stages):
         if start == 0:  # before the loop or after it, these trips to memory would not overlap those for the weights
-            extra = _sum(addends, tokens, columns) if addends and has_room else extra
-            scale = scale if norm is None else _inverse_rms(x, tokens, width, norm[1], tiling.threads)
+            if addends and holds_addends:
+                added = _sum(addends, tokens, columns)
+            if norm is not None:
+                inverse_rms = _inverse_rms(x, tokens, norm.eps, product)
         depth = start + fly.arange(tiling.depth)
         weights = fly.load(weight, (columns[:, None], depth), cache=cache, early=early)
         inputs = x[tokens, depth]
-        inputs = inputs if norm is None else (inputs * scale * norm[0][depth]).to(x.dtype)
+        if norm is not None:
+            inputs = (inputs * inverse_rms * norm.gamma[depth]).to(x.dtype)
         total = fly.dot(inputs, weights.T, total)
+
     if not addends:
         return total
-    return total.to(x.dtype) + (extra if has_room else _sum(addends, tokens, columns))
+    rounded = total.to(x.dtype)
+    if not holds_addends:
+        added = _sum(addends, tokens, columns)
+    return rounded + added
+
+
+NO_NORM = None, 0.0  # as the gamma and eps of `project`
+PRODUCT_ALONE = None, None, *NO_NORM  # and with no addends
 
 
 @fly.kernel(dependent_launch=True)
@@ -153,10 +196,11 @@ def project(
 ) -> None:
     """The product plus whichever addends there are. With `gamma`, x is normalised first."""
     fly.release_dependents()
-    token, column = own_tile(product)
-    if token < x.shape[0]:
-        tokens = token + fly.arange(product.tiling.tokens)[:, None]
-        columns = column + fly.arange(product.tiling.columns)
-        norm = None if gamma is None else (gamma, eps)
-        addends = [each for each in (prefix, shared) if each is not None]
-        out[tokens, columns] = multiply(x, weight, tokens, columns, product, norm, addends).to(out.dtype)
+    first_token, first_column = own_corner(product)
+    if first_token < x.shape[0]:
+        tokens = first_token + fly.arange(product.tiling.tokens)[:, None]
+        columns = first_column + fly.arange(product.tiling.columns)
+        norm = None if gamma is None else Norm(gamma, eps)
+        addends = [addend for addend in (prefix, shared) if addend is not None]
+        total = multiply(x, weight, tokens, columns, product, norm=norm, addends=addends)
+        out[tokens, columns] = total.to(out.dtype)

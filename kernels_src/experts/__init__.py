@@ -1,4 +1,14 @@
-"""A layer's routed experts: their weights, their kernels, and `fused_moe`."""
+"""A layer's routed experts: their weights, their kernels, and `fused_moe`.
+
+An expert is two *projections* with an activation between them:
+
+    gate, up = gate_up(x)
+    hidden = activation(gate, up)
+    result = down(hidden)
+
+There are two ways to run them: the *direct* kernels for a few tokens, and the *grouped* kernels for many. `moe.py` is
+the entry, and `variants.py` chooses between the two.
+"""
 
 # Pickles that the first release wrote look for the class here.
 from flydsl.kernels.experts.prepared import PreparedExperts

@@ -1,32 +1,48 @@
 """MXFP4 experts for a token at a time: each route reads its own expert's weights, so nothing needs sorting.
 
-For one token the grid of each stage is resident at once on a large GPU. The callers check the shapes from which the
-grids are made, so indices that come from those go unchecked.
+For one token the grid of each projection is resident at once on a large GPU. The callers check the shapes from which
+the grids are made, so indices that come from those go unchecked.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
 import flydsl as fly
-from flydsl.kernels.activations import Activation
-from flydsl.kernels.experts.direct_gate_up import STRETCH, GateUp
-from flydsl.kernels.experts.projections import Stage, local_expert
-from flydsl.kernels.experts.tilings import Direct
+from flydsl.kernels.experts.direct_gate_up import STRETCH, GateUp, Share
+from flydsl.kernels.experts.projections import Experts, Projection, local_expert
+from flydsl.kernels.experts.tilings import WARP, Direct
+from flydsl.kernels.formats import mxfp4
 from flydsl.kernels.formats.fp8 import quantize_mx
 from flydsl.kernels.formats.preshuffled import BAND, Matrices
-from flydsl.kernels.routing.sorting import SLOT_SHIFT, sort_routes
+from flydsl.kernels.routing.routes import Routing, choice_of, token_of
+from flydsl.kernels.routing.sorting import sort_routes
 
-_USUAL_BLOCKS = Direct(8, 3), Direct(1)
+# A block of `down` that adds one route's outputs atomically.
+_ATOMIC_ROWS = 16 * BAND
+_ATOMIC_THREADS = 512
+
+# With so few registers to a thread, a multiprocessor holds so many threads.
+_LIGHT_REGISTERS = 64
+_LIGHT_THREADS = 1024
+_LIGHT_WEIGHT_BYTES = 96  # that a thread of `down` can hold in those
 
 
-class Router(NamedTuple):
-    """One token's routing, which is still to be done."""
+class DirectPlan(NamedTuple):
+    gate_up: Direct = Direct(warps=8, blocks_per_sm=3)
+    down: Direct = Direct(warps=1)
+    is_sorted: bool = False  # gate_up takes the routes by expert, so that those which share one find it in the cache
+    atomic: bool = False  # each route is added to the result as it comes
+    quantized: fly.DType | None = None  # both projections take their inputs as MXFP8 of this type
 
-    alone: Callable[[], None]
+
+class PendingRouting(NamedTuple):
+    """One token's routing, which is still to be done: by a launch of its own, or by every block of gate_up."""
+
+    launch_alone: Callable[[], None]
     with_gate_up: fly.Kernel  # takes `arguments`, then x, w1, w1_scale, hidden and a `GateUp`, in one more block
     arguments: Sequence[torch.Tensor]
     hidden: torch.Tensor  # room for the token's activations, in its own type
@@ -37,8 +53,8 @@ def gate_up(
     x: fly.Tensor,
     ids: fly.Tensor,
     expert_map: fly.Tensor | None,
-    order: fly.Tensor | None,
-    count: fly.Tensor | None,
+    entries: fly.Tensor | None,
+    counts: fly.Tensor | None,
     w1: fly.Tensor,
     w1_scale: fly.Tensor,
     bias: fly.Tensor | None,
@@ -46,24 +62,24 @@ def gate_up(
     zeroed: fly.Tensor | None,
     work: fly.Constexpr[GateUp],
 ) -> None:
-    """`order` lists the `count` routes that exist, by expert."""
-    route = fly.block_id(1)
+    """One block for each piece, choice and token. With sorted `entries`, the blocks take the routes in that order."""
+    choice = fly.block_id(1)
     token = fly.block_id(2)
-    is_first = route == 0 and fly.block_id(0) == 0
-    if order is not None and count is not None:
-        place = token * fly.num_blocks(1) + route
-        entry = fly.load(order, place, mask=place < count[0])  # a block with no route repeats the first token's first
-        route = (entry >> SLOT_SHIFT).to(fly.i64)
-        token = (entry % (1 << SLOT_SHIFT)).to(fly.i64)
-    chosen = fly.load(ids, (token, route), check=False)
+    is_tokens_first = choice == 0 and fly.block_id(0) == 0
+    if entries is not None and counts is not None:
+        place = token * fly.num_blocks(1) + choice
+        entry = fly.load(entries, place, mask=place < counts[0])  # a block with no route repeats the very first
+        choice = choice_of(entry).to(fly.i64)
+        token = token_of(entry).to(fly.i64)
+    chosen = fly.load(ids, (token, choice), check=False)
     inputs = work.load_inputs(x, token)
-    expert, counts = local_expert(chosen, expert_map, work.matrices.experts)
-    if zeroed is not None and is_first:
+    expert, is_kept = local_expert(chosen, expert_map, work.matrices.experts)
+    if zeroed is not None and is_tokens_first:
         zeroed[fly.block_id(2), fly.arange(work.matrices.depth)] = 0
-    if expert_map is None or counts:  # with a map, most routes belong to other ranks
-        work.run(
-            inputs, w1, w1_scale, bias, expert, fly.block_id(0) % work.blocks, hidden, token * fly.num_blocks(1) + route
-        )
+    if expert_map is None or is_kept:  # with a map, most routes belong to other ranks
+        piece = fly.block_id(0) % work.blocks  # changes nothing, but tells the compiler that the rows exist
+        route = token * fly.num_blocks(1) + choice
+        work.run(inputs, Projection(work.matrices, w1, w1_scale, bias), Share(expert, piece, route), hidden)
 
 
 @fly.kernel(threads=512, blocks_per_sm=2, dependent_launch=True)
@@ -82,87 +98,106 @@ def down(
     atomic: fly.Constexpr[bool],
     one_token: fly.Constexpr[bool],
 ) -> None:
-    """One block for 16 outputs of every route, which it sums in their order; or else for 256 outputs of one route."""
-    height = BAND * BAND if atomic else BAND
-    rows = fly.block_id(0) % fly.cdiv(matrices.rows, height) * height + fly.arange(height)[:, None]
+    """A block makes 16 outputs of all a token's routes and sums them in order, or if `atomic` adds 256 of one route."""
+    height = _ATOMIC_ROWS if atomic else BAND
+    piece = fly.block_id(0) % fly.cdiv(matrices.rows, height)  # as in `gate_up`
+    rows = piece * height + fly.arange(height)[:, None]
     # Knowing the token spares the last steps a wait for strides that have not been read before.
     token = 0 if one_token else fly.block_id(2)
-    routes = fly.arange(1 if atomic else topk)[:, None, None]
-    routes = routes + fly.block_id(1) if atomic else routes
+    choices = fly.arange(1 if atomic else topk)[:, None, None]
+    if atomic:
+        choices += fly.block_id(1)
+
     # Everything but `hidden` is on its way while `gate_up` still runs.
-    chosen = fly.load(ids, (token, routes), early=True, check=False)
-    weight = fly.load(route_weights, (token, routes), early=True, check=False)
-    expert, counts = local_expert(chosen, expert_map, matrices.experts, early=True)
+    chosen = fly.load(ids, (token, choices), early=True, check=False)
+    route_weight = fly.load(route_weights, (token, choices), early=True, check=False)
+    expert, is_kept = local_expert(chosen, expert_map, matrices.experts, early=True)
     weights, scales = matrices.mx_rows(w2, w2_scale, expert, rows, early=True)
     results = fly.shared((topk, BAND, 1))
-    shares = fly.shared((topk, 1, 1))
-    shares[...] = fly.where(counts, weight, 0)  # a dropped route's weight may be anything
-    places = (token * topk + routes) * matrices.depth + fly.arange(matrices.depth)[:, None]
-    inputs = fly.load(hidden, places, check=False)
-    factors = None
+    kept_weights = fly.shared((topk, 1, 1))
+    kept_weights[...] = fly.where(is_kept, route_weight, 0)  # a dropped route's weight may be anything
+
+    routes = token * topk + choices
+    inputs = fly.load(hidden, routes * matrices.depth + fly.arange(matrices.depth)[:, None], check=False)
+    input_scales = None
     fly.release_dependents()
     if quantized is not None:
-        inputs, factors = (part[..., None] for part in quantize_mx(inputs[..., 0], quantized, "F"))
-    products = fly.dot(weights, inputs, a_scale=scales, b_scale=factors)
-    products = products if bias is None else products + bias[expert, rows]
+        inputs, input_scales = quantize_mx(inputs[..., 0], quantized, "nearest")
+        inputs = inputs[..., None]
+        input_scales = input_scales[..., None]
+    products = fly.dot(weights, inputs, a_scale=scales, b_scale=input_scales)
+    if bias is not None:
+        products = products + bias[expert, rows]
+
     if atomic:
-        fly.atomic_add(out, (token, rows), (products * weight).to(out.dtype)[0], mask=counts[0])
+        weighted = (products * route_weight).to(out.dtype)
+        fly.atomic_add(out, (token, rows), weighted[0], mask=is_kept[0])
         return
-    results[...] = fly.where(counts, products, 0)
+    results[...] = fly.where(is_kept, products, 0)
     total = fly.zeros((BAND, 1))
-    for route in fly.static_range(topk):
-        total = fly.fma(shares[route, 0, 0], results[route, :, :], total)
+    for choice in fly.static_range(topk):
+        total = fly.fma(kept_weights[choice, 0, 0], results[choice, :, :], total)
     fly.store(out, (token, rows), total.to(out.dtype), check=False)
 
 
 def run_direct_experts(
     x: torch.Tensor,
-    stages: tuple[Stage, Stage],
-    ids: torch.Tensor,
-    route_weights: torch.Tensor,
-    activation: Activation,
+    experts: Experts,
+    routing: Routing,
+    plan: DirectPlan,
     out: torch.Tensor,
-    *,
-    expert_map: torch.Tensor | None = None,
-    atomic: bool = False,
-    quantized: fly.DType | None = None,
-    is_sorted: bool = False,
-    blocks: tuple[Direct, Direct] = _USUAL_BLOCKS,
-    router: Router | None = None,
+    pending: PendingRouting | None = None,
 ) -> None:
-    """With a `quantized` type, both stages take their inputs as MXFP8 of that type.
-
-    If `is_sorted`, the first stage takes the routes by expert, so that those which share one find it in the cache.
-    """
-    first, second = stages
+    """If the routing is `pending`, this also fills it in."""
+    _, ids, expert_map = routing
+    matrices, w1, w1_scale, bias = experts.gate_up
     tokens, topk = ids.shape
-    order = None
-    count = None
-    inner = first.matrices.rows
-    width = first.matrices.depth
-    is_fused = not (is_sorted or atomic) and expert_map is None and first.bias is None
-    if router and not is_fused:
-        router.alone()
-    if is_sorted:
-        order, _, _, count = sort_routes(ids, route_weights, first.matrices.experts, 1, expert_map=expert_map)
-    if router and not quantized:
-        hidden = router.hidden
+    if pending and not plan.quantized:
+        hidden = pending.hidden
     else:
-        hidden = x.new_empty(tokens * topk * inner, dtype=torch.float32 if quantized else x.dtype)
-    work = GateUp(first.matrices, activation, quantized, blocks[0].bands)
-    options = {"threads": 32 * blocks[0].warps, "blocks_per_sm": blocks[0].blocks_per_sm}
-    if work.bands:  # with so few registers, it leaves room for a block of `down`
-        options = {"threads": 32 * width // STRETCH, "max_registers": 64}
-    if router and is_fused:
-        tuned = router.with_gate_up.options(**options)
-        tuned[topk * work.blocks + 1](*router.arguments, x, first.weights, first.scales, hidden, work)
-    else:
-        arguments = x, ids, expert_map, order, count, *first[1:], hidden, out if atomic else None, work
-        gate_up.options(**options)[work.blocks, topk, tokens](*arguments)
+        hidden = x.new_empty(tokens * topk * matrices.rows, dtype=torch.float32 if plan.quantized else x.dtype)
+    work = GateUp(matrices, experts.activation, plan.quantized, plan.gate_up.bands)
+    options = _gate_up_options(plan.gate_up, matrices.depth)
 
-    grid = (fly.cdiv(width, BAND * BAND), topk, tokens) if atomic else (width // BAND, 1, tokens)
-    threads = 512 if atomic else 32 * topk * blocks[1].warps
-    is_light = inner <= 384 * blocks[1].warps
-    tuned = down.options(threads=threads, blocks_per_sm=max(1024 // threads, 1) if is_light else None)  # 64 registers
-    constants = second.matrices, quantized, topk, atomic, tokens == 1
-    tuned[grid](hidden, ids, expert_map, route_weights, *second[1:], out, *constants)
+    can_fuse_routing = not plan.is_sorted and not plan.atomic and expert_map is None and bias is None
+    if pending and can_fuse_routing:
+        kernel = pending.with_gate_up.options(**options)
+        kernel[topk * work.blocks + 1](*pending.arguments, x, w1, w1_scale, hidden, work)
+    else:
+        if pending:
+            pending.launch_alone()
+        entries = None
+        counts = None
+        if plan.is_sorted:
+            entries, _, _, counts = sort_routes(routing, matrices.experts, block_size=1).routes
+        zeroed = out if plan.atomic else None
+        launch = gate_up.options(**options)[work.blocks, topk, tokens]
+        launch(x, ids, expert_map, entries, counts, w1, w1_scale, bias, hidden, zeroed, work)
+    _launch_down(hidden, experts.down, routing, plan, out)
+
+
+def _gate_up_options(variant: Direct, width: int) -> dict[str, Any]:
+    if variant.bands:  # with so few registers, it leaves room for a block of `down`
+        return {"threads": WARP * width // STRETCH, "max_registers": _LIGHT_REGISTERS}
+    return {"threads": WARP * variant.warps, "blocks_per_sm": variant.blocks_per_sm}
+
+
+def _launch_down(
+    hidden: torch.Tensor, projection: Projection[torch.Tensor], routing: Routing, plan: DirectPlan, out: torch.Tensor
+) -> None:
+    matrices, w2, w2_scale, bias = projection
+    route_weights, ids, expert_map = routing
+    tokens, topk = ids.shape
+    route_threads = WARP * plan.down.warps
+    if plan.atomic:
+        grid = fly.cdiv(matrices.rows, _ATOMIC_ROWS), topk, tokens
+        threads = _ATOMIC_THREADS
+    else:
+        grid = matrices.rows // BAND, 1, tokens
+        threads = topk * route_threads
+    band_bytes = BAND * matrices.depth // mxfp4.PER_BYTE
+    is_light = band_bytes <= _LIGHT_WEIGHT_BYTES * route_threads
+    blocks_per_sm = max(_LIGHT_THREADS // threads, 1) if is_light else None
+    launch = down.options(threads=threads, blocks_per_sm=blocks_per_sm)[grid]
+    constants = matrices, plan.quantized, topk, plan.atomic, tokens == 1
+    launch(hidden, ids, expert_map, route_weights, w2, w2_scale, bias, out, *constants)

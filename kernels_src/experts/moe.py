@@ -11,77 +11,83 @@ import torch
 import flydsl as fly
 from flydsl.kernels import activations
 from flydsl.kernels.activations import Activation
-from flydsl.kernels.experts import tilings
-from flydsl.kernels.experts import tuning as moe_tuning
-from flydsl.kernels.experts.direct import Router, run_direct_experts
-from flydsl.kernels.experts.grouped import fill_zeros, run_grouped_experts, run_sum_routes
-from flydsl.kernels.experts.prepared import INTERLEAVED, PreparedExperts
-from flydsl.kernels.experts.projections import FORMATS, Stage, check_reduction, settled, stages_of
+from flydsl.kernels.experts import tuning, variants
+from flydsl.kernels.experts.direct import DirectPlan, PendingRouting, run_direct_experts
+from flydsl.kernels.experts.grouped import GroupedPlan, run_grouped_experts
+from flydsl.kernels.experts.prepared import PreparedExperts
+from flydsl.kernels.experts.projections import Experts, Weights, check_reduction, experts_of, required_reduction
+from flydsl.kernels.experts.tilings import Direct
+from flydsl.kernels.formats.preshuffled import INTERLEAVED
 from flydsl.kernels.routing import given_sorting
-from flydsl.kernels.routing.sorting import MAX_EXPERTS, MAX_TOPK, SLOT_SHIFT, SortedRoutes, sort_routes
-
-Sorting = tuple[SortedRoutes, int]  # with the size of its blocks
+from flydsl.kernels.routing.routes import MAX_EXPERTS, MAX_TOPK, TOKEN_LIMIT, Routing, SortedRoutes, Sorting
 
 
-def _key(x: torch.Tensor, stages: tuple[Stage, Stage], *rest: Any) -> dict[str, Any]:
-    first = stages[0].matrices
-    _, ids, expert_map, sorting, *_ = rest
-    shape = {"experts": first.experts, "topk": ids.shape[1], "width": first.depth, "inner": first.rows}
-    # Only this rank's share of the routes is work, so it counts as that share of the tokens.
-    tokens = len(x) if expert_map is None else fly.cdiv(len(x) * first.experts, max(len(expert_map), first.experts))
-    given = {"block_size": sorting[1]} if sorting else {}
-    return {"tokens": tokens, **shape, "weights": FORMATS[first.dtype.bits], "dtype": x.dtype, **given}
+def _key(
+    x: torch.Tensor,
+    experts: Experts,
+    routing: Routing,
+    out: torch.Tensor,
+    sorting: Sorting | None = None,
+    pending: PendingRouting | None = None,
+) -> dict[str, Any]:
+    matrices = experts.gate_up.matrices
+    tokens, topk = routing.ids.shape
+    if routing.expert_map is not None:  # only this rank's share of the routes is work
+        all_experts = max(len(routing.expert_map), matrices.experts)
+        tokens = fly.cdiv(tokens * matrices.experts, all_experts)
+    key = {
+        "tokens": tokens,
+        "experts": matrices.experts,
+        "topk": topk,
+        "width": matrices.depth,
+        "inner": matrices.rows,
+        "weights": experts.format,
+        "dtype": x.dtype,
+    }
+    if sorting:
+        key["block_size"] = sorting.block_size
+    return key
 
 
 @fly.autotune(
     "flydsl::fused_moe",
-    stages=tilings.STAGES,
+    stages=variants.VARIANTS,
     key=_key,
-    heuristic=tilings.heuristic,
-    reference=moe_tuning.reference,
+    heuristic=variants.heuristic,
+    reference=tuning.reference,
     outputs=("out",),
     tolerance=0.04,  # an activation on the edge between two FP8 values may round either way
-    example=moe_tuning.example,
-    models=moe_tuning.MODELS,
+    example=tuning.example,
+    models=tuning.MODELS,
     table=Path(__file__).parents[1] / "tables" / "fused_moe.csv",
     tune_on_first_call=False,
 )
 def run_experts(
     x: torch.Tensor,
-    stages: tuple[Stage, Stage],
-    topk_weights: torch.Tensor,
-    topk_ids: torch.Tensor,
-    expert_map: torch.Tensor | None,
-    sorting: Sorting | None,
-    activation: Activation,
+    experts: Experts,
+    routing: Routing,
     out: torch.Tensor,
-    router: Router | None = None,
+    sorting: Sorting | None = None,
+    pending: PendingRouting | None = None,
     *,
     sort: int,
     gate_up: Any,
     down: Any,
     reduction: bool,
 ) -> None:
-    """`reduction` says whether the routes are added to `out` atomically. A `router` has yet to fill in the routing."""
-    tokens, topk = topk_ids.shape
-    experts = stages[0].matrices.experts
-    if isinstance(gate_up, tilings.Direct):
-        options = {"expert_map": expert_map, "atomic": reduction, "is_sorted": sort > 0, "blocks": (gate_up, down)}
-        run_direct_experts(x, stages, topk_ids, topk_weights, activation, out, router=router, **options)  # type: ignore[arg-type]
+    """The routing may come with its `sorting`, or be `pending`. `reduction` says whether that is atomic."""
+    if isinstance(gate_up, Direct):
+        is_sorted = sort != variants.UNSORTED
+        run_direct_experts(x, experts, routing, DirectPlan(gate_up, down, is_sorted, reduction), out, pending)
         return
-    if router:
-        router.alone()
-    each_route = out if reduction else x.new_empty(tokens, topk, x.shape[1])
-    if sorting:
-        fill_zeros(each_route.flatten(0, -2))  # only the sorted rows know which routes count
-    zeroed = out if reduction else None
-    routes, size = sorting or (
-        sort_routes(topk_ids, topk_weights, experts, sort, expert_map=expert_map, zeroed=zeroed),
-        sort,
-    )
-    run_grouped_experts(x, stages, routes, size, topk, activation, (gate_up, down), each_route)
-    if not reduction:
-        run_sum_routes(each_route, None if sorting else topk_ids, expert_map, experts, out)
+    if pending:
+        pending.launch_alone()
+    run_grouped_experts(x, experts, routing, GroupedPlan(gate_up, down, sort, reduction), out, sorting)
+
+
+def _apart_from(out: torch.Tensor, *tensors: torch.Tensor | None) -> list[Any]:
+    """With copies of those that lie in `out`, which is zeroed or written while they are still being read."""
+    return [each.clone() if each is not None and fly.overlaps(each, out) else each for each in tensors]
 
 
 @fly.op(
@@ -118,28 +124,30 @@ def _fused_moe_op(
     out: torch.Tensor,
 ) -> None:
     tokens, topk = topk_ids.shape
-    experts = len(w1)
-    if not 0 < topk <= MAX_TOPK or tokens >= 1 << SLOT_SHIFT or experts > MAX_EXPERTS:
+    expert_count = w1.shape[0]
+    if not 0 < topk <= MAX_TOPK or tokens >= TOKEN_LIMIT or expert_count > MAX_EXPERTS:
         raise ValueError(
-            f"fused_moe takes 1 to {MAX_TOPK} routes for each of fewer than {1 << SLOT_SHIFT} tokens, and up to "
-            f"{MAX_EXPERTS} experts, got topk_ids of shape {tuple(topk_ids.shape)} and {experts} experts"
+            f"fused_moe takes 1 to {MAX_TOPK} routes for each of fewer than {TOKEN_LIMIT} tokens, and up to "
+            f"{MAX_EXPERTS} experts, got topk_ids of shape {tuple(topk_ids.shape)} and {expert_count} experts"
         )
     if not tokens:
         return
-    sizes = given_sorting.SortSizes(tokens, topk, block_size)
+
+    sorting = None
     if block_size:
-        given_sorting.check_sizes(sorted_token_ids, sizes, experts)
-    stages = stages_of(w1, w2, w1_scale, w2_scale, w1_bias, w2_bias, interleaved)
-    # `out` is zeroed or written while the routing is still being read.
-    read = topk_weights, topk_ids, expert_map, sorted_token_ids, sorted_weights, sorted_expert_ids, num_valid_ids
-    apart: list[Any] = [t.clone() if t is not None and fly.overlaps(t, out) else t for t in read]
-    sorting = (SortedRoutes(*apart[3:]), block_size) if block_size else None
-    function = activations.rebuild(activation, first, second, limit)
+        sizes = given_sorting.SortSizes(tokens, topk, block_size)
+        given_sorting.check_sizes(sorted_token_ids, sizes, expert_count)
+        routes = SortedRoutes(*_apart_from(out, sorted_token_ids, sorted_weights, sorted_expert_ids, num_valid_ids))
+        sorting = Sorting(routes, block_size)
+    weights = Weights(w1, w2, w1_scale, w2_scale, w1_bias, w2_bias)
+    experts = experts_of(weights, activations.rebuild(activation, first, second, limit), interleaved=interleaved)
+    routing = Routing(*_apart_from(out, topk_weights, topk_ids, expert_map))
     # Adding to `out` means zeroing it first, while x is still needed.
-    reduce = "ordered" if fly.overlaps(x, out) else settled(reduction)
-    run_experts(x, stages, *apart[:3], sorting, function, out, reduction=reduce)
+    required = "ordered" if fly.overlaps(x, out) else required_reduction(reduction)
+
+    run_experts(x, experts, routing, out, sorting, reduction=required)
     if sorting:
-        given_sorting.spoil_if_mismatched(sorting[0], sizes, out)
+        given_sorting.spoil_if_mismatched(sorting.routes, sizes, out)
 
 
 def fused_moe(
@@ -176,13 +184,26 @@ def fused_moe(
             raise ValueError("sorting already names local experts, so it takes no expert_map: give moe_sorting a mask")
     elif block_size is not None:
         raise ValueError("block_size describes `sorting`, which was not given")
+
     weights = [experts.w1, experts.w2, experts.w1_scale, experts.w2_scale]
     if experts.format == "mxfp4":  # much of torch cannot handle FP4 tensors
         weights = [tensor.view(torch.uint8) for tensor in weights if tensor is not None]
-    result = torch.empty(x.shape, dtype=x.dtype, device=x.device) if out is None else out
-    routes = (None, None, None, None, 0) if sorting is None else (*sorting[:4], block_size)
-    rest = experts.w1_bias, experts.w2_bias, experts.layout == INTERLEAVED, expert_map
+    sorted_routes = (None, None, None, None) if sorting is None else sorting[:4]
+    if out is None:
+        out = torch.empty(x.shape, dtype=x.dtype, device=x.device)
     _fused_moe_op(
-        x, topk_weights, topk_ids, *weights, *rest, *routes, *activations.flatten(activation), reduction, result
+        x,
+        topk_weights,
+        topk_ids,
+        *weights,
+        experts.w1_bias,
+        experts.w2_bias,
+        experts.layout == INTERLEAVED,
+        expert_map,
+        *sorted_routes,
+        0 if block_size is None else block_size,
+        *activations.flatten(activation),
+        reduction,
+        out,
     )
-    return result
+    return out

@@ -2,53 +2,82 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+import functools
+from typing import Generic, NamedTuple
 
 import torch
 
 import flydsl as fly
+from flydsl.kernels.activations import Activation
+from flydsl.kernels.formats import fp8
 from flydsl.kernels.formats.preshuffled import Matrices
+from flydsl.kernels.routing.routes import AnyTensor
 
-FORMATS = {4: "mxfp4", 8: "fp8", 16: "bf16"}  # by the bits of a weight
-_TYPES = {torch.bfloat16: fly.bf16, torch.float8_e4m3fn: fly.f8e4m3fn, torch.float8_e4m3fnuz: fly.f8e4m3fnuz}
+_FORMATS = {4: "mxfp4", 8: "fp8", 16: "bf16"}  # by the bits of a weight
+_TYPES = {torch.bfloat16: fly.bf16, **fp8.TYPES}  # any other holds MXFP4
 
 
-class Stage(NamedTuple):
-    """One of an expert's two products."""
+class Weights(NamedTuple):
+    """A layer's preshuffled tensors, as the ops take them. w1 is gate_up's, and w2 is down's."""
+
+    w1: torch.Tensor
+    w2: torch.Tensor
+    w1_scale: torch.Tensor | None
+    w2_scale: torch.Tensor | None
+    w1_bias: torch.Tensor | None = None
+    w2_bias: torch.Tensor | None = None
+
+
+class Projection(NamedTuple, Generic[AnyTensor]):
+    """One of an expert's two products, for all the experts."""
 
     matrices: Matrices
-    weights: torch.Tensor
-    scales: torch.Tensor | None
-    bias: torch.Tensor | None
+    weights: AnyTensor
+    scales: AnyTensor | None
+    bias: AnyTensor | None
 
 
-def stages_of(
-    w1: torch.Tensor,
-    w2: torch.Tensor,
-    w1_scale: torch.Tensor | None,
-    w2_scale: torch.Tensor | None,
-    w1_bias: torch.Tensor | None = None,
-    w2_bias: torch.Tensor | None = None,
-    interleaved: bool = False,
-) -> tuple[Stage, Stage]:
-    """Of preshuffled weights. Bytes are MXFP4."""
+class Experts(NamedTuple):
+    gate_up: Projection[torch.Tensor]
+    down: Projection[torch.Tensor]
+    activation: Activation
+
+    @property
+    def number(self) -> int:
+        return self.gate_up.matrices.experts
+
+    @property
+    def format(self) -> str:
+        return _FORMATS[self.gate_up.matrices.dtype.bits]
+
+
+@functools.lru_cache(maxsize=256)
+def _matrices(dtype: fly.DType, experts: int, width: int, inner: int, interleaved: bool) -> tuple[Matrices, Matrices]:
+    gate_up = Matrices(dtype, experts, parts=2, rows=inner, depth=width, interleaved=interleaved)
+    down = Matrices(dtype, experts, parts=1, rows=width, depth=inner)
+    return gate_up, down
+
+
+def experts_of(weights: Weights, activation: Activation, *, interleaved: bool = False) -> Experts:
+    w1, w2, w1_scale, w2_scale, w1_bias, w2_bias = weights
     dtype = _TYPES.get(w1.dtype, fly.f4e2m1)
-    experts = len(w1)
-    width = w2.shape[1]
-    inner = w1.shape[1] // 2
-    for name, scales in (("w1_scale", w1_scale), ("w2_scale", w2_scale)):
-        if dtype is fly.f4e2m1 and scales is not None and scales.data_ptr() % 16:
-            raise ValueError(f"{name} must start at a multiple of 16 bytes: clone it")
-    return (
-        Stage(Matrices(dtype, experts, 2, inner, width, interleaved), w1, w1_scale, w1_bias),
-        Stage(Matrices(dtype, experts, 1, width, inner), w2, w2_scale, w2_bias),
-    )
+    if dtype is fly.f4e2m1:
+        _check_aligned("w1_scale", w1_scale)
+        _check_aligned("w2_scale", w2_scale)
+    experts, w1_rows, _ = w1.shape
+    gate_up, down = _matrices(dtype, experts, w2.shape[1], w1_rows // 2, interleaved)
+    return Experts(Projection(gate_up, w1, w1_scale, w1_bias), Projection(down, w2, w2_scale, w2_bias), activation)
+
+
+def _check_aligned(name: str, scales: torch.Tensor | None) -> None:
+    if scales is not None and scales.data_ptr() % 16:
+        raise ValueError(f"{name} must start at a multiple of 16 bytes: clone it")
 
 
 def local_expert(
     ids: fly.Tile, expert_map: fly.Tensor | None, experts: int, early: bool = False
 ) -> tuple[fly.Tile, fly.Tile]:
-    """An expert that is safe to read for each id, and whether the route counts."""
+    """An expert that is safe to read for each id, and whether the route is kept."""
     if expert_map is not None:
         ids = fly.load(expert_map, ids, other=-1, early=early)
     expert = fly.clamp(ids, 0, experts - 1)
@@ -60,6 +89,8 @@ def check_reduction(reduction: str) -> None:
         raise ValueError(f"reduction must be 'auto', 'ordered' or 'atomic', got {reduction!r}")
 
 
-def settled(reduction: str) -> str | None:
-    """The reduction that a call must have, if it is not free to take the faster."""
-    return "ordered" if torch.are_deterministic_algorithms_enabled() else None if reduction == "auto" else reduction
+def required_reduction(asked: str) -> str | None:
+    """The reduction that a call must have, or None if it is free to take the faster."""
+    if torch.are_deterministic_algorithms_enabled():
+        return "ordered"
+    return None if asked == "auto" else asked

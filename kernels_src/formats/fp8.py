@@ -2,11 +2,19 @@
 
 from __future__ import annotations
 
+from typing import Literal
+
+import torch
+
 import flydsl as fly
+from flydsl.kernels.formats import e8m0
 from flydsl.kernels.formats.mxfp4 import GROUP
 
 BLOCK = 128  # elements that share an f32 scale
+TYPES = {torch.float8_e4m3fn: fly.f8e4m3fn, torch.float8_e4m3fnuz: fly.f8e4m3fnuz}
+
 _LARGEST = {fly.f8e4m3fn: 448.0, fly.f8e4m3fnuz: 240.0}
+_LARGEST_EXPONENT = {fly.f8e4m3fn: 8, fly.f8e4m3fnuz: 7}
 _BLOCKS_AT_ONCE = 16
 
 
@@ -18,34 +26,45 @@ def quantize_blocks(x: fly.Tile, dtype: fly.DType) -> tuple[fly.Tile, fly.Tile]:
     return (x / scale).to(dtype), scale
 
 
-def quantize_mx(x: fly.Tile, dtype: fly.DType, rule: str) -> tuple[fly.Tile, fly.Tile]:
+def quantize_mx(x: fly.Tile, dtype: fly.DType, rule: Literal["fit", "nearest"]) -> tuple[fly.Tile, fly.Tile]:
     """[..., K] as MXFP8, and its e8m0 scales [..., K / 32].
 
     aiter has two rules. With a group's largest magnitude m·2^n, both start from 2^(n - 8), or 2^(n - 7) for a type
-    that ends at 240. "R" doubles that if anything would saturate, and "F" from m = 1.5 up.
+    that ends at 240. "fit" doubles that if anything would saturate, and "nearest" from m = 1.5 up.
     """
     groups = x.to(fly.f32).reshape(*x.shape[:-1], -1, GROUP)
-    largest = fly.max(abs(groups), axis=-1, keepdims=True).view(fly.i32) & 0x7FFFFFFF
-    top = 8 if dtype is fly.f8e4m3fn else 7
-    significand = (largest & 0x7FFFFF | 0x3F800000).view(fly.f32)
-    doubled = significand > _LARGEST[dtype] / 2**top if rule == "R" else significand >= 1.5
-    exponent = fly.maximum((largest >> 23) - top + doubled, 0)
-    values = (groups * (254 - exponent).to(fly.u8).view(fly.e8m0).to(fly.f32)).to(dtype)
-    scales = fly.where(largest >> 23 == 0xFF, 0xFF, exponent).to(fly.u8).view(fly.e8m0)
+    largest = fly.max(abs(groups), axis=-1, keepdims=True).view(fly.i32) & e8m0.MAGNITUDE_MASK
+    significand = e8m0.significand_of(largest)
+    top = _LARGEST_EXPONENT[dtype]
+    last_that_fits = _LARGEST[dtype] / 2**top
+    is_doubled = significand > last_that_fits if rule == "fit" else significand >= 1.5
+    code = fly.maximum(e8m0.exponent_of(largest) - top + is_doubled, 0)
+    values = (groups * e8m0.reciprocal(code)).to(dtype)
+    is_not_finite = e8m0.exponent_of(largest) == e8m0.NAN
+    scales = e8m0.from_code(fly.where(is_not_finite, e8m0.NAN, code))
     return values.reshape(x.shape), scales.reshape(groups.shape[:-1])
 
 
 @fly.kernel(threads=256, dependent_launch=True)
-def quantize_rows(x: fly.Tensor, values: fly.Tensor, scales: fly.Tensor, blocks: fly.Constexpr[int]) -> None:
-    """`blocks` is how many a row has."""
-    number = (fly.block_id(0) * _BLOCKS_AT_ONCE).to(fly.u32) + fly.arange(_BLOCKS_AT_ONCE)[:, None].to(fly.u32)
-    token = number // blocks
-    block = number % blocks
-    columns = block * BLOCK + fly.arange(BLOCK).to(fly.u32)
-    loaded = x[token, columns]
+def quantize_rows(x: fly.Tensor, values: fly.Tensor, scales: fly.Tensor, row_blocks: fly.Constexpr[int]) -> None:
+    """Takes 16 blocks of 128 elements, which may lie in several rows."""
+    first = (fly.block_id(0) * _BLOCKS_AT_ONCE).to(fly.u32)
+    numbers = first + fly.arange(_BLOCKS_AT_ONCE)[:, None].to(fly.u32)
+    tokens = numbers // row_blocks
+    blocks = numbers % row_blocks
+    columns = blocks * BLOCK + fly.arange(BLOCK).to(fly.u32)
+    loaded = x[tokens, columns]
     fly.release_dependents()
-    values[token, columns], scales[token, block] = quantize_blocks(loaded, values.dtype)
+    quantized, scale = quantize_blocks(loaded, values.dtype)
+    values[tokens, columns] = quantized
+    scales[tokens, blocks] = scale
 
 
-def rows_grid(tokens: int, width: int) -> int:
-    return int(fly.cdiv(tokens * width // BLOCK, _BLOCKS_AT_ONCE))
+def quantized_rows(x: torch.Tensor, dtype: torch.dtype) -> tuple[torch.Tensor, torch.Tensor]:
+    """A matrix as FP8, and its f32 scales, one for each 128 along a row."""
+    tokens, width = x.shape
+    row_blocks = width // BLOCK
+    values = torch.empty(x.shape, dtype=dtype, device=x.device)
+    scales = x.new_empty(tokens, row_blocks, dtype=torch.float32)
+    quantize_rows[fly.cdiv(tokens * row_blocks, _BLOCKS_AT_ONCE)](x, values, scales, row_blocks)
+    return values, scales

@@ -5,39 +5,49 @@ from __future__ import annotations
 import torch
 
 import flydsl as fly
+from flydsl.kernels.formats import e8m0
 
 GROUP = 32  # elements that share a scale
+PER_BYTE = 2
+
+_GROUP_BYTES = GROUP // PER_BYTE
 _GROUPS_PER_BLOCK = 128
+_LARGEST_EXPONENT = 2  # FP4 ends at 1.5 * 2^2
 # With the group's largest magnitude m * 2^n, the scale is 2^(n - 2), doubled if m exceeds this.
 _ROUND_UP_ABOVE = {"rounddown": 2.0, "roundup": 1.5, "even": 1.75 - 2**-23, "ceil": 1.0}
 
 
-def _block() -> tuple[fly.Tile, fly.Tile]:
-    return (fly.block_id(0) * _GROUPS_PER_BLOCK + fly.arange(_GROUPS_PER_BLOCK))[:, None], fly.arange(GROUP)
+def _own_groups() -> fly.Tile:
+    """This block's, as a column."""
+    return (fly.block_id(0) * _GROUPS_PER_BLOCK + fly.arange(_GROUPS_PER_BLOCK))[:, None]
 
 
 @fly.kernel
 def quantize(x: fly.Tensor, values: fly.Tensor, scales: fly.Tensor, threshold: float) -> None:
-    groups, members = _block()
+    groups = _own_groups()
+    members = fly.arange(GROUP)
     elements = x[groups, members].to(fly.f32)
     largest = fly.max(abs(elements), axis=1, keepdims=True).view(fly.i32)
-    significand = (largest & 0x7FFFFF | 0x3F800000).view(fly.f32)
-    exponent = fly.maximum((largest >> 23) - 2 + (significand > threshold), 0)
-    values[groups, members] = (elements * (254 - exponent).to(fly.u8).view(fly.e8m0).to(fly.f32)).to(fly.f4e2m1)
-    scales[groups] = fly.where(largest >> 23 & 0xFF == 0xFF, 0xFF, exponent).to(fly.u8).view(fly.e8m0)
+    significand = e8m0.significand_of(largest)
+    code = fly.maximum(e8m0.exponent_of(largest) - _LARGEST_EXPONENT + (significand > threshold), 0)
+    values[groups, members] = (elements * e8m0.reciprocal(code)).to(fly.f4e2m1)
+    is_not_finite = (e8m0.exponent_of(largest) & 0xFF) == e8m0.NAN  # a NaN may have kept its sign
+    scales[groups] = e8m0.from_code(fly.where(is_not_finite, e8m0.NAN, code))
 
 
 @fly.kernel
 def dequantize(values: fly.Tensor, scales: fly.Tensor, out: fly.Tensor) -> None:
-    groups, members = _block()
-    product = values.view(fly.f4e2m1)[groups, members].to(fly.f32) * scales.view(fly.e8m0)[groups].to(fly.f32)
-    out[groups, members] = product.to(out.dtype)
+    groups = _own_groups()
+    members = fly.arange(GROUP)
+    elements = values.view(fly.f4e2m1)[groups, members].to(fly.f32)
+    scale = scales.view(fly.e8m0)[groups].to(fly.f32)
+    out[groups, members] = (elements * scale).to(out.dtype)
 
 
 @fly.op("flydsl::mxfp4_quantize", "(x: f32|f16|bf16[G, 32], threshold: float) -> (values: u8[G, 16], scales: u8[G])")
 def _quantize_op(x: torch.Tensor, threshold: float, values: torch.Tensor, scales: torch.Tensor) -> None:
-    typed = values.view(torch.float4_e2m1fn_x2), scales.view(torch.float8_e8m0fnu)
-    quantize[fly.cdiv(len(x), _GROUPS_PER_BLOCK)](x, *typed, threshold)
+    blocks = fly.cdiv(len(x), _GROUPS_PER_BLOCK)
+    quantize[blocks](x, values.view(torch.float4_e2m1fn_x2), scales.view(torch.float8_e8m0fnu), threshold)
 
 
 @fly.op("flydsl::mxfp4_dequantize", "(values: u8[G, 16], scales: u8[G], mut out: f32|f16|bf16[G, 32]) -> ()")
@@ -46,14 +56,16 @@ def _dequantize_op(values: torch.Tensor, scales: torch.Tensor, out: torch.Tensor
 
 
 def as_bytes(name: str, tensor: torch.Tensor, *dtypes: torch.dtype) -> torch.Tensor:
-    """A contiguous tensor's bytes, if it has one of these types or is plain bytes."""
+    """A tensor's bytes, contiguous. With `dtypes`, it must have one of those types or be plain bytes."""
     if not isinstance(tensor, torch.Tensor):
         raise TypeError(f"{name} must be a torch.Tensor, got {type(tensor).__name__}")
     if dtypes and tensor.dtype not in (*dtypes, torch.uint8, torch.int8):
         raise TypeError(f"{name} must be {', '.join(map(str, dtypes))}, torch.uint8 or torch.int8, got {tensor.dtype}")
     if not tensor.ndim:
         raise ValueError(f"{name} must have at least one axis")
-    return (tensor if tensor.element_size() == 1 else tensor.contiguous()).view(torch.uint8).contiguous()
+    if tensor.element_size() == 1:  # torch cannot copy FP4, so the view comes first
+        return tensor.view(torch.uint8).contiguous()
+    return tensor.contiguous().view(torch.uint8)
 
 
 def mxfp4_quantize(x: torch.Tensor, round_mode: str = "roundup") -> tuple[torch.Tensor, torch.Tensor]:
@@ -71,7 +83,7 @@ def mxfp4_quantize(x: torch.Tensor, round_mode: str = "roundup") -> tuple[torch.
     values, scales = _quantize_op(x.detach().reshape(-1, GROUP), _ROUND_UP_ABOVE[round_mode])
     *leading, depth = x.shape
     return (
-        values.view(*leading, depth // 2).view(torch.float4_e2m1fn_x2),
+        values.view(*leading, depth // PER_BYTE).view(torch.float4_e2m1fn_x2),
         scales.view(*leading, depth // GROUP).view(torch.float8_e8m0fnu),
     )
 
@@ -84,11 +96,13 @@ def mxfp4_dequantize(values: torch.Tensor, scales: torch.Tensor, dtype: torch.dt
         raise TypeError(f"dtype must be float32, float16 or bfloat16, got {dtype}")
     values = as_bytes("values", values, torch.float4_e2m1fn_x2)
     scales = as_bytes("scales", scales, torch.float8_e8m0fnu)
-    *leading, size = values.shape
-    if size % 16 or scales.shape not in ((*leading, size // 16), (values.shape[:-1].numel(), size // 16)):
+    *leading, row_bytes = values.shape
+    groups = row_bytes // _GROUP_BYTES
+    rows = values.shape[:-1].numel()
+    if row_bytes % _GROUP_BYTES or scales.shape not in ((*leading, groups), (rows, groups)):
         raise ValueError(
             f"values of shape {tuple(values.shape)} need a scale for each 16 bytes of a row, got {tuple(scales.shape)}"
         )
     out = torch.empty(scales.numel(), GROUP, dtype=dtype, device=values.device)
-    _dequantize_op(values.view(-1, 16), scales.view(-1), out)
-    return out.view(*leading, 2 * size)
+    _dequantize_op(values.view(-1, _GROUP_BYTES), scales.view(-1), out)
+    return out.view(*leading, PER_BYTE * row_bytes)

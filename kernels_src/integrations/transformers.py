@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
@@ -16,13 +16,17 @@ from flydsl.kernels.experts.prepared import PreparedExperts, prepare_experts
 
 __all__ = ["register"]
 
-_WEIGHTS = ("gate_up_proj", "down_proj", "gate_up_proj_bias", "down_proj_bias")
 _DEFAULT_GATE = "transformers.integrations.moe._default_apply_gate"
 _GPT_OSS_GATE = "transformers.models.gpt_oss.modeling_gpt_oss.GptOssExperts._apply_gate"
 _SILU = ("torch.nn.modules.activation.SiLU", "transformers.activations.SiLUActivation")
 
-# For each module, what its weights were when they were repacked, and the result.
-_prepared: weakref.WeakKeyDictionary[torch.nn.Module, tuple[list[Any], PreparedExperts]] = weakref.WeakKeyDictionary()
+
+class _Repacked(NamedTuple):
+    identities: list[Any]  # of the module's weights, when they were repacked
+    experts: PreparedExperts
+
+
+_repacked: weakref.WeakKeyDictionary[torch.nn.Module, _Repacked] = weakref.WeakKeyDictionary()
 
 
 def register() -> None:
@@ -62,21 +66,34 @@ def _activation(module: Any) -> Activation:
 def _identity(weight: torch.Tensor) -> tuple[Any, ...]:
     """An address alone would not do: it is handed out again once it is free."""
     storage = StorageWeakRef(weight.untyped_storage())  # type: ignore[no-untyped-call]
-    return storage, weight.data_ptr(), 0 if weight.is_inference() else weight._version
+    writes = 0 if weight.is_inference() else weight._version
+    return storage, weight.data_ptr(), writes
+
+
+def _repack(module: Any, alternating: bool) -> PreparedExperts:
+    w1 = module.gate_up_proj.detach()
+    w2 = module.down_proj.detach()
+    if module.is_transposed:
+        w1 = w1.mT
+        w2 = w2.mT
+    w1_bias = module.gate_up_proj_bias if module.has_bias else None
+    w2_bias = module.down_proj_bias if module.has_bias else None
+    return prepare_experts(w1, w2, w1_bias=w1_bias, w2_bias=w2_bias, alternating=alternating)
 
 
 def _experts(module: Any, alternating: bool) -> PreparedExperts:
     """Repacks the module's weights on first use, and again once they have been changed, replaced or moved."""
-    weights = [getattr(module, name) for name in _WEIGHTS[: 4 if module.has_bias else 2]]
-    if (dtype := weights[0].dtype) != torch.bfloat16:
+    weights = [module.gate_up_proj, module.down_proj]
+    if module.has_bias:
+        weights += [module.gate_up_proj_bias, module.down_proj_bias]
+    dtype = weights[0].dtype
+    if dtype != torch.bfloat16:
         raise TypeError(f"flydsl runs {type(module).__name__} in torch.bfloat16, but its weights are {dtype}")
-    state = list(map(_identity, weights))
-    if module not in _prepared or _prepared[module][0] != state:
-        _prepared.pop(module, None)
-        w1, w2 = (w.detach().mT if module.is_transposed else w.detach() for w in weights[:2])
-        biases: dict[str, Any] = dict(zip(("w1_bias", "w2_bias"), weights[2:]))
-        _prepared[module] = state, prepare_experts(w1, w2, **biases, alternating=alternating)
-    return _prepared[module][1]
+    identities = [_identity(weight) for weight in weights]
+    if module not in _repacked or _repacked[module].identities != identities:
+        _repacked.pop(module, None)  # so that the old copy is freed before the new one is made
+        _repacked[module] = _Repacked(identities, _repack(module, alternating))
+    return _repacked[module].experts
 
 
 class _WithoutGradient(torch.autograd.Function):
@@ -98,7 +115,7 @@ def _forward(
     activation = _activation(module)
     if module.training and torch.is_grad_enabled():
         raise NotImplementedError("flydsl's experts have no gradient: call model.eval(), or use torch.no_grad()")
-    experts = _experts(module, alternating=isinstance(activation, SwiGLU))
+    experts = _experts(module, alternating=isinstance(activation, SwiGLU))  # as gpt-oss stores its rows
     run = functools.partial(fused_moe, hidden_states, experts, top_k_weights, top_k_index, activation=activation)
     out: torch.Tensor = _WithoutGradient.apply(run, hidden_states, top_k_weights, *module.parameters())  # type: ignore[no-untyped-call]
     return out

@@ -7,10 +7,11 @@ import torch
 import flydsl as fly
 from flydsl.kernels.activations import SiTU
 from flydsl.kernels.admission import TensorRule
-from flydsl.kernels.experts.direct import Router, run_direct_experts
+from flydsl.kernels.experts.direct import DirectPlan, PendingRouting, run_direct_experts
 from flydsl.kernels.experts.moe import run_experts
-from flydsl.kernels.experts.projections import check_reduction, settled, stages_of
-from flydsl.kernels.formats.mxfp4 import GROUP
+from flydsl.kernels.experts.projections import Weights, check_reduction, experts_of, required_reduction
+from flydsl.kernels.formats import fp8
+from flydsl.kernels.formats.mxfp4 import GROUP, PER_BYTE
 from flydsl.kernels.kimi_k3.request import (
     A16W4,
     BETAS,
@@ -21,54 +22,45 @@ from flydsl.kernels.kimi_k3.request import (
     is_a8w4,
     kimi_k3_mxfp4_expert_mode,
     marks_of,
-    refuse_experts,
+    refuse_call,
 )
 from flydsl.kernels.kimi_k3.result import PACKED_ROUTING, ROUTING, KimiK3MXFP4ExpertResult, result_of, room_in
-from flydsl.kernels.kimi_k3.route import EXPERTS, SORT_SIZES, TOPK, router, routing_rules
+from flydsl.kernels.kimi_k3.route import EXPERTS, SORT_SIZES, TOPK, pending_routing, routing_rules
 from flydsl.kernels.routing.given_sorting import note_sizes
-from flydsl.kernels.targets import native_fp8
+from flydsl.kernels.routing.routes import Routing
 
 _ACTIVATION = SiTU(*BETAS)
 
 # The ops take any widths, and bytes: much of torch, `opcheck` included, cannot handle FP4 tensors.
+# D is the width, and J is the intermediate width in bytes.
 _WEIGHT_INPUTS = f"""
     w1: u8[{EXPERTS}, 4 * J, D // 2], w2: u8[{EXPERTS}, D, J],
     w1_scale: u8[{EXPERTS} * 4 * J, cdiv(D, 256) * 8], w2_scale: u8[{EXPERTS} * D, cdiv(J, 128) * 8],
     a8w4: bool = False, reduction: str = 'auto'"""
 
 
-def _run_stages(
+def _run(
     x: torch.Tensor,
-    topk_weights: torch.Tensor,
-    topk_ids: torch.Tensor,
-    weights: tuple[torch.Tensor, ...],
+    weights: Weights,
+    routing: Routing,
+    out: torch.Tensor,
+    pending: PendingRouting | None = None,
+    *,
     a8w4: bool,
     reduction: str,
-    out: torch.Tensor,
-    routing: Router | None = None,
 ) -> None:
-    w1, w2, w1_scale, w2_scale = weights
-    width = w2.shape[1]
-    inner = 2 * w2.shape[2]
+    _, width, inner_bytes = weights.w2.shape
+    inner = PER_BYTE * inner_bytes
     if width % GROUP or inner % GROUP:
         raise ValueError(f"the experts' widths must be multiples of {GROUP}, got {width} and {inner}")
-    stages = stages_of(w1, w2, w1_scale, w2_scale, interleaved=a8w4)
-    order = settled(reduction) or "ordered"
-    if not a8w4:
-        run_experts(x, stages, topk_weights, topk_ids, None, None, _ACTIVATION, out, routing, reduction=order)
-        return
-    quantized = fly.f8e4m3fn if native_fp8(x.device) is torch.float8_e4m3fn else fly.f8e4m3fnuz
-    run_direct_experts(
-        x,
-        stages,
-        topk_ids,
-        topk_weights,
-        _ACTIVATION,
-        out,
-        atomic=order == "atomic",
-        quantized=quantized,
-        router=routing,
-    )
+    experts = experts_of(weights, _ACTIVATION, interleaved=a8w4)
+    reduction = required_reduction(reduction) or "ordered"  # which at one token is also the faster
+    if a8w4:  # only the direct kernels take MXFP8, so there is nothing to tune
+        quantized = fp8.TYPES[fly.properties(x.device).native_fp8]
+        plan = DirectPlan(atomic=reduction == "atomic", quantized=quantized)
+        run_direct_experts(x, experts, routing, plan, out, pending)
+    else:
+        run_experts(x, experts, routing, out, pending=pending, reduction=reduction)
 
 
 @fly.op(
@@ -90,10 +82,12 @@ def _handoff_op(
     floats: torch.Tensor,
     out: torch.Tensor,
 ) -> None:
-    topk_weights, topk_ids, *sorting = (view(integers, floats) for view in ROUTING.values())
-    routing = router((router_logits, correction_bias, topk_weights, topk_ids, *sorting), room_in(floats))
-    _run_stages(hidden_states, topk_weights, topk_ids, (w1, w2, w1_scale, w2_scale), a8w4, reduction, out, routing)
-    note_sizes(sorting[0], SORT_SIZES)
+    results = [view(integers, floats) for view in ROUTING.values()]
+    topk_weights, topk_ids, sorted_token_ids, *_ = results
+    pending = pending_routing(router_logits, correction_bias, results, hidden=room_in(floats))
+    weights = Weights(w1, w2, w1_scale, w2_scale)
+    _run(hidden_states, weights, Routing(topk_weights, topk_ids), out, pending, a8w4=a8w4, reduction=reduction)
+    note_sizes(sorted_token_ids, SORT_SIZES)
 
 
 @fly.op(
@@ -101,7 +95,7 @@ def _handoff_op(
     f"(hidden_states: bf16[1, D], topk_weights: f32[1, {TOPK}], topk_ids: i32[1, {TOPK}], {_WEIGHT_INPUTS})"
     " -> (out: bf16[1, D])",
 )
-def _stages_op(
+def _experts_op(
     hidden_states: torch.Tensor,
     topk_weights: torch.Tensor,
     topk_ids: torch.Tensor,
@@ -113,7 +107,8 @@ def _stages_op(
     reduction: str,
     out: torch.Tensor,
 ) -> None:
-    _run_stages(hidden_states, topk_weights, topk_ids, (w1, w2, w1_scale, w2_scale), a8w4, reduction, out)
+    weights = Weights(w1, w2, w1_scale, w2_scale)
+    _run(hidden_states, weights, Routing(topk_weights, topk_ids), out, a8w4=a8w4, reduction=reduction)
 
 
 @fly.replayed(environment=ENVIRONMENT)
@@ -129,42 +124,48 @@ def _handoff(
     w1_is_shuffled: bool,
     w2_is_shuffled: bool,
     stated: Layout,
-    tag: Layout,
+    marked: Layout,
 ) -> tuple[torch.Tensor, ...]:
-    """A replay does not look at the tensors' attributes, so it is given what they say."""
+    """A replay sees only tensors that are arguments themselves. It does not read their attributes, so it is told."""
     check_reduction(reduction)
     routing = routing_rules(router_logits, correction_bias, "router_logits")
-    weights = w1, w2, w1_scale, w2_scale
-    if refusal := refuse_experts(hidden_states, routing, weights, (w1_is_shuffled, w2_is_shuffled, stated, tag)):
+    weights = Weights(w1, w2, w1_scale, w2_scale)
+    if refusal := refuse_call(hidden_states, routing, weights, (w1_is_shuffled, w2_is_shuffled, stated, marked)):
         raise NotImplementedError(f"kimi_k3_mxfp4_expert_handoff: {refusal}")
-    raw = [tensor.view(torch.uint8) for tensor in weights]
+    raw = [tensor.view(torch.uint8) for tensor in (w1, w2, w1_scale, w2_scale)]
     return tuple(_handoff_op(hidden_states, router_logits, correction_bias, *raw, is_a8w4(), reduction))
 
 
 def kimi_k3_mxfp4_expert_handoff(
     request: KimiK3MXFP4ExpertRequest, *, reduction: str = "auto"
 ) -> KimiK3MXFP4ExpertResult:
-    """Routes one token, and runs both expert stages on that routing.
+    """Routes one token, and runs the experts on that routing.
 
     The result's bits are the same on every run, unless `reduction` is "atomic".
     """
-    if (betas := (request.situ_beta, request.situ_linear_beta)) != BETAS:
+    betas = request.situ_beta, request.situ_linear_beta
+    if betas != BETAS:
         raise NotImplementedError(
             f"kimi_k3_mxfp4_expert_handoff: situ_beta and situ_linear_beta must be {BETAS}, got {betas}"
         )
-    w1 = request.w1
-    w2 = request.w2
-    w1_scale = request.w1_scale
-    w2_scale = request.w2_scale
-    x = request.hidden_states
-    logits = request.router_logits
-    bias = request.correction_bias
-    w1_is_shuffled, w2_is_shuffled, stated, tag = marks_of(w1, w2, request.w13_layout)
+    w1_is_shuffled, w2_is_shuffled, stated, marked = marks_of(request.w1, request.w2, request.w13_layout)
     integers, floats, out = _handoff(
-        x, logits, bias, w1, w2, w1_scale, w2_scale, reduction, w1_is_shuffled, w2_is_shuffled, stated, tag
+        request.hidden_states,
+        request.router_logits,
+        request.correction_bias,
+        request.w1,
+        request.w2,
+        request.w1_scale,
+        request.w2_scale,
+        reduction,
+        w1_is_shuffled,
+        w2_is_shuffled,
+        stated,
+        marked,
     )
     # An admitted layout tells the mode, and sooner than the environment does.
-    mode = A16W4 if (stated or tag) in (None, A16W4.w13_layout) else kimi_k3_mxfp4_expert_mode()
+    layout = stated or marked
+    mode = A16W4 if layout in (None, A16W4.w13_layout) else kimi_k3_mxfp4_expert_mode()
     return result_of(integers, floats, out, mode)
 
 
@@ -185,11 +186,10 @@ def kimi_k3_mxfp4_expert_stages(
         ("topk_weights", topk_weights, torch.float32, (1, TOPK)),
         ("topk_ids", topk_ids, torch.int32, (1, TOPK)),
     ]
-    weights = w1, w2, w1_scale, w2_scale
+    weights = Weights(w1, w2, w1_scale, w2_scale)
     check_reduction(reduction)
-    if refusal := refuse_experts(hidden_states, routing, weights, marks_of(w1, w2, w13_layout)):
+    if refusal := refuse_call(hidden_states, routing, weights, marks_of(w1, w2, w13_layout)):
         raise NotImplementedError(f"kimi_k3_mxfp4_expert_stages: {refusal}")
-    out: torch.Tensor = _stages_op(
-        hidden_states, topk_weights, topk_ids, *[tensor.view(torch.uint8) for tensor in weights], is_a8w4(), reduction
-    )
+    raw = [tensor.view(torch.uint8) for tensor in (w1, w2, w1_scale, w2_scale)]
+    out: torch.Tensor = _experts_op(hidden_states, topk_weights, topk_ids, *raw, is_a8w4(), reduction)
     return out

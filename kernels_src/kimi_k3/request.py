@@ -9,13 +9,18 @@ from dataclasses import dataclass
 import torch
 
 from flydsl.kernels.admission import TensorRule, refuse_tensors
-from flydsl.kernels.formats.mxfp4 import GROUP
+from flydsl.kernels.experts.projections import Weights
+from flydsl.kernels.formats.mxfp4 import PER_BYTE
+from flydsl.kernels.formats.preshuffled import padded_groups
 from flydsl.kernels.kimi_k3.route import EXPERTS, routing_rules
 
 WIDTH = 3584  # the latent width
 INNER = 384  # one rank's share of the intermediate width
-BETAS = 4.0, 25.0
+BETAS = 4.0, 25.0  # of SiTU
 ENVIRONMENT = "AITER_DISABLE", "AITER_SITUV2_A8W4"  # the variables that admission and the mode depend on
+
+_W1_GROUPS = padded_groups(WIDTH)
+_W2_GROUPS = padded_groups(INNER)
 
 
 class KimiK3MXFP4W13Layout(enum.StrEnum):
@@ -24,6 +29,9 @@ class KimiK3MXFP4W13Layout(enum.StrEnum):
 
 
 Layout = KimiK3MXFP4W13Layout | str | None
+# Whether w1 and w2 are preshuffled, the layout that the caller states, and the one that w1 is marked with. Every warm
+# call makes one, which a named tuple would slow.
+Marks = tuple[bool, bool, Layout, Layout]
 
 
 @dataclass(frozen=True)
@@ -61,41 +69,36 @@ def kimi_k3_mxfp4_expert_mode() -> KimiK3MXFP4ExpertMode:
     return A8W4 if is_a8w4() else A16W4
 
 
-def marks_of(w1: torch.Tensor, w2: torch.Tensor, stated: Layout) -> tuple[bool, bool, Layout, Layout]:
-    """Whether each of the two is preshuffled, and the layouts that the caller and w1 claim."""
-    assumed = stated is not None
-    tag = getattr(w1, "kimi_k3_w13_layout", None)
-    return getattr(w1, "is_shuffled", assumed), getattr(w2, "is_shuffled", assumed), stated, tag
+def marks_of(w1: torch.Tensor, w2: torch.Tensor, stated: Layout) -> Marks:
+    assumed = stated is not None  # to state a layout is to say that both are preshuffled
+    marked = getattr(w1, "kimi_k3_w13_layout", None)
+    return getattr(w1, "is_shuffled", assumed), getattr(w2, "is_shuffled", assumed), stated, marked
 
 
-def refuse_experts(
-    hidden_states: torch.Tensor,
-    routing: list[TensorRule],
-    weights: tuple[torch.Tensor, ...],
-    marks: tuple[bool, bool, Layout, Layout],
-) -> str | None:
-    w1, w2, w1_scale, w2_scale = weights
-    *are_shuffled, stated, tag = marks
+def refuse_call(hidden_states: torch.Tensor, routing: list[TensorRule], weights: Weights, marks: Marks) -> str | None:
     if os.environ.get("AITER_DISABLE") == "1":
         return "AITER_DISABLE is 1"
     rules: list[TensorRule] = [
         ("hidden_states", hidden_states, torch.bfloat16, (1, WIDTH)),
         *routing,
-        ("w1", w1, torch.float4_e2m1fn_x2, (EXPERTS, 2 * INNER, WIDTH // 2)),
-        ("w2", w2, torch.float4_e2m1fn_x2, (EXPERTS, WIDTH, INNER // 2)),
-        ("w1_scale", w1_scale, torch.float8_e8m0fnu, (EXPERTS * 2 * INNER, WIDTH // GROUP)),
-        ("w2_scale", w2_scale, torch.float8_e8m0fnu, (EXPERTS * WIDTH, 16)),  # 12 columns, padded
+        ("w1", weights.w1, torch.float4_e2m1fn_x2, (EXPERTS, 2 * INNER, WIDTH // PER_BYTE)),
+        ("w2", weights.w2, torch.float4_e2m1fn_x2, (EXPERTS, WIDTH, INNER // PER_BYTE)),
+        ("w1_scale", weights.w1_scale, torch.float8_e8m0fnu, (EXPERTS * 2 * INNER, _W1_GROUPS)),
+        ("w2_scale", weights.w2_scale, torch.float8_e8m0fnu, (EXPERTS * WIDTH, _W2_GROUPS)),
     ]
-    if refusal := refuse_tensors(rules):
-        return refusal
-    for name, is_shuffled in zip(("w1", "w2"), are_shuffled):
+    return refuse_tensors(rules) or _refuse_marks(marks)
+
+
+def _refuse_marks(marks: Marks) -> str | None:
+    w1_is_shuffled, w2_is_shuffled, stated, marked = marks
+    for name, is_shuffled in (("w1", w1_is_shuffled), ("w2", w2_is_shuffled)):
         if not is_shuffled:
             return f"{name} must be preshuffled, and say so by a true `is_shuffled` attribute or by `w13_layout`"
     wanted = kimi_k3_mxfp4_expert_mode().w13_layout.value
     mode = "A8W4" if is_a8w4() else "A16W4"
-    if is_a8w4() and stated is None and tag is None:
+    if mode == "A8W4" and stated is None and marked is None:
         return f"the A8W4 mode needs w13_layout or w1.kimi_k3_w13_layout to say '{wanted}'"
-    for source, layout in (("w13_layout", stated), ("w1.kimi_k3_w13_layout", tag)):
+    for source, layout in (("w13_layout", stated), ("w1.kimi_k3_w13_layout", marked)):
         layout = getattr(layout, "value", layout)
         if layout is not None and layout != wanted:
             return f"{source} must be '{wanted}' in the {mode} mode, got '{layout}'"
@@ -105,6 +108,7 @@ def refuse_experts(
 def supports_kimi_k3_mxfp4_expert_handoff(request: KimiK3MXFP4ExpertRequest) -> bool:
     """Whether the handoff admits this request. Calling it on one that it does not gives the reason."""
     routing = routing_rules(request.router_logits, request.correction_bias, "router_logits")
-    weights = request.w1, request.w2, request.w1_scale, request.w2_scale
-    refusal = refuse_experts(request.hidden_states, routing, weights, marks_of(*weights[:2], request.w13_layout))
+    weights = Weights(request.w1, request.w2, request.w1_scale, request.w2_scale)
+    marks = marks_of(request.w1, request.w2, request.w13_layout)
+    refusal = refuse_call(request.hidden_states, routing, weights, marks)
     return refusal is None and (request.situ_beta, request.situ_linear_beta) == BETAS

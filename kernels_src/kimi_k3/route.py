@@ -1,6 +1,6 @@
 """Kimi-K3's routing for one token: biased sigmoid top-16 of 896 experts, and the sorted metadata, in one launch.
 
-That launch may be the first stage of the experts.
+That launch may also be the experts' gate_up.
 """
 
 from __future__ import annotations
@@ -13,26 +13,33 @@ import torch
 
 import flydsl as fly
 from flydsl.kernels.admission import TensorRule, refuse_tensors
-from flydsl.kernels.experts.direct import Router
-from flydsl.kernels.experts.direct_gate_up import GateUp
+from flydsl.kernels.experts.direct import PendingRouting
+from flydsl.kernels.experts.direct_gate_up import GateUp, Share
+from flydsl.kernels.experts.projections import Projection
 from flydsl.kernels.routing.given_sorting import SortSizes, note_sizes
-from flydsl.kernels.routing.routers import normalised
-from flydsl.kernels.routing.sorting import SLOT_SHIFT
+from flydsl.kernels.routing.picking import normalised
+from flydsl.kernels.routing.routes import entry_of
 
 EXPERTS = 896
 TOPK = 16
-BLOCK_M = 32
-SORT_SIZES = SortSizes(1, TOPK, BLOCK_M)
+BLOCK_M = 32  # the sort's block size
+SORT_SIZES = SortSizes(tokens=1, topk=TOPK, block_size=BLOCK_M)
+
+_ZEROED_COLUMNS = 4096  # at once
 
 
-def _choose(logit: fly.Tile, offset: fly.Tile) -> tuple[fly.Tensor, fly.Tile]:
-    """Every expert's score, and the ids of the best."""
-    scores = fly.shared(EXPERTS)
-    scores[:] = score = fly.sigmoid(logit)
-    return scores, fly.topk(score + offset, TOPK)[1]
+def _choose(logits: fly.Tile, bias: fly.Tile) -> tuple[fly.Tensor, fly.Tile]:
+    """Every expert's score, in shared memory, and the ids of the best."""
+    kept_scores = fly.shared(EXPERTS)
+    scores = fly.sigmoid(logits)
+    kept_scores[:] = scores
+    _, ids = fly.topk(scores + bias, TOPK)
+    return kept_scores, ids
 
 
 class _Results(NamedTuple):
+    """One token's experts are distinct, so each has a sorted block of its own, with one route and then padding."""
+
     topk_weights: fly.Tensor
     topk_ids: fly.Tensor
     sorted_token_ids: fly.Tensor
@@ -44,24 +51,25 @@ class _Results(NamedTuple):
         return self.sorted_token_ids.reshape(TOPK, BLOCK_M), self.sorted_weights.reshape(TOPK, BLOCK_M)
 
     def write_padding(self) -> None:
+        """All that does not depend on the logits."""
         entries, entry_weights = self._blocks()
-        entries[...] = TOPK << SLOT_SHIFT | 1
+        entries[...] = entry_of(token=1, choice=TOPK)
         entry_weights[...] = 0
         self.num_valid_ids.reshape(2)[:] = fly.where(fly.arange(2) == 0, TOPK * BLOCK_M, 1)
 
     def write_routes(self, scores: fly.Tensor, ids: fly.Tile) -> None:
-        picked = fly.load(scores, ids, check=False)
+        picked = fly.load(scores, ids, check=False)  # `fly.topk` gives positions in range
         entries, entry_weights = self._blocks()
         weights = normalised(picked)
         self.topk_weights.reshape(TOPK)[:] = weights
         self.topk_ids.reshape(TOPK)[:] = ids
-        block = fly.sum(ids[None, :] < ids[:, None], axis=1)
+        block = fly.sum(ids[None, :] < ids[:, None], axis=1)  # how many of the ids are smaller
         self.sorted_expert_ids.reshape(TOPK)[block] = ids
-        entries[block, 0] = fly.arange(TOPK) << SLOT_SHIFT
+        entries[block, 0] = entry_of(token=0, choice=fly.arange(TOPK))
         entry_weights[block, 0] = weights
 
 
-@fly.kernel(threads=448, dependent_launch=True)
+@fly.kernel(threads=EXPERTS // 2, dependent_launch=True)
 def route_sort(
     logits: fly.Tensor,
     bias: fly.Tensor,
@@ -73,15 +81,16 @@ def route_sort(
     num_valid_ids: fly.Tensor,
     moe_buf: fly.Tensor | None,
 ) -> None:
-    logit = logits.reshape(EXPERTS)[:]
-    offset = bias.reshape(EXPERTS)[:]
+    logit_row = logits.reshape(EXPERTS)[:]
+    bias_row = bias.reshape(EXPERTS)[:]
     fly.release_dependents()
     results = _Results(topk_weights, topk_ids, sorted_token_ids, sorted_weights, sorted_expert_ids, num_valid_ids)
     results.write_padding()  # while the logits arrive
     if moe_buf is not None:
-        for start in range(0, moe_buf.shape[1], 4096):
-            moe_buf[0, start + fly.arange(4096)] = 0
-    results.write_routes(*_choose(logit, offset))
+        for start in range(0, moe_buf.shape[1], _ZEROED_COLUMNS):
+            moe_buf[0, start + fly.arange(_ZEROED_COLUMNS)] = 0
+    scores, ids = _choose(logit_row, bias_row)
+    results.write_routes(scores, ids)
 
 
 @fly.kernel(dependent_launch=True)
@@ -101,25 +110,29 @@ def route_gate_up(
     work: fly.Constexpr[GateUp],
 ) -> None:
     """Every block routes for itself, which is quicker than waiting for a kernel that does. One more has the results."""
-    logit = logits.reshape(EXPERTS)[:]
-    offset = bias.reshape(EXPERTS)[:]
+    logit_row = logits.reshape(EXPERTS)[:]
+    bias_row = bias.reshape(EXPERTS)[:]
     inputs = work.load_inputs(x, 0)
-    scores, ids = _choose(logit, offset)
+    scores, ids = _choose(logit_row, bias_row)
     route = fly.block_id(0) // work.blocks
-    part = fly.block_id(0) % work.blocks
-    if route == TOPK:
+    piece = fly.block_id(0) % work.blocks
+    if route == TOPK:  # the one block more
         results = _Results(topk_weights, topk_ids, sorted_token_ids, sorted_weights, sorted_expert_ids, num_valid_ids)
         results.write_padding()
         results.write_routes(scores, ids)
         fly.release_dependents(publish=True)
     else:
-        expert = fly.clamp(fly.max(fly.where(fly.arange(TOPK) == route, ids, 0)), 0, EXPERTS - 1)
-        work.run(inputs, w1, w1_scale, None, expert, part, hidden, route)
+        own_id = fly.max(fly.where(fly.arange(TOPK) == route, ids, 0))
+        expert = fly.clamp(own_id, 0, EXPERTS - 1)  # changes nothing, but tells the compiler that the expert exists
+        work.run(inputs, Projection(work.matrices, w1, w1_scale, bias=None), Share(expert, piece, route), hidden)
 
 
-def router(tensors: Sequence[torch.Tensor], hidden: torch.Tensor) -> Router:
-    """`tensors` are the logits, the bias and the six results."""
-    return Router(lambda: route_sort[1](*tensors, None), route_gate_up, tensors, hidden)
+def pending_routing(
+    logits: torch.Tensor, bias: torch.Tensor, results: Sequence[torch.Tensor], hidden: torch.Tensor
+) -> PendingRouting:
+    """The routing that will fill in route-sort's first six `results`."""
+    arguments = logits, bias, *results
+    return PendingRouting(lambda: route_sort[1](*arguments, None), route_gate_up, arguments, hidden)
 
 
 @fly.op(
@@ -152,7 +165,10 @@ class KimiK3RouteSortDispatch(enum.StrEnum):
 
 
 def routing_rules(logits: torch.Tensor, bias: torch.Tensor, logits_name: str) -> list[TensorRule]:
-    return [(logits_name, logits, torch.float32, (1, EXPERTS)), ("correction_bias", bias, torch.bfloat16, (EXPERTS,))]
+    return [
+        (logits_name, logits, torch.float32, (1, EXPERTS)),
+        ("correction_bias", bias, torch.bfloat16, (EXPERTS,)),
+    ]
 
 
 def supports_kimi_k3_b1_route_sort(

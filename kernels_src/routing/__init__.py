@@ -1,1 +1,1 @@
-"""From a router's logits to routes that are sorted by expert."""
+"""From a router's logits to routes that are sorted by expert. `routes.py` defines the words."""

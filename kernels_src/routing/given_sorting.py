@@ -13,16 +13,17 @@ from typing import NamedTuple
 import torch
 
 import flydsl as fly
-from flydsl.kernels.routing.sorting import (
+from flydsl.kernels.routing.routes import (
     MAX_BLOCK_SIZE,
     MAX_EXPERTS,
-    SLOT_SHIFT,
     SortedRoutes,
     allocated_rows,
+    choice_of,
     most_blocks,
 )
 
 _CHECKED_ROWS = 1024  # by one block
+_SPOILED_COLUMNS = 1024  # at once
 
 
 class SortSizes(NamedTuple):
@@ -49,8 +50,9 @@ def check_form(sorting: Sequence[torch.Tensor], block_size: int | None, tokens: 
     moe_buf = sorting[4] if len(sorting) == 5 else None
     if isinstance(moe_buf, torch.Tensor) and moe_buf.numel() and moe_buf.shape[0] != tokens:
         raise ValueError(f"sorting was made for {moe_buf.shape[0]} tokens, as its moe_buf shows, but x has {tokens}")
-    rows = sorting[0].numel()
-    blocks = sorting[2].numel()
+    entries, _, block_experts, _ = sorting[:4]
+    rows = entries.numel()
+    blocks = block_experts.numel()
     if blocks != fly.cdiv(rows, block_size):
         raise ValueError(f"sorting has {rows} rows in {blocks} blocks, so its block_size is not {block_size}")
 
@@ -71,7 +73,11 @@ def check_sizes(sorted_token_ids: torch.Tensor, call: SortSizes, experts: int) -
 
 
 def _check_length(rows: int, call: SortSizes, experts: int) -> None:
-    """With an `expert_mask`, the sort counted more experts than the call has, and has a block of rows for each."""
+    """Whether either operator that sorts could have made so many rows for this call.
+
+    With an `expert_mask`, `moe_sorting` counted more experts than the call has, and has a block of rows for each. So
+    only what its length has beyond whole blocks can be compared.
+    """
     tokens, topk, block_size = call
     blocks, spare = divmod(rows, block_size)
     fits_route_sort = not spare and blocks >= most_blocks(tokens * topk, experts, block_size)
@@ -86,23 +92,23 @@ def _check_length(rows: int, call: SortSizes, experts: int) -> None:
 
 @fly.kernel(threads=256, dependent_launch=True)
 def spoil_mismatch(
-    entries: fly.Tensor, weights: fly.Tensor, count: fly.Tensor, out: fly.Tensor, topk: int, block_size: int
+    entries: fly.Tensor, weights: fly.Tensor, counts: fly.Tensor, out: fly.Tensor, topk: int, block_size: int
 ) -> None:
     tokens, width = out.shape
     rows = fly.block_id(0) * _CHECKED_ROWS + fly.arange(_CHECKED_ROWS)
-    end = count[0]
-    slots = (entries[rows].view(fly.u32) >> SLOT_SHIFT).to(fly.i32)
+    end = counts[0]
+    choices = choice_of(entries[rows].view(fly.u32)).to(fly.i32)
     is_route = (rows < end) & (weights[rows] != 0)
-    has_more_slots = fly.sum(is_route & (slots >= topk)) > 0
+    has_more_choices = fly.sum(is_route & (choices >= topk)) > 0
     has_more_blocks = end > tokens * topk * block_size
     has_other_blocks = end % block_size != 0
-    if has_more_slots or has_more_blocks or has_other_blocks:
+    if has_more_choices or has_more_blocks or has_other_blocks:
         for token in range(tokens):
-            for start in range(0, width, 1024):
-                out[token, start + fly.arange(1024)] = math.nan
+            for start in range(0, width, _SPOILED_COLUMNS):
+                out[token, start + fly.arange(_SPOILED_COLUMNS)] = math.nan
 
 
-def spoil_if_mismatched(routes: SortedRoutes, call: SortSizes, out: torch.Tensor) -> None:
+def spoil_if_mismatched(routes: SortedRoutes[torch.Tensor], call: SortSizes, out: torch.Tensor) -> None:
     """Fills `out` with NaN if the experts' kernels, given the call's sizes, have left out some of the routes."""
-    entries, weights, _, count = routes
-    spoil_mismatch[fly.cdiv(len(entries), _CHECKED_ROWS)](entries, weights, count, out, call.topk, call.block_size)
+    blocks = fly.cdiv(len(routes.entries), _CHECKED_ROWS)
+    spoil_mismatch[blocks](routes.entries, routes.weights, routes.counts, out, call.topk, call.block_size)

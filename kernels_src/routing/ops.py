@@ -6,20 +6,24 @@ import torch
 
 import flydsl as fly
 from flydsl.kernels.routing.given_sorting import SortSizes, note_sizes
-from flydsl.kernels.routing.routers import SCORINGS, Router, launch_route, launch_route_and_sort
-from flydsl.kernels.routing.sorting import (
+from flydsl.kernels.routing.picking import SCORINGS, Rule
+from flydsl.kernels.routing.routers import Router, launch_route, launch_route_and_sort
+from flydsl.kernels.routing.routes import (
     MAX_BLOCK_SIZE,
     MAX_EXPERTS,
     MAX_TOPK,
-    SLOT_SHIFT,
+    TOKEN_LIMIT,
+    Routing,
+    SortedRoutes,
+    Sorting,
     allocated_rows,
-    launch_sort,
     most_blocks,
-    number_experts,
 )
+from flydsl.kernels.routing.sorting import launch_sort, number_experts
 
 MAX_ROUTED_EXPERTS = 1024
 MAX_GROUPS = 64
+_MAX_I32 = (1 << 31) - 1
 
 _FLOAT = "f32|bf16|f16"
 _ROUTER = f"""
@@ -56,19 +60,21 @@ def _check_router(logits: torch.Tensor, topk: int, scoring: str, groups: int, to
         raise ValueError(f"groups must divide the {experts} experts, got {groups}")
     _check_count("topk_groups", topk_groups, 1, groups)
     _check_count("topk", topk, 1, MAX_TOPK)
-    if topk > experts // groups * topk_groups:
-        raise ValueError(f"topk is {topk}, but only {experts // groups * topk_groups} experts are eligible")
+    eligible = experts // groups * topk_groups
+    if topk > eligible:
+        raise ValueError(f"topk is {topk}, but only {eligible} experts are eligible")
 
 
 def _check_sort(tokens: int, block_size: int) -> None:
-    _check_count("the number of tokens", tokens, 0, (1 << SLOT_SHIFT) - 1)
+    _check_count("the number of tokens", tokens, 0, TOKEN_LIMIT - 1)
     _check_count("block_size", block_size, 1, MAX_BLOCK_SIZE)
 
 
 def _check_rows(rows: int, routes: int, experts: int, block_size: int) -> None:
     """The kernels trust the outputs' length, and `torch.ops` offers the ops to any caller."""
-    needed = min(most_blocks(routes, experts, block_size) * block_size, routes + experts * (block_size - 1))
-    _check_count("rows", rows, needed, (1 << 31) - 1)
+    most_padding = experts * (block_size - 1)
+    needed = min(most_blocks(routes, experts, block_size) * block_size, routes + most_padding)
+    _check_count("rows", rows, needed, _MAX_I32)
 
 
 def _detached(tensor: torch.Tensor | None) -> torch.Tensor | None:
@@ -89,8 +95,8 @@ def _route_op(
     weights: torch.Tensor,
     ids: torch.Tensor,
 ) -> None:
-    router = Router(logits.shape[1], topk, scoring, groups, topk_groups, renormalize)
-    launch_route(logits, bias, weights, ids, scale, router)
+    rule = Rule(logits.shape[1], topk, scoring, groups, topk_groups, renormalize)
+    launch_route(logits, Router(bias, scale, rule), weights, ids)
 
 
 def moe_route(
@@ -133,11 +139,12 @@ def _route_sort_op(
     sorted_expert_ids: torch.Tensor,
     num_valid_ids: torch.Tensor,
 ) -> None:
-    router = Router(logits.shape[1], topk, scoring, groups, topk_groups, renormalize)
-    _check_rows(rows, ids.numel(), router.experts, block_size)
-    out = weights, ids, sorted_token_ids, sorted_weights, sorted_expert_ids, num_valid_ids
-    launch_route_and_sort(logits, bias, out, scale, router, block_size)
-    note_sizes(sorted_token_ids, SortSizes(len(logits), topk, block_size))
+    tokens, experts = logits.shape
+    _check_rows(rows, tokens * topk, experts, block_size)
+    rule = Rule(experts, topk, scoring, groups, topk_groups, renormalize)
+    routes = SortedRoutes(sorted_token_ids, sorted_weights, sorted_expert_ids, num_valid_ids)
+    launch_route_and_sort(logits, Router(bias, scale, rule), Routing(weights, ids), Sorting(routes, block_size))
+    note_sizes(sorted_token_ids, SortSizes(tokens, topk, block_size))
 
 
 def moe_route_sort(
@@ -157,8 +164,9 @@ def moe_route_sort(
     tokens, experts = logits.shape
     _check_sort(tokens, block_size)
     rows = most_blocks(tokens * topk, experts, block_size) * block_size
-    router = topk, scoring, groups, topk_groups, renormalize, scale
-    outputs: tuple[torch.Tensor, ...] = _route_sort_op(_detached(logits), _detached(bias), *router, block_size, rows)
+    outputs: tuple[torch.Tensor, ...] = _route_sort_op(
+        _detached(logits), _detached(bias), topk, scoring, groups, topk_groups, renormalize, scale, block_size, rows
+    )
     return outputs
 
 
@@ -181,15 +189,16 @@ def _sorting_op(
     sorted_expert_ids: torch.Tensor,
     num_valid_ids: torch.Tensor,
 ) -> None:
-    _check_rows(rows, topk_ids.numel(), num_experts, block_size)
+    tokens, topk = topk_ids.shape
+    _check_rows(rows, tokens * topk, num_experts, block_size)
     expert_map = None
     if expert_mask is not None:
         expert_map = expert_mask.new_empty(num_experts, dtype=torch.int32)
         number_experts[1](expert_mask, expert_map, num_experts)
-    out = sorted_token_ids, sorted_weights, sorted_expert_ids, num_valid_ids
+    routing = Routing(topk_weights, topk_ids, expert_map)
+    routes = SortedRoutes(sorted_token_ids, sorted_weights, sorted_expert_ids, num_valid_ids)
     zeroed = moe_buf if moe_buf.numel() else None
-    launch_sort(topk_ids, topk_weights, num_experts, block_size, out, expert_map, num_local_tokens, zeroed)
-    tokens, topk = topk_ids.shape
+    launch_sort(routing, num_experts, Sorting(routes, block_size), live=num_local_tokens, zeroed=zeroed)
     note_sizes(sorted_token_ids, SortSizes(tokens, topk, block_size))
 
 
@@ -212,14 +221,15 @@ def moe_sorting(
     that aiter allocates. `dispatch_policy` picks among aiter's kernels, and has no effect here.
     """
     tokens, topk = _matrix_shape("topk_ids", topk_ids, "topk")
-    _check_count("the number of slots in topk_ids", topk, 1, MAX_TOPK)
+    _check_count("the number of choices in topk_ids", topk, 1, MAX_TOPK)
     _check_count("num_experts", num_experts, 1, MAX_EXPERTS)
-    _check_count("model_dim", model_dim, 0, (1 << 31) - 1)
+    _check_count("model_dim", model_dim, 0, _MAX_I32)
     _check_sort(tokens, block_size)
     if moebuf_dtype not in (torch.float32, torch.bfloat16, torch.float16):
         raise TypeError(f"moebuf_dtype must be torch.float32, torch.bfloat16 or torch.float16, got {moebuf_dtype}")
     rows = allocated_rows(tokens, topk, num_experts, block_size)
-    is_needed = accumulate or expert_mask is not None
-    moe_buf = topk_ids.new_empty((tokens, model_dim) if is_needed else (0, 0), dtype=moebuf_dtype)
-    sizes = num_experts, block_size, rows
-    return *_sorting_op(topk_ids, _detached(topk_weights), *sizes, expert_mask, num_local_tokens, moe_buf), moe_buf
+    needs_buffer = accumulate or expert_mask is not None
+    moe_buf = topk_ids.new_empty((tokens, model_dim) if needs_buffer else (0, 0), dtype=moebuf_dtype)
+    weights = _detached(topk_weights)
+    routes = _sorting_op(topk_ids, weights, num_experts, block_size, rows, expert_mask, num_local_tokens, moe_buf)
+    return *routes, moe_buf

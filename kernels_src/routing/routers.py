@@ -1,100 +1,29 @@
-"""Routers: each token's best experts by a score of its logits, and their weights."""
+"""The kernels that route tokens, alone or together with the sort. `picking.py` has the formula."""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
 
 import flydsl as fly
-from flydsl.kernels.routing.sorting import Plan, Routes, launch_sort, place_chunk
+from flydsl.kernels.routing.picking import Rule, pick
+from flydsl.kernels.routing.placing import Choices, Plan, place_chunk
+from flydsl.kernels.routing.routes import Routing, SortedRoutes, Sorting
+from flydsl.kernels.routing.sorting import launch_sort
 
-_LARGEST = torch.finfo(torch.float32).max
-_SMALLEST = torch.finfo(torch.float32).tiny
-
-FUSED_TOKENS = 4  # up to here, routing in every block of the sort costs less than a second launch
-
-Score = Callable[[fly.Tile], fly.Tile]
-
-
-def _softmax(row: fly.Tile) -> Score:
-    def finite(x: fly.Tile) -> fly.Tile:
-        return fly.clamp(x, -_LARGEST, _LARGEST)
-
-    row = fly.where(fly.isnan(row), -math.inf, finite(row))
-    largest = finite(fly.max(row, axis=1, keepdims=True))
-    share = 1 / fly.sum(fly.exp(row - largest), axis=1, keepdims=True)
-    return lambda x: fly.exp(finite(x) - largest) * share
-
-
-def _sqrt_softplus(x: fly.Tile) -> fly.Tile:
-    small = fly.exp(-abs(x))
-    rounded = 1 + small
-    # The last term restores what adding 1 rounded away, which is all there is when x is far below zero.
-    return fly.sqrt(fly.clamp(x, 0, _LARGEST) + (fly.log(rounded) + (small - (rounded - 1))))
-
-
-# From rows of logits to the function that scores any logit of theirs.
-SCORINGS: dict[str, Callable[[fly.Tile], Score]] = {
-    "sigmoid": lambda _: fly.sigmoid,
-    "softmax": _softmax,
-    "sqrtsoftplus": lambda _: _sqrt_softplus,
-}
+_FUSED_TOKENS = 4  # up to here, routing in every block of the sort costs less than a second launch
+_SMALL_GRID = 64  # blocks
+_ROW_THREADS = 32  # `fly.topk` takes fewest instructions with so many threads to a row
+_LONE_ROW_THREADS = 256  # for a single token, or many choices
 
 
 class Router(NamedTuple):
-    """What the kernels are compiled for."""
+    """All that routing takes besides the logits."""
 
-    experts: int
-    topk: int
-    scoring: str
-    groups: int
-    topk_groups: int
-    renormalize: bool
-
-
-def normalised(scores: fly.Tile) -> fly.Tile:
-    """Along the last axis. Scores that have all underflowed stay zero."""
-    total = fly.sum(scores, axis=-1, keepdims=scores.ndim > 1)
-    return scores / fly.maximum(total, _SMALLEST)
-
-
-def _in_best_groups(merit: fly.Tile, router: Router, by_two: bool) -> fly.Tile:
-    """The merits, with NaN, which ranks last, for the experts of every other group."""
-    members = fly.where(fly.isnan(merit), -math.inf, merit).reshape(merit.shape[0], router.groups, -1)
-    worth = fly.max(members, axis=2, keepdims=True)
-    if by_two and members.shape[2] > 1:
-        runner_up = fly.max(fly.where(members == worth, -math.inf, members), axis=2, keepdims=True)
-        worth += fly.where(fly.sum(members == worth, axis=2, keepdims=True) > 1, worth, runner_up)
-    rivals = worth.permute(0, 2, 1)
-    group = fly.arange(router.groups)
-    ahead = (rivals > worth) | ((rivals == worth) & (group < group[:, None]))
-    kept = fly.sum(ahead, axis=2, keepdims=True) < router.topk_groups
-    return fly.where(kept, members, math.nan).reshape(merit.shape)
-
-
-def _pick(
-    logits: fly.Tensor, bias: fly.Tensor | None, tokens: fly.Tile, scale: float, router: Router
-) -> tuple[fly.Tile, fly.Tile]:
-    """The weights and ids for a column of tokens."""
-    experts = fly.arange(router.experts)
-    merit = fly.load(logits, (tokens, experts), check=False).to(fly.f32)
-    score = SCORINGS[router.scoring](merit)
-    if bias is not None:  # without one, the logits are in the scores' order, and do not saturate
-        merit = score(merit) + fly.load(bias, experts, check=False).to(fly.f32)
-    if router.topk_groups < router.groups:
-        merit = _in_best_groups(merit, router, by_two=bias is not None)
-    _, ids = fly.topk(merit, router.topk)
-    fly.release_dependents()
-    # Scoring the winners again costs less than keeping every score.
-    scores = score(fly.load(logits, (tokens, ids), check=False).to(fly.f32))
-    scores = fly.where(fly.isnan(scores), 0, scores)
-    weights = (normalised(scores) if router.renormalize else scores) * scale
-    if router.scoring == "sqrtsoftplus" and not router.renormalize:  # the only weights that exceed the scale
-        weights = fly.clamp(weights, -_LARGEST, _LARGEST)
-    return weights, ids
+    bias: torch.Tensor | None
+    scale: float
+    rule: Rule
 
 
 @fly.kernel(dependent_launch=True)
@@ -104,15 +33,18 @@ def route(
     weights: fly.Tensor,
     ids: fly.Tensor,
     scale: float,
-    router: fly.Constexpr[Router],
+    rule: fly.Constexpr[Rule],
     rows: fly.Constexpr[int],
 ) -> None:
-    if fly.num_blocks(0) > 64:  # a small grid measures faster if it lets the next kernel in once it has picked
+    """One block for each `rows` tokens."""
+    if fly.num_blocks(0) > _SMALL_GRID:  # a small grid measures faster if it lets the next kernel in once it has picked
         fly.release_dependents()
     tokens = fly.block_id(0) * rows + fly.arange(rows)[:, None]
-    slots = fly.arange(router.topk)
-    picked = _pick(logits, bias, fly.minimum(tokens, logits.shape[0] - 1), scale, router)
-    weights[tokens, slots], ids[tokens, slots] = picked
+    choices = fly.arange(rule.topk)
+    last_token = logits.shape[0] - 1
+    picked_weights, picked_ids = pick(logits, bias, fly.minimum(tokens, last_token), scale, rule)
+    weights[tokens, choices] = picked_weights
+    ids[tokens, choices] = picked_ids
 
 
 @fly.kernel(dependent_launch=True)
@@ -126,46 +58,43 @@ def route_and_place(
     sorted_expert_ids: fly.Tensor,
     num_valid_ids: fly.Tensor,
     scale: float,
-    router: fly.Constexpr[Router],
+    rule: fly.Constexpr[Rule],
     plan: fly.Constexpr[Plan],
 ) -> None:
     """Every block routes every token, so that none waits for another."""
-    rows = plan.span // router.topk
+    rows = plan.span // rule.topk
     live = logits.shape[0].to(fly.i32)
     tokens = fly.arange(rows)[:, None]
-    slots = fly.arange(router.topk)
-    own_weights = fly.shared((rows, router.topk))
-    own_ids = fly.shared((rows, router.topk), fly.i32)
-    own_weights[...], own_ids[...] = picked = _pick(logits, bias, fly.minimum(tokens, live - 1), scale, router)
+    choices = fly.arange(rule.topk)
+    own_weights = fly.shared((rows, rule.topk))
+    own_ids = fly.shared((rows, rule.topk), fly.i32)
+    picked_weights, picked_ids = pick(logits, bias, fly.minimum(tokens, live - 1), scale, rule)
+    own_weights[...] = picked_weights
+    own_ids[...] = picked_ids
     if fly.block_id(0) == 0:
-        weights[tokens, slots], ids[tokens, slots] = picked
-    out = sorted_token_ids, sorted_weights, sorted_expert_ids, num_valid_ids
-    place_chunk(Routes(own_ids, live, None), own_weights, live, None, out, plan)
+        weights[tokens, choices] = picked_weights
+        ids[tokens, choices] = picked_ids
+    out = SortedRoutes(sorted_token_ids, sorted_weights, sorted_expert_ids, num_valid_ids)
+    place_chunk(Choices(own_ids, live, expert_map=None), own_weights, tokens=live, counted=None, out=out, plan=plan)
 
 
-def launch_route(
-    logits: torch.Tensor,
-    bias: torch.Tensor | None,
-    weights: torch.Tensor,
-    ids: torch.Tensor,
-    scale: float,
-    router: Router,
-) -> None:
-    tokens = len(logits)
-    if tokens == 1 or router.topk > 16:
-        kernel = route.options(threads=256)
+def launch_route(logits: torch.Tensor, router: Router, weights: torch.Tensor, ids: torch.Tensor) -> None:
+    bias, scale, rule = router
+    tokens = logits.shape[0]
+    if tokens == 1 or rule.topk > 16:
         rows = 1
-    elif tokens <= 1024:  # `fly.topk` takes fewest instructions with 32 threads to a row
-        kernel = route.options(threads=32)
+        kernel = route.options(threads=_LONE_ROW_THREADS)
+    elif tokens <= 1024:
         rows = 1
+        kernel = route.options(threads=_ROW_THREADS)
     else:
-        kernel = route.options(threads=128, blocks_per_sm=8)
         rows = 4
-    kernel[fly.cdiv(tokens, rows)](logits, bias, weights, ids, scale, router, rows)
+        kernel = route.options(threads=rows * _ROW_THREADS, blocks_per_sm=8)
+    kernel[fly.cdiv(tokens, rows)](logits, bias, weights, ids, scale, rule, rows)
 
 
 def _refuse_fused(call: fly.Call) -> str | None:
-    return None if 0 < call.tokens <= FUSED_TOKENS else f"every block would route more than {FUSED_TOKENS} tokens"
+    return None if 0 < call.tokens <= _FUSED_TOKENS else f"every block would route more than {_FUSED_TOKENS} tokens"
 
 
 @fly.autotune(
@@ -176,26 +105,25 @@ def _refuse_fused(call: fly.Call) -> str | None:
             fly.Variant("no", False),
         ]
     },
-    key=lambda logits, *rest: {"tokens": len(logits)},
+    key=lambda logits, *rest: {"tokens": logits.shape[0]},
     tune_on_first_call=False,
 )
 def launch_route_and_sort(
-    logits: torch.Tensor,
-    bias: torch.Tensor | None,
-    out: Sequence[torch.Tensor],
-    scale: float,
-    router: Router,
-    block_size: int,
-    *,
-    fused: bool,
+    logits: torch.Tensor, router: Router, routing: Routing, sorting: Sorting, *, fused: bool
 ) -> None:
-    """`out` is the weights, the ids and the four sorted tensors."""
-    tokens = len(logits)
-    weights, ids, *sorted_routes = out
-    if fused:
-        threads, rows = (256, 1) if tokens == 1 else (32 * FUSED_TOKENS, FUSED_TOKENS)
-        plan = Plan(router.experts, router.topk, block_size, threads, rows * router.topk, 1, 32)
-        route_and_place.options(threads=threads)[max(plan.needs(tokens))](logits, bias, *out, scale, router, plan)
+    """Fills in `routing` and `sorting`."""
+    bias, scale, rule = router
+    if not fused:
+        launch_route(logits, router, routing.weights, routing.ids)
+        launch_sort(routing, rule.experts, sorting)
+        return
+    tokens = logits.shape[0]
+    if tokens == 1:
+        rows = 1
+        threads = _LONE_ROW_THREADS
     else:
-        launch_route(logits, bias, weights, ids, scale, router)
-        launch_sort(ids, weights, router.experts, block_size, sorted_routes)
+        rows = _FUSED_TOKENS
+        threads = rows * _ROW_THREADS
+    plan = Plan(rule.experts, rule.topk, sorting.block_size, threads, span=rows * rule.topk, groups=1, group_size=32)
+    launch = route_and_place.options(threads=threads)[max(plan.blocks_needed(tokens))]
+    launch(logits, bias, routing.weights, routing.ids, *sorting.routes, scale, rule, plan)

@@ -10,8 +10,9 @@ from references.deepseek import as_cache, blank_cache
 
 import flydsl as fly
 from flydsl.kernels import sparse_mla_decode
-from flydsl.kernels.deepseek import decode as dsv4_decode
-from flydsl.kernels.deepseek import tuning as dsv4_tuning
+from flydsl.kernels.deepseek.decode import run_decode
+from flydsl.kernels.deepseek.lists import RowList
+from flydsl.kernels.deepseek.tuning import decode_reference
 
 SCALE = 512**-0.5
 TOLERANCES = {torch.float16: {"atol": 1e-3, "rtol": 1e-3}, torch.bfloat16: {"atol": 8e-3, "rtol": 2**-7}}
@@ -46,10 +47,15 @@ def arguments(device, q, sink, main, extra=None, scale=SCALE):
     return q.to(device), *moved(*main), scale, sink.to(device), out, *(moved(*extra) if extra else [None] * 3)
 
 
+def grouped(q, cache, indices, lengths, scale, sink, out, *extra):
+    """The operator's arguments, as its tuned function takes them."""
+    return q, RowList(cache, indices, lengths), None if extra[0] is None else RowList(*extra), scale, sink, out
+
+
 def check(device, q, sink, *lists, **variants):
     given = arguments(device, q, sink, *lists)
     if variants:
-        dsv4_decode.run_decode(*given, **variants)
+        run_decode(*grouped(*given), **variants)
     else:
         assert sparse_mla_decode(*given) is given[6]
     assert_matches(given[6], q, sink, *lists)
@@ -72,6 +78,7 @@ def test_both_lists_with_holes_stale_entries_and_sinks(any_device, dtype):
     check(any_device, *problem(dtype=dtype))
 
 
+@pytest.mark.sweep_unless_on("gfx950")
 @pytest.mark.parametrize("heads", [1, 8, 17, 64])
 def test_any_count_of_heads(device, heads):
     check(device, *problem(heads))
@@ -82,26 +89,30 @@ def test_each_variant(device, tiling, blocks):
     check(device, *problem(20), tiling=tiling, blocks=blocks)
 
 
-@pytest.mark.parametrize("tiling", dsv4_decode.run_decode.stages["tiling"])
+@pytest.mark.parametrize("tiling", run_decode.stages["tiling"])
 def test_each_variant_fits_the_least_shared_memory(monkeypatch, tiling):
     monkeypatch.setenv("FLYDSL_TARGET", "gfx942")
     check("cpu", *problem(2, torch.bfloat16), tiling=tiling, blocks="unsplit")
 
 
+@pytest.mark.sweep_unless_on("sm_90")
 def test_more_chunks_than_splits(device):
     lists = random_list(2, 64, 48, [48, 1, 20, 48]), random_list(20, 2, 1200, [1200, 1030, 400, 0])
     check(device, 4 * torch.randn(4, 2, 512).half(), torch.randn(2), *lists)
 
 
+@pytest.mark.sweep_unless_on("sm_90")
 @pytest.mark.parametrize(("width", "tiling"), [(32, "d_split"), (33, "32x8"), (2100, "16x8")])
 def test_the_fewest_and_the_most_splits(device, width, tiling):
     check(device, 4 * torch.randn(1, 2, 512).half(), torch.randn(2), random_list(2, 64, width, [width]), tiling=tiling)
 
 
+@pytest.mark.sweep_unless_on("sm_90")
 def test_blocks_need_no_padding_or_alignment(device):
     check(device, 4 * torch.randn(1, 2, 512).half(), torch.randn(2), random_list(6, 3, 37, [37], pitch=3 * 584))
 
 
+@pytest.mark.sweep_unless_on("gfx950")
 def test_many_tokens_with_a_window_alone(device):
     check(device, 4 * torch.randn(67, 2, 512).half(), torch.randn(2), random_list(2, 64, 40, torch.randint(41, (67,))))
 
@@ -135,6 +146,7 @@ def test_splitting_can_be_rolled_back(monkeypatch):
     assert fly.explain(sparse_mla_decode, *given)[0].variants["blocks"] == "unsplit"
 
 
+@pytest.mark.sweep_unless_on("sm_90")
 @pytest.mark.parametrize("name", ["c4", "c128", "swa"])
 def test_upstream_outputs(device, golden_folder, name):
     given = {key: torch.from_numpy(x) for key, x in np.load(golden_folder / "dsv4" / f"decode_{name}.npz").items()}
@@ -152,7 +164,7 @@ def test_upstream_outputs(device, golden_folder, name):
 
 def test_the_tuners_reference_agrees_with_float64():
     given = arguments("cpu", *(inputs := problem()))
-    dsv4_tuning.decode_reference(*given)
+    decode_reference(*grouped(*given))
     assert_matches(given[6], *inputs)
 
 

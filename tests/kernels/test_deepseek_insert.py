@@ -6,7 +6,7 @@ from references.deepseek import as_cache, blank_cache
 
 import flydsl as fly
 from flydsl.kernels import qnorm_rope_kv_insert
-from flydsl.kernels.deepseek import tuning as dsv4_tuning
+from flydsl.kernels.deepseek.tuning import insert_reference
 
 TABLE = reference.rotation_table(50)
 EPS = 1e-6
@@ -78,6 +78,7 @@ def test_the_rollback_takes_two_launches_and_gives_the_same_bits(device, monkeyp
     assert all(map(torch.equal, *results))
 
 
+@pytest.mark.sweep_unless_on("sm_90")
 @pytest.mark.parametrize("name", ["tp4", "edges", "bf16"])
 def test_upstream_outputs(device, golden_folder, name):
     given = {key: torch.from_numpy(x) for key, x in np.load(golden_folder / "dsv4" / f"insert_{name}.npz").items()}
@@ -94,7 +95,7 @@ def test_the_tuners_reference_agrees_with_float64():
     q, kv, positions = random_tokens(6, 2)
     slots = torch.tensor([5, -1, 70, 192])
     expected = reference.insert(q, kv, storage := blank_cache(3, 64), 64, slots, positions, TABLE, EPS)
-    dsv4_tuning.insert_reference(q, kv, as_cache(written := blank_cache(3, 64), 64), slots, positions, TABLE, EPS)
+    insert_reference(q, kv, as_cache(written := blank_cache(3, 64), 64), slots, positions, TABLE, EPS)
     assert_within_one_place(q, expected)
     assert torch.equal(written, storage)
 

@@ -7,25 +7,27 @@ from references import kimi_k3 as reference
 from references.mxfp4_experts import preshuffled, random_experts, typed
 
 from flydsl import kernels
-from flydsl.kernels.experts.direct import run_direct_experts
-from flydsl.kernels.experts.projections import stages_of
+from flydsl.kernels.experts.direct import DirectPlan, run_direct_experts
+from flydsl.kernels.experts.projections import Weights, experts_of
 from flydsl.kernels.experts.tilings import Direct
+from flydsl.kernels.routing.routes import Routing
 
 
-def small_experts(x, ids, weights, plain, device, **options):
+def small_experts(x, ids, weights, plain, device, **plan):
     out = poisoned(x.shape, torch.bfloat16, device)
-    stages = stages_of(*typed(*(part.to(device) for part in preshuffled(plain))))
-    run_direct_experts(x.to(device), stages, ids.to(device), weights.to(device), kernels.SiTU(), out, **options)
+    experts = experts_of(Weights(*typed(*(part.to(device) for part in preshuffled(plain)))), kernels.SiTU())
+    run_direct_experts(x.to(device), experts, Routing(weights.to(device), ids.to(device)), DirectPlan(**plan), out)
     return out.cpu()
 
 
-def test_the_stages_match_aiter(device, golden):
+def test_matches_aiter(device, golden):
     data = golden("moe_a16w4")
     plain = data["w1"], data["w1_scale"].view(3, 128, 4), data["w2"], data["w2_scale"].view(3, 128, 2)
     out = small_experts(data["x_bf16"], data["topk_ids"], data["topk_weights"], plain, device)
     assert relative_error(out, data["out_bf16"].double()) < 1e-3
 
 
+@pytest.mark.sweep_unless_on("sm_90")
 def test_padding_routes_add_nothing_and_situ_is_not_clamped(device):
     plain = random_experts(4, 256, 96)
     x = (torch.randn(3, 256) * 30).bfloat16()
@@ -39,6 +41,7 @@ def test_padding_routes_add_nothing_and_situ_is_not_clamped(device):
     assert not out[2].any()
 
 
+@pytest.mark.sweep_unless_on("gfx950")
 @pytest.mark.parametrize("bands", [1, 3])
 def test_streamed_weights_with_small_and_large_scales(device, bands):
     plain = random_experts(3, 512, 96)
@@ -47,7 +50,7 @@ def test_streamed_weights_with_small_and_large_scales(device, bands):
     plain[3][2, ::5, 1] = 140
     ids = torch.tensor([[1, 0], [2, 1]], dtype=torch.int32)
     weights = torch.rand(2, 2)
-    out = small_experts(x, ids, weights, plain, device, blocks=(Direct(0, bands=bands), Direct(1)))
+    out = small_experts(x, ids, weights, plain, device, gate_up=Direct(0, bands=bands))
     for token in range(2):
         expected = reference.experts(x[token], weights[token], *(part[ids[token].long()] for part in plain))
         assert relative_error(out[token], expected) < 4e-3

@@ -1,5 +1,6 @@
 import copy
 import dataclasses
+import functools
 import io
 
 import pytest
@@ -17,6 +18,7 @@ E = 896
 K = 16
 D = 3584
 INNER = 384
+NARROW = 64
 SEPARATED, INTERLEAVED = kernels.KimiK3MXFP4W13Layout
 
 
@@ -29,10 +31,13 @@ class Model:
         self.weights = typed(*self.storage)
         self.device = device
 
-    def fill(self, ids):
-        plain = random_experts(len(ids), device=self.device)
+    def store(self, ids, plain):
         for tensor, part in zip(self.storage, preshuffled(plain)):
             tensor[ids] = part
+
+    def fill(self, ids):
+        plain = random_experts(len(ids), device=self.device)
+        self.store(ids, plain)
         return plain
 
     def request(self):
@@ -48,6 +53,40 @@ class Model:
         return weights, ids, reference.experts(request.hidden_states[0], weights, *self.fill(ids))
 
 
+@functools.cache
+def usual_call(device):
+    """A request and what it should give. The reference is slow, so the tests and the emulated targets share one."""
+    model = Model(device)
+    request = model.request()
+    return request, model.expected(request)
+
+
+@functools.cache
+def interleaved_call(device):
+    """A request for the A8W4 mode, and the plain weights of the experts that it picks."""
+    model = Model(device)
+    request = dataclasses.replace(model.request(), w13_layout=INTERLEAVED)
+    _, ids = reference.route(request.router_logits[0], request.correction_bias)
+    plain = random_experts(K, device=device)
+    interleaved = [part.unflatten(1, (2, -1, 16)).transpose(1, 2).flatten(1, 3) for part in plain[:2]]
+    model.store(ids, [*interleaved, *plain[2:]])
+    return request, plain
+
+
+@functools.cache
+def expected_in_mxfp8(device, dtype):
+    request, plain = interleaved_call(device)
+    weights, _ = reference.route(request.router_logits[0], request.correction_bias)
+    return reference.experts_in_mxfp8(request.hidden_states[0], weights, *plain, dtype)
+
+
+@functools.cache
+def narrow_weights(device):
+    """For the ops, which unlike the public functions take any widths."""
+    w1, w2, w1_scale, w2_scale = preshuffled(random_experts(E, NARROW, 32, device))
+    return w1, w2, w1_scale.flatten(0, 1), w2_scale.flatten(0, 1)
+
+
 def assert_matches(result, expected):
     weights, ids, out = expected
     assert torch.equal(result.expert_ids[0].long(), ids)
@@ -56,20 +95,19 @@ def assert_matches(result, expected):
 
 
 def test_scores_that_underflow_weigh_nothing(device):
-    model = Model(device)
-    request = model.request()
-    request.router_logits[0, :K] = -90
-    request.correction_bias[:K] = 2
-    model.fill(torch.arange(K))
-    result = kernels.kimi_k3_mxfp4_expert_handoff(request)
+    x = torch.randn(1, NARROW, device=device).bfloat16()
+    logits = torch.randn(1, E, device=device)
+    bias = torch.zeros(E, device=device).bfloat16()
+    logits[0, :K] = -90
+    bias[:K] = 2
+    packed = torch.ops.flydsl.kimi_k3_mxfp4_expert_handoff(x, logits, bias, *narrow_weights(device))
+    result = result_of(*packed, kernels.kimi_k3_mxfp4_expert_mode())
     assert result.expert_ids[0].tolist() == list(range(K))
     assert not result.routing_weights.any() and not result.expert_output.any()
 
 
-def test_matches_float64_and_its_own_stages_bit_for_bit(bf16_device):
-    model = Model(bf16_device)
-    request = model.request()
-    expected = model.expected(request)
+def test_matches_float64_and_the_separate_operators_bit_for_bit(bf16_device):
+    request, expected = usual_call(bf16_device)
     result = kernels.kimi_k3_mxfp4_expert_handoff(request)
     assert_matches(result, expected)
     assert (result.activation_dtype, result.w13_layout) == (torch.bfloat16, SEPARATED)
@@ -82,33 +120,23 @@ def test_matches_float64_and_its_own_stages_bit_for_bit(bf16_device):
         result.num_valid_ids,
     )
     assert all(map(torch.equal, routing[2:], sorting))
-    again = kernels.kimi_k3_mxfp4_expert_stages(
-        request.hidden_states, *routing[:2], *model.weights, w13_layout=SEPARATED
-    )
+    weights = request.w1, request.w2, request.w1_scale, request.w2_scale
+    again = kernels.kimi_k3_mxfp4_expert_stages(request.hidden_states, *routing[:2], *weights, w13_layout=SEPARATED)
     assert torch.equal(again, result.expert_output)
 
 
+@pytest.mark.sweep
 def test_the_atomic_reduction(device):
-    model = Model(device)
-    request = model.request()
-    *_, expected = model.expected(request)
+    request, (_, _, expected) = usual_call(device)
     out = kernels.kimi_k3_mxfp4_expert_handoff(request, reduction="atomic").expert_output
     assert relative_error(out[0], expected) < 8e-3  # each of the 16 additions rounds to bf16
 
 
 def test_the_a8w4_mode(bf16_device, monkeypatch):
     monkeypatch.setenv("AITER_SITUV2_A8W4", "1")
-    model = Model(bf16_device)
-    request = dataclasses.replace(model.request(), w13_layout=INTERLEAVED)
-    weights, ids = reference.route(request.router_logits[0], request.correction_bias)
-    w1, w1_scale, w2, w2_scale = model.fill(ids)
-    interleaved = [t.unflatten(1, (2, -1, 16)).transpose(1, 2).flatten(1, 3) for t in (w1, w1_scale)]
-    model.storage[0][ids], _, model.storage[2][ids], _ = preshuffled([*interleaved, w2, w2_scale])
-
+    request, _ = interleaved_call(bf16_device)
     fp8 = torch.float8_e4m3fnuz if fly.target_of(bf16_device) == "gfx942" else torch.float8_e4m3fn
-    x = reference.through_mxfp8(request.hidden_states[0], fp8, "R")
-    hidden = reference.through_mxfp8(reference.situ(*(reference.dequantize(w1, w1_scale) @ x).chunk(2, -1)), fp8, "F")
-    expected = weights @ (reference.dequantize(w2, w2_scale) @ hidden[..., None])[..., 0]
+    expected = expected_in_mxfp8(bf16_device, fp8)
     result = kernels.kimi_k3_mxfp4_expert_handoff(request)
     assert relative_error(result.expert_output[0], expected) < 4e-3
     assert (result.activation_dtype, result.w13_layout) == (torch.float8_e4m3fn, INTERLEAVED)
@@ -176,17 +204,22 @@ def test_the_environment_is_read_on_every_call(request_, monkeypatch):
         kernels.kimi_k3_mxfp4_expert_handoff(request_)
 
 
-@pytest.mark.parametrize("place", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(
+    "place", [pytest.param("cpu", marks=pytest.mark.sweep), pytest.param("cuda", marks=pytest.mark.gpu)]
+)
 def test_compiles_whole_and_allocates_only_its_outputs(place):
-    model = Model(torch.device(place))
-    request = model.request()
-    expected = model.expected(request)
+    request, expected = usual_call(torch.device(place))
     compiled = torch.compile(kernels.kimi_k3_mxfp4_expert_handoff, fullgraph=True)
     assert_matches(compiled(request), expected)
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as run:
-        compiled(request)
+        fly.explain(compiled, request)  # which leaves out only the launches
     usage = [max(event.self_cpu_memory_usage, event.self_device_memory_usage, 0) for event in run.events()]
     assert 0 < sum(usage) < 32 << 10 and not any("copy" in event.name for event in run.events())
+
+
+def test_is_traced_whole_and_reaches_its_kernels(request_):
+    compiled = torch.compile(kernels.kimi_k3_mxfp4_expert_handoff, fullgraph=True, backend="eager")
+    assert [decision.operator for decision in fly.explain(compiled, request_)] == ["flydsl::fused_moe"]
 
 
 def saved_and_loaded(result):
@@ -216,11 +249,11 @@ def test_compiled_code_reads_an_eager_result():
     assert total(result) == 2 * K
 
 
+@pytest.mark.sweep_unless_on("sm_90")
 def test_the_ops_pass_opcheck(device):
     """On narrow experts, as opcheck makes many copies of its arguments."""
-    w1, w2, w1_scale, w2_scale = preshuffled(random_experts(E, 64, 32, device))
-    weights = w1, w2, w1_scale.flatten(0, 1), w2_scale.flatten(0, 1)
-    x, logits, bias = (torch.randn(shape, device=device) for shape in ((1, 64), (1, E), (E,)))
+    weights = narrow_weights(device)
+    x, logits, bias = (torch.randn(shape, device=device) for shape in ((1, NARROW), (1, E), (E,)))
     routing = kernels.kimi_k3_b1_route_sort(logits, bias.bfloat16(), model_dim=2)[:2]
     for op, inputs in (("handoff", (logits, bias.bfloat16())), ("stages", routing)):
         overload = getattr(torch.ops.flydsl, f"kimi_k3_mxfp4_expert_{op}").default

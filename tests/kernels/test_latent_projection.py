@@ -40,7 +40,7 @@ def variants(tokens, width=3584, columns=7168):
     return decision
 
 
-@pytest.mark.parametrize("solution", ["auto", "fused", "composed"])
+@pytest.mark.parametrize("solution", ["auto", "fused", pytest.param("composed", marks=pytest.mark.sweep)])
 def test_every_row_at_1_to_17_tokens(device, solution):
     x, weight, prefix, shared, gamma = inputs(17, *sizes(device), device)
     for tokens in range(1, 17 if solution == "fused" else 18):
@@ -63,11 +63,13 @@ def test_several_groups_of_tiles(tokens):
     check(*inputs(tokens, 3584, 7168, "cuda"))
 
 
+@pytest.mark.sweep_unless_on("gfx950")
 def test_tiles_of_tokens_in_several_groups(device, monkeypatch):
     monkeypatch.setattr("flydsl.kernels.dense.linear._MAX_GROUP", 2)
     check(*inputs(300, 72, 24, device))
 
 
+@pytest.mark.sweep_unless_on("sm_80", "gfx950")
 def test_odd_sizes_in_f16(any_device):
     x, weight, prefix, shared, gamma = inputs(2, 75, 67, any_device, torch.float16)
     check(x, weight, prefix, shared, gamma, "fused")

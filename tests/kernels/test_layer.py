@@ -89,6 +89,7 @@ def test_leading_axes_are_kept():
     assert layer(*random_inputs(SMALL, 3, 0)).shape == (3, 0, SMALL.hidden_dim)
 
 
+@pytest.mark.sweep
 def test_two_ranks_that_share_a_cache_equal_one(cache):
     example = Path(__file__).parents[2] / "examples" / "kimi_k3_layer.py"
     command = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]

@@ -8,12 +8,20 @@ from references import kimi_k3 as reference
 import flydsl as fly
 from flydsl import kernels
 from flydsl.kernels import PreparedExperts, SiLU, SiTU, SwiGLU, fused_moe, prepare_experts
-from flydsl.kernels.formats import fp8
+from flydsl.kernels.formats import fp8, shuffles
 
 FP8 = torch.float8_e4m3fn
 E8M0 = torch.float8_e8m0fnu
 SEPARATED = "gate_up_separated_preshuffled"
 INTERLEAVED = "gate_up_interleaved_preshuffled"
+
+# Experts, width and inner width. Compiling takes most of these tests' time, and tests of one shape share kernels.
+COMMON = 3, 384, 128
+MANY_SMALL = 64, 64, 32
+
+
+def case(*values, sweep_unless_on):
+    return pytest.param(*values, marks=pytest.mark.sweep_unless_on(*sweep_unless_on))
 
 
 def checkpoint(form, experts=5, width=256, inner=128, biases=False):
@@ -59,22 +67,40 @@ def check(experts, weights, x, route_weights, ids, activation="silu", formula=re
     return out
 
 
-@pytest.mark.parametrize("form", ["mxfp4", "fp8", "bf16"])
-@pytest.mark.parametrize(("tokens", "reduction"), [(12, "ordered"), (170, "atomic")])
+@pytest.mark.parametrize(
+    ("form", "tokens", "reduction"),
+    [
+        case("mxfp4", 12, "ordered", sweep_unless_on=["sm_70", "sm_90", "gfx950"]),
+        case("fp8", 12, "ordered", sweep_unless_on=["sm_90", "gfx942"]),
+        case("bf16", 12, "ordered", sweep_unless_on=["sm_70", "gfx950"]),
+        ("mxfp4", 170, "atomic"),
+        case("fp8", 170, "atomic", sweep_unless_on=["sm_80", "gfx950"]),
+        ("bf16", 170, "atomic"),
+    ],
+)
 def test_every_format_at_few_and_many_tokens(any_device, form, tokens, reduction):
-    weights = checkpoint(form, 3, width=384)
+    weights = checkpoint(form, *COMMON)
     x = torch.randn(tokens, 384).bfloat16()
     check(prepared(weights, any_device), weights, x, *routing(tokens, 3), reduction=reduction)
 
 
-@pytest.mark.parametrize("reduction", ["ordered", "atomic"])
+@pytest.mark.parametrize(
+    "reduction", [case("ordered", sweep_unless_on=["gfx950"]), case("atomic", sweep_unless_on=["sm_90"])]
+)
 def test_few_routes_to_many_experts(any_device, reduction):
     weights = checkpoint("mxfp4", 64, 288, 96, biases=True)
     x = torch.randn(2, 288).bfloat16()
     check(prepared(weights, any_device), weights, x, *routing(2, 64, 3), "situ", reference.situ, reduction=reduction)
 
 
-@pytest.mark.parametrize(("form", "tokens"), [("mxfp4", 9), ("mxfp4", 200), ("bf16", 9)])
+@pytest.mark.parametrize(
+    ("form", "tokens"),
+    [
+        case("mxfp4", 9, sweep_unless_on=["gfx950"]),
+        case("mxfp4", 200, sweep_unless_on=["sm_90"]),
+        case("bf16", 9, sweep_unless_on=[]),
+    ],
+)
 def test_widths_that_no_tile_divides_with_nan_in_the_scales_padding(device, form, tokens):
     weights = checkpoint(form, 3, 160, 96)
     x = torch.randn(tokens, 160).bfloat16()
@@ -85,6 +111,7 @@ def test_widths_that_no_tile_divides_with_nan_in_the_scales_padding(device, form
     check(experts, weights, x, *routing(tokens, 3))
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("form", ["mxfp4", "fp8"])
 def test_skewed_and_repeated_routes(device, form):
     weights = checkpoint(form, 40)
@@ -92,10 +119,11 @@ def test_skewed_and_repeated_routes(device, form):
     check(prepared(weights, device), weights, x, torch.rand(70, 3), torch.tensor([[7, 39, 7]]).repeat(70, 1))
 
 
+@pytest.mark.sweep_unless_on("gfx950")
 @pytest.mark.parametrize("tokens", [2, 30])
 @pytest.mark.parametrize("reduction", ["ordered", "atomic"])
 def test_ids_outside_the_experts_add_nothing(device, tokens, reduction):
-    weights = checkpoint("mxfp4", 64, 64, 32)
+    weights = checkpoint("mxfp4", *MANY_SMALL)
     x = torch.randn(tokens, 64).bfloat16()
     route_weights, ids = routing(tokens, 64, 4)
     ids = ids.long()
@@ -106,9 +134,10 @@ def test_ids_outside_the_experts_add_nothing(device, tokens, reduction):
     assert not out[0].any()
 
 
+@pytest.mark.sweep_unless_on("gfx950")
 @pytest.mark.parametrize("tokens", [2, 30])
 def test_an_expert_map(device, tokens):
-    weights = checkpoint("mxfp4", 64, 64, 32)
+    weights = checkpoint("mxfp4", *MANY_SMALL)
     x = torch.randn(tokens, 64).bfloat16()
     table = (torch.randperm(128) - 64).clamp(min=-1).int()
     route_weights, ids = routing(tokens, 130, 4)
@@ -124,6 +153,7 @@ def test_gpt_oss_with_alternating_rows_and_biases(device):
     check(prepared(stored, device, alternating=True), weights, x, *routing(12), SwiGLU(), reference.swiglu)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("form", ["mxfp4", "fp8"])
 def test_half_precision_and_strided_tokens(device, form):
     weights = checkpoint(form)
@@ -131,18 +161,20 @@ def test_half_precision_and_strided_tokens(device, form):
     check(prepared(weights, device), weights, x, *routing(12), SiLU(0.5), functools.partial(reference.silu, limit=0.5))
 
 
+@pytest.mark.sweep_unless_on("sm_90")
 def test_fp8_scales_as_e8m0(device):
-    weights = checkpoint("fp8")
-    x = torch.randn(12, 256).bfloat16()
+    weights = checkpoint("fp8", *COMMON)
+    x = torch.randn(12, 384).bfloat16()
     weights |= {name: weights[name].to(E8M0) for name in ("w1_scale", "w2_scale")}
-    check(prepared(weights, device), weights, x, *routing(12))
+    check(prepared(weights, device), weights, x, *routing(12, 3), reduction="ordered")
 
 
-@pytest.mark.parametrize("tokens", [1, 12])
+@pytest.mark.sweep_unless_on("gfx950")
+@pytest.mark.parametrize("tokens", [1, 30])
 def test_out_may_be_x_and_the_fixed_order_gives_the_same_bits(device, tokens):
-    experts = prepared(checkpoint("mxfp4", 40, 64, 32), device)
+    experts = prepared(checkpoint("mxfp4", *MANY_SMALL), device)
     x = torch.randn(tokens, 64).bfloat16().to(device)
-    routes = [part.to(device) for part in routing(tokens, 40, 5)]
+    routes = [part.to(device) for part in routing(tokens, 64, 4)]
     expected = fused_moe(x, experts, *routes, activation="silu", reduction="ordered")
     torch.use_deterministic_algorithms(True)
     try:
@@ -152,7 +184,9 @@ def test_out_may_be_x_and_the_fixed_order_gives_the_same_bits(device, tokens):
     assert torch.equal(fused_moe(x, experts, *routes, activation="silu", out=x, reduction="atomic"), expected)
 
 
-@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize(
+    "dtype", [case(torch.float16, sweep_unless_on=["gfx950"]), case(torch.bfloat16, sweep_unless_on=["sm_90"])]
+)
 def test_direct_order_gives_the_sorted_paths_bits(device, dtype, monkeypatch):
     weights = checkpoint("mxfp4", 256, 128, 64)
     x = torch.randn(2, 128).to(dtype) * 20
@@ -196,7 +230,7 @@ def test_no_tokens(device):
     assert fused_moe(x, prepared(checkpoint("bf16"), device), *routes, activation="silu").shape == (0, 256)
 
 
-@pytest.mark.parametrize(("block_size", "reduction"), [(32, "atomic"), (256, "ordered")])
+@pytest.mark.parametrize(("block_size", "reduction"), [(32, "atomic"), case(256, "ordered", sweep_unless_on=[])])
 def test_prepared_routing(device, block_size, reduction):
     weights = checkpoint("mxfp4", 3)
     x = torch.randn(12, 256).bfloat16()
@@ -269,7 +303,10 @@ def test_a_compiled_graph_refuses_a_sorting_for_other_ids():
         torch.compile(layer, fullgraph=True, backend="aot_eager")(torch.randn(1, 64).bfloat16(), *routing(1))
 
 
-@pytest.mark.parametrize(("sorter", "tokens"), [("moe_sorting", 1), ("moe_route_sort", 9)])
+@pytest.mark.parametrize(
+    ("sorter", "tokens"),
+    [case("moe_sorting", 1, sweep_unless_on=["gfx950"]), case("moe_route_sort", 9, sweep_unless_on=[])],
+)
 def test_a_copied_sorting_serves_its_own_ids_and_gives_nan_for_fewer(device, sorter, tokens):
     weights = checkpoint("bf16", 5, 64, 32)
     experts = prepared(weights, device)
@@ -289,6 +326,7 @@ def test_misaligned_scales_are_named():
         fused_moe(torch.randn(4, 256).bfloat16(), experts, *routing(4), activation="silu")
 
 
+@pytest.mark.sweep_unless_on("gfx950")
 def test_inputs_inside_out_are_found_by_their_addresses(device):
     weights = checkpoint("mxfp4")
     x = torch.randn(2, 256).bfloat16()
@@ -304,7 +342,7 @@ def test_inputs_inside_out_are_found_by_their_addresses(device):
     assert relative_error(out, expected) < 8e-3
 
 
-@pytest.mark.parametrize("layout", [SEPARATED, INTERLEAVED])
+@pytest.mark.parametrize("layout", [case(SEPARATED, sweep_unless_on=[]), case(INTERLEAVED, sweep_unless_on=["gfx950"])])
 @pytest.mark.parametrize("tokens", [1, 12])
 def test_aiters_tensors_are_adopted_without_a_copy(device, layout, tokens):
     weights = checkpoint("mxfp4", 20, 384)
@@ -323,7 +361,7 @@ def test_aiters_tensors_are_adopted_without_a_copy(device, layout, tokens):
 
 @pytest.mark.parametrize("form", ["mxfp4", "fp8", "bf16"])
 def test_repacking_in_place(monkeypatch, form):
-    monkeypatch.setattr(kernels.shuffles, "_CHUNK_BYTES", 150_000)
+    monkeypatch.setattr(shuffles, "_CHUNK_BYTES", 150_000)
     weights = checkpoint(form)
     expected = {name: reference.layout_w(weights[name].view(torch.uint8)) for name in ("w1", "w2")}
     experts = prepare_experts(**weights, inplace=True)
@@ -334,6 +372,7 @@ def test_repacking_in_place(monkeypatch, form):
         prepare_experts(**weights, inplace=True)
 
 
+@pytest.mark.sweep_unless_on("gfx950")
 def test_the_golden_layer(device, golden):
     data = {name: to_device(tensor, device) for name, tensor in golden("moe_a16w4").items()}
     scales = [data[f"{name}_scale"].view(*data[name].shape[:2], -1) for name in ("w1", "w2")]
@@ -357,7 +396,7 @@ def test_the_golden_activations(device, golden):
 def test_the_golden_quantisations(any_device, golden, name):
     def quantized(x):
         if name == "mxfp8":
-            return fp8.quantize_mx(x, fly.f8e4m3fn, "R")
+            return fp8.quantize_mx(x, fly.f8e4m3fn, "fit")
         return fp8.quantize_blocks(x.reshape(-1, 128), getattr(fly, name.replace("blk128_", "f8")))
 
     data = golden("quant")
@@ -372,9 +411,9 @@ def test_the_golden_quantisations(any_device, golden, name):
 
 @pytest.mark.parametrize("form", ["mxfp4", "fp8"])
 def test_under_torch_compile(form):
-    experts = prepared(checkpoint(form), "cpu")
-    x = torch.randn(12, 256).bfloat16()
-    routes = routing(12)
+    experts = prepared(checkpoint(form, *COMMON), "cpu")
+    x = torch.randn(12, 384).bfloat16()
+    routes = routing(12, 3)
 
     def layer(x, route_weights, ids):
         return fused_moe(x * 2, experts, route_weights, ids, activation=SiTU(2, 9), reduction="ordered") + 1

@@ -34,6 +34,7 @@ def test_dequantize_matches_aiter(any_device, golden):
     torch.testing.assert_close(ones, data["all_scales_decoded"], rtol=0, atol=0, equal_nan=True)
 
 
+@pytest.mark.sweep_unless_on("sm_90")
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
 def test_quantize_takes_the_nearest_value_under_the_least_scale_that_fits(device, dtype):
     x = (torch.randn(3, 96, 50) * torch.exp2(torch.randint(-12, 12, (3, 1, 50)))).to(dtype).transpose(1, 2)
@@ -54,6 +55,7 @@ def test_a_group_that_is_not_finite_stays_so(any_device):
     assert kernels.mxfp4_dequantize(*kernels.mxfp4_quantize(x)).isnan().all(1).tolist() == [True, True, False]
 
 
+@pytest.mark.sweep_unless_on("sm_90")
 def test_shuffles_match_aiter(any_device, golden):
     data = {name: tensor.to(any_device) for name, tensor in golden("shuffles").items()}
     assert torch.equal(kernels.shuffle_weight(data["w"]), data["w_16x16"])

@@ -18,11 +18,11 @@ def route_sort(logits, bias, device, model_dim=3584):
 def assert_sorted_consistently(weights, ids, entries, entry_weights, experts, valid, moe_buf):
     assert ids.dtype == entries.dtype == experts.dtype == valid.dtype == torch.int32
     assert len(set(ids[0].tolist())) == 16 and ids.min() >= 0 and ids.max() < 896
-    ascending, slots = ids[0].sort()
+    ascending, choices = ids[0].sort()
     expected_entries = torch.full((16, 32), 0x10000001, dtype=torch.int32)
     expected_weights = torch.zeros(16, 32)
-    expected_entries[:, 0] = slots << 24
-    expected_weights[:, 0] = weights[0, slots]
+    expected_entries[:, 0] = choices << 24
+    expected_weights[:, 0] = weights[0, choices]
     assert torch.equal(experts, ascending) and torch.equal(entries, expected_entries.flatten())
     torch.testing.assert_close(entry_weights, expected_weights.flatten(), rtol=0, atol=0, equal_nan=True)
     assert valid.tolist() == [512, 1] and moe_buf.dtype == torch.bfloat16 and not moe_buf.any()

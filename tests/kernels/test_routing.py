@@ -41,6 +41,7 @@ def assert_distinct(ids, experts):
     assert ((ids >= 0) & (ids < experts)).all() and (ids.sort().values.diff() > 0).all()
 
 
+@pytest.mark.sweep_unless_on("sm_90")
 @pytest.mark.parametrize(
     ("experts", "dtype", "bias_dtype", "options"),
     [
@@ -60,6 +61,7 @@ def test_matches_float64(device, experts, dtype, bias_dtype, options):
     assert_routed(*route(device, logits, bias, **options), logits, bias, **options)
 
 
+@pytest.mark.sweep_unless_on("gfx950")
 @pytest.mark.parametrize("tokens", [0, 1, 2, 1024, 1025])
 def test_takes_strided_inputs_at_every_threshold(device, tokens):
     logits = torch.randn(40, tokens, device=device).T
@@ -73,6 +75,7 @@ def test_sqrt_softplus_is_accurate_far_from_zero(device):
     assert_routed(*route(device, logits, **options), logits, None, **options)
 
 
+@pytest.mark.sweep_unless_on("gfx950")
 @pytest.mark.parametrize("case", ["k3", "deepseek", "norenorm", "sqrtsoftplus", "softmax"])
 def test_matches_aiter(device, golden, case):
     data = {key.partition("_")[2]: value for key, value in golden("topk").items() if key.startswith(f"{case}_")}
@@ -99,6 +102,7 @@ def test_ties_go_to_the_lowest_id_and_nan_comes_last(any_device):
     assert weights.sum(1).tolist() == pytest.approx([1, 1, 0, 1, 1, 1]) and not weights[3, 3:].any()
 
 
+@pytest.mark.sweep_unless_on("sm_90")
 def test_equal_groups_go_to_the_lowest(device):
     logits = torch.zeros(3, 256)
     logits[1, 200] = 1
@@ -107,6 +111,7 @@ def test_equal_groups_go_to_the_lowest(device):
     assert ids.tolist() == [[*range(40)], [200, *range(32), *range(192, 199)], [*range(40)]]
 
 
+@pytest.mark.sweep_unless_on("gfx950")
 @pytest.mark.parametrize(("scoring", "topk"), [("sigmoid", 8), ("softmax", 8), ("sqrtsoftplus", 17)])
 def test_any_bits_give_distinct_ids_and_finite_weights(device, topk, scoring):
     special = torch.tensor([math.nan, math.inf, -math.inf])
@@ -118,9 +123,10 @@ def test_any_bits_give_distinct_ids_and_finite_weights(device, topk, scoring):
     assert ((weights >= 0) & (weights <= 1)).all()
 
 
+@pytest.mark.sweep_unless_on("sm_90")
 @pytest.mark.parametrize("scoring", SCORINGS)
 @pytest.mark.parametrize("renormalize", [False, True])
-@pytest.mark.parametrize("operator", [kernels.moe_route, kernels.moe_route_sort])
+@pytest.mark.parametrize("operator", [kernels.moe_route, pytest.param(kernels.moe_route_sort, marks=pytest.mark.sweep)])
 def test_extreme_logits_give_finite_weights(device, operator, scoring, renormalize):
     """The bias picks the first four experts, however small their scores."""
     logits = torch.zeros(4, 16)
@@ -136,7 +142,8 @@ def test_extreme_logits_give_finite_weights(device, operator, scoring, renormali
 
 @pytest.mark.parametrize("tokens", [0, 1, 2, 4, 5])
 @pytest.mark.parametrize(
-    ("experts", "options"), [(896, {"topk": 16}), (48, {"topk": 11, "groups": 3, "topk_groups": 2})]
+    ("experts", "options"),
+    [(896, {"topk": 16}), pytest.param(48, {"topk": 11, "groups": 3, "topk_groups": 2}, marks=pytest.mark.sweep)],
 )
 def test_routes_and_sorts_together(device, tokens, experts, options):
     logits = torch.randn(tokens, experts)
@@ -170,6 +177,7 @@ def test_a_refusal_names_its_cause(operator, change, error, message):
         operator(**{"logits": torch.zeros(2, 8), "topk": 2} | change)
 
 
+@pytest.mark.sweep_unless_on("sm_90")
 def test_compiles_whole_for_any_token_count(device):
     def both(logits, bias):
         return *kernels.moe_route(logits, bias, topk=4), *kernels.moe_route_sort(logits, bias, topk=4, block_size=8)

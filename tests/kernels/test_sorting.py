@@ -5,22 +5,25 @@ from references.sorting import assert_sorted
 
 from flydsl import kernels
 from flydsl.kernels.routing import sorting
+from flydsl.kernels.routing.routes import Routing
 
 pytestmark = pytest.mark.usefixtures("poisoned_allocations")
 
 
 def check_sort(device, ids, experts, block_size):
     weights = torch.rand(ids.shape)
-    outputs = sorting.sort_routes(ids.to(device), weights.to(device), experts, block_size)
+    outputs = sorting.sort_routes(Routing(weights.to(device), ids.to(device)), experts, block_size).routes
     assert_sorted(outputs, ids, weights, experts, block_size)
     return outputs
 
 
+@pytest.mark.sweep_unless_on("sm_90")
 @pytest.mark.parametrize("tokens", [1, 16, 17, 64, 65, 256, 257, 512, 513, 1024, 1025])
 def test_sorts_on_both_sides_of_every_threshold(device, tokens):
     check_sort(device, torch.randint(896, (tokens, 16), dtype=torch.int32), 896, 16)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("tokens", "topk", "experts", "block_size"),
     [(5, 1, 1, 8), (37, 6, 7, 256), (3, 127, 2048, 64), (2500, 7, 130, 128), (17000, 1, 2047, 8), (50, 3, 9, 48)],
@@ -29,6 +32,7 @@ def test_sorts_any_shape(device, tokens, topk, experts, block_size):
     check_sort(device, torch.randint(experts, (tokens, topk), dtype=torch.int32), experts, block_size)
 
 
+@pytest.mark.sweep_unless_on("gfx950")
 @pytest.mark.parametrize("tokens", [9, 1100])
 def test_maps_and_drops_strided_wide_ids_and_zeroes_a_matrix(device, tokens):
     choices = torch.tensor([*range(-2, 42), 2**32 + 1, -(2**32) + 2, 2**31, 2**63 - 1])
@@ -37,17 +41,20 @@ def test_maps_and_drops_strided_wide_ids_and_zeroes_a_matrix(device, tokens):
     expert_map = torch.randint(-3, 12, (80,))
     expert_map[:4:2] = torch.tensor([2**32, 2**32 + 3])
     matrix = poisoned((tokens, 50), torch.bfloat16, device)
-    inputs = ids.to(device), weights.to(device)[:, ::2], 10, 8
-    outputs = sorting.sort_routes(*inputs, expert_map=expert_map.to(device)[::2], zeroed=matrix[:, 3:40])
+    routing = Routing(weights.to(device)[:, ::2], ids.to(device))
+    mapped = routing._replace(expert_map=expert_map.to(device)[::2])
+    outputs = sorting.sort_routes(mapped, 10, 8, zeroed=matrix[:, 3:40]).routes
     assert_sorted(outputs, ids, weights[:, ::2], 10, 8, dict(enumerate(expert_map[::2].tolist())))
     assert not matrix[:, 3:40].any() and matrix[:, :3].isnan().all() and matrix[:, 40:].isnan().all()
-    assert_sorted(sorting.sort_routes(*inputs), ids, weights[:, ::2], 10, 8)
+    assert_sorted(sorting.sort_routes(routing, 10, 8).routes, ids, weights[:, ::2], 10, 8)
 
 
+@pytest.mark.sweep
 def test_sums_more_chunks_than_one_tile_holds(device):
     check_sort(device, torch.randint(20, (16500, 8), dtype=torch.int32), 20, 32)
 
 
+@pytest.mark.sweep_unless_on("sm_90")
 @pytest.mark.parametrize("tokens", [16, 1100])
 @pytest.mark.parametrize("chosen", [[895] * 16, range(0, 896, 56), [-1] * 16], ids=["one", "sixteen", "none"])
 def test_every_token_may_name_the_same_experts(device, tokens, chosen):
@@ -64,6 +71,7 @@ def test_token_counts_share_a_few_plans():
     assert len({sorting.plan_sort(tokens, 16, 896, 32) for tokens in range(20000)}) <= 6
 
 
+@pytest.mark.sweep_unless_on("sm_90")
 @pytest.mark.parametrize("case", ["hand", "handmask", "k3b1", "multi", "ep", "local"])
 def test_matches_aiter(device, golden, case):
     data = {key.partition("_")[2]: value for key, value in golden("moe_sorting").items() if key.startswith(f"{case}_")}
@@ -79,6 +87,7 @@ def test_matches_aiter(device, golden, case):
     assert moe_buf.shape == (len(ids), 24) and moe_buf.dtype == torch.bfloat16 and not moe_buf.any()
 
 
+@pytest.mark.sweep_unless_on("gfx950")
 @pytest.mark.parametrize("tokens", [0, 30, 4200])
 def test_masks_experts_and_counts_only_live_tokens(device, tokens):
     ids = torch.randint(-1, 41, (tokens, 4)).int()
@@ -94,7 +103,7 @@ def test_masks_experts_and_counts_only_live_tokens(device, tokens):
 
 def test_the_buffer_is_as_wide_as_the_model_or_absent(any_device):
     ids = torch.tensor([[0, 1, 1]] * 3, dtype=torch.int32)
-    weights = torch.rand(3, 3)  # more slots than experts
+    weights = torch.rand(3, 3)  # more choices than experts
     for accumulate, shape in ((True, (3, 8195)), (False, (0, 0))):
         inputs = ids.to(any_device), weights.to(any_device), 2, 8195, torch.float32, 2
         outputs = kernels.moe_sorting(*inputs, accumulate=accumulate)
@@ -110,7 +119,7 @@ VALID = {"topk_ids": torch.zeros(3, 2).int(), "topk_weights": torch.ones(3, 2), 
     [
         ({"topk_ids": torch.zeros(3, 2)}, TypeError, "topk_ids must be torch.int32 or torch.int64"),
         ({"topk_ids": torch.zeros(6).int()}, ValueError, r"topk_ids must have shape \[tokens, topk\]"),
-        ({"topk_ids": torch.zeros(3, 128).int()}, ValueError, "slots in topk_ids must be from 1 to 127"),
+        ({"topk_ids": torch.zeros(3, 128).int()}, ValueError, "choices in topk_ids must be from 1 to 127"),
         ({"topk_ids": torch.zeros(1, 2).int().expand(1 << 24, 2)}, ValueError, "number of tokens"),
         ({"topk_weights": torch.ones(3, 3)}, ValueError, "topk_weights must have shape"),
         ({"topk_weights": None}, TypeError, "topk_weights must be a torch.Tensor"),
@@ -132,6 +141,7 @@ def test_the_bare_op_refuses_outputs_that_could_overflow():
         torch.ops.flydsl.moe_sorting(VALID["topk_ids"], VALID["topk_weights"], 4, 8, 31, None, None, torch.empty(0, 0))
 
 
+@pytest.mark.sweep_unless_on("sm_90")
 def test_compiles_whole_for_any_token_count(device):
     compiled = torch.compile(kernels.moe_sorting, fullgraph=True, backend="aot_eager")
     for tokens in (5, 9, 20):

@@ -3,7 +3,7 @@ import torch
 from harness import relative_error
 
 import flydsl as fly
-from flydsl.kernels.integrations import transformers as transformers_adapter
+from flydsl.kernels import prepare_experts, transformers_adapter
 
 transformers = pytest.importorskip("transformers", minversion="5")
 
@@ -45,6 +45,7 @@ def error_from_eager(model):
     return relative_error(*logits)
 
 
+@pytest.mark.sweep_unless_on("sm_90")
 @pytest.mark.parametrize("kind", ["minimax_m2", "gpt_oss"])
 def test_gives_the_eager_logits(device, kind):
     assert 0 < error_from_eager(random_model(kind).to(device)) < 1.5e-2
@@ -53,8 +54,12 @@ def test_gives_the_eager_logits(device, kind):
 def test_weights_are_repacked_only_when_they_change(monkeypatch):
     model = random_model("minimax_m2")
     calls = []
-    prepare = transformers_adapter.prepare_experts
-    monkeypatch.setattr(transformers_adapter, "prepare_experts", lambda *a, **k: calls.append(1) or prepare(*a, **k))
+
+    def counted(*args, **kwargs):
+        calls.append(args)
+        return prepare_experts(*args, **kwargs)
+
+    monkeypatch.setattr("flydsl.kernels.integrations.transformers.prepare_experts", counted)
     model(TOKENS), model(TOKENS)
     assert len(calls) == 1
     torch.nn.init.normal_(experts_of(model).down_proj)

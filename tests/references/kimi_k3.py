@@ -3,11 +3,12 @@
 import torch
 
 FP4 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6], dtype=torch.float64)
+FP4_PAIRS = torch.stack([FP4.repeat(16), FP4.repeat_interleave(16)], -1)  # of each byte: its low nibble, then its high
 
 
 def fp4_values(packed):
-    packed = packed.view(torch.uint8)
-    return FP4.to(packed.device)[torch.stack([packed & 15, packed >> 4], -1).flatten(-2).long()]
+    codes = packed.view(torch.uint8).int()
+    return torch.nn.functional.embedding(codes, FP4_PAIRS.to(packed.device)).flatten(-2)
 
 
 def e8m0_values(scales):
@@ -16,7 +17,8 @@ def e8m0_values(scales):
 
 
 def dequantize(packed, scales):
-    return fp4_values(packed) * e8m0_values(scales).repeat_interleave(32, -1)
+    groups = fp4_values(packed).unflatten(-1, (-1, 32))
+    return groups.mul_(e8m0_values(scales)[..., None]).flatten(-2)
 
 
 def layout_w(weights):
@@ -58,6 +60,16 @@ def experts(x, route_weights, w1, w1_scale, w2, w2_scale):
     return total
 
 
+def experts_in_mxfp8(x, route_weights, w1, w1_scale, w2, w2_scale, dtype):
+    """The same, with the inputs of both projections quantised."""
+    x = through_mxfp8(x, dtype, "fit")
+    total = 0
+    for index, weight in enumerate(route_weights.double()):
+        hidden = situ(*(dequantize(w1[index], w1_scale[index]) @ x).chunk(2))
+        total = total + weight * (dequantize(w2[index], w2_scale[index]) @ through_mxfp8(hidden, dtype, "nearest"))
+    return total
+
+
 def silu(gate, up, limit=torch.inf):
     gate = gate.clamp(max=limit)
     return gate * gate.sigmoid() * up.clamp(-limit, limit)
@@ -78,11 +90,11 @@ def through_fp8_blocks(x, dtype):
 
 
 def through_mxfp8(x, dtype, rule):
-    """Each 32 along a row, quantised with a power of two by aiter's rule R or F and expanded again."""
+    """Each 32 along a row, quantised with a power of two by aiter's rule "fit" or "nearest" and expanded again."""
     groups = x.double().unflatten(-1, (-1, 32))
     largest = torch.finfo(dtype).max
     top = groups.abs().amax(-1, keepdim=True).clamp(min=2.0**-100)
-    if rule == "R":
+    if rule == "fit":
         scales = (top / largest).log2().ceil().exp2()
     else:
         scales = ((top / 1.5).log2().floor() + 1 - (8 if largest == 448 else 7)).exp2()
@@ -108,9 +120,9 @@ def moe(x, weights, ids, activation, w1, w2, w1_scale=None, w2_scale=None, w1_bi
 
     total = torch.zeros(x.shape, dtype=torch.float64, device=x.device)
     for expert in (number for number in ids.unique().tolist() if 0 <= number < len(w1)):
-        tokens, slots = (ids == expert).nonzero(as_tuple=True)
+        tokens, choices = (ids == expert).nonzero(as_tuple=True)
         hidden = activation(*product(x[tokens], w1, w1_scale, w1_bias, expert).chunk(2, -1)).to(x.dtype)
-        total.index_add_(0, tokens, product(hidden, w2, w2_scale, w2_bias, expert) * weights[tokens, slots, None])
+        total.index_add_(0, tokens, product(hidden, w2, w2_scale, w2_bias, expert) * weights[tokens, choices, None])
     return total
 
 

@@ -9,10 +9,10 @@ def assert_sorted(outputs, ids, weights, experts, block_size, local=None, live=N
     live = tokens if live is None else live
     runs = [[] for _ in range(experts)]
     for token, (row, row_weights) in enumerate(zip(ids[:live].tolist(), weights.tolist())):
-        for slot, (expert, weight) in enumerate(zip(row, row_weights)):
+        for choice, (expert, weight) in enumerate(zip(row, row_weights)):
             expert = expert if local is None else local.get(expert, -1)
             if 0 <= expert < experts:
-                runs[expert].append((slot << 24 | token, weight))
+                runs[expert].append((choice << 24 | token, weight))
     rows = [row for run in runs for row in run + [(topk << 24 | tokens, 0)] * (-len(run) % block_size)]
     owners = [expert for expert, run in enumerate(runs) for _ in run[::block_size]]
     entries, entry_weights, block_experts, valid = outputs[:4]

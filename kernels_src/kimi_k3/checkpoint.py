@@ -1,0 +1,96 @@
+"""The layer's tensors as Kimi-K3's checkpoint has them, and how one rank's buffers are made of those."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from flydsl.kernels.dense.layer_inputs import stack_weights
+from flydsl.kernels.experts.prepared import prepare_experts
+from flydsl.kernels.formats.mxfp4 import GROUP, PER_BYTE
+from flydsl.kernels.kimi_k3.config import KimiK3MoEConfig, Shard
+
+_FLOATS = (torch.bfloat16, torch.float16, torch.float32)
+_BYTES = {
+    "weight_packed": (torch.uint8, torch.int8, torch.float4_e2m1fn_x2),
+    "weight_scale": (torch.uint8, torch.int8, torch.float8_e8m0fnu),
+}
+_EVERY_ROW = slice(None)
+
+
+def shapes_of(config: KimiK3MoEConfig, experts: range) -> dict[str, tuple[int, ...]]:
+    """By name, those of the dense tensors and of these experts'. In an expert, w1 is the gate, w3 up and w2 down."""
+    hidden = config.hidden_dim
+    latent = config.latent_dim
+    inner = config.intermediate_dim
+    shapes = {
+        "gate.weight": (config.num_experts, hidden),
+        "gate.e_score_correction_bias": (config.num_experts,),
+        "routed_expert_down_proj.weight": (latent, hidden),
+        "routed_expert_norm.weight": (latent,),
+        "routed_expert_up_proj.weight": (hidden, latent),
+        "shared_experts.gate_proj.weight": (config.shared_intermediate_dim, hidden),
+        "shared_experts.up_proj.weight": (config.shared_intermediate_dim, hidden),
+        "shared_experts.down_proj.weight": (hidden, config.shared_intermediate_dim),
+    }
+    for expert in experts:
+        for name, rows, depth in (("w1", inner, latent), ("w3", inner, latent), ("w2", latent, inner)):
+            shapes[f"experts.{expert}.{name}.weight_packed"] = rows, depth // PER_BYTE
+            shapes[f"experts.{expert}.{name}.weight_scale"] = rows, depth // GROUP
+    return shapes
+
+
+def refuse(given: Mapping[str, Any], shapes: Mapping[str, tuple[int, ...]]) -> str | None:
+    """What is wrong with the first of the needed tensors that cannot be loaded, if there is one."""
+    for name, shape in shapes.items():
+        tensor = given.get(name)
+        allowed = _BYTES.get(name.rpartition(".")[2], _FLOATS)
+        if tensor is None:
+            return f"{name} is missing, and the layer loads a checkpoint's tensors all at once"
+        if not isinstance(tensor, torch.Tensor) or tensor.dtype not in allowed:
+            return f"{name} must be {' or '.join(map(str, allowed))}, got {getattr(tensor, 'dtype', type(tensor))}"
+        if tensor.shape != shape:
+            return f"{name} must have shape {list(shape)}, got {list(tensor.shape)}"
+    return None
+
+
+def buffers_from(given: Mapping[str, torch.Tensor], shard: Shard, device: torch.device) -> dict[str, torch.Tensor]:
+    """One rank's weights. Tensors are cut before they are moved, so a mapped file is read only where needed."""
+
+    def dense(name: str, *index: slice) -> torch.Tensor:
+        return given[f"{name}.weight"].detach()[index].to(device, torch.bfloat16).contiguous()
+
+    def of_experts(names: list[str], *index: slice) -> torch.Tensor:
+        """[experts, rows, bytes], with the rows of the named matrices one after the other."""
+        tensors = [given[f"experts.{expert}.{name}"] for expert in shard.experts for name in names]
+        stacked = torch.stack([tensor.view(torch.uint8)[index] for tensor in tensors]).to(device)
+        return stacked.view(len(shard.experts), -1, stacked.shape[-1])
+
+    experts = prepare_experts(
+        w1=of_experts(["w1.weight_packed", "w3.weight_packed"], _slice(shard.inner)),
+        w2=of_experts(["w2.weight_packed"], _EVERY_ROW, _slice(shard.inner, PER_BYTE)),
+        w1_scale=of_experts(["w1.weight_scale", "w3.weight_scale"], _slice(shard.inner)),
+        w2_scale=of_experts(["w2.weight_scale"], _EVERY_ROW, _slice(shard.inner, GROUP)),
+        inplace=True,
+    )
+    stacked = stack_weights(
+        gate=dense("shared_experts.gate_proj", _slice(shard.shared)),
+        up=dense("shared_experts.up_proj", _slice(shard.shared)),
+        latent=dense("routed_expert_down_proj"),
+        router=dense("gate"),
+    )
+    return {
+        "stacked": stacked,
+        "router_bias": given["gate.e_score_correction_bias"].detach().to(device, torch.float32),
+        "shared_down": dense("shared_experts.down_proj", _EVERY_ROW, _slice(shard.shared)),
+        "norm_weight": dense("routed_expert_norm"),
+        "latent_up": dense("routed_expert_up_proj"),
+        **{name: tensor.view(torch.uint8) for name, tensor in experts.tensors().items()},
+    }
+
+
+def _slice(elements: range, per_item: int = 1) -> slice:
+    """Of an axis that has one item for so many elements."""
+    return slice(elements.start // per_item, elements.stop // per_item)
