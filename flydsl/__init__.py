@@ -45,6 +45,7 @@ from flydsl.runtime.calls.dry_run import always_run as always_run
 from flydsl.runtime.calls.tensors import overlaps as overlaps
 from flydsl.runtime.launch.devices import target_of as target_of
 from flydsl.runtime.launch.kernel import Kernel as Kernel, compile as compile, kernel as kernel
+from flydsl.runtime.launch.properties import Properties as Properties, properties as properties
 from flydsl.runtime.torch_ops.ops import op as op
 from flydsl.runtime.torch_ops.replay import replayed as replayed
 from flydsl.runtime.tuning.autotune import autotune as autotune, explain as explain

@@ -68,6 +68,7 @@ class Target:
     generation: int  # for the drivers: a GPU runs the code of its own vendor's earlier generations, if `portable`
     portable: bool
     wave: int
+    multiprocessors: int  # of its usual card
     simds: int  # in one multiprocessor
     shared_bytes: int
     max_grid: tuple[int, int, int]

@@ -44,6 +44,7 @@ _GFX942 = Target(
     generation=942,
     portable=False,
     wave=64,
+    multiprocessors=304,  # MI300X
     simds=4,
     shared_bytes=64 << 10,
     max_grid=((1 << 31) - 1, 65535, 65535),
@@ -55,6 +56,7 @@ _GFX950 = dataclasses.replace(
     _GFX942,
     name="gfx950",
     generation=950,
+    multiprocessors=256,  # MI355X
     shared_bytes=160 << 10,
     matrix_instructions=(*_USUAL, _mfma(bf16, 32), _mfma(f16, 32), _SCALED),
     instructions=frozenset({"fp4_conversions", "permlane_swap"}),

@@ -53,6 +53,7 @@ _SM_70 = Target(
     generation=70,
     portable=True,
     wave=32,
+    multiprocessors=80,  # V100
     simds=4,
     shared_bytes=96 << 10,
     max_grid=((1 << 31) - 1, 65535, 65535),
@@ -64,6 +65,7 @@ _SM_80 = dataclasses.replace(
     _SM_70,
     name="sm_80",
     generation=80,
+    multiprocessors=108,  # A100
     shared_bytes=163 << 10,
     matrix_instructions=(_mma(bf16), _mma(f16), scalar_fma(32)),
     build_rates=BuildRates(linear=1.3e-4, quadratic=1.5e-9, live=2.9e-7),
@@ -74,6 +76,7 @@ _SM_90 = dataclasses.replace(
     _SM_80,
     name="sm_90",
     generation=90,
+    multiprocessors=132,  # H100 SXM
     shared_bytes=227 << 10,
     instructions=_SM_80.instructions | {"bf16_atomics", "fp8_conversions"},
     features=_SM_80.features | {"dependent_launch", "tma", "vector_atomics", "wgmma"},

@@ -7,7 +7,7 @@ to one instruction. The emulator has a model of each, and `binary.codegen` expan
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
