@@ -29,7 +29,7 @@ _SIZES = {
     **dict.fromkeys(("arith.divf", "arith.divui", "arith.remui", "llvm.intr.sqrt"), 12),
     **dict.fromkeys(("gpu.barrier", "fly.wait_for_producer", "fly.check_overflow"), 0),  # nearly all are erased
 }
-_SIZES_IN_64_BITS = {"arith.muli": 8, "arith.divui": 150}
+_SIZES_IN_64_BITS = {"arith.muli": 14, "arith.divui": 150}
 _MASKED_ACCESS = 16
 _PRIMITIVE = 2.3
 
