@@ -5,13 +5,15 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, overload
 
+import numpy as np
+
 from flydsl import dtypes
 from flydsl.builtins.casts import convert
 from flydsl.builtins.operands import aligned, as_tile, common_dtype, natural_dtype
-from flydsl.dtypes import DType, f32, u32, u64
+from flydsl.dtypes import DType, f32, i32, u32, u64
 from flydsl.errors import CompileError
 from flydsl.ir import builder, ops
-from flydsl.ir.instructions import Instruction
+from flydsl.ir.instructions import Instruction, declare
 from flydsl.tile import Operand, Tile, emit
 
 __all__ = [
@@ -26,6 +28,8 @@ __all__ = [
     "isnan",
     "maximum",
     "minimum",
+    "mulhi",
+    "popcount",
     "round",
     "sqrt",
     "trunc",
@@ -222,6 +226,35 @@ def isnan(x: Operand) -> Tile:
 
 def isinf(x: Operand) -> Tile:
     return abs(convert(x, f32)) == float("inf")
+
+
+def _high_word(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    wide = np.int64 if a.dtype.kind == "i" else np.uint64
+    return a.astype(wide) * b.astype(wide) >> 32
+
+
+POPCOUNT_32 = declare("popcount_32", operands=(u32,), result=u32, model=np.bitwise_count)
+POPCOUNT_64 = declare("popcount_64", operands=(u64,), result=u64, model=np.bitwise_count)
+MULHI_I32 = declare("mulhi_i32", operands=(i32, i32), result=i32, model=_high_word)
+MULHI_U32 = declare("mulhi_u32", operands=(u32, u32), result=u32, model=_high_word)
+
+
+def popcount(x: Operand) -> Tile:
+    """How many bits are set, as i32. A negative number has those of its two's complement, in its own width."""
+    x = as_tile(x)
+    if not x.dtype.is_integer:
+        raise CompileError(f"popcount needs integers, not {x.dtype}: .to(...) converts, and .view(...) gives the bits")
+    if x.dtype.bits < 32:
+        x = x.to(u32) & (1 << x.dtype.bits) - 1  # without the copies of its sign
+    return execute(POPCOUNT_64 if x.dtype.bits == 64 else POPCOUNT_32, x).to(i32)
+
+
+def mulhi(a: Operand, b: Operand) -> Tile:
+    """The high 32 bits of the 64-bit product of two i32, or of two u32."""
+    a_type, b_type = (x.dtype if isinstance(x, Tile) else common_dtype([a, b]) for x in (a, b))
+    if a_type is not b_type or a_type not in (i32, u32):
+        raise CompileError(f"mulhi needs two i32 or two u32, not {a_type} and {b_type}: convert with .to(...)")
+    return execute(MULHI_I32 if a_type is i32 else MULHI_U32, a, b)
 
 
 def as_mask(mask: Operand, what: str) -> Tile:

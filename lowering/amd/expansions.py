@@ -27,6 +27,7 @@ from flydsl.lowering.binary.expansion import (
     offset_by,
     parse,
     struct,
+    truncated,
     vector,
 )
 from flydsl.lowering.target import Target
@@ -77,6 +78,16 @@ def _permute_bytes(op: Use) -> Any:
     picks = [(op.attrs["selector"] >> 4 * index) & 7 for index in range(4)]
     lower, upper = op.operands
     return intrinsic("llvm.amdgcn.perm", [upper, lower, constant(int.from_bytes(picks, "little"))], integer(32))
+
+
+def _high_word(extend: Callable[..., Any]) -> Expansion:
+    """LLVM has no intrinsic for it, and selects `v_mul_hi` for this pattern."""
+
+    def expand(op: Use) -> Any:
+        a, b = (extend(integer(64), word) for word in op.operands)
+        return truncated(llvm.lshr(llvm.mul(a, b, 0), constant(32, 64)), 32)
+
+    return expand
 
 
 def _dpp(op: Use) -> Any:
@@ -174,6 +185,8 @@ EXPANSIONS: Expansions = {
     "fly.log2": calls("llvm.amdgcn.log"),
     "fly.rcp": calls("llvm.amdgcn.rcp"),
     "fly.rsqrt": calls("llvm.amdgcn.rsq"),
+    "fly.mulhi_i32": _high_word(llvm.sext),
+    "fly.mulhi_u32": _high_word(llvm.zext),
     # The primitives that every target has.
     fly.THREAD_ID: becomes(rocdl.workitem_id_x),
     fly.BLOCK_ID: _block_id,

@@ -223,6 +223,8 @@ def _to_integer(op: Use) -> Any:
 
 
 PORTABLE: Expansions = {
+    "fly.popcount_32": calls("llvm.ctpop"),
+    "fly.popcount_64": calls("llvm.ctpop"),
     primitives.LOAD: load,
     primitives.STORE: store,
     primitives.SHARED: _shared,

@@ -207,6 +207,8 @@ EXPANSIONS: Expansions = {
     "fly.log2": instruction("lg2.approx.ftz.f32"),
     "fly.rcp": instruction("rcp.approx.ftz.f32"),
     "fly.rsqrt": instruction("rsqrt.approx.ftz.f32"),
+    "fly.mulhi_i32": instruction("mul.hi.s32"),
+    "fly.mulhi_u32": instruction("mul.hi.u32"),
     # The primitives that every target has.
     fly.THREAD_ID: _special_register("tid"),
     fly.BLOCK_ID: _special_register("ctaid"),
