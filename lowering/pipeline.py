@@ -61,9 +61,9 @@ def plan(program: Program, target: Target, units: Units, build_time: BuildTime) 
         schedule = _plan(program.clone(), target, units, most_stages)
         if schedule.shared_memory.size <= target.shared_bytes:
             return schedule
-        most_stages = max((ring.stages for ring in schedule.rings.values()), default=1) - 1
-        if most_stages == 0:
+        if not schedule.rings:
             raise limits.out_of_shared_memory(schedule.shared_memory, target)
+        most_stages = max(ring.stages for ring in schedule.rings.values()) - 1
 
 
 def _plan(program: Program, target: Target, units: Units, most_stages: int | None) -> Schedule:

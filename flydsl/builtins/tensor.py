@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
 from flydsl import dtypes, frames, hints
 from flydsl.builtins import addressing
@@ -20,23 +20,26 @@ from flydsl.tile import Operand, Tile, emit, spread
 __all__ = ["Tensor", "shared"]
 
 
+class Geometry(NamedTuple):
+    axes: Sequence[Sequence[Digit]]
+    offset: Size = 0
+    limit: Size = None  # offsets from here up are masked
+    may_overlap: bool = False
+
+
 class Tensor:
     """Memory that a kernel indexes with scalars and tiles. An index outside its axis loads 0 and stores nothing."""
 
-    def __init__(
-        self, buffer: Buffer, dtype: DType, axes: Sequence[Sequence[Digit]], offset: Size = 0, limit: Size = None
-    ) -> None:
+    def __init__(self, buffer: Buffer, dtype: DType, geometry: Geometry, root: Tensor | None = None) -> None:
         self._buffer = buffer
-        self._axes = axes
-        self._offset = offset
-        self._limit = limit
-        self._root = self  # the argument or shared tile that this is a view of
+        self._geometry = geometry
+        self._axes = geometry.axes
+        self._root = self if root is None else root  # the argument or shared tile that this is a view of
         self._last_load: Location | None = None
         self.dtype = dtype
-        self.shape: tuple[Size, ...] = tuple(math.prod((d.size for d in rest), start=a.size) for a, *rest in axes)
-        digits = [digit for axis in axes for digit in axis]
-        view = emit(_view_op(buffer, dtype, digits, offset, limit))
-        self._view = addressing.View(buffer.name, view._value, axes, self.shape)
+        self.shape: tuple[Size, ...] = tuple(math.prod((d.size for d in rest), start=a.size) for a, *rest in self._axes)
+        view = emit(_view_op(buffer, dtype, geometry))
+        self._view = addressing.View(buffer.name, view._value, self._axes, self.shape)
 
     @property
     def ndim(self) -> int:
@@ -54,7 +57,7 @@ class Tensor:
         old = self.dtype
         new = dtypes.as_dtype(dtype)
         if old.bits == new.bits:
-            return self._derive(new, self._axes, self._offset, self._limit)
+            return self._derive(new, self._geometry)
         name = self._buffer.name
         last = self._axes[-1][-1] if self._axes else None
         if last is None or isinstance(last.stride, Tile) or last.stride != 1:
@@ -71,8 +74,9 @@ class Tensor:
             [Digit(rescale(d.size), 1) if d is last else Digit(d.size, rescale(d.stride)) for d in axis]
             for axis in self._axes
         ]
-        limit = None if self._limit is None else self._limit * old.bits // new.bits
-        return self._derive(new, axes, rescale(self._offset), limit)
+        _, offset, limit, may_overlap = self._geometry
+        limit = None if limit is None else limit * old.bits // new.bits
+        return self._derive(new, Geometry(axes, rescale(offset), limit, may_overlap))
 
     def reshape(self, *shape: int | Sequence[int]) -> Tensor:
         """The elements of a contiguous tensor, in a shape that is known at compile time.
@@ -94,15 +98,16 @@ class Tensor:
             raise CompileError(f"the shape has {len(shape)} axes, but there are {len(strides)} strides")
         axes = [_digits(size, stride) for size, stride in zip(shape, strides)]
         digits = [digit for axis in axes for digit in axis]
-        offset = self._offset + _integer(offset)
+        offset = self._geometry.offset + _integer(offset)
         if any(isinstance(n, Tile) for n in [offset, *(n for d in digits for n in (d.size, d.stride))]):
-            return self._derive(self.dtype, axes, offset, self._root._span() * self._root.dtype.bits // self.dtype.bits)
+            limit = self._root._span() * self._root.dtype.bits // self.dtype.bits
+            return self._derive(self.dtype, Geometry(axes, offset, limit, _may_overlap(digits)))
         reaches = [(digit.size - 1) * digit.stride for digit in digits]
         if offset + sum(min(reach, 0) for reach in reaches) < 0:
             raise CompileError(f"this view starts before the first element of {self._buffer.name}")
         last = offset + sum(max(reach, 0) for reach in reaches)
         self._require_bytes(cdiv((last + 1) * self.dtype.bits, 8))
-        return self._derive(self.dtype, axes, offset, None)
+        return self._derive(self.dtype, Geometry(axes, offset, None, _may_overlap(digits)))
 
     def _span(self) -> Size:
         """How many elements lie from the first to the last."""
@@ -119,10 +124,8 @@ class Tensor:
         elif count > (buffer.max_bytes or 0):
             raise CompileError(f"this view spans {count} bytes, but the shared tile has {buffer.max_bytes}")
 
-    def _derive(self, dtype: DType, axes: Sequence[Sequence[Digit]], offset: Size, limit: Size) -> Tensor:
-        view = Tensor(self._buffer, dtype, axes, offset, limit)
-        view._root = self._root
-        return view
+    def _derive(self, dtype: DType, geometry: Geometry) -> Tensor:
+        return Tensor(self._buffer, dtype, geometry, self._root)
 
     def __getitem__(self, subscript: Any) -> Tile:
         self._last_load = frames.caller_location()
@@ -167,10 +170,12 @@ class Tensor:
         return f"Tensor({self._buffer.name}: {self.dtype}, {self.ndim} axes)"
 
 
-def _view_op(buffer: Buffer, dtype: DType, digits: Sequence[Digit], offset: Size, limit: Size) -> ops.View:
+def _view_op(buffer: Buffer, dtype: DType, geometry: Geometry) -> ops.View:
     def wide(number: Size) -> Value:
         return convert(number, dtypes.i64)._value
 
+    axes, offset, limit, may_overlap = geometry
+    digits = [digit for axis in axes for digit in axis]
     return ops.View(
         offset=wide(offset),
         limit=None if limit is None else wide(limit),
@@ -178,7 +183,21 @@ def _view_op(buffer: Buffer, dtype: DType, digits: Sequence[Digit], offset: Size
         strides=[wide(digit.stride) for digit in digits],
         buffer=buffer,
         dtype=dtype,
+        may_overlap=may_overlap,
     )
+
+
+def _may_overlap(digits: Sequence[Digit]) -> bool:
+    """It cannot if each stride is longer than all that the shorter ones reach."""
+    moving = [digit for digit in digits if isinstance(digit.size, Tile) or digit.size > 1]
+    if any(isinstance(digit.stride, Tile) for digit in moving):
+        return True
+    reach = 0.0
+    for digit in sorted(moving, key=lambda digit: abs(digit.stride)):
+        if abs(digit.stride) <= reach:
+            return True
+        reach += math.inf if isinstance(digit.size, Tile) else (digit.size - 1) * abs(digit.stride)
+    return False
 
 
 def _dense_strides(sizes: Sequence[int]) -> list[int]:
@@ -223,4 +242,4 @@ def shared(shape: int | Sequence[int], dtype: DType = dtypes.f32) -> Tensor:
     builder.current().shared_tiles += 1
     number = builder.current().shared_tiles
     buffer = Buffer("a shared tile", "shared", number, number, 16, cdiv(math.prod(sizes) * dtype.bits, 8))
-    return Tensor(buffer, dtype, [[digit] for digit in map(Digit, sizes, _dense_strides(sizes))])
+    return Tensor(buffer, dtype, Geometry([[digit] for digit in map(Digit, sizes, _dense_strides(sizes))]))

@@ -12,7 +12,7 @@ from typing import Any
 from flydsl import dtypes, hints
 from flydsl.builtins.addressing import Digit
 from flydsl.builtins.messages import LOG, NeedsLog
-from flydsl.builtins.tensor import Tensor
+from flydsl.builtins.tensor import Geometry, Tensor
 from flydsl.dtypes import DType
 from flydsl.errors import CompileError, Location
 from flydsl.frames import is_authors, location_in
@@ -130,7 +130,7 @@ def _tensor(program: Program, name: str, kind: TensorKind) -> Tensor:
             axes.append([Digit(size, 1)])
         else:
             axes.append([Digit(size, _read(program, Parameter(name, "stride", width, axis), stride_divisor))])
-    return Tensor(buffer, kind.dtype, axes)
+    return Tensor(buffer, kind.dtype, Geometry(axes))
 
 
 def _as_compile_error(error: Exception, builder: Builder) -> CompileError:

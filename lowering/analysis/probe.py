@@ -6,6 +6,7 @@ import math
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
+from flydsl import dtypes
 from flydsl.ir import Value, ops
 from flydsl.lowering.analysis import integers
 from flydsl.lowering.analysis.affine import Affine, Atom
@@ -26,7 +27,9 @@ class Pattern(NamedTuple):
 
 
 class Probe:
-    def __init__(self, vector_atomics: bool = False) -> None:
+    def __init__(self, vector_atomics: bool = False, is_exact: bool = False) -> None:
+        """Unless it `is_exact`, it takes loops to be of modest length, so that their counters fit 32 bits."""
+        self._most_iterations = dtypes.i64.integer_range[1] if is_exact else _MODEST_ITERATIONS
         self._vector_atomics = vector_atomics
         self._known: dict[Hashable, Affine] = {}
         self._varies: dict[Atom, bool] = {}  # whether an atom differs between the elements of a tile
@@ -50,7 +53,7 @@ class Probe:
         op = value.op
         match op:
             case None if value is value.block.arguments[0]:
-                return self._unknown(0, _MODEST_ITERATIONS)
+                return self._unknown(0, self._most_iterations)
             case ops.Constant():
                 return Affine(op.value)
             case ops.Iota():
@@ -123,6 +126,8 @@ class Probe:
 
     def pattern(self, access: ops.Access) -> Pattern | None:
         """There is one if each axis of the tile walks an axis of the view, from a start that all threads share."""
+        if access.memory.may_overlap:
+            return None
         coordinates = self.anywhere(access.shape)
         unused = {axis: position for axis, position in enumerate(coordinates) if position.terms}
         walks: list[tuple[int | None, Affine | None]] = []  # the tile's axis, and its start if that is not aligned

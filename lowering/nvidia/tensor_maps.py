@@ -15,6 +15,7 @@ from typing import NamedTuple
 
 from flydsl.ir import Value, ops
 from flydsl.lowering.analysis.affine import Affine
+from flydsl.lowering.analysis.probe import Probe
 from flydsl.lowering.analysis.shared_layouts import Mode, SharedLayout
 from flydsl.lowering.analysis.staged_tiles import StagedTile
 from flydsl.lowering.plan.storage import EngineCopy
@@ -130,6 +131,7 @@ def _walk(tile: StagedTile, modes: Sequence[Mode]) -> _Walk | None:
         starts[step.digit] -= atom * step.length
     if any(map(tile.probe.varies, starts)):
         return None
+    first_indices = Probe(is_exact=True).indices(tile.load, [0] * len(tile.shape))
     whole = set()
     for digit, size in enumerate(sizes):
         covered = 1
@@ -137,7 +139,7 @@ def _walk(tile: StagedTile, modes: Sequence[Mode]) -> _Walk | None:
             if length != covered:
                 return None
             covered *= count
-        if starts[digit] == Affine() and size == Quantity(None, covered):
+        if first_indices[digit] == Affine() and size == Quantity(None, covered):
             whole.add(digit)
     return _Walk(sizes, strides, starts, steps, whole)
 

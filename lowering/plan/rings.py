@@ -30,8 +30,10 @@ def plan_rings(
         # Through registers, a copy is over within its iteration, so more than two stages would gain nothing.
         wanted = loop.stages if is_asynchronous else 2
         left = room - sum(outer.bytes for outer in rings if loop in outer.loop.body.walk())
-        stages = min(wanted, most_stages or wanted, left // sum(tile.stage_bytes for tile in tiles))
-        trips = Probe().element(loop.trips)
+        if most_stages is not None:
+            wanted = min(wanted, most_stages)
+        stages = min(wanted, left // sum(tile.stage_bytes for tile in tiles))
+        trips = Probe(is_exact=True).element(loop.trips)
         is_whole = is_asynchronous and not trips.terms and 0 < trips.constant <= stages
         if is_whole or stages > 1:
             in_order = tuple(sorted(tiles, key=lambda tile: -tile.alignment))

@@ -91,6 +91,8 @@ class Prefetch(Fetch):
 class ReadStaged(Op):
     """The tile that was copied for this iteration."""
 
+    has_effects: ClassVar[bool] = True  # it waits for the copy
+
     stage: Value
     parity: Value  # of the number of turns that the loop has made round the ring
     tile: StagedTile

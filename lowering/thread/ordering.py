@@ -203,7 +203,8 @@ def _place_waits(events: list[_Event], waited: bool, owes_release: bool, is_oute
             waited |= is_needed
         if isinstance(event, Control):
             ends = [_place_waits(arm, waited, is_owed) for arm in event.arms]
-            waited = all(ends)
+            if not event.is_loop:  # which may never run
+                waited = all(ends)
     for wait in put_off:
         wait.keep(not waited and not is_outermost, releases=True)
     return waited or (bool(put_off) and not is_outermost)

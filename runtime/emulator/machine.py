@@ -79,7 +79,7 @@ class _Interpreter:
         self.blocks = blocks
         self.shape = blocks.shape
         self.values = values
-        self.has_waited: Lanes = np.zeros((1, 1), bool)  # for the previous kernel
+        self.has_waited: Lanes = np.full((1, 1), not emulator.program.dependent_launch)  # for the previous kernel
         shared_accesses = [op for op in emulator.accesses if op.operands[0] not in values]
         units_handlers = {}
         if emulator.is_asynchronous:
@@ -196,20 +196,28 @@ class _Interpreter:
         stride = blocks.shared_bytes
         return Pointer("shared memory", blocks.shared, start, size, self.shared_races, stride, blocks.written)
 
+    def _positions(self, op: Instruction, pointer: Pointer, offset: Lanes, mask: Lanes) -> tuple[Lanes, Lanes]:
+        enabled = self.blocks.active & mask
+        if not (pointer.block_stride or op.attrs.get("early") or self.has_waited.all()):
+            too_soon = enabled & ~self.has_waited
+            if np.any(too_soon):
+                self.blocks.fail(op, too_soon, f"this touches {pointer.name} before waiting for the previous kernel")
+        return self.blocks.positions(op, pointer, offset, enabled)
+
     def _load(self, op: Instruction, pointer: Pointer, offset: Lanes, mask: Lanes) -> list[Lanes]:
-        enabled, positions = self.blocks.positions(op, pointer, offset, self.blocks.active & mask)
+        enabled, positions = self._positions(op, pointer, offset, mask)
         return [scattered(word, enabled) for word in pointer.read(positions, op.attrs["bytes"]).T]
 
     def _load_matrices(self, op: Instruction, pointer: Pointer, offset: Lanes) -> list[Lanes]:
         return self._across_wave(op, *self._load(op, pointer, offset, np.ones((1, 1), bool)))
 
     def _store(self, op: Instruction, pointer: Pointer, offset: Lanes, mask: Lanes, *words: Lanes) -> list[Any]:
-        enabled, positions = self.blocks.positions(op, pointer, offset, self.blocks.active & mask)
+        enabled, positions = self._positions(op, pointer, offset, mask)
         pointer.write(positions, op.attrs["bytes"], np.stack([chosen(word, enabled) for word in words], 1))
         return []
 
     def _atomic(self, op: Instruction, pointer: Pointer, offset: Lanes, mask: Lanes, *operands: Lanes) -> list[Lanes]:
-        enabled, positions = self.blocks.positions(op, pointer, offset, self.blocks.active & mask)
+        enabled, positions = self._positions(op, pointer, offset, mask)
         values = list(map(functools.partial(chosen, enabled=enabled), operands))
         if op.attrs["bytes"] > values[0].itemsize:  # a vector, each word of which is updated on its own
             positions = np.concatenate([positions + 4 * n for n in range(len(values))])

@@ -258,3 +258,17 @@ def test_the_last_block_sees_what_the_others_released(device):
     out, arrived = torch.full((1,), math.nan, device=device), torch.zeros(1, dtype=torch.int32, device=device)
     total[500](x, poisoned(500, torch.float32, device), arrived, out)
     assert out.item() == x.sum().item()
+
+
+@pytest.mark.parametrize("stride", [1, "at run time"])
+def test_accesses_to_a_view_that_overlaps_itself_keep_their_order(device, stride):
+    @fly.kernel
+    def shift(x, out, one):
+        windows = x.as_strided((64, 128), (1 if stride == 1 else one, 1))
+        i = fly.arange(128)
+        windows[0, i] = i.to(fly.f32)
+        out[i] = windows[33, i]
+
+    out = poisoned((128,), torch.float32, device)
+    shift[1](torch.zeros(256, device=device), out, 1)
+    assert out.tolist() == [*range(33, 128), *[0] * 33]

@@ -29,6 +29,12 @@ def waits_in_a_branch(x, out):
         out[0] = 1
 
 
+def releases_in_a_loop_that_may_not_run(x, out):
+    for _ in range(fly.num_blocks(0) - 100):
+        fly.release_dependents()
+    out[0] = 1
+
+
 def releases_before_waiting(x, out):
     fly.release_dependents(before_wait=True)
     out[0] = fly.load(x, 0, early=True) + x[1]
@@ -40,6 +46,7 @@ def releases_before_waiting(x, out):
         (releases_first, "load wait release load store"),
         (releases_in_a_branch, "wait release wait store"),
         (waits_in_a_branch, "load wait release store wait"),
+        (releases_in_a_loop_that_may_not_run, "wait release wait store"),
         (releases_before_waiting, "release load wait load store"),
     ],
 )
@@ -57,6 +64,13 @@ def test_the_emulator_catches_a_release_before_the_wait():
     tensors = {"x": torch.ones(2), "out": torch.zeros(1)}
     compiled = fly.compile(fly.kernel(dependent_launch=True)(releases_first), **tensors, target="sm_90")
     with pytest.raises(fly.KernelError, match="releases the next kernel while the previous one may still be running"):
+        emulate_without("fly.wait_for_producer", compiled, tensors)
+
+
+def test_the_emulator_catches_an_access_before_the_wait():
+    tensors = {"x": torch.ones(2), "out": torch.zeros(1)}
+    compiled = fly.compile(fly.kernel(dependent_launch=True)(releases_before_waiting), **tensors, target="sm_90")
+    with pytest.raises(fly.KernelError, match="touches x before waiting for the previous kernel"):
         emulate_without("fly.wait_for_producer", compiled, tensors)
 
 

@@ -342,3 +342,43 @@ def test_mistakes_with_stages():
     for kernel, message in ((leaves, "cannot `break`"), (none, "stages must be from 1"), (listed, "`for` statement")):
         with pytest.raises(fly.CompileError, match=message):
             fly.compile(kernel, torch.zeros(9))
+
+
+def test_a_tile_that_only_gives_a_scalar_its_address_is_waited_for(device):
+    @fly.kernel
+    def look_up(indices, table, out):
+        total = 0.0
+        for i in fly.range(indices.shape[0], stages=3):
+            total += table[fly.max(indices[i, fly.arange(16)[:, None], fly.arange(64)])]
+        out[0] = total
+
+    indices = torch.randint(100, (8, 16, 64), dtype=torch.int32) % torch.arange(10, 90, 10)[:, None, None].int()
+    table = torch.randn(100)
+    out = poisoned((1,), torch.float32, device)
+    look_up[1](indices.to(device), table.to(device), out)
+    torch.testing.assert_close(out.cpu()[0], table[indices.flatten(1).amax(1)].sum())
+
+
+def test_a_loop_of_one_trip_gives_up_its_ring_if_that_does_not_fit():
+    @fly.kernel(threads=256)
+    def turn(x, out):
+        rows = fly.arange(128)[:, None]
+        columns = fly.arange(256)
+        for i in fly.range(1, stages=2):
+            tile = fly.with_layout(x[i, rows, columns], "r128, t256@1")
+            out[i, rows, columns] = fly.with_layout(tile + 1, "t128@1, t2@128 r128")
+
+    x = torch.empty(1, 128, 256, device="meta")
+    assert "a ring" not in fly.compile(turn, x, x.clone(), target="sm_90").schedule
+
+
+def test_a_trip_count_that_grows_late_is_not_taken_for_a_constant():
+    @fly.kernel
+    def late(x, out, n):
+        total = fly.zeros(128)
+        for i in range(n):
+            for j in fly.range(1 + i // 2**21, stages=4):
+                total += x[j, fly.arange(128)]
+        out[fly.arange(128)] = total
+
+    assert "has 4 stages" in fly.compile(late, torch.ones(4, 128), torch.ones(128), 5, target="sm_90").schedule

@@ -93,7 +93,7 @@ def imports():
     ("patterns", "starts"),
     [
         (keys.LOWERING, ["flydsl.lowering.**"]),
-        (keys.EXPANDING, ["flydsl.lowering.binary.*", "flydsl.lowering.*.backend", "flydsl.lowering.*.compiler"]),
+        (keys.EXPANDING, ["flydsl.lowering.binary.*", "flydsl.lowering.*.expansions", "flydsl.lowering.*.compiler"]),
     ],
     ids=["lowering", "expanding"],
 )

@@ -35,8 +35,7 @@ def test_a_feature_that_is_rolled_back_is_still_the_hardwares(monkeypatch):
 
 def test_a_gpu_gives_its_own_figures(monkeypatch):
     """One that is newer than any target, and has less shared memory than sm_90."""
-    package = targets()["sm_90"].package
-    driver = types.SimpleNamespace(package=package, architecture="sm_120", generation=120, shared_bytes=99 << 10)
+    driver = types.SimpleNamespace(vendor="nvidia", architecture="sm_120", generation=120, shared_bytes=99 << 10)
     monkeypatch.setattr(devices, "_open", lambda device: devices.Gpu(driver))
     monkeypatch.setattr(properties, "_of_devices", {})
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: types.SimpleNamespace(multi_processor_count=170))

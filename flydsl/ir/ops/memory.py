@@ -26,6 +26,7 @@ class View(Op):
     strides: list[Value]
     buffer: Buffer
     dtype: DType
+    may_overlap: bool = False  # different indices may name one element
 
     def result_types(self) -> list[Type]:
         require(len(self.sizes) == len(self.strides), "each size has a stride")
