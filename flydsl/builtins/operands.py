@@ -32,6 +32,12 @@ def static_integer(value: Any, what: str) -> int:
     return int(value)
 
 
+def static_flag(value: object, what: str) -> bool:
+    if not isinstance(value, bool):
+        raise CompileError(f"{what} must be True or False at compile time, not {value!r}")
+    return value
+
+
 def _how_to_know(value: Tile) -> str:
     op = value._value.op
     if isinstance(op, ops.ReadParameter):

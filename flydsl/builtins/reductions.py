@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 
 from flydsl import dtypes
-from flydsl.builtins.arithmetic import arithmetic_dtype, isnan, where
+from flydsl.builtins.arithmetic import arithmetic_dtype, binary, isnan, where
+from flydsl.builtins.combining import associative_scan
 from flydsl.builtins.operands import as_tile, static_axis
 from flydsl.builtins.shapes import positions_along
 from flydsl.errors import CompileError
@@ -104,7 +106,7 @@ def _scan(kind: ops.Combiner, x: Tile, axis: int | None) -> Tile:
     if axis is None:
         x = x.reshape(-1)
         axis = 0
-    return emit(ops.Scan(x._value, static_axis(axis, x.ndim), kind))
+    return associative_scan(x, axis, functools.partial(binary, kind))
 
 
 def cumsum(x: Tile, axis: int | None = None) -> Tile:

@@ -25,6 +25,12 @@ class Printer:
                 yield from self.lines(inner, indent + "    ")
                 yield f"{indent}    yield({self._named(inner.yields)})"
 
+    def inline(self, block: Block) -> str:
+        """On one line. It has no blocks inside."""
+        heading = f"({self._typed(block.arguments)})"
+        steps = [f"{self._named(op.results)} = {op.name}({', '.join(self._fields(op))})" for op in block.ops]
+        return f"{heading} {{{'; '.join([*steps, f'yield({self._named(block.yields)})'])}}}"
+
     def _fields(self, op: Op) -> Iterator[str]:
         for name in op.operand_fields:
             operand = getattr(op, name)

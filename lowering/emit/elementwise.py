@@ -10,6 +10,7 @@ import numpy as np
 from flydsl import dtypes
 from flydsl.dtypes import DType
 from flydsl.ir import ops
+from flydsl.ir.function import Function
 from flydsl.layouts import Layout
 from flydsl.lowering.analysis import integers
 from flydsl.lowering.analysis.affine import Affine
@@ -54,6 +55,15 @@ def apply(context: Context, op: ops.Elementwise, operands: Sequence[Elements]) -
     if isinstance(op, ops.Cast) and op.dtype.is_float and op.dtype is not dtypes.f32:
         return array(narrow(context, list(operands[0].flat), op.dtype), operands[0].shape)
     return each(functools.partial(_element, context, op), *operands)
+
+
+def call(context: Context, function: Function, arguments: Sequence[Elements]) -> list[Elements]:
+    """The arguments broadcast together. A result has only the axes of those that it depends on."""
+    known = dict(zip(function.body.arguments, arguments, strict=True))
+    for op in function.body.ops:
+        assert isinstance(op, ops.Elementwise)
+        known[op.result] = apply(context, op, [known[value] for value in op.operands])
+    return [known[value] for value in function.body.yields]
 
 
 def _in_pairs(context: Context, op: _Paired, operands: Sequence[Elements]) -> Elements:

@@ -8,7 +8,7 @@ from flydsl import dtypes
 from flydsl.errors import CompileError
 from flydsl.ir import Block, Op, ops
 from flydsl.lowering.analysis.coordinates import source_coordinates
-from flydsl.lowering.emit import elementwise, moves, products, reductions
+from flydsl.lowering.emit import elementwise, moves, ordered_reductions, products, reductions, scans
 from flydsl.lowering.emit.accesses import Accesses
 from flydsl.lowering.emit.context import Context, Fragment, array
 from flydsl.lowering.emit.control import ControlFlow
@@ -77,6 +77,8 @@ class _Emitter:
                 self._rings.prefetch(op)
             case ring_ops.ReadStaged():
                 self._rings.await_tile(op)
+            case ops.Scan() | ops.ReduceWith():
+                self._combine(op)
             case _ if self._schedule.layouts.rematerialised.isdisjoint(op.results):
                 for placement in self._schedule.layouts.of(op):
                     if made := self._run(op, placement):
@@ -110,20 +112,33 @@ class _Emitter:
             return self._accesses.emit(op, placement.layout)
         if isinstance(op, ops.Rearrangement):
             return self._rearrange(op, placement)
-        wanted = zip(op.operands, placement.operands, strict=True)
-        inputs = [self._tiles.fragment(op, value, layout) for value, layout in wanted if layout is not None]
+        inputs = self._inputs(op, placement)
         match op:
             case ops.Elementwise():
                 return elementwise.emit(self._context, op, placement.layout, inputs)
             case ops.Dot():
                 return self._dot(op, inputs)
-            case ops.Reduce() | ops.Scan():
+            case ops.Reduce():
                 return reductions.emit(self._context, op, inputs[0])
             case ops.Pack() | ops.Unpack():
                 return self._repack(op, placement, inputs[0])
             case ops.WithLayout():
                 return inputs[0]
         raise AssertionError(f"nothing emits {op.name}")
+
+    def _inputs(self, op: Op, placement: Placement) -> list[Fragment]:
+        wanted = zip(op.operands, placement.operands, strict=True)
+        return [self._tiles.fragment(op, value, layout) for value, layout in wanted if layout is not None]
+
+    def _combine(self, op: ops.Scan | ops.ReduceWith) -> None:
+        (placement,) = self._schedule.layouts.of(op)
+        inputs = self._inputs(op, placement)
+        if isinstance(op, ops.Scan):
+            made = scans.emit(self._context, op, inputs)
+        else:
+            made = ordered_reductions.emit(self._context, op, inputs)
+        for value, fragment in zip(op.results, made, strict=True):
+            self._tiles.define(value, fragment)
 
     def _rearrange(self, op: ops.Rearrangement, placement: Placement) -> Fragment:
         layout = placement.layout

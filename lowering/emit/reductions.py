@@ -1,4 +1,4 @@
-"""Reductions and scans: through a thread's registers, then the lanes of its wave, then the waves."""
+"""Reductions whose order does not matter: through a thread's registers, then the lanes of its wave, then the waves."""
 
 from __future__ import annotations
 
@@ -13,11 +13,10 @@ import numpy as np
 from flydsl import dtypes
 from flydsl.dtypes import DType
 from flydsl.ir import ops
-from flydsl.layouts import Factor, Factors, extent, split_at_wave
+from flydsl.layouts import Factors, extent, split_at_wave
 from flydsl.lowering.analysis.affine import Affine
 from flydsl.lowering.emit import moves
-from flydsl.lowering.emit.context import Context, Elements, Fragment, array, each
-from flydsl.lowering.plan.moves import Move
+from flydsl.lowering.emit.context import Context, Fragment, array, each
 from flydsl.lowering.thread import primitives
 from flydsl.lowering.thread.builder import Reg
 from flydsl.lowering.thread.scalars import Element, symbol
@@ -51,13 +50,10 @@ class _Combiner:
         return self(self.tree(regs[:half]), self.tree(regs[half:])) if half else regs[0]
 
 
-def emit(context: Context, op: ops.Reduce | ops.Scan, source: Fragment) -> Fragment:
+def emit(context: Context, op: ops.Reduce, source: Fragment) -> Fragment:
     combine = _Combiner(op.kind, source.dtype)
-    gathers = context.schedule.conversions.moves_within(op)
-    if isinstance(op, ops.Scan):
-        return _with_known_range(_scan(context, source, op.axis, combine, gathers), source, op)
     result = _reduce_in_waves(context, source, op.axis, combine)
-    for gather in gathers:
+    for gather in context.schedule.conversions.moves_within(op):
         result = _reduce_in_waves(context, moves.move(context, result, gather), op.axis, combine)
     return _with_known_range(result, source, op)
 
@@ -110,76 +106,7 @@ def _count(context: Context, flag: Reg, distances: Sequence[int]) -> Reg:
     return votes.call("llvm.intr.ctpop")
 
 
-def _scan(context: Context, source: Fragment, axis: int, combine: _Combiner, gathers: Sequence[Move]) -> Fragment:
-    """Takes the axis's factors from the least significant. `totals` covers the factors done, for each of the rest."""
-    scalars = context.scalars
-    regs = each(lambda element: scalars.register(element, source.dtype), source.elements)
-    prefixes = np.moveaxis(regs, axis, -1).copy()
-    totals = prefixes.copy()
-    remaining_gathers = iter(gathers)
-    for factor in split_at_wave(source.layout.axes[axis], context.wave):
-        if not factor.stride:
-            totals = _scan_registers(prefixes, totals, factor.size, combine)
-            continue
-        digit = context.thread // factor.stride % factor.size
-        if factor.stride < context.wave:
-            before, totals = _scan_lanes(context, totals, factor, digit, combine)
-        else:
-            before, totals = _scan_waves(context, totals, next(remaining_gathers), digit, combine)
-        _prepend(prefixes.reshape(*totals.shape, -1), before, scalars.less(Affine(), digit), combine)
-    elements = each(lambda reg: scalars.element(reg, source.dtype), np.moveaxis(prefixes, -1, axis))
-    return dataclasses.replace(source, elements=elements)
-
-
-def _prepend(prefixes: Elements, before: Elements, has_earlier: Reg, combine: _Combiner) -> None:
-    prefixes[...] = each(
-        lambda earlier, own: has_earlier.select(combine(earlier, own), own), before[..., None], prefixes
-    )
-
-
-def _scan_registers(prefixes: Elements, totals: Elements, count: int, combine: _Combiner) -> Elements:
-    """Joins `count` neighbouring parts. Updates the prefixes, and returns the totals of the longer parts."""
-    others = prefixes.shape[:-1]
-    parts = prefixes.reshape(*others, -1, count, prefixes.shape[-1] // totals.shape[-1])
-    sums = totals.reshape(*others, -1, count)
-    so_far = sums[..., 0]
-    for index in range(1, count):
-        parts[..., index, :] = each(combine, so_far[..., None], parts[..., index, :])
-        so_far = each(combine, so_far, sums[..., index])
-    return so_far
-
-
-def _scan_lanes(
-    context: Context, totals: Elements, factor: Factor, digit: Affine, combine: _Combiner
-) -> tuple[Elements, Elements]:
-    """What the lanes before this one add up to, and what all of them do."""
-
-    def fetch(regs: Elements, steps: Affine | int) -> Elements:
-        return each(context.from_lane, regs, context.thread + steps * factor.stride)
-
-    for bit in range(factor.size.bit_length() - 1):
-        reaches = context.scalars.less_equal(Affine(1 << bit), digit)
-        added = each(combine, fetch(totals, -(1 << bit)), totals)
-        totals = each(reaches.select, added, totals)
-    return fetch(totals, -1), fetch(totals, factor.size - 1 - digit)
-
-
-def _scan_waves(
-    context: Context, totals: Elements, gather: Move, digit: Affine, combine: _Combiner
-) -> tuple[Elements, Elements]:
-    """The same for waves, which the gathered tile has on its last axis."""
-    scalars = context.scalars
-    dtype = combine.dtype
-    own = Fragment(dtype, *gather.request.source, each(lambda reg: scalars.element(reg, dtype), totals[..., None]))
-    regs = each(lambda element: scalars.register(element, dtype), moves.move(context, own, gather).elements)
-    before = total = regs[..., 0]
-    for index in range(1, regs.shape[-1]):
-        before = each(scalars.equal(digit, Affine(index)).select, total, before)
-        total = each(combine, total, regs[..., index])
-    return before, total
-
-
-def _with_known_range(result: Fragment, source: Fragment, op: ops.Reduce | ops.Scan) -> Fragment:
+def _with_known_range(result: Fragment, source: Fragment, op: ops.Reduce) -> Fragment:
     """Gives an integer result the range that follows from its source's, so that it can index cheaply."""
     if not source.dtype.is_integer or op.kind == "mul":
         return result

@@ -17,6 +17,7 @@ from flydsl.ir import Block, Op, Program, Value, ops
 from flydsl.layouts import Factor, Factors, Layout, extent, fit, split_at_wave
 from flydsl.lowering.plan.layouts import Layouts, Placement
 from flydsl.lowering.plan.moves import Held, Move, Request, plan_move
+from flydsl.lowering.plan.totals import gather_totals
 from flydsl.lowering.rewrite import ring_ops
 
 _MAX_GATHERED = 16  # partial results that one thread collects from the waves, if lanes can share the work
@@ -122,8 +123,8 @@ class _Planner:
                 yield Request(op.dtype, held, held, is_replicated=False)
             case ops.Reduce():
                 yield from self._gather_partial_results(op, layout)
-            case ops.Scan():
-                yield from self._gather_totals(op, layout)
+            case ops.Combining():
+                yield from gather_totals(op, layout, self._threads, self._wave)
 
     def _gather_partial_results(self, op: ops.Reduce, layout: Layout) -> Iterator[Request]:
         """Each wave has reduced its part of a row. One wave must see all the parts."""
@@ -139,14 +140,3 @@ class _Planner:
         takes_one_instruction = helpers == (Factor(self._wave, 1),) and op.x.dtype.is_integer
         gathered = partial.replace(op.axis, helpers if takes_one_instruction else fit(helpers, extent(waves)))
         yield Request(op.x.dtype, Held(shape, partial), Held(shape, gathered))
-
-    def _gather_totals(self, op: ops.Scan, layout: Layout) -> Iterator[Request]:
-        """For each digit of the axis that counts waves, every one of them must see the others' totals."""
-        others = [*layout.axes[: op.axis], *layout.axes[op.axis + 1 :]]
-        factors = split_at_wave(layout.axes[op.axis], self._wave)
-        for index, factor in enumerate(factors):
-            if factor.stride >= self._wave:
-                remaining = factors[index + 1 :]
-                totals = Layout.of([*others, remaining, [factor]])
-                gathered = Layout.of([*others, remaining, [Factor(factor.size)]])
-                yield Request(op.x.dtype, Held(totals.extents, totals), Held(totals.extents, gathered))

@@ -15,7 +15,7 @@ from flydsl.lowering.plan.dots import DotPlan
 
 
 def space(op: Op) -> Shape:
-    if isinstance(op, ops.Addressing):
+    if isinstance(op, ops.Addressing | ops.Combining):
         return op.shape
     if isinstance(op, ops.Reduce | ops.Unpack):
         return op.x.shape
@@ -37,13 +37,15 @@ class Rules:
                 return (self._before(op, layout),)
             case ops.Pack():
                 return (_with_whole_rows(layout, op.x.shape),)
-            case ops.WithLayout() | ops.Reduce() | ops.Scan():
+            case ops.WithLayout() | ops.Reduce():
                 return (layout,)
+            case ops.Combining():
+                return (layout,) * len(op.tiles) + (Layout(()),) * len(op.captured)
         return tuple(layout.project(value.shape) for value in op.operands)
 
     def result(self, op: Op, layout: Layout) -> Layout:
         match op:
-            case ops.Reduce():
+            case ops.Reduce() | ops.ReduceWith():
                 return layout.replace(op.axis, ())
             case ops.Unpack():
                 return _with_whole_rows(layout, op.result.shape)
@@ -63,7 +65,7 @@ class Rules:
         match op:
             case ops.Unpack():
                 return layout.replace(len(op.x.shape) - 1, ())
-            case ops.Reduce():
+            case ops.Reduce() | ops.ReduceWith():
                 return None
         return layout
 

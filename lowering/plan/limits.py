@@ -48,6 +48,8 @@ def check_work(program: Program, layouts: Layouts, dots: Mapping[ops.Dot, DotPla
     for op, count in reversed(_work(program, layouts).items()):
         product = dots[op].method if isinstance(op, ops.Dot) else None
         steps = product.operands[0].registers[-1] // product.instruction.run if isinstance(product, Product) else 1
+        if isinstance(op, ops.Combining):
+            steps = max(len(op.combine.body.ops), 1)
         total += count * steps
         if total > MAX_WORK:
             raise CompileError(

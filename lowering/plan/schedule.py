@@ -90,8 +90,9 @@ class Schedule:
                 yield f"dot by {self.dots[op].description}, into {op.result.type} in '{placement.layout}'"
             elif isinstance(op, ops.Access):
                 yield f"{op.name} {op.dtype}{list(op.shape)} of {op.buffer.name} in '{placement.layout}'"
-            elif isinstance(op, ops.Reduce | ops.Scan):
-                yield f"{op.name} axis {op.axis} of {op.x.type} in '{placement.layout}'"
+            elif isinstance(op, ops.Reduce | ops.Combining):
+                types = ", ".join(str(value.type) for value in op.operands if value.shape)
+                yield f"{op.name} axis {op.axis} of {types} in '{placement.layout}'"
 
     def _about_staged(self, tile: StagedTile) -> str:
         storage = self.storage[tile]

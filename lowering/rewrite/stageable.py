@@ -38,7 +38,7 @@ def replayable(loop: ops.Loop) -> list[Op]:
     found = []
     for op in body.ops:
         is_steady = isinstance(op, ops.Load) and op.buffer.space == "global" and op.buffer.aliases not in written
-        is_harmless = _is_pure(op) or isinstance(op, ops.Assume | ops.Accessible | ops.Reduce)
+        is_harmless = _is_pure(op) or isinstance(op, ops.Assume | ops.Accessible | ops.Reduce | ops.ReduceWith)
         has_operands = all(value in known or value.block is not body for value in op.operands)
         if has_operands and (is_steady or is_harmless):
             known.update(op.results)

@@ -34,11 +34,13 @@ from flydsl.ir.ops.memory import (
 from flydsl.ir.ops.sources import BlockId, Constant, Iota, NumBlocks, ReadParameter
 from flydsl.ir.ops.tiles import (
     Combiner,
+    Combining,
     Dot,
     Pack,
     Permute,
     Rearrangement,
     Reduce,
+    ReduceWith,
     Reshape,
     Scan,
     Slice,
@@ -51,7 +53,8 @@ __all__ = [  # noqa: RUF022  (grouped by subject)
     "Constant", "Iota", "ReadParameter", "BlockId", "NumBlocks",
     "Elementwise", "Unary", "Binary", "Compare", "Fma", "Select", "Cast", "Bitcast", "Broadcast", "Execute",
     "PairedProduct", "PairedWidening", "UnaryKind", "BinaryKind", "CompareKind",
-    "Rearrangement", "Reshape", "Permute", "Slice", "Pack", "Unpack", "WithLayout", "Reduce", "Scan", "Dot", "Combiner",
+    "Rearrangement", "Reshape", "Permute", "Slice", "Pack", "Unpack", "WithLayout", "Dot",
+    "Reduce", "Combiner", "Combining", "ReduceWith", "Scan",
     "View", "Addressing", "Access", "Load", "Store", "Atomic", "Accessible", "AtomicKind", "Cache", "Order", "Scope",
     "If", "Loop", "Carried", "Assume", "ReleaseDependents",
 ]

@@ -7,6 +7,7 @@ from typing import Literal
 
 from flydsl import dtypes
 from flydsl.dtypes import DType
+from flydsl.ir.function import Function
 from flydsl.ir.graph import Op, Type, Value, require
 from flydsl.ir.ops.elementwise import common_shape
 from flydsl.layouts import Layout, Shape
@@ -104,16 +105,40 @@ class Reduce(Op):
         return [Type(_accumulated(self.x), _resized(self.x.shape, self.axis, 1))]
 
 
-class Scan(Op):
-    """Each result includes its own element."""
+class Combining(Op):
+    """Combines tiles of one shape along an axis, in order, with a function that is associative."""
 
-    x: Value
+    tiles: list[Value]
+    captured: list[Value]
     axis: int
-    kind: Combiner
+    combine: Function  # of an element of each tile from the left, one of each from the right, and what is captured
+
+    @property
+    def shape(self) -> Shape:
+        return self.tiles[0].shape
 
     def result_types(self) -> list[Type]:
-        require(0 <= self.axis < len(self.x.shape), "the tile has that axis")
-        return [Type(_accumulated(self.x), self.x.shape)]
+        types = [tile.dtype for tile in self.tiles]
+        require(all(tile.shape == self.shape for tile in self.tiles), "the tiles have one shape")
+        require(0 <= self.axis < len(self.shape), "the tiles have that axis")
+        require(not any(value.shape for value in self.captured), "only scalars are captured")
+        arguments = [*types, *types, *(value.dtype for value in self.captured)]
+        require(self.combine.argument_dtypes == arguments, "the function takes two elements of each tile")
+        require(self.combine.result_dtypes == types, "the function gives one element of each tile")
+        return [tile.type for tile in self.tiles]
+
+
+class ReduceWith(Combining):
+    """The axis stays, with size 1."""
+
+    def result_types(self) -> list[Type]:
+        return [Type(dtype, _resized(shape, self.axis, 1)) for dtype, shape in super().result_types()]
+
+
+class Scan(Combining):
+    """Each result includes its own element."""
+
+    reverse: bool  # it runs from the last position to the first, which is then the rightmost
 
 
 class Dot(Op):
