@@ -35,6 +35,7 @@ class View:
     value: Value  # of its `View` op
     axes: Sequence[Sequence[Digit]]
     shape: tuple[Size, ...]
+    exists: Tile | None = None  # for a tensor that a run-time index chose: whether that was in range
 
 
 class Operands(NamedTuple):
@@ -123,6 +124,8 @@ def operands(
     indices = _indices(view, subscript)
     converted = [convert_losslessly(value, view.value.dtype, view.name) for value in values]
     enabled = as_mask(True if mask is None else mask, "a mask")
+    if view.exists is not None:
+        enabled &= view.exists
     shape = broadcast_shape([index.shape for index in indices])
     if is_store:
         check_fits(converted[0], shape, "value")

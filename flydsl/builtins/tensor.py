@@ -20,11 +20,19 @@ from flydsl.tile import Operand, Tile, emit, spread
 __all__ = ["Tensor", "shared"]
 
 
+class Choice(NamedTuple):
+    """Which member of a tuple a tensor is, where that is known only at run time."""
+
+    position: Tile
+    exists: Tile
+
+
 class Geometry(NamedTuple):
     axes: Sequence[Sequence[Digit]]
     offset: Size = 0
     limit: Size = None  # offsets from here up are masked
     may_overlap: bool = False
+    choice: Choice | None = None
 
 
 class Tensor:
@@ -39,7 +47,12 @@ class Tensor:
         self.dtype = dtype
         self.shape: tuple[Size, ...] = tuple(math.prod((d.size for d in rest), start=a.size) for a, *rest in self._axes)
         view = emit(_view_op(buffer, dtype, geometry))
-        self._view = addressing.View(buffer.name, view._value, self._axes, self.shape)
+        exists = geometry.choice.exists if geometry.choice else None
+        self._view = addressing.View(buffer.name, view._value, self._axes, self.shape, exists)
+
+    @property
+    def _is_argument(self) -> bool:
+        return self._root is self and self._buffer.space == "global" and not self._geometry.choice
 
     @property
     def ndim(self) -> int:
@@ -66,7 +79,7 @@ class Tensor:
             raise CompileError(f"to view {name} as {new}, its address must be a multiple of 16 bytes")
 
         def rescale(number: Size) -> Size:
-            if _known_divisor(number) * old.bits % new.bits:
+            if known_divisor(number) * old.bits % new.bits:
                 raise CompileError(f"to view {name} as {new}, its rows must be whole multiples of 16 bytes")
             return number * (old.bits // new.bits) if old.bits > new.bits else number // (new.bits // old.bits)
 
@@ -74,7 +87,7 @@ class Tensor:
             [Digit(rescale(d.size), 1) if d is last else Digit(d.size, rescale(d.stride)) for d in axis]
             for axis in self._axes
         ]
-        _, offset, limit, may_overlap = self._geometry
+        _, offset, limit, may_overlap, _ = self._geometry
         limit = None if limit is None else limit * old.bits // new.bits
         return self._derive(new, Geometry(axes, rescale(offset), limit, may_overlap))
 
@@ -120,12 +133,13 @@ class Tensor:
         buffer = self._buffer
         required = builder.current().program.required_bytes
         if buffer.space == "global":
-            required[buffer.name] = max(count, required.get(buffer.name, 0))
+            for argument in buffer.candidates:
+                required[argument.name] = max(count, required.get(argument.name, 0))
         elif count > (buffer.max_bytes or 0):
             raise CompileError(f"this view spans {count} bytes, but the shared tile has {buffer.max_bytes}")
 
     def _derive(self, dtype: DType, geometry: Geometry) -> Tensor:
-        return Tensor(self._buffer, dtype, geometry, self._root)
+        return Tensor(self._buffer, dtype, geometry._replace(choice=self._geometry.choice), self._root)
 
     def __getitem__(self, subscript: Any) -> Tile:
         self._last_load = frames.caller_location()
@@ -174,7 +188,7 @@ def _view_op(buffer: Buffer, dtype: DType, geometry: Geometry) -> ops.View:
     def wide(number: Size) -> Value:
         return convert(number, dtypes.i64)._value
 
-    axes, offset, limit, may_overlap = geometry
+    axes, offset, limit, may_overlap, choice = geometry
     digits = [digit for axis in axes for digit in axis]
     return ops.View(
         offset=wide(offset),
@@ -184,6 +198,7 @@ def _view_op(buffer: Buffer, dtype: DType, geometry: Geometry) -> ops.View:
         buffer=buffer,
         dtype=dtype,
         may_overlap=may_overlap,
+        choice=choice.position._value if choice else None,
     )
 
 
@@ -220,14 +235,14 @@ def _digits(size: Any, stride: Any) -> list[Digit]:
     return [digit for parts in zip(size, stride) for digit in _digits(*parts)]
 
 
-def _known_divisor(number: Size) -> int:
+def known_divisor(number: Size) -> int:
     if not isinstance(number, Tile):
         return int(number)
     match number._value.op:
         case ops.Binary(kind="mul", a=a, b=b):
-            return _known_divisor(Tile(a)) * _known_divisor(Tile(b))
+            return known_divisor(Tile(a)) * known_divisor(Tile(b))
         case ops.Binary(kind="add", a=a, b=b):
-            return math.gcd(_known_divisor(Tile(a)), _known_divisor(Tile(b)))
+            return math.gcd(known_divisor(Tile(a)), known_divisor(Tile(b)))
         case ops.ReadParameter(divisor=divisor):
             return divisor
         case ops.Constant(value=value):

@@ -24,6 +24,22 @@ class Buffer:
     alignment: int  # in bytes
     max_bytes: int | None  # an upper bound on its size, if one is known
 
+    @property
+    def candidates(self) -> tuple[Buffer, ...]:
+        """The arguments, or the shared tile, that it may be."""
+        return (self,)
+
+
+@dataclass(frozen=True)
+class ChosenBuffer(Buffer):
+    """One of several tensor arguments. Each view of it has the run-time index that says which."""
+
+    members: tuple[Buffer, ...]
+
+    @property
+    def candidates(self) -> tuple[Buffer, ...]:
+        return self.members
+
 
 class Parameter(NamedTuple):
     """One parameter of the compiled kernel, and the part of an argument that fills it."""

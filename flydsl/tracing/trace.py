@@ -13,6 +13,7 @@ from flydsl import dtypes, hints
 from flydsl.builtins.addressing import Digit
 from flydsl.builtins.messages import LOG, NeedsLog
 from flydsl.builtins.tensor import Geometry, Tensor
+from flydsl.builtins.tensor_tuples import TensorTuple, unite_aliases
 from flydsl.dtypes import DType
 from flydsl.errors import CompileError, Location
 from flydsl.frames import is_authors, location_in
@@ -27,6 +28,7 @@ from flydsl.tracing.source import Source
 from flydsl.tracing.state import Host
 
 _I32_MAX = dtypes.i32.integer_range[1]
+_MAX_PARAMETER_BYTES = 4096  # that every driver passes to a kernel
 
 
 @dataclass(frozen=True)
@@ -53,7 +55,18 @@ class Constant:
     identity: Any  # tells apart values that compare equal, such as 1, 1.0 and True
 
 
-Kind = TensorKind | ScalarKind | Constant
+@dataclass(frozen=True)
+class TupleKind:
+    """A tuple or list of tensors. Each member has a kind of its own, under its `member_name`."""
+
+    length: int
+
+
+Kind = TensorKind | ScalarKind | Constant | TupleKind
+
+
+def member_name(name: str, position: int) -> str:
+    return f"{name}[{position}]"
 
 
 def trace(source: Source, kinds: Mapping[str, Kind], options: Options) -> Program:
@@ -74,12 +87,12 @@ def _trace(source: Source, kinds: Mapping[str, Kind], options: Options) -> Progr
     code = source.function.__code__
     name = re.sub(r"\W", "_", source.function.__name__, flags=re.ASCII)
     # What changes from one launch to the next comes first, so that a launch rewrites one short stretch of bytes.
-    parameters = [_passed_as(name, kind) for name, kind in kinds.items() if not isinstance(kind, Constant)]
+    parameters = [_passed_as(name, kind) for name, kind in kinds.items() if isinstance(kind, TensorKind | ScalarKind)]
     program = Program(name, Location(code.co_filename, code.co_firstlineno), options, parameters, Block())
     builder = Builder(program)
     try:
         with builder.activate():
-            arguments = {name: _stand_in(program, name, kind) for name, kind in kinds.items()}
+            arguments = _stand_ins(program, kinds)
             builder.log = arguments.pop(LOG, None)
             bound = inspect.BoundArguments(inspect.signature(source.function), arguments)
             returned = source.rewritten(*bound.args, **bound.kwargs)
@@ -89,6 +102,7 @@ def _trace(source: Source, kinds: Mapping[str, Kind], options: Options) -> Progr
                 raise CompileError("a kernel cannot return a value: store its results in a tensor argument")
     except Exception as error:
         raise _as_compile_error(error, builder) from None
+    unite_aliases(program)
     verify(program)
     return program
 
@@ -99,7 +113,29 @@ def _passed_as(name: str, kind: TensorKind | ScalarKind) -> Parameter:
     return Parameter(name, "value", kind.passed_as)
 
 
-def _stand_in(program: Program, name: str, kind: Kind) -> Any:
+def _stand_ins(program: Program, kinds: Mapping[str, Kind]) -> dict[str, Any]:
+    """For each of the function's parameters."""
+    found = {name: _stand_in(program, name, kind) for name, kind in kinds.items() if not isinstance(kind, TupleKind)}
+    for name, kind in kinds.items():
+        if isinstance(kind, TupleKind):
+            found[name] = TensorTuple(found.pop(member_name(name, position)) for position in range(kind.length))
+    _check_parameter_bytes(program)
+    return found
+
+
+def _check_parameter_bytes(program: Program) -> None:
+    total = 0
+    for parameter in program.parameters:
+        size = max(parameter.dtype.bits // 8, 4)
+        total += -total % size + size
+    if total > _MAX_PARAMETER_BYTES:
+        raise CompileError(
+            f"the arguments' addresses, sizes and strides take {total:,} bytes, and a launch can pass "
+            f"{_MAX_PARAMETER_BYTES:,}: give each launch fewer tensors"
+        )
+
+
+def _stand_in(program: Program, name: str, kind: TensorKind | ScalarKind | Constant) -> Any:
     if isinstance(kind, Constant):
         return kind.value
     if isinstance(kind, ScalarKind):

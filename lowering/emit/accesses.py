@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Sequence
 
 import numpy as np
 
 from flydsl import dtypes
 from flydsl.ir import Value, ops
 from flydsl.layouts import Layout
+from flydsl.lowering.analysis.affine import Affine
 from flydsl.lowering.emit import memory, moves
 from flydsl.lowering.emit.context import Context, Elements, Fragment, each
 from flydsl.lowering.emit.tiles import Tiles
@@ -23,19 +25,33 @@ class Accesses:
         self.views: dict[Value, memory.View] = {}
 
     def define_view(self, op: ops.View) -> None:
-        builder = self._context.builder
-        if op.buffer.space == "global":
-            builder.known[op.buffer] = builder.parameters[op.buffer.number]
-        elif op.buffer not in builder.known:
-            _, builder.known[op.buffer] = self._context.open_shared(op.buffer)
         scalar = self._tiles.scalar
         self.views[op.result] = memory.View(
-            memory.Memory(op.buffer, builder.known[op.buffer], op.dtype),
+            memory.Memory(op.buffer, self._pointer(op), op.dtype),
             offset=scalar(op.offset),
             limit=scalar(op.limit) if op.limit else None,
             sizes=[scalar(size) for size in op.sizes],
             strides=[scalar(stride) for stride in op.strides],
         )
+
+    def _pointer(self, op: ops.View) -> Reg:
+        builder = self._context.builder
+        if op.buffer.space == "shared":
+            if op.buffer not in builder.known:
+                _, builder.known[op.buffer] = self._context.open_shared(op.buffer)
+            opened: Reg = builder.known[op.buffer]
+            return opened
+        pointers = [builder.parameters[argument.number] for argument in op.buffer.candidates]
+        return self._chosen(self._tiles.scalar(op.choice), pointers) if op.choice else pointers[0]
+
+    def _chosen(self, position: Affine, pointers: Sequence[Reg], bit: int = 1) -> Reg:
+        """A tree of selects, with a level for each bit of the position. Any position gives one of the pointers."""
+        if len(pointers) == 1:
+            return pointers[0]
+        is_odd = (self._context.scalars.integer(position) & bit).compare("ne", 0)
+        even = self._chosen(position, pointers[0::2], 2 * bit)
+        odd = self._chosen(position, pointers[1::2], 2 * bit)
+        return is_odd.select(odd, even)
 
     def emit(self, op: ops.Addressing, layout: Layout) -> Fragment | None:
         places = self.locate(op, layout)

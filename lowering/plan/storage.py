@@ -81,7 +81,7 @@ def _not_for_engine(program: Program, layouts: Layouts) -> set[StagedTile]:
     found = set()
     for copy in program.body.find(ring_ops.Copy):
         is_gathered = any(index.shape and index not in layouts.rematerialised for index in copy.indices)
-        if is_gathered or copy.buffer.aliases in written:
+        if is_gathered or copy.buffer.aliases in written or copy.memory.choice:  # a map is of one tensor
             found.add(copy.tile)
     return found
 

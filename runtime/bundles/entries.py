@@ -10,13 +10,19 @@ from flydsl.ir import Options
 from flydsl.lowering.thread.program import ThreadProgram
 from flydsl.runtime.bundles.fingerprint import VERSION, spell
 from flydsl.runtime.calls.contract import Contract
-from flydsl.tracing.trace import Constant, Kind, ScalarKind, TensorKind
+from flydsl.tracing.trace import Constant, Kind, ScalarKind, TensorKind, TupleKind
 
-Assumption = TensorKind | ScalarKind | str  # a constant goes by its spelling
+Assumption = TensorKind | ScalarKind | str  # a constant goes by its spelling, and a tuple by its length
 
 
 def assumptions(kinds: Mapping[str, Kind]) -> dict[str, Assumption]:
-    return {name: spell(kind.value) if isinstance(kind, Constant) else kind for name, kind in kinds.items()}
+    return {name: _assumption(kind) for name, kind in kinds.items()}
+
+
+def _assumption(kind: Kind) -> Assumption:
+    if isinstance(kind, TupleKind):
+        return f"a tuple of {kind.length} tensors"
+    return spell(kind.value) if isinstance(kind, Constant) else kind
 
 
 def holds(assumed: Assumption | None, actual: Assumption | None) -> bool:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import numbers
+import re
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, TypeVar
 
@@ -16,13 +17,14 @@ from flydsl.dtypes import DType
 from flydsl.ir import Parameter
 from flydsl.runtime.calls.constants import identity
 from flydsl.runtime.calls.tensors import address_of, geometry_of, span_bytes
-from flydsl.tracing.trace import Constant, Kind, ScalarKind, TensorKind
+from flydsl.runtime.calls.tuples import members_of
+from flydsl.tracing.trace import Constant, Kind, ScalarKind, TensorKind, TupleKind
 
 T = TypeVar("T")
 Constexpr = Annotated[T, "flydsl.Constexpr"]
 """Marks an argument as a Python value that the kernel is compiled for, as in `D: fly.Constexpr[int]`."""
 
-Role = Literal["tensor", "int", "float", "bool", "constant", "any"]
+Role = Literal["tensor", "tensors", "int", "float", "bool", "constant", "any"]
 
 VECTOR_BYTES = 16  # the widest access. A kernel is specialised on whether each address is a multiple of it
 INTEGER_DIVISOR = 16  # and on whether each integer argument is a multiple of this
@@ -30,7 +32,15 @@ I32_LIMIT = 1 << 31
 _I64_LIMIT = 1 << 63
 
 _ROLES: dict[str, Role] = {"Tensor": "tensor", "int": "int", "float": "float", "bool": "bool"}  # by the annotation
-_EXPECTED = {"tensor": "a torch.Tensor", "int": "an int", "float": "a float", "bool": "a bool"}
+_TENSORS = re.compile(r"([\w.]*\.)?(tuple|list|Tuple|List|Sequence)\[[^|]*\bTensor\b[^|]*\]")
+_EXPECTED = {
+    "tensor": "a torch.Tensor",
+    "tensors": "a tuple or list of tensors",
+    "int": "an int",
+    "float": "a float",
+    "bool": "a bool",
+    "any": "a tensor, a tuple or list of tensors, a number or None, unless it is annotated as fly.Constexpr",
+}
 
 
 def role_of(parameter: inspect.Parameter) -> Role:
@@ -40,7 +50,9 @@ def role_of(parameter: inspect.Parameter) -> Role:
     if "Constexpr" in text:
         return "constant"
     text = text.replace("typing.", "")
-    required = text.removeprefix("Optional[").removesuffix("]").removesuffix(" | None")
+    required = text[len("Optional[") : -1] if text.startswith("Optional[") else text.removesuffix(" | None")
+    if _TENSORS.fullmatch(required):
+        return "tensors"
     unqualified = required.rpartition(".")[2]
     return _ROLES.get(unqualified, "any")
 
@@ -54,9 +66,23 @@ def classify(roles: Mapping[str, Role], arguments: Mapping[str, Any]) -> dict[st
             kinds[name] = _constant(name, value)
         elif isinstance(value, torch.Tensor) and role in ("tensor", "any"):
             kinds[name] = _tensor_kind(name, value, first_at)
+        elif _is_meant_as_tensors(role, value):
+            kinds[name] = TupleKind(len(value))
+            for member, tensor in members_of(name, value).items():
+                if not isinstance(tensor, torch.Tensor):
+                    raise TypeError(f"{member} must be a torch.Tensor, got {type(tensor).__name__}")
+                kinds[member] = _tensor_kind(member, tensor, first_at)
         else:
             kinds[name] = _scalar_kind(name, role, value)
     return kinds
+
+
+def _is_meant_as_tensors(role: Role, value: Any) -> bool:
+    """A tuple of nothing but numbers is more likely a constant that lacks its annotation."""
+    if not isinstance(value, tuple | list):
+        return False
+    has_a_tensor = any(isinstance(member, torch.Tensor) for member in value)
+    return role == "tensors" or (role == "any" and (has_a_tensor or not value))
 
 
 def constants_of(kinds: Mapping[str, Kind]) -> list[Any]:
@@ -80,8 +106,7 @@ def _scalar_kind(name: str, role: Role, value: Any) -> ScalarKind:
         return _integer_kind(name, int(value))
     if isinstance(value, numbers.Real) and role in ("float", "any"):
         return ScalarKind(dtypes.f32)
-    expected = _EXPECTED.get(role, "a tensor, a number or None, unless it is annotated as fly.Constexpr")
-    raise TypeError(f"{name} must be {expected}, got {type(value).__name__}")
+    raise TypeError(f"{name} must be {_EXPECTED[role]}, got {type(value).__name__}")
 
 
 def _integer_kind(name: str, number: int) -> ScalarKind:
@@ -156,7 +181,7 @@ def device_of(kernel: str, arguments: Mapping[str, Any]) -> torch.device:
 
 
 def parameter_value(parameter: Parameter, arguments: Mapping[str, Any]) -> Any:
-    """What a launch with these arguments passes for one parameter of the compiled kernel."""
+    """What a launch with these arguments, and their members, passes for one parameter of the compiled kernel."""
     argument = arguments[parameter.argument]
     match parameter.part:
         case "pointer":

@@ -22,7 +22,7 @@ class Contract:
     @staticmethod
     def of(program: Program) -> Contract:
         writes = [op for op in program.body.walk() if isinstance(op, ops.Store | ops.Atomic)]
-        written = frozenset(op.buffer.name for op in writes if op.buffer.space == "global")
+        written = frozenset(each.name for op in writes for each in op.buffer.candidates if each.space == "global")
         return Contract(tuple(program.parameters), dict(program.required_bytes), written, tuple(program.messages))
 
     @property

@@ -56,9 +56,10 @@ def report(kernel: str, written: Collection[str], arguments: Mapping[str, Any]) 
         for parameter, value in arguments.items():
             name = _read_only_input(call, value) if parameter in written else None
             if name:
+                whole = name.partition("[")[0]  # the list, for one of its members
                 message = (
                     f"{call.name}: the kernel {kernel} writes to the input {name}, as its argument {parameter}. "
-                    f"Write 'mut {name}' in the op's signature, or torch.compile and autograd will miss the change"
+                    f"Write 'mut {whole}' in the op's signature, or torch.compile and autograd will miss the change"
                 )
                 warnings.warn(message, RuntimeWarning, stacklevel=1)
 

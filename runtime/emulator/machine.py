@@ -14,6 +14,7 @@ from flydsl.lowering.thread.program import ThreadProgram
 from flydsl.runtime.emulator import amd, arithmetic, memory, nvidia, waves
 from flydsl.runtime.emulator.asynchronous import AsynchronousUnits, MappedTensor
 from flydsl.runtime.emulator.blocks import READS, Blocks
+from flydsl.runtime.emulator.choices import with_fixed_pointers
 from flydsl.runtime.emulator.memory import Pointer
 from flydsl.runtime.emulator.program import Instruction, Lanes, Region, chosen, expanded, read, scattered
 from flydsl.runtime.emulator.races import RaceDetector
@@ -35,7 +36,7 @@ class Emulator:
     def __init__(self, program: ThreadProgram, target: Target) -> None:
         self.program = program
         self.wave = target.wave
-        self.body = read(program.mlir)
+        self.body = with_fixed_pointers(read(program.mlir))
         self.accesses = [op for op in self.body.walk() if op.name in _ACCESSES]
         self.is_asynchronous = any(op.name in AsynchronousUnits.STARTERS for op in self.body.walk())
 

@@ -33,6 +33,7 @@ import torch
 from flydsl.runtime.calls.arguments import I32_LIMIT, INTEGER_DIVISOR, VECTOR_BYTES
 from flydsl.runtime.calls.constants import OWN_IDENTITY, identity
 from flydsl.runtime.calls.torch_hooks import same_geometry
+from flydsl.runtime.calls.tuples import is_tensor_tuple, with_members
 from flydsl.runtime.compiling import locks
 from flydsl.runtime.launch.options import HINTS
 from flydsl.tracing.trace import Kind, ScalarKind
@@ -106,11 +107,17 @@ class _Text:
     tensors: list[str] = field(default_factory=list)
     pointers: list[str] = field(default_factory=list)  # the variables that get the tensors' addresses
     passed: list[str] = field(default_factory=list)  # to the plan's launch
+    classes: dict[str, type] = field(default_factory=dict)  # that the tests name
 
     def add(self, name: str, value: Any, kind: Kind | None) -> None:
-        self.tests.append(f"_fly_type({name}) is _fly_type_{name}")
-        if isinstance(value, torch.Tensor):
-            pointer = f"_fly_at_{name}"
+        """The name is that of a parameter, or of a member, such as `xs[0]`."""
+        expected = f"_fly_class_{len(self.classes)}"
+        self.classes[expected] = type(value)
+        self.tests.append(f"_fly_type({name}) is {expected}")
+        if is_tensor_tuple(value):
+            self.tests.append(f"_fly_len({name}) == {len(value)}")
+        elif isinstance(value, torch.Tensor):
+            pointer = f"_fly_at_{len(self.pointers)}"
             self.tensors.append(name)
             self.pointers.append(pointer)
             self.passed.append(pointer)
@@ -174,7 +181,7 @@ class FastPath:
         """It goes in front of what the chain has so far."""
         self._plans: dict[Hashable, _Plan] = {}
         self._latest: dict[Hashable, _Plan] = {}
-        scope = {
+        scope: dict[str, Any] = {
             "_fly_plans": self._plans,
             "_fly_latest": self._latest,
             "_fly_behind": chain.launch,
@@ -184,9 +191,9 @@ class FastPath:
             "_fly_unusual": _unusual,
         }
         text = _Text()
-        for name, value in arguments.items():
-            scope[f"_fly_type_{name}"] = type(value)
+        for name, value in with_members(arguments).items():
             text.add(name, value, kinds.get(name))
+        scope |= text.classes
         self._tensors = text.tensors
         body = text.body(chain.signature, chain.replays)
         self.launch: Launch = define(chain.name, _as_launch(chain.signature), body, dict(scope))
@@ -202,7 +209,8 @@ class FastPath:
         if len(self._plans) >= _MAX_PLANS:
             self._plans.clear()
             self._latest.clear()
-        fits = same_geometry([arguments[name] for name in self._tensors])
+        flat = with_members(arguments)
+        fits = same_geometry([flat[name] for name in self._tensors])
         plan = fits, is_valid, launch
         key = self.key(grid, arguments)
         rest = key[0]
@@ -221,8 +229,8 @@ class FastPaths:
         self.launch = binder(name, signature, slow)
 
     def path(self, arguments: Mapping[str, Any], kinds: Mapping[str, Kind] | None = None) -> FastPath:
-        """An argument that is neither a tensor nor, by its kind, a scalar is part of the key."""
-        classes = tuple(map(type, arguments.values()))
+        """An argument that is no tensor, tuple of tensors or, by its kind, scalar is part of the key."""
+        classes = tuple((name, type(value)) for name, value in with_members(arguments).items())
         if classes not in self._paths:
             with locks.compiling:
                 if classes not in self._paths:  # still, now that no other thread can add it

@@ -22,6 +22,7 @@ from flydsl.runtime.calls.arguments import classify, device_of, parameter_value,
 from flydsl.runtime.calls.contract import Contract
 from flydsl.runtime.calls.grid import Grid, check_grid
 from flydsl.runtime.calls.torch_hooks import between_graphs
+from flydsl.runtime.calls.tuples import tensors_in, with_members
 from flydsl.runtime.compiling import locks
 from flydsl.runtime.compiling.compiled import CompiledKernel
 from flydsl.runtime.launch import messages
@@ -134,10 +135,11 @@ class Kernel:
                 return
         ready = self._prepare(call)
         contract = ready.contract
-        contract.check(self._name, arguments)
-        undeclared_writes.report(self._name, contract.written, arguments)
+        flat = with_members(arguments)
+        contract.check(self._name, flat)
+        undeclared_writes.report(self._name, contract.written, flat)
         with messages.logged(self._name, contract.messages, call.device) as log:
-            with_log = {**arguments, **log}
+            with_log = {**flat, **log}
             launch = ready.loaded.bind(call.sizes, contract.parameters, with_log)
             is_watched = dry_run.recorder or dry_run.current.get()
             if not log and not is_watched:
@@ -149,7 +151,7 @@ class Kernel:
     def _classify(self, grid: Any, arguments: dict[str, Any]) -> _Call:
         self._check_is_on_the_host()
         kinds = classify(self._roles, arguments)
-        device = device_of(self._name, arguments)
+        device = device_of(self._name, with_members(arguments))
         target = open_device(device).target()
         sizes = check_grid(grid, target, self._options.threads)
         return _Call(grid, sizes, arguments, kinds, device, target)
@@ -261,7 +263,7 @@ def compile(kernel: Kernel, /, *args: Any, **kwargs: Any) -> CompiledKernel:
 
 def _usual_target(arguments: list[Any]) -> Target:
     """That of the first tensor on a GPU, or else the emulator's."""
-    for value in arguments:
-        if isinstance(value, torch.Tensor) and value.is_cuda:
+    for value in tensors_in(arguments):
+        if value.is_cuda:
             return open_device(value.device).target()
     return open_device(torch.device("cpu")).target()

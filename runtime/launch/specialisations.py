@@ -69,7 +69,7 @@ class Specialisations:
             return "it was not in the cache"
 
         def differences(other: Mapping[str, Kind]) -> list[str]:
-            return [name for name, kind in kinds.items() if kind != other[name]]
+            return [name for name, kind in kinds.items() if kind != other.get(name)]
 
         fewest = min(map(differences, earlier), key=len)
         return f"a new specialisation of {', '.join(fewest)}"

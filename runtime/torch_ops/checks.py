@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -9,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 from flydsl.dtypes import DType
+from flydsl.runtime.calls.tuples import is_tensor_tuple, members_of, with_members
 from flydsl.runtime.torch_ops.signature import LEADING, Parameter, Signature
 from flydsl.runtime.torch_ops.sizes import Size, describe, evaluate
 
@@ -31,27 +33,51 @@ def check_kinds(op: str, signature: Signature, given: Mapping[str, Any]) -> None
         value = given[parameter.name]
         if value is None and parameter.optional:
             continue
+        if parameter.is_list:
+            _check_is_list(op, parameter.name, value)
+            continue
         fits = parameter.accepts_scalar(value) if parameter.scalar else isinstance(value, torch.Tensor)
         if not fits:
             expected = parameter.scalar or "a torch.Tensor"
             raise TypeError(f"{op}: {parameter.name} must be {expected}, got {type(value).__name__}") from None
 
 
+def _check_is_list(op: str, name: str, value: Any) -> None:
+    if not isinstance(value, tuple | list):
+        raise TypeError(f"{op}: {name} must be a list of tensors, got {type(value).__name__}") from None
+    if not value:
+        raise ValueError(f"{op}: {name} must have at least one tensor") from None
+    for member, tensor in members_of(name, value).items():
+        if not isinstance(tensor, torch.Tensor):
+            raise TypeError(f"{op}: {member} must be a torch.Tensor, got {type(tensor).__name__}") from None
+
+
 def check_call(op: str, signature: Signature, arguments: Sequence[Any]) -> Checked:
     values = {parameter.name: value for parameter, value in zip(signature.inputs, arguments)}
-    check_kinds(op, signature, {name: None for name in values if values[name] is None})  # torch lets None through
+    unchecked = {name: value for name, value in values.items() if value is None or isinstance(value, list)}
+    check_kinds(op, signature, unchecked)  # torch lets None through, and an empty list
     call = _Call(op, signature, values)
     call.check_inputs()
     return Checked([call.output(parameter) for parameter in signature.outputs], call.device)
 
 
+def _tensors_of(parameter: Parameter, value: Any) -> list[Parameter]:
+    """Each member of a list is checked as if it were an input of its own."""
+    if parameter.scalar or value is None:
+        return []
+    if not parameter.is_list:
+        return [parameter]
+    return [dataclasses.replace(parameter, name=name) for name in members_of(parameter.name, value)]
+
+
 class _Call:
     def __init__(self, op: str, signature: Signature, values: Mapping[str, Any]) -> None:
         self._op = op
-        self._values = values
-        self._tensors = [each for each in signature.inputs if not each.scalar and values[each.name] is not None]
-        self.device: torch.device = values[self._tensors[0].name].device
+        self._values = with_members(values)
+        self._tensors = [tensor for each in signature.inputs for tensor in _tensors_of(each, values[each.name])]
+        self.device: torch.device = self._values[self._tensors[0].name].device
         self._sizes = {each.name: values[each.name] for each in signature.inputs if each.scalar == "int"}
+        self._sizes |= {each.length: len(values[each.name] or ()) for each in signature.inputs if each.is_list}
         self._sizes[LEADING] = self._leading_axes()
 
     def _leading_axes(self) -> list[Any]:
@@ -101,26 +127,27 @@ class _Call:
     def _types(self, parameter: Parameter) -> list[torch.dtype]:
         """Empty for any."""
         if parameter.like:
-            return [self._values[parameter.like].dtype]
+            model = self._values[parameter.like]
+            return [model[0].dtype if is_tensor_tuple(model) else model.dtype]
         return [_torch_dtype(dtype) for dtype in parameter.dtypes]
 
     def _learn_sizes(self, parameter: Parameter) -> None:
         for size, actual in zip(self._declared_shape(parameter), self._actual_shape(parameter)):
-            if isinstance(size, str):
+            if isinstance(size, str) and not parameter.is_free(size):
                 self._sizes.setdefault(size, actual)
 
     def _has_its_shape(self, parameter: Parameter) -> bool:
         if not self._has_its_rank(parameter):
             return False
         axes = zip(self._declared_shape(parameter), self._actual_shape(parameter))
-        return not any(evaluate(size, self._sizes) != actual for size, actual in axes)
+        return not any(evaluate(size, self._sizes) != actual for size, actual in axes if not parameter.is_free(size))
 
     def _wrong_shape(self, parameter: Parameter) -> str:
         axes = [describe(size) for size in parameter.shape]
         if parameter.leading:
             axes.insert(0, LEADING)
         wanted = f"[{', '.join(axes)}]"
-        mentioned = re.findall(r"[\w.]+", wanted)
+        mentioned = re.findall(r"len\(\w+\)|[\w.]+", wanted)
         known = [f"{name} = {value}" for name, value in self._sizes.items() if name in mentioned]
         if known:
             wanted += f" with {', '.join(known)}"

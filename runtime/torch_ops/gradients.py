@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 
+from flydsl.runtime.calls.tuples import tensors_in
+
 # The refusal is an op, so that `torch.compile`, which traces a backward pass that may never run, gets past it.
 _library = torch.library.Library("flydsl", "FRAGMENT")  # type: ignore[no-untyped-call]
 _library.define("_no_gradient(Tensor gradient, SymInt[] shape, ScalarType dtype, str name) -> Tensor")  # type: ignore[no-untyped-call]
@@ -50,8 +52,8 @@ def refusing(overload: Any, name: str, mutated: Sequence[int]) -> Callable[..., 
         with torch._C._AutoDispatchBelowAutograd():
             result = overload.redispatch(keys & torch._C._after_autograd_keyset, *arguments)
         if torch.is_grad_enabled() and torch._C._any_requires_grad(*arguments):
-            sources = [each for each in arguments if isinstance(each, torch.Tensor) and each.requires_grad]
-            written = [arguments[index] for index in mutated if index < len(arguments)]
+            sources = [each for each in tensors_in(arguments) if each.requires_grad]
+            written = tensors_in(arguments[index] for index in mutated if index < len(arguments))
             outputs = result if isinstance(result, tuple) else (result,)
             for tensor in (*outputs, *written):
                 if tensor is not None and tensor.is_floating_point():

@@ -14,6 +14,7 @@ import torch
 from torch._subclasses.fake_tensor import is_fake
 
 from flydsl.runtime.calls import dry_run, undeclared_writes
+from flydsl.runtime.calls.tuples import named_tensors, tensors_in
 from flydsl.runtime.torch_ops import gradients
 from flydsl.runtime.torch_ops.checks import Checked, Output, check_call, check_kinds
 from flydsl.runtime.torch_ops.signature import Parameter, Signature, parse_signature
@@ -68,12 +69,13 @@ class Definition:
         self.function = function
         self.defaults = tuple(parameter.default for parameter in signature.inputs)
         self.mutated = [index for index, parameter in enumerate(signature.inputs) if parameter.mutated]
+        self._has_lists = any(parameter.is_list for parameter in signature.inputs)
         self._checked: dict[Any, Checked] = {}
         self._watched: Counter[Any] = Counter()  # calls, by their tensors' part of the key
 
     def run(self, *given: Any) -> Any:
         arguments = given + self.defaults[len(given) :]  # the dispatcher drops trailing defaults
-        key = tuple([(a.shape, a.dtype, a.device) if isinstance(a, torch.Tensor) else a for a in arguments])
+        key = _key_with_lists(arguments) if self._has_lists else _key(arguments)
         if checked := self._checked.get(key):
             outputs = _allocate(checked.outputs, checked.device)
             returned = self.function(*arguments, *outputs)
@@ -106,15 +108,13 @@ class Definition:
         return outputs, returned
 
     def _call(self, arguments: Sequence[Any]) -> undeclared_writes.OpCall:
-        read_only = {}
+        read_only: dict[str, torch.Tensor] = {}
         mutable = []
         for parameter, value in zip(self.signature.inputs, arguments):
-            if not isinstance(value, torch.Tensor):
-                continue
             if parameter.mutated:
-                mutable.append(value)
+                mutable += tensors_in([value])
             else:
-                read_only[parameter.name] = value
+                read_only |= named_tensors({parameter.name: value})
         return undeclared_writes.OpCall(self.name, read_only, mutable)
 
     def fake(self, *given: Any) -> Any:
@@ -122,6 +122,15 @@ class Definition:
             return self.run(*given)
         checked = check_call(self.name, self.signature, given + self.defaults[len(given) :])
         return _returned(_allocate(checked.outputs, checked.device))
+
+
+def _key(arguments: Sequence[Any]) -> tuple[Any, ...]:
+    """All that the checks look at."""
+    return tuple([(a.shape, a.dtype, a.device) if isinstance(a, torch.Tensor) else a for a in arguments])
+
+
+def _key_with_lists(arguments: Sequence[Any]) -> tuple[Any, ...]:
+    return _key([_key(argument) if isinstance(argument, list) else argument for argument in arguments])
 
 
 def _allocate(outputs: Sequence[Output], device: torch.device) -> list[torch.Tensor]:
@@ -146,6 +155,8 @@ def _declaration(index: int, parameter: Parameter) -> str:
         kind = "SymInt" if parameter.scalar == "int" else parameter.scalar
     else:
         kind = f"Tensor(a{index}!)" if parameter.mutated else "Tensor"
+    if parameter.is_list:
+        kind += "[]"
     if parameter.optional:
         kind += "?"
     default = f"={parameter.default!r}" if parameter.has_default else ""

@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import inspect
 import itertools
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, ParamSpec, TypeVar, overload
 
 import torch
@@ -19,6 +19,7 @@ from flydsl.runtime import settings
 from flydsl.runtime.calls import dry_run
 from flydsl.runtime.calls.constants import identity
 from flydsl.runtime.calls.tensors import overlaps
+from flydsl.runtime.calls.tuples import tensors_in, with_members
 from flydsl.runtime.drivers import interface
 from flydsl.runtime.launch.dependencies import Dependencies
 from flydsl.runtime.launch.devices import Gpu, open_device
@@ -49,7 +50,7 @@ class _Replayer:
     def _call_slowly(self, state: Hashable, arguments: dict[str, Any]) -> Any:
         bound = inspect.BoundArguments(self._signature, arguments)
         call = functools.partial(self._function, *bound.args, **bound.kwargs)
-        inputs = [value for value in arguments.values() if isinstance(value, torch.Tensor)]
+        inputs = tensors_in(arguments.values())
         if not _are_plain(inputs):
             return call()
         gpu = _current_gpu(inputs[0].device)
@@ -59,9 +60,11 @@ class _Replayer:
         if key is None or _overlap_in_part(inputs):
             return call()
         tape = Tape()
+        given = with_members(arguments)
         with dry_run.taking_notes(tape.launch) as notes, tape:
             result = call()
         try:
+            _check_lists_are_intact(given, with_members(arguments))
             self._check_is_repeatable(notes, inputs)
             replay = write_replay(tape, inputs, result)
             self.paths.path(arguments).remember(state, arguments, _validity(tape, gpu), replay)
@@ -95,6 +98,11 @@ class _Replayer:
         reached = Dependencies(places_read_by(self._function, {})).tensors
         if _is_any_shared(reached, inputs):
             raise Unrepeatable("it can reach an argument's memory through a global too")
+
+
+def _check_lists_are_intact(before: Mapping[str, Any], after: Mapping[str, Any]) -> None:
+    if before.keys() != after.keys() or any(before[name] is not after[name] for name in before):
+        raise Unrepeatable("it changes a list of tensors that it is given")
 
 
 def _validity(tape: Tape, gpu: int) -> Callable[[], bool]:
@@ -135,7 +143,7 @@ def _may_change_unseen(argument: Any) -> bool:
         hashing: Any = type(part).__hash__
         return hashing is object.__hash__ and not isinstance(part, type | torch.dtype | None)
 
-    return not isinstance(argument, torch.Tensor) and has_object(identity(argument))
+    return not tensors_in([argument]) and has_object(identity(argument))
 
 
 def _current_gpu(device: torch.device) -> int | None:

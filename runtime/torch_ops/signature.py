@@ -19,15 +19,19 @@ _GRAMMAR = r"""
     signature: "(" inputs ")" "->" "(" outputs ")"
     inputs: (parameter ("," parameter)* ","?)?
     outputs: (parameter ("," parameter)* ","?)?
-    parameter: [MUT] NAME ":" types [shape] [OPTIONAL] ["=" LITERAL]
+    parameter: [MUT] NAME ":" (single | several) [OPTIONAL] ["=" LITERAL]
+    single: types [shape]
+    several: _LIST types shape "]"
     types: NAME ("|" NAME)* | NAME "." "dtype" -> like
     shape: "[" ((LEADING | sum) ("," sum)*)? "]"
     ?sum: product | sum "+" product -> add | sum "-" product -> sub
     ?product: atom | product "*" atom -> mul | product "//" atom -> floordiv
-    ?atom: NAME | NUMBER | "(" sum ")" | "cdiv" "(" sum "," sum ")" -> cdiv
+    ?atom: NAME | NUMBER | "(" sum ")" | "cdiv" "(" sum "," sum ")" -> cdiv | LENGTH
     MUT: "mut"
     OPTIONAL: "?"
     LEADING: "..."
+    LENGTH.2: /len\([A-Za-z_][A-Za-z0-9_]*\)/
+    _LIST.2: "list["
     NAME: /[A-Za-z_][A-Za-z0-9_]*/
     NUMBER: /[0-9]{1,18}/
     LITERAL: /None|True|False|"[\w .-]*"|'[\w .-]*'|-?(0|[1-9][0-9]{0,17})(\.[0-9]*)?(e-?[0-9]{1,2})?/
@@ -35,7 +39,13 @@ _GRAMMAR = r"""
 """
 _SCALARS = {"int": (int,), "float": (float, int), "bool": (bool,), "str": (str,)}
 _RESERVED = {*keyword.kwlist, "Ellipsis", "NoneType"}  # the last two by torch's schemas
-_TOKENS = {"NAME": "a name", "NUMBER": "a number", "LITERAL": "a default value", "$END": "the end"}
+_TOKENS = {
+    "NAME": "a name",
+    "NUMBER": "a number",
+    "LENGTH": "a name",
+    "LITERAL": "a default value",
+    "$END": "the end",
+}
 _EXAMPLE = "(x: f16|f32[..., N], n: int = 2) -> (y: x.dtype[..., cdiv(N, n)])"
 _MAX_NESTING = 50
 NO_DEFAULT: Any = ...
@@ -53,6 +63,7 @@ class Parameter:
     optional: bool
     mutated: bool
     default: Any
+    is_list: bool  # of one or more tensors, each as the other fields say
 
     def accepts_scalar(self, value: object) -> bool:
         if isinstance(value, bool):  # which to Python is an int too
@@ -65,8 +76,18 @@ class Parameter:
 
     @property
     def named_sizes(self) -> set[str]:
-        """Those that stand alone in its shape, so that a tensor gives their values."""
-        return {size for size in self.shape if isinstance(size, str)}
+        """Those that stand alone in its shape, so that a tensor gives their values, and a list's length."""
+        alone = {size for size in self.shape if isinstance(size, str) and size.isidentifier()}
+        return (alone - {"_"}) | {self.length} if self.is_list else alone
+
+    def is_free(self, size: Size) -> bool:
+        """Whether each member of a list may have a size of its own on that axis."""
+        return self.is_list and isinstance(size, str) and size == "_"
+
+    @property
+    def length(self) -> str:
+        """The size that is a list's length."""
+        return f"len({self.name})"
 
 
 @dataclass(frozen=True)
@@ -94,7 +115,7 @@ def parse_signature(text: str) -> Signature:
 
 def _unreadable(text: str, error: lark.UnexpectedInput) -> str:
     accepted = error.interactive_parser.accepts()  # type: ignore[no-untyped-call]
-    *others, last = sorted(map(_describe_token, accepted))
+    *others, last = sorted(set(map(_describe_token, accepted)))
     expected = f"expected {', '.join(others)} or {last}" if others else f"expected {last}"
     if isinstance(error, lark.UnexpectedToken) and error.token.type == "$END":
         return f"the signature stops short: {expected}\n{text}\nA signature looks like {_EXAMPLE}"
@@ -120,7 +141,8 @@ def _parameters(node: Any) -> tuple[Parameter, ...]:
 
 
 def _parameter(node: Any) -> Parameter:
-    mutated, name, types, shape, optional, literal = node.children
+    mutated, name, kind, optional, literal = node.children
+    types, shape = kind.children
     listed = [str(token) for token in types.children]
     is_like = types.data == "like"
     scalar = None
@@ -152,9 +174,12 @@ def _parameter(node: Any) -> Parameter:
         optional=bool(optional) or literal == "None",
         mutated=bool(mutated),
         default=NO_DEFAULT if literal is None else ast.literal_eval(literal),
+        is_list=kind.data == "several",
     )
     if parameter.default not in (NO_DEFAULT, None) and not parameter.accepts_scalar(parameter.default):
         raise ValueError(f"{literal} cannot be the default of {name}")
+    if parameter.is_list and parameter.optional and mutated:
+        raise ValueError(f"{name} is a list, which torch does not allow to be both `mut` and optional")
     if parameter.scalar and mutated:
         raise ValueError(f"{name} is not a tensor, so it cannot be `mut`")
     return parameter
@@ -172,6 +197,8 @@ def _check(signature: Signature) -> None:
             raise ValueError(f"{parameter.name} has no default, but follows {before.name}, which has")
     for parameter in signature.outputs:
         _check_references(parameter, required, own_sizes=set())
+        if parameter.is_list:
+            raise ValueError(f"the output {parameter.name} cannot be a list: make it a `mut` input")
         has_one_type = parameter.like or len(parameter.dtypes) == 1
         if parameter.optional or parameter.mutated or not has_one_type:
             raise ValueError(f"the output {parameter.name} must be a tensor of one type, neither optional nor `mut`")
@@ -193,7 +220,8 @@ def _check_references(parameter: Parameter, required: list[Parameter], own_sizes
         raise ValueError(f"{name} takes its type from {parameter.like}, which is not a required tensor input")
     integers = {each.name for each in required if each.scalar == "int"}
     given = own_sizes.union(integers, *(each.named_sizes for each in required))
-    unknown = [used for size in parameter.shape for used in names_in(size) if used not in given]
+    sizes = [size for size in parameter.shape if not parameter.is_free(size)]
+    unknown = [used for size in sizes for used in names_in(size) if used not in given]
     if unknown:
         raise ValueError(f"{name} uses the size {min(unknown)}, which no required input gives on its own")
     if parameter.leading and not any(each.leading for each in required):

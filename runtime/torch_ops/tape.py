@@ -19,6 +19,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from flydsl.runtime.calls import dry_run, torch_hooks
 from flydsl.runtime.calls.arguments import parameter_value
+from flydsl.runtime.calls.tuples import tensors_in, with_members
 from flydsl.runtime.launch.dependencies import Dependencies
 from flydsl.runtime.launch.fast_launch import Launch
 from flydsl.runtime.launch.kernel import Kernel, Ready
@@ -53,7 +54,7 @@ class Tape(TorchDispatchMode):
     def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = function._schema.name
         if own := ops.DEFINITIONS.get(name):
-            self.mutated += [args[index] for index in own.mutated if index < len(args) and args[index] is not None]
+            self.mutated += tensors_in([args[index] for index in own.mutated if index < len(args)])
             with self:
                 return own.run(*args)
         result = function(*args, **(kwargs or {}))
@@ -70,8 +71,9 @@ class Tape(TorchDispatchMode):
             if ready.contract.messages:
                 dry_run.forbid_replay(f"{kernel!r} prints or asserts")
                 return
+            flat = with_members(arguments)
             values = [
-                arguments[parameter.argument] if parameter.part == "pointer" else parameter_value(parameter, arguments)
+                flat[parameter.argument] if parameter.part == "pointer" else parameter_value(parameter, flat)
                 for parameter in ready.contract.changing_parameters
             ]
             self.launches.append(TapedLaunch(launch, values, ready.dependencies))

@@ -11,7 +11,7 @@ import numpy as np
 import flydsl as fly
 
 from . import amd_assembly, formats, memory
-from .data import Data, for_numpy
+from .data import Data, flattened, for_numpy
 
 
 class Mismatch(Exception):
@@ -27,7 +27,7 @@ def evaluate(text):
     for block in range(names["BLOCKS"]):
         names["fly"].block = block
         names["kernel"](**arguments)
-    return {name: value.codes for name, value in arguments.items() if isinstance(value, memory.Tensor)}
+    return {name: value.codes for name, value in flattened(arguments).items() if isinstance(value, memory.Tensor)}
 
 
 @np.errstate(all="ignore")
@@ -37,6 +37,9 @@ def _launch(program, device):
     for name, value in program["ARGUMENTS"].items():
         if isinstance(value, tuple):
             allocations[name], arguments[name] = Data(*value).on(device)
+        elif isinstance(value, list):
+            memories, arguments[name] = zip(*(Data(*member).on(device) for member in value))
+            allocations |= flattened({name: list(memories)})
     if not allocations:
         return {}
     program["kernel"][program["BLOCKS"]](**arguments)
@@ -50,7 +53,7 @@ def _launch(program, device):
 
 def _differences(program, expected, actual):
     for name, wanted in expected.items():
-        dtype = Data(*program["ARGUMENTS"][name]).dtype
+        dtype = Data(*flattened(program["ARGUMENTS"])[name]).dtype
         found = formats.regroup(actual[name], "u8", dtype)
         a = formats.decode(found, dtype)
         b = formats.decode(wanted, dtype)

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from . import formats
-from .memory import Tensor
+from .memory import Tensor, Tensors
 from .model import Tile
 
 _MARGIN = 32  # elements after a tensor's last, which no store may change
@@ -60,8 +60,18 @@ class Data(NamedTuple):
         return memory, memory.view(formats.torch_type(self.dtype)).as_strided(shape, strides, offset)
 
 
+def flattened(arguments):
+    """With each member of a list of tensors in its place, under a name such as `xs[0]`."""
+    found = {}
+    for name, value in arguments.items():
+        found |= {f"{name}[{at}]": each for at, each in enumerate(value)} if isinstance(value, list) else {name: value}
+    return found
+
+
 def for_numpy(argument):
-    """A tensor is described by the fields of `Data`, and a scalar by itself."""
+    """A tensor is described by the fields of `Data`, and a scalar by itself. A list has tensors."""
+    if isinstance(argument, list):
+        return Tensors(map(for_numpy, argument))
     if not isinstance(argument, tuple):
         return Tile(argument, {bool: "bool", int: "i64", float: "f32"}[type(argument)])
     data = Data(*argument)

@@ -59,6 +59,20 @@ class Tensor:
         store(self, indices, value)
 
 
+class Tensors(list):
+    """A run-time index that is out of range gives a tensor with no elements."""
+
+    def __getitem__(self, index):
+        if not isinstance(index, Tile):
+            return super().__getitem__(index)
+        if 0 <= int(index) < len(self):
+            return self[int(index)]
+        first = self[0]
+        nothing = Tensor(first.codes, first.dtype, [1] * len(first.shape), [0] * len(first.shape))
+        nothing.shape = (Tile(0, "i64"),) * len(first.shape)
+        return nothing
+
+
 def shared(shape, dtype):
     return Tensor(np.zeros(math.prod(shape), formats.code_type(dtype)), dtype, (), ()).reshape(*shape)
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from . import accesses, expressions, products
+from . import accesses, expressions, products, tuples
 from .accesses import counter, observe, operand, typed
 from .draft import Draft
 from .formats import FLOATS, INTEGERS
@@ -14,6 +14,9 @@ _SIMPLE = {
     accesses.contend: 1,
     accesses.slide: 2,
     accesses.release: 0.3,
+    tuples.load: 1,
+    tuples.store: 0.5,
+    tuples.use_scratch: 0.7,
     expressions.binary: 9,
     expressions.unary: 3,
     expressions.positions: 3,

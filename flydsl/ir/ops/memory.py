@@ -27,6 +27,7 @@ class View(Op):
     buffer: Buffer
     dtype: DType
     may_overlap: bool = False  # different indices may name one element
+    choice: Value | None = None  # among the members of a `ChosenBuffer`. Where it is out of range, accesses are masked
 
     def result_types(self) -> list[Type]:
         require(len(self.sizes) == len(self.strides), "each size has a stride")
