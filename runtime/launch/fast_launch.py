@@ -230,7 +230,7 @@ class FastPaths:
 
     def path(self, arguments: Mapping[str, Any], kinds: Mapping[str, Kind] | None = None) -> FastPath:
         """An argument that is no tensor, tuple of tensors or, by its kind, scalar is part of the key."""
-        classes = tuple((name, type(value)) for name, value in with_members(arguments).items())
+        classes: tuple[Any, ...] = tuple((name, type(value)) for name, value in with_members(arguments).items())
         if classes not in self._paths:
             with locks.compiling:
                 if classes not in self._paths:  # still, now that no other thread can add it
