@@ -70,7 +70,7 @@ def _plan(program: Program, target: Target, units: Units, most_stages: int | Non
     threads = limits.threads_in_block(program, target)
 
     simplify(program)  # first, so that nothing dead claims a layout
-    pair_up(program)
+    pair_up(program, target)
     adapt_dots(program, target)
     stageable = expose_stageable_tiles(program)
 

@@ -7,7 +7,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from flydsl.dtypes import DType, f32
+from flydsl.dtypes import DType, f32, i32
+from flydsl.ir.ops import Precision
 from flydsl.layouts import Factor, Factors, extent
 
 
@@ -26,10 +27,15 @@ class MatrixInstruction:
     narrow: tuple[DType, ...] = ()  # the types that it multiplies as they are, in any pairing
     scaled: bool = False  # it applies an e8m0 scale to each lane's run
     byte_depth: Factors = ()  # how 8-bit operands lie along the depth, if not as one run in each lane
+    precision: Precision = "exact"
 
     @property
     def shape(self) -> tuple[int, int]:
         return extent(self.a_rows), extent(self.b_columns)
+
+    @property
+    def sum_dtype(self) -> DType:
+        return i32 if self.dtype.is_integer else f32
 
     @property
     def mnemonic(self) -> str:

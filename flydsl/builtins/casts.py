@@ -21,23 +21,7 @@ def convert(x: Operand, dtype: DType) -> Tile:
         return convert(emit(ops.Cast(x._value, f32)), dtype)
     if dtype is dtypes.bool:
         return x != 0
-    if dtype.is_float and dtype is not f32 and x.dtype is not f32:
-        x = _to_f32_for_rounding(x)
     return emit(ops.Cast(x._value, dtype))
-
-
-def _to_f32_for_rounding(x: Tile) -> Tile:
-    """An integer as f32, rounded to odd if inexact, so that narrowing it further still rounds only once."""
-    nearest = convert(x, f32)
-    if x.dtype.bits <= 16:
-        return nearest
-    unsigned = dtypes.UNSIGNED[x.dtype.bits]
-    magnitude = abs(x).view(unsigned)
-    rounded = convert(abs(nearest), unsigned)
-    too_large = (rounded > magnitude) | (abs(nearest) >= 2.0**unsigned.bits)
-    truncated = nearest.view(dtypes.u32) - too_large
-    is_inexact = too_large | (rounded != magnitude)
-    return (truncated | is_inexact).view(f32)
 
 
 def convert_losslessly(x: Operand, dtype: DType, destination: str) -> Tile:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 
-from flydsl.dtypes import DType, bf16, f4e2m1, f8e4m3fn, f8e4m3fnuz, f8e5m2, f16, f32
+from flydsl.dtypes import DType, bf16, f4e2m1, f8e4m3fn, f8e4m3fnuz, f8e5m2, f16, f32, i8
 from flydsl.layouts import Factor
 from flydsl.lowering.target import BuildRates, MatrixInstruction, Target
 
@@ -25,11 +25,12 @@ def _mfma(dtype: DType, depth: int) -> MatrixInstruction:
         b_columns=(_ROW,),
         c_rows=(Factor(4), _QUARTER),
         c_columns=(_ROW,),
-        narrow=(dtype,) if dtype.bits == 8 else (),
+        narrow=(dtype,) if dtype.is_storage_only else (),
     )
 
 
-_USUAL = (_mfma(bf16, 16), _mfma(f16, 16), _mfma(f32, 4))
+_USUAL = (_mfma(bf16, 16), _mfma(f16, 16), _mfma(f32, 4), _mfma(i8, 32))
+_TF32 = dataclasses.replace(_mfma(f32, 8), name="amd.mfma.16x16x8.xf32", precision="tf32")
 _SCALED = dataclasses.replace(
     _mfma(f8e4m3fn, 128),
     name="amd.mfma.scale.16x16x128",
@@ -49,8 +50,9 @@ _GFX942 = Target(
     shared_bytes=64 << 10,
     max_grid=((1 << 31) - 1, 65535, 65535),
     max_grid_threads=(1 << 32) - 1,
-    matrix_instructions=(*_USUAL, _mfma(f8e4m3fnuz, 32)),
+    matrix_instructions=(*_USUAL, _mfma(f8e4m3fnuz, 32), _TF32),
     build_rates=BuildRates(linear=2.7e-4, quadratic=1.1e-9, live=1.1e-7),
+    instructions=frozenset({"f16_pairs"}),
 )
 _GFX950 = dataclasses.replace(
     _GFX942,
@@ -58,7 +60,7 @@ _GFX950 = dataclasses.replace(
     generation=950,
     multiprocessors=256,  # MI355X
     shared_bytes=160 << 10,
-    matrix_instructions=(*_USUAL, _mfma(bf16, 32), _mfma(f16, 32), _SCALED),
-    instructions=frozenset({"fp4_conversions", "permlane_swap"}),
+    matrix_instructions=(*_USUAL, _mfma(bf16, 32), _mfma(f16, 32), _mfma(i8, 64), _SCALED),
+    instructions=_GFX942.instructions | {"fp4_conversions", "permlane_swap"},
 )
 TARGETS = (_GFX942, _GFX950)

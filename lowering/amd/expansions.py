@@ -211,5 +211,8 @@ EXPANSIONS: Expansions = {
     "amd.mfma_16x16x32_f16": _mfma(rocdl.mfma_f32_16x16x32_f16_, "vector<8xf16>"),
     "amd.mfma_16x16x32_bf16": _mfma(rocdl.mfma_f32_16x16x32_bf16_, "vector<8xbf16>"),
     "amd.mfma_16x16x32_f8e4m3fnuz": _mfma(rocdl.mfma_f32_16x16x32_fp8_fp8_, "i64"),
+    "amd.mfma_16x16x32_i8": _mfma(rocdl.mfma_i32_16x16x32_i8_, "i64"),
+    "amd.mfma_16x16x64_i8": _mfma(rocdl.mfma_i32_16x16x64_i8_, None),
+    "amd.mfma_16x16x8_xf32": _mfma(rocdl.mfma_f32_16x16x8_xf32_, None),
     "amd.mfma_scale_16x16x128": _scaled_mfma,
 }

@@ -52,6 +52,9 @@ class AmdIntrinsics:
     def issue_now(self, values: Sequence[Reg] = ()) -> None:
         self._builder.create(primitives.SCHEDULING_BARRIER, values)
 
+    def mask_and_flip(self, word: Reg, mask: int, flips: int) -> Reg:
+        return word & mask ^ flips
+
     def narrow_to_fp8(self, low: Reg, high: Reg, dtype: DType) -> Reg | None:
         return None  # whether the hardware saturates depends on a mode bit
 

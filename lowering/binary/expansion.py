@@ -209,9 +209,10 @@ def _narrow_pair(op: Use) -> Any:
     return llvm.bitcast(integer(32), llvm.fptrunc(parse(f"vector<2x{op.attrs['dtype']}>"), vector(op.operands)))
 
 
-def _multiply_pairs(op: Use) -> Any:
+def _pairwise(op: Use) -> Any:
     pairs = (llvm.bitcast(parse(f"vector<2x{op.attrs['dtype']}>"), word) for word in op.operands)
-    return llvm.bitcast(integer(32), llvm.fmul(*pairs))
+    operation = {"add": llvm.fadd, "sub": llvm.fsub, "mul": llvm.fmul}[op.attrs["kind"]]
+    return llvm.bitcast(integer(32), operation(*pairs))
 
 
 def _widen_f16(op: Use) -> Any:
@@ -230,7 +231,7 @@ PORTABLE: Expansions = {
     primitives.SHARED: _shared,
     primitives.CHECK_OVERFLOW: lambda op: None,
     primitives.NARROW_PAIR: _narrow_pair,
-    primitives.MULTIPLY_PAIRS: _multiply_pairs,
+    primitives.PAIRWISE: _pairwise,
     primitives.WIDEN_F16: _widen_f16,
     primitives.TO_INTEGER: _to_integer,
 }

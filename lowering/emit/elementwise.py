@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -15,7 +16,7 @@ from flydsl.layouts import Layout
 from flydsl.lowering.analysis import integers
 from flydsl.lowering.analysis.affine import Affine
 from flydsl.lowering.emit.context import Context, Elements, Fragment, array, each
-from flydsl.lowering.emit.floats import fp8_pair_as_f16, narrow, widen
+from flydsl.lowering.emit.floats import fp8_pair_as_f16, narrow, narrow_integers, widen
 from flydsl.lowering.thread import integer_arithmetic, primitives
 from flydsl.lowering.thread.builder import Reg
 from flydsl.lowering.thread.scalars import Element, symbol
@@ -36,7 +37,7 @@ _ON_FLOATS = {
     "round": "llvm.intr.roundeven",
 }
 
-_Paired = ops.PairedProduct | ops.PairedWidening
+_Paired = ops.PairedBinary | ops.PairedWidening
 
 
 def emit(context: Context, op: ops.Elementwise, layout: Layout, inputs: Sequence[Fragment]) -> Fragment:
@@ -53,7 +54,7 @@ def apply(context: Context, op: ops.Elementwise, operands: Sequence[Elements]) -
     if isinstance(op, _Paired):
         return _in_pairs(context, op, np.broadcast_arrays(*operands))
     if isinstance(op, ops.Cast) and op.dtype.is_float and op.dtype is not dtypes.f32:
-        return array(narrow(context, list(operands[0].flat), op.dtype), operands[0].shape)
+        return array(_narrow(context, op, list(operands[0].flat)), operands[0].shape)
     return each(functools.partial(_element, context, op), *operands)
 
 
@@ -66,6 +67,17 @@ def call(context: Context, function: Function, arguments: Sequence[Elements]) ->
     return [known[value] for value in function.body.yields]
 
 
+def _narrow(context: Context, op: ops.Cast, elements: Sequence[Any]) -> list[Element]:
+    if op.x.dtype is dtypes.f32:
+        return narrow(context, elements, op.dtype)
+    return narrow_integers(context, [_as_integer(element) for element in elements], op.dtype)
+
+
+def _as_integer(element: Element) -> Affine:
+    """A bool is 0 or 1."""
+    return element if isinstance(element, Affine) else symbol(element.resize(32), 0, 1)
+
+
 def _in_pairs(context: Context, op: _Paired, operands: Sequence[Elements]) -> Elements:
     dtype = op.result.dtype
     source = op.operands[0].dtype
@@ -73,8 +85,8 @@ def _in_pairs(context: Context, op: _Paired, operands: Sequence[Elements]) -> El
     results: list[Element] = []
     for start in range(0, operands[0].size, 2):
         words = [context.scalars.pack(column[start : start + 2], source)[0] for column in columns]
-        if isinstance(op, ops.PairedProduct):
-            pair = words[0].call(primitives.MULTIPLY_PAIRS, words[1], dtype=dtype.name)
+        if isinstance(op, ops.PairedBinary):
+            pair = words[0].call(primitives.PAIRWISE, words[1], kind=op.kind, dtype=dtype.name)
         else:
             pair = fp8_pair_as_f16(context, words[0])
         results += context.scalars.unpack([pair], dtype, 2)
@@ -127,7 +139,7 @@ def _cast(context: Context, element: Element, source: DType, dtype: DType) -> El
     """To f32 or an integer."""
     scalars = context.scalars
     if source is dtypes.bool:
-        element = symbol(scalars.register(element, source).resize(32), 0, 1)
+        element = _as_integer(element)
     if source.is_float and source is not dtypes.f32:
         return widen(context, element, source)
     if isinstance(element, Reg):

@@ -1,4 +1,4 @@
-"""Conversions between f32 and the narrower floats, which a thread holds as bits."""
+"""Conversions to and from the floats that are narrower than f32, which a thread holds as bits."""
 
 from __future__ import annotations
 
@@ -6,6 +6,8 @@ from collections.abc import Sequence
 
 from flydsl import dtypes
 from flydsl.dtypes import DType, FloatFormat
+from flydsl.lowering.analysis.affine import Affine
+from flydsl.lowering.emit import halves
 from flydsl.lowering.emit.context import Context
 from flydsl.lowering.thread import primitives
 from flydsl.lowering.thread.builder import Reg
@@ -18,6 +20,7 @@ _NAN = 0x7FC00000
 _TOP_MANTISSA_BIT = 0x400000
 _MANTISSA_BITS = 23
 _BIAS = 127
+_KEPT_BITS = 12  # below an integer's top one: f16's ten, and two to round by
 
 
 def widen(context: Context, element: Element, dtype: DType) -> Reg:
@@ -67,7 +70,7 @@ def fp8_pair_as_f16(context: Context, word: Reg) -> Reg:
     magnitudes = (spread >> 1) & 0x3F803F80
     nans = (magnitudes + 0x00800080) & 0x40004000  # only NaN's code carries into the top bit of the exponent
     too_small = magnitudes | nans | (spread & 0x80008000)
-    return too_small.call(primitives.MULTIPLY_PAIRS, 0x5C005C00, dtype="f16")  # by 2^8
+    return too_small.call(primitives.PAIRWISE, 0x5C005C00, kind="mul", dtype="f16")  # by 2^8
 
 
 def narrow(context: Context, values: Sequence[Reg], dtype: DType) -> list[Element]:
@@ -83,6 +86,30 @@ def narrow(context: Context, values: Sequence[Reg], dtype: DType) -> list[Elemen
         else:
             narrowed += [field(word, 0, dtype), field(word, dtype.bits, dtype)]
     return narrowed[: len(values)]
+
+
+def narrow_integers(context: Context, values: Sequence[Affine], dtype: DType) -> list[Element]:
+    """The same for integers, which are rounded only once."""
+    narrowed: list[Element] = []
+    for pair in zip(values[::2], [*values[1::2], values[-1]]):
+        if word := halves.from_integers(context, pair, dtype):
+            narrowed += [field(word, 0, dtype), field(word, dtype.bits, dtype)]
+        else:
+            narrowed += narrow(context, [_rounded_to_odd(context, value, dtype) for value in pair], dtype)
+    return narrowed[: len(values)]
+
+
+def _rounded_to_odd(context: Context, value: Affine, dtype: DType) -> Reg:
+    """An integer as an f32 that rounds to the narrower type as the integer itself would."""
+    x = context.scalars.exact(value)
+    dropped = x.like(0)  # the low bits that f32 might not hold
+    for top in range(_MANTISSA_BITS + 1, x.bits, _KEPT_BITS):
+        if 1 << top <= _format(dtype).largest:
+            is_small = context.scalars.inside(value + (1 << top), 2 << top)
+            dropped = is_small.select(dropped, (1 << top - _KEPT_BITS) - 1)
+    if dropped.constant != 0:
+        x = (x | (x & dropped) + dropped) & ~dropped
+    return context.builder.pure("arith.sitofp" if value.low < 0 else "arith.uitofp", [x], "f32")
 
 
 def _narrow_in_software(value: Reg, dtype: DType) -> Reg:

@@ -13,11 +13,11 @@ from flydsl import dtypes
 from flydsl.dtypes import DType
 from flydsl.layouts import Layout, extent
 from flydsl.lowering.analysis.affine import Affine
-from flydsl.lowering.emit.context import Context, Elements, Fragment
+from flydsl.lowering.emit.context import Context, Elements, Fragment, each
 from flydsl.lowering.emit.floats import narrow, widen
 from flydsl.lowering.plan.products import FP4_WORD, Product
 from flydsl.lowering.thread.builder import Reg
-from flydsl.lowering.thread.primitives import registers_in
+from flydsl.lowering.thread.primitives import register_type, registers_in
 from flydsl.lowering.thread.scalars import Element
 
 _F16_RANGE = 2.0**16
@@ -30,9 +30,10 @@ def multiply(context: Context, plan: Product, inputs: Sequence[Fragment]) -> Fra
     a, b, start, *scales = inputs
     multiplier = _Multiplier(context, plan, [a, b], dict(zip(plan.scales, scales)))
     context.note(f"multiplies by {plan.instruction.mnemonic}")
-    sums = partial_sums(start, a)
+    sums = each(context.scalars.register, partial_sums(start, a), start.dtype)
     multiplier.accumulate(sums)
-    return dataclasses.replace(start, elements=sums.reshape(plan.result.registers))
+    elements = each(context.scalars.element, sums, start.dtype)
+    return dataclasses.replace(start, elements=elements.reshape(plan.result.registers))
 
 
 def partial_sums(start: Fragment, operand: Fragment) -> Elements:
@@ -43,6 +44,8 @@ def partial_sums(start: Fragment, operand: Fragment) -> Elements:
 
 def as_operand(context: Context, elements: Sequence[Any], dtype: DType, compute: DType) -> list[Reg]:
     """Elements as the registers of an instruction that takes the type `compute`."""
+    if compute.is_integer:
+        return context.scalars.pack(elements, dtype)
     if dtype is not compute and dtype is not dtypes.f32:
         elements = [widen(context, element, dtype) for element in elements]
     if compute is dtypes.f32:
@@ -100,7 +103,7 @@ class _Multiplier:
         self._dtypes = [operand.dtype for operand in operands]
         self._scale_dtypes = {side: scale.dtype for side, scale in scales.items()}
         self._operands = [self._prepared(operand, 0) for operand in operands]
-        self._scales = {side: self._prepared(each, dtypes.encode(1.0, each.dtype)) for side, each in scales.items()}
+        self._scales = {side: self._prepared(tile, dtypes.encode(1.0, tile.dtype)) for side, tile in scales.items()}
         has_whole_words = self._instruction.dtype is dtypes.bf16 and plan.run >= FP4_WORD
         self._decodes = [has_whole_words and dtype is dtypes.f4e2m1 for dtype in self._dtypes]
         self._runs: dict[_Index, list[Reg]] = {}
@@ -181,7 +184,7 @@ class _Multiplier:
             for step in range(steps):
                 for patch, places in patches.items():
                     if step % chain_steps == 0:
-                        zero = self._context.builder.constant(0, "f32")
+                        zero = self._context.builder.constant(0, register_type(self._instruction.sum_dtype))
                         chains[patch] = [zero if is_summed_apart else sums[place] for place in places]
                     chains[patch] = self._step(patch, step, chains[patch])
                     if (step + 1) % chain_steps == 0:
@@ -211,18 +214,19 @@ class _Multiplier:
         b_step = step // extent(self._plan.fold)
         a = [self._run(0, (*batch, down * height + row % height), step) for row in range(rows)]
         b = self._run(1, (*batch, across), b_step)
-        types = ["f32"] * len(sums)
+        types = [reg.type for reg in sums]
+        a_type, b_type = (dtype.name for dtype in self._dtypes)
         if instruction.scaled:
             scales = self._applied_scale(0, (*batch, down), step), self._applied_scale(1, (*batch, across), b_step)
-            a_type, b_type = (dtype.name for dtype in self._dtypes)
             return builder.effect(instruction.primitive, [*a[0], *b, *scales, *sums], types, a=a_type, b=b_type)
         words = instruction.run * instruction.dtype.bits // 32
         length = max(len(a[0]), len(b))  # an operand in two parts meets the other twice
         a = [row * (length // len(row)) for row in a]
         b = b * (length // len(b))
+        signs = {"a": a_type, "b": b_type} if instruction.dtype.is_integer else {}
         for first in range(0, length, words):
             a_words = [row[word] for word in range(first, first + words) for row in a]
-            sums = builder.effect(instruction.primitive, [*a_words, *b[first : first + words], *sums], types)
+            sums = builder.effect(instruction.primitive, [*a_words, *b[first : first + words], *sums], types, **signs)
         return sums
 
     def _applied_scale(self, side: int, row: _Index, step: int) -> Reg:

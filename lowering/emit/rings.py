@@ -22,7 +22,7 @@ from flydsl.lowering.analysis.coordinates import source_coordinates
 from flydsl.lowering.analysis.staged_tiles import StagedTile
 from flydsl.lowering.emit import memory
 from flydsl.lowering.emit.accesses import Accesses
-from flydsl.lowering.emit.context import Context, each, single
+from flydsl.lowering.emit.context import Context, Fragment, each, single
 from flydsl.lowering.emit.stages import Stages
 from flydsl.lowering.emit.tiles import Tiles
 from flydsl.lowering.emit.units import AsyncCopies, Barrier, CopyEngine, MatrixUnit, Transfer, Units
@@ -135,7 +135,7 @@ class Rings:
             self._matrix_unit.end_iteration(self._builder)
         if op.in_loop and stores:  # they wait for their loads, so the products go first
             products = (self._tiles.as_made(dot.result) for dot in ring.loop.body.ops if isinstance(dot, ops.Dot))
-            sums = [reg for product in products for reg in product.elements[..., ::_RESULT_ROWS, :].flat]
+            sums = [reg for product in products for reg in _some_sums(self._context, product)]
             self._context.intrinsics.issue_now(sums)
         while stores:
             stores.pop()()
@@ -221,6 +221,12 @@ class Rings:
 
     def _note(self, op: ring_ops.Copy, how: str) -> None:
         self._context.note(f"stages {op.tile.bytes:,} bytes of {op.buffer.name} {how}")
+
+
+def _some_sums(context: Context, product: Fragment) -> list[Reg]:
+    """One of each matrix instruction's."""
+    sums = product.elements[..., ::_RESULT_ROWS, :].flat
+    return [context.scalars.register(element, product.dtype).bitcast("f32") for element in sums]
 
 
 def _pieces(source: memory.Places, destination: memory.Places, layout: Layout, early: bool) -> list[_Piece] | None:

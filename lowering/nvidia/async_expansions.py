@@ -7,6 +7,7 @@ from typing import Any
 
 from mlir.dialects import llvm, nvvm
 
+from flydsl import dtypes
 from flydsl.lowering.binary.expansion import (
     Expansion,
     Expansions,
@@ -17,9 +18,9 @@ from flydsl.lowering.binary.expansion import (
     truncated,
 )
 from flydsl.lowering.nvidia import primitives
-from flydsl.lowering.nvidia.inline import assembly, braced, statement
+from flydsl.lowering.nvidia.inline import BYTE_TYPES, assembly, braced, statement
 
-_FP8_TYPES = {"f8e4m3fn": "e4m3", "f8e5m2": "e5m2"}
+_WGMMA_TYPES = {**BYTE_TYPES, "f16": "f16", "bf16": "bf16", "f32": "tf32"}
 
 
 def _shared(pointer: Any, offset: Any) -> Any:
@@ -64,7 +65,7 @@ def _halves(descriptor: Any) -> list[Any]:
 def _wgmma(op: Use, a: Sequence[Any], b: Any, sums: Sequence[Any]) -> list[Any]:
     """Descriptors are put together here, as ptxas 12.9 can lose the high half of one that a 64-bit addition makes."""
     count = len(op.types)
-    is_fp8 = op.attrs["a"] in _FP8_TYPES
+    dtype = dtypes.BY_NAME[op.attrs["a"]]
     inputs = _halves(b)
     setup = f".reg .b64 a, b; mov.b64 b, {braced(count, 2)};"
     if len(a) == 1:
@@ -77,10 +78,10 @@ def _wgmma(op: Use, a: Sequence[Any], b: Any, sums: Sequence[Any]) -> list[Any]:
         a_text = braced(count + 2, len(a))
         transposes = [op.attrs["b_transposed"]]
     adds_to_sums = 1 if sums else 0
-    signs = [1, 1]
-    operands = [braced(0, count), a_text, "b", adds_to_sums, *signs, *([] if is_fp8 else transposes)]
-    types = ".".join(_FP8_TYPES.get(op.attrs[side], op.attrs[side]) for side in "ab")
-    name = f"wgmma.mma_async.sync.aligned.m64n{2 * count}k{32 if is_fp8 else 16}.f32.{types}"
+    signs = [1, 1] if dtype.is_float else []
+    operands = [braced(0, count), a_text, "b", adds_to_sums, *signs, *(transposes if dtype.bits == 16 else [])]
+    types = ".".join(["f32" if dtype.is_float else "s32", *(_WGMMA_TYPES[op.attrs[side]] for side in "ab")])
+    name = f"wgmma.mma_async.sync.aligned.m64n{2 * count}k{256 // dtype.bits}.{types}"
     return assembly(f"{{ {setup} {name} {', '.join(map(str, operands))}; }}", inputs, op.types, initial=sums)
 
 

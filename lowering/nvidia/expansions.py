@@ -25,7 +25,7 @@ from flydsl.lowering.binary.expansion import (
     vector,
 )
 from flydsl.lowering.nvidia import async_expansions, primitives as nv
-from flydsl.lowering.nvidia.inline import assembly, braced, instruction, names, statement
+from flydsl.lowering.nvidia.inline import BYTE_TYPES, assembly, braced, instruction, names, statement
 from flydsl.lowering.target import Target
 from flydsl.lowering.thread import primitives as fly
 from flydsl.lowering.thread.program import ThreadProgram
@@ -151,6 +151,23 @@ def _mma(dtype: str) -> Expansion:
     return lambda op: _mma_sync((16, 8, 16), dtype, op.operands, op.types)
 
 
+def _tf32_mma(op: Use) -> list[Any]:
+    words = [llvm.bitcast(integer(32), value) for value in op.operands[:-4]]
+    sums = intrinsic("llvm.nvvm.mma.m16n8k8.row.col.tf32", [*words, *op.operands[-4:]], struct(op.types))
+    return members(sums, op.types)
+
+
+def _integer_mma(op: Use) -> list[Any]:
+    types = dict.fromkeys(BYTE_TYPES[op.attrs[side]] for side in "ab")
+    sums = intrinsic(f"llvm.nvvm.mma.m16n8k32.row.col.{'.'.join(types)}", op.operands, struct(op.types))
+    return members(sums, op.types)
+
+
+def _dp4a(op: Use) -> Any:
+    signs = (BYTE_TYPES[op.attrs[side]][0] for side in "ab")
+    return intrinsic(f"llvm.nvvm.idp4a.{'.'.join(signs)}", op.operands, integer(32))
+
+
 def _quad_pair_mma(op: Use) -> list[Any]:
     """The primitive lists its sums row by row. The instruction takes both rows' first two before their last two."""
     order = (0, 1, 4, 5, 2, 3, 6, 7)
@@ -230,5 +247,8 @@ EXPANSIONS: Expansions = {
     "nv.mma_m8n8k4_f16": _quad_pair_mma,
     "nv.mma_m16n8k16_bf16": _mma("bf16"),
     "nv.mma_m16n8k16_f16": _mma("f16"),
+    "nv.mma_m16n8k8_tf32": _tf32_mma,
+    "nv.mma_m16n8k32_i8": _integer_mma,
+    "nv.dp4a": _dp4a,
     **async_expansions.EXPANSIONS,
 }

@@ -6,7 +6,7 @@ from flydsl import dtypes
 from flydsl.dtypes import DType
 from flydsl.lowering.nvidia.primitives import LOP3
 from flydsl.lowering.thread.builder import Reg
-from flydsl.lowering.thread.primitives import MULTIPLY_PAIRS
+from flydsl.lowering.thread.primitives import PAIRWISE
 
 FP4_ORDER = (0, 4, 1, 5, 2, 6, 3, 7)  # in which `tiny_pairs` gives a word's values
 BOTH_EXPONENTS = 0x00800080  # one step of the exponent, in each half of a bf16 pair
@@ -44,11 +44,11 @@ def decode_byte(byte: Reg, scale: Reg | None) -> Reg:
 
 def _scaled(tiny: Reg, scale: Reg | None) -> Reg:
     """Merging the two multiplies would overflow for scales above 2."""
-    pair = tiny.call(MULTIPLY_PAIRS, (127 + 126) * BOTH_EXPONENTS, dtype="bf16")
+    pair = tiny.call(PAIRWISE, (127 + 126) * BOTH_EXPONENTS, kind="mul", dtype="bf16")
     if scale is None:
         return pair
     exponents = scale * BOTH_EXPONENTS
     is_special = (scale - 1).compare(
         "uge", 254
     )  # a top mantissa bit turns the exponent 0 into 2^-127, and 255 into NaN
-    return pair.call(MULTIPLY_PAIRS, exponents | is_special.select(scale.like(0x00400040), 0), dtype="bf16")
+    return pair.call(PAIRWISE, exponents | is_special.select(scale.like(0x00400040), 0), kind="mul", dtype="bf16")

@@ -13,6 +13,7 @@ from flydsl.lowering.thread.builder import Builder, Reg
 from flydsl.lowering.thread.primitives import FENCE
 
 _FP8_FORMATS = {dtypes.f8e4m3fn: "e4m3", dtypes.f8e5m2: "e5m2"}
+_AND_THEN_XOR = 0x6A  # lop3's table for `a & b ^ c`
 
 
 class NvidiaIntrinsics:
@@ -43,6 +44,9 @@ class NvidiaIntrinsics:
 
     def issue_now(self, values: Sequence[Reg] = ()) -> None:
         pass  # PTX has no way to tell ptxas
+
+    def mask_and_flip(self, word: Reg, mask: int, flips: int) -> Reg:
+        return word.call(primitives.LOP3, mask, flips, table=_AND_THEN_XOR)  # ptxas would not join two constants
 
     def narrow_to_fp8(self, low: Reg, high: Reg, dtype: DType) -> Reg | None:
         if dtype not in _FP8_FORMATS or "fp8_conversions" not in self._has:

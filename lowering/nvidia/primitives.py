@@ -30,8 +30,9 @@ FENCE_PROXY = Primitive("nv.fence_proxy")
 
 # A, as a descriptor or in four registers; B's descriptor; and the sums, or none to start from zero.
 _WGMMA: dict[str, type[int | str]] = {"a": str, "b": str, "a_transposed": int, "b_transposed": int}
-WGMMA = Primitive("nv.wgmma", ["i64", "i64", Many("f32")], [Many("f32")], _WGMMA)
-WGMMA_REGISTERS = Primitive("nv.wgmma_registers", [*["i32"] * 4, "i64", Many("f32")], [Many("f32")], _WGMMA)
+_SUMS = Many("f32|i32")
+WGMMA = Primitive("nv.wgmma", ["i64", "i64", _SUMS], [_SUMS], _WGMMA)
+WGMMA_REGISTERS = Primitive("nv.wgmma_registers", [*["i32"] * 4, "i64", _SUMS], [_SUMS], _WGMMA)
 WGMMA_FENCE = Primitive("nv.wgmma_fence")
 WGMMA_COMMIT = Primitive("nv.wgmma_commit")
 WGMMA_WAIT = Primitive("nv.wgmma_wait", attributes={"pending": int})

@@ -119,7 +119,8 @@ def plan_product(dot: ops.Dot, target: Target, threads: int, given_step: Factors
 
 
 def _choose(dot: ops.Dot, target: Target) -> _Choice:
-    candidates = [each for each in target.matrix_instructions if each.dtype is dot.compute and not each.narrow]
+    of_its_type = (each for each in target.matrix_instructions if each.dtype is dot.compute and not each.narrow)
+    candidates = [each for each in of_its_type if each.precision == dot.precision]
     on_operand: Sequence[int] = scaled_while_decoded(dot)
     if narrow := _narrow_instruction(dot, target):
         if narrow.instruction.scaled:

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import dataclasses
+
 from flydsl import dtypes
 from flydsl.dtypes import DType
-from flydsl.ir import Block, Program, ops
+from flydsl.ir import Block, Op, Program, Value, ops
 from flydsl.lowering.analysis.dataflow import all_blocks
 from flydsl.lowering.target import Target
 
@@ -15,11 +17,44 @@ def adapt_dots(program: Program, target: Target) -> None:
         block.ops = []
         for op in original:
             if isinstance(op, ops.Dot):
-                op.compute = _compute_type(op, target)
-            if isinstance(op, ops.Dot) and _is_better_transposed(op, target):
-                _transpose(op, block)
+                _adapt(op, block, target)
             else:
                 block.ops.append(op)
+
+
+def _adapt(dot: ops.Dot, block: Block, target: Target) -> None:
+    if all(each.precision != dot.precision for each in target.matrix_instructions):
+        dot.precision = "exact"
+    dot.compute = _compute_type(dot, target)
+    unsigned = [name for name in "ab" if getattr(dot, name).dtype is dtypes.u8]
+    if unsigned and "unsigned_products" not in target.instructions:
+        _make_signed(dot, unsigned[0], block, target)
+    elif _is_better_transposed(dot, target):
+        _transpose(dot, block)
+    else:
+        block.ops.append(dot)
+
+
+def _make_signed(dot: ops.Dot, side: str, block: Block, target: Target) -> None:
+    """With its top bit flipped, a u8 reads as an i8 that is 128 less. A second product makes up for that."""
+
+    def add(op: Op) -> Value:
+        return block.add(op, dot.location)
+
+    def product(operand: Value) -> Value:
+        zeros = add(ops.Broadcast(add(ops.Constant(0, dtypes.i32)), dot.result.shape))
+        part = dataclasses.replace(dot, start=zeros).place(block, dot.location)
+        setattr(part, side, operand)
+        result = part.result
+        _adapt(part, block, target)
+        return result
+
+    unsigned: Value = getattr(dot, side)
+    lowered = add(ops.Bitcast(add(ops.Binary("xor", unsigned, add(ops.Constant(0x80, dtypes.u8)))), dtypes.i8))
+    shortfall = add(ops.Broadcast(add(ops.Constant(-128, dtypes.i8)), unsigned.shape))
+    total = add(ops.Binary("sub", product(lowered), product(shortfall)))
+    total = add(ops.Cast(total, dot.start.dtype))
+    block.ops.append(ops.Binary("add", dot.start, total).take_over(dot.result, dot.location))
 
 
 def _compute_type(dot: ops.Dot, target: Target) -> DType:
@@ -27,6 +62,8 @@ def _compute_type(dot: ops.Dot, target: Target) -> DType:
 
     f16 lacks the range for scaled MXFP4. So an f16 operand beside it is multiplied as two bf16 that add up to it.
     """
+    if dot.compute.is_integer:
+        return dot.compute
     available = {instruction.dtype for instruction in target.matrix_instructions}
     types = {dot.a.dtype, dot.b.dtype}
     scaled = {(dot.sides[side].dtype, scale.dtype) for side, scale in dot.scales.items()}
@@ -53,6 +90,6 @@ def _transpose(dot: ops.Dot, block: Block) -> None:
     rank = len(dot.result.shape)
     order = (*range(rank - 2), rank - 1, rank - 2)
     start = block.add(ops.Permute(dot.start, order), dot.location)
-    swapped = ops.Dot(dot.b, dot.a, start, dot.b_scale, dot.a_scale, dot.compute, swapped=True)
+    swapped = ops.Dot(dot.b, dot.a, start, dot.b_scale, dot.a_scale, dot.compute, True, dot.precision)
     product = block.add(swapped, dot.location)
     block.ops.append(ops.Permute(product, order).take_over(dot.result, dot.location))

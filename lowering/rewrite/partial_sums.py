@@ -3,6 +3,8 @@
 A dot that splits or folds its depth (see `plan.dots`) leaves several partial sums for each result. This rewrites
 `dot(a, b, start)` as `start + sum(dot(a, b, zeros))`, where the new dot has a leading axis of partial sums. When
 `start` is itself such a total, and nothing else reads it, the new dot continues from those partial sums instead.
+
+A dot of integers with an f32 start is treated alike: its sums stay in i32 until they are added to the start.
 """
 
 from __future__ import annotations
@@ -13,9 +15,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from flydsl import dtypes
 from flydsl.errors import Location
-from flydsl.ir import Block, Program, Value, ops
+from flydsl.ir import Block, Program, Type, Value, ops
 from flydsl.layouts import Layout, Shape
 from flydsl.lowering.analysis.dataflow import count_uses
 from flydsl.lowering.rewrite.dead_code import remove_dead
@@ -36,6 +37,7 @@ class _Unsummed(NamedTuple):
 
     start: Value
     partial: Value
+    is_split: bool  # along a leading axis
     reorderings: Sequence[_Reordering]
     location: Location
 
@@ -46,15 +48,18 @@ def expose_partial_sums(program: Program, layouts: Mapping[ops.Dot, Layout]) -> 
     remove_dead(program.body)
 
 
-def _zeros(block: Block, shape: Shape, location: Location) -> Value:
-    zero = block.add(ops.Constant(0, dtypes.f32), location)
-    return block.add(ops.Broadcast(zero, shape), location)
+def _zeros(block: Block, type: Type, location: Location) -> Value:
+    zero = block.add(ops.Constant(0, type.dtype), location)
+    return block.add(ops.Broadcast(zero, type.shape), location)
 
 
 def _add_up(block: Block, unsummed: _Unsummed, result: Value) -> None:
-    start, partial, reorderings, location = unsummed
-    total = block.add(ops.Reduce(partial, axis=0, kind="add"), location)
-    total = block.add(ops.Reshape(total, partial.shape[1:]), location)
+    start, total, is_split, reorderings, location = unsummed
+    if is_split:
+        total = block.add(ops.Reduce(total, axis=0, kind="add"), location)
+        total = block.add(ops.Reshape(total, total.shape[1:]), location)
+    if total.dtype is not start.dtype:
+        total = block.add(ops.Cast(total, start.dtype), location)
     for op in reorderings:
         total = block.add(op.clone(block, {op.x: total}), location)
     block.ops.append(ops.Binary("add", start, total).take_over(result, location))
@@ -79,12 +84,15 @@ class _Rewriter:
         for op in original:
             for inner in op.blocks:
                 self.rewrite(inner)
-            if isinstance(op, ops.Dot) and len(self._layouts[op].axes) > len(op.result.shape):
+            if isinstance(op, ops.Dot) and (self._is_split(op) or op.start.dtype is not op.sum_dtype):
                 self._dot(block, op)
             elif isinstance(op, ops.Loop):
                 self._loop(block, op)
             else:
                 block.ops.append(op)
+
+    def _is_split(self, dot: ops.Dot) -> bool:
+        return len(self._layouts[dot].axes) > len(dot.a.shape)
 
     def _origin(self, value: Value, block: Block) -> tuple[Value | None, list[_Reordering]]:
         """What a value is a reshape or permute of, provided that nothing else uses any step."""
@@ -101,14 +109,15 @@ class _Rewriter:
         result = dot.result
         origin, reorderings = self._origin(dot.start, block)
         earlier = self._totals.get(origin) if origin and _cancel(origin.shape, reorderings) else None
-        if earlier and self._layouts[earlier.last] == layout:
+        if earlier and self._layouts[earlier.last] == layout and earlier.last.sum_dtype is dot.sum_dtype:
             total = earlier._replace(last=dot)
             dot.start = earlier.last.result
         else:
             total = _Total(dot.start, dot, dot)
-            dot.start = _zeros(block, (layout.extents[0], *result.shape), dot.location)
+            shape = (layout.extents[0], *result.shape) if self._is_split(dot) else result.shape
+            dot.start = _zeros(block, Type(dot.sum_dtype, shape), dot.location)
         partial = block.add(dot, dot.location)
-        _add_up(block, _Unsummed(total.start, partial, [], dot.location), result)
+        _add_up(block, _Unsummed(total.start, partial, self._is_split(dot), [], dot.location), result)
         self._totals[result] = total
 
     def _loop(self, block: Block, loop: ops.Loop) -> None:
@@ -121,10 +130,11 @@ class _Rewriter:
                 continue
             origin, inward = self._origin(total.start, loop.body)
             if origin is carried.argument and _cancel(origin.shape, inward + outward):
-                shape = total.last.result.shape
-                total.first.start = Value(dtypes.f32, shape, loop.body)
-                partial = loop.carry(_zeros(block, shape, loop.location), total.first.start, total.last.result)
-                pending[index] = _Unsummed(carried.initial, partial, outward, total.last.location)
+                sums = total.last.result
+                total.first.start = Value(sums.dtype, sums.shape, loop.body)
+                partial = loop.carry(_zeros(block, sums.type, loop.location), total.first.start, sums)
+                is_split = self._is_split(total.last)
+                pending[index] = _Unsummed(carried.initial, partial, is_split, outward, total.last.location)
         block.ops.append(loop)
         for index, unsummed in pending.items():
             result = loop.results[index]

@@ -12,7 +12,7 @@ from flydsl.ir import ops
 from flydsl.lowering.analysis import integers
 from flydsl.lowering.analysis.affine import Affine
 from flydsl.lowering.thread.builder import Reg
-from flydsl.lowering.thread.scalars import Scalars, extract, symbol
+from flydsl.lowering.thread.scalars import Scalars, as_field, extract, field, symbol
 
 BITWISE: dict[str, Callable[[Reg, Reg], Reg]] = {"and": operator.and_, "or": operator.or_, "xor": operator.xor}
 
@@ -47,6 +47,11 @@ def apply(scalars: Scalars, op: ops.Unary | ops.Binary, operands: Sequence[Affin
     dtype = op.result.dtype
     a = operands[0]
     b = operands[-1]
+    if kind == "shr" and b.constant > 0 and b.variable.low >= 0 and b.high < dtype.bits:
+        return apply(scalars, op, [a, b.variable]) // (1 << b.constant)  # the fields of a word share one shift
+    if kind == "xor" and dtype.bits < 32 and not b.terms and (packed := as_field(a, dtype.bits)):
+        every_field = 0xFFFFFFFF // ((1 << dtype.bits) - 1)
+        return field(packed.word ^ b.constant % (1 << dtype.bits) * every_field, packed.shift, dtype)
     low, high = _range(kind, dtype, a, b)
     least, most = (dtypes.i32 if min(a.low, b.low) < 0 else dtypes.u32).integer_range
     is_narrow = dtype.bits <= 32 or (least <= min(a.low, b.low, low) and max(a.high, b.high, high) <= most)

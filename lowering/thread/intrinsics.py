@@ -35,6 +35,9 @@ class Intrinsics(Protocol):
     def issue_now(self, values: Sequence[Reg] = ()) -> None:
         """Keeps the loads so far, and whatever makes these f32 values, from being put off until they are needed."""
 
+    def mask_and_flip(self, word: Reg, mask: int, flips: int) -> Reg:
+        """`word & mask ^ flips`, in one instruction if there is one."""
+
     def narrow_to_fp8(self, low: Reg, high: Reg, dtype: DType) -> Reg | None:
         """Two f32 as the low bytes of a word, if the hardware converts them by the language's rules."""
 

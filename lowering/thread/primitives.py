@@ -34,9 +34,11 @@ RELEASE_DEPENDENTS = Primitive("fly.release_dependents", attributes={"before_wai
 BALLOT = Primitive("fly.ballot", ["i1"], ["i32|i64"])
 PERMUTE_BYTES = Primitive("fly.permute_bytes", ["i32", "i32"], ["i32"], {"selector": int})  # a nibble for each byte
 NARROW_PAIR = Primitive("fly.narrow_pair", ["f32", "f32"], ["i32"], {"dtype": str})
-MULTIPLY_PAIRS = Primitive("fly.multiply_pairs", ["i32", "i32"], ["i32"], {"dtype": str})
+PAIRWISE = Primitive("fly.pairwise", ["i32", "i32"], ["i32"], {"kind": str, "dtype": str})  # on two 16-bit floats
 WIDEN_F16 = Primitive("fly.widen_f16", ["i32"], ["f32"])
 TO_INTEGER = Primitive("fly.to_integer", ["f32"], ["i32|i64"], {"signed": int})  # it saturates, and NaN gives 0
+
+_TYPED: dict[str, type[int | str]] = {"a": str, "b": str}  # of a matrix instruction that takes several types
 
 
 def register_type(dtype: DType) -> str:
@@ -62,12 +64,12 @@ def of_matrix_instructions(target: Target) -> list[Primitive]:
 
 def _of_matrix_instruction(instruction: MatrixInstruction) -> Primitive:
     """It takes A's registers, then B's, then the sums. A scaled one has the two scales before the sums."""
-    sums = ["f32"] * registers_in(instruction.c_rows, instruction.c_columns)
+    sums = [register_type(instruction.sum_dtype)] * registers_in(instruction.c_rows, instruction.c_columns)
     if instruction.scaled:
-        return Primitive(instruction.primitive, [Many("i32"), *sums], sums, {"a": str, "b": str})
+        return Primitive(instruction.primitive, [Many("i32"), *sums], sums, _TYPED)
     rows = registers_in(instruction.a_rows) + registers_in(instruction.b_columns)
     words = [register_type(instruction.dtype)] * (rows * instruction.run * instruction.dtype.bits // 32)
-    return Primitive(instruction.primitive, [*words, *sums], sums)
+    return Primitive(instruction.primitive, [*words, *sums], sums, _TYPED if instruction.dtype.is_integer else {})
 
 
 _DECLARED = [value for value in globals().values() if isinstance(value, Primitive)]

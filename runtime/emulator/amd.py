@@ -111,6 +111,8 @@ WAVE_MODELS: dict[str, Model] = {
     "amd.dpp": _dpp,
     "amd.permlane_swap": _swap_rows,
     "amd.mfma_scale_16x16x128": _scaled_mfma,
+    "amd.mfma_16x16x8_xf32": _mfma("tf32", 8),
+    **{f"amd.mfma_16x16x{depth}_i8": _mfma("i8", depth) for depth in (32, 64)},
     **{
         f"amd.mfma_16x16x{depth}_{dtype}": _mfma(dtype, depth)
         for dtype, depth in (("f32", 4), ("f16", 16), ("bf16", 16), ("f16", 32), ("bf16", 32), ("f8e4m3fnuz", 32))

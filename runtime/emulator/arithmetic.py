@@ -84,9 +84,10 @@ def _permute_bytes(op: Instruction, a: Lanes, b: Lanes) -> Any:
     return sum(((a, b)[pick // 4] >> 8 * (pick % 4) & 0xFF) << 8 * index for index, pick in enumerate(picks))
 
 
-def _multiply_pairs(op: Instruction, a: Lanes, b: Lanes) -> Lanes:
+def _pairwise(op: Instruction, a: Lanes, b: Lanes) -> Lanes:
     (a_low, a_high), (b_low, b_high) = (unpack_halves(word, op.attrs["dtype"]) for word in (a, b))
-    return pack_halves(a_low * b_low, a_high * b_high, op.attrs["dtype"])
+    operation = getattr(operator, op.attrs["kind"])
+    return pack_halves(operation(a_low, b_low), operation(a_high, b_high), op.attrs["dtype"])
 
 
 def _plain(function: Callable[..., Any]) -> Model:
@@ -141,6 +142,6 @@ MODELS: dict[str, Model] = {
     "fly.to_integer": _to_integer,
     "fly.permute_bytes": _permute_bytes,
     "fly.narrow_pair": lambda op, low, high: pack_halves(low, high, op.attrs["dtype"]),
-    "fly.multiply_pairs": _multiply_pairs,
+    "fly.pairwise": _pairwise,
     "fly.widen_f16": lambda op, word: unpack_halves(word, "f16")[0],
 }

@@ -265,7 +265,7 @@ class AsynchronousUnits:
             return machine.shared.reshape(-1, _CHUNK)[positions // _CHUNK].reshape(*offsets.shape, _CHUNK)
 
         spread = [np.broadcast_to(operand, machine.shape).reshape(active.shape)[groups] for operand in operands]
-        results = np.zeros((len(op.results), *active.shape), np.float32)
+        results = np.zeros((len(op.results), *active.shape), op.types[0])
         results[:, groups] = wgmma.multiply(op, spread, read)
         return list(results.reshape(-1, *machine.shape))
 

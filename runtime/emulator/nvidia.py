@@ -9,7 +9,7 @@ import numpy as np
 
 from flydsl.runtime.emulator.arithmetic import Model, pack_halves, signed
 from flydsl.runtime.emulator.program import Instruction, Lanes
-from flydsl.runtime.emulator.waves import MatrixModel, from_lanes
+from flydsl.runtime.emulator.waves import MatrixModel, accumulated, from_lanes, unpack
 
 
 def _shuffle(op: Instruction, word: Lanes, lane: Lanes) -> Lanes:
@@ -69,25 +69,41 @@ def _quad_pair_mma(op: Instruction, *registers: Lanes) -> list[Lanes]:
     return [x.reshape(-1, 4, 2, 4).swapaxes(1, 2).reshape(-1, 32) for x in results]
 
 
-def _mma(dtype: str) -> MatrixModel:
-    """From "Matrix Fragments for mma.m16n8k16 with floating point type". A lane's group is lane >> 2."""
+def _dp4a(op: Instruction, a: Lanes, b: Lanes, start: Lanes) -> Lanes:
+    pairs = zip(unpack(a, op.attrs["a"]), unpack(b, op.attrs["b"]))
+    return accumulated(np.sum([x.astype(np.int64) * y for x, y in pairs], 0), start)
+
+
+def _mma(dtype: str, in_word: int) -> MatrixModel:
+    """From "Matrix Fragments for mma.m16n8k8", "m16n8k16" and "m16n8k32". A lane's group is lane >> 2."""
+
+    def depth(lane: Any, i: Any, is_second_half: Any) -> Any:
+        return (lane % 4 + 4 * is_second_half) * in_word + i % in_word
+
     return MatrixModel(
         dtype,
         wave=32,
         m=16,
         n=8,
-        k=16,
-        a=lambda lane, i: ((lane >> 2) + 8 * (i >> 1 & 1), lane % 4 * 2 + (i & 1) + 8 * (i >= 4)),
-        b=lambda lane, i: (lane % 4 * 2 + (i & 1) + 8 * (i >= 2), lane >> 2),
+        k=8 * in_word,
+        a=lambda lane, i: ((lane >> 2) + 8 * (i // in_word % 2), depth(lane, i, i >= 2 * in_word)),
+        b=lambda lane, i: (depth(lane, i, i >= in_word), lane >> 2),
         c=lambda lane, i: ((lane >> 2) + 8 * (i >= 2), lane % 4 * 2 + (i & 1)),
     )
 
 
-MODELS: dict[str, Model] = {"nv.lop3": _lop3, "nv.cvt_satfinite": _to_fp8_pair, "nv.cvt_f16x2_e4m3x2": _from_fp8_pair}
+MODELS: dict[str, Model] = {
+    "nv.lop3": _lop3,
+    "nv.cvt_satfinite": _to_fp8_pair,
+    "nv.cvt_f16x2_e4m3x2": _from_fp8_pair,
+    "nv.dp4a": _dp4a,
+}
 WAVE_MODELS: dict[str, Model] = {
     "nv.shfl": _shuffle,
     "nv.redux": _redux,
     "nv.mma_m8n8k4_f16": _quad_pair_mma,
     "nv.ldmatrix": _load_matrices,
-    **{f"nv.mma_m16n8k16_{dtype}": _mma(dtype) for dtype in ("f16", "bf16")},
+    **{f"nv.mma_m16n8k16_{dtype}": _mma(dtype, 2) for dtype in ("f16", "bf16")},
+    "nv.mma_m16n8k8_tf32": _mma("tf32", 1),
+    "nv.mma_m16n8k32_i8": _mma("i8", 4),
 }

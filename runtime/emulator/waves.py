@@ -14,6 +14,7 @@ from flydsl.runtime.emulator.arithmetic import unpack_halves
 from flydsl.runtime.emulator.program import Instruction, Lanes
 
 LaneMap = Callable[[Any, Any], tuple[Any, Any]]  # from a lane and the number of its element to a row and a column
+BYTES = {"i8": np.int8, "u8": np.uint8}
 _NARROW = {
     "f8e4m3fn": ml_dtypes.float8_e4m3fn,
     "f8e4m3fnuz": ml_dtypes.float8_e4m3fnuz,
@@ -23,7 +24,11 @@ _NARROW = {
 
 
 def unpack(word: Lanes, dtype: str) -> list[Lanes]:
-    """The floats in a register, from its lowest bits up."""
+    """The numbers in a register, from its lowest bits up."""
+    if dtype == "tf32":
+        return [(word.view(np.uint32) & 0xFFFFE000).view(np.float32)]
+    if dtype in BYTES:
+        return [(word >> shift).astype(BYTES[dtype]) for shift in range(0, 32, 8)]
     if dtype not in _NARROW:
         return [word] if dtype == "f32" else unpack_halves(word, dtype)
     bits = 4 if dtype == "f4e2m1" else 8
@@ -43,6 +48,12 @@ def ballot(op: Instruction, flags: Lanes) -> Lanes:
 
 def from_lanes(words: Lanes, sources: Any) -> Lanes:
     return np.take_along_axis(words, np.broadcast_to(sources, words.shape).astype(np.intp), 1)
+
+
+def accumulated(products: Lanes, start: Lanes) -> Lanes:
+    """Exact sums of products, added to f32 or to integers, which wrap."""
+    total: Lanes = start + (products if start.dtype == np.float32 else products.astype(np.int64))
+    return total.astype(start.dtype)
 
 
 @dataclass(frozen=True)
@@ -79,8 +90,10 @@ class MatrixModel:
         split = self.m * self.k
         inputs = registers[: -len(c_places)]
         sums = registers[-len(c_places) :]
-        held = np.concatenate([x for word in inputs for x in unpack(word, self.dtype)], 1)
+        a_words = len(inputs) * self.m // (self.m + self.n)
+        types = (op.attrs.get("a" if index < a_words else "b", self.dtype) for index in range(len(inputs)))
+        held = np.concatenate([x for word, dtype in zip(inputs, types) for x in unpack(word, dtype)], 1)
         both = np.take(held, self._sources, 1).astype(np.float64)
         product = both[:, :split].reshape(-1, self.m, self.k) @ both[:, split:].reshape(-1, self.k, self.n)
         spread = np.take(product.reshape(len(both), -1), c_places, 1).swapaxes(0, 1)
-        return [(part + start).astype(np.float32) for part, start in zip(spread, sums)]
+        return [accumulated(part, start) for part, start in zip(spread, sums)]

@@ -137,3 +137,38 @@ def test_view_reinterprets_the_same_bytes(device, source, target):
     raw = torch.randint(0, 256, (5, 48), dtype=torch.uint8)
     actual = run(lambda x: x.view(target), raw.view(source), like=raw.view(target), device=device)
     assert torch.equal(actual.view(torch.uint8), raw)
+
+
+def fields(word, bits):
+    return word[:, None] >> fly.arange(32 // bits) * bits & (1 << bits) - 1
+
+
+SMALL_INTEGERS = {
+    "nibbles less a zero point": lambda w, z: fields(w, 4) - (z & 15)[:, None],
+    "signed nibbles": lambda w, z: w[:, None] << 28 - fly.arange(8) * 4 >> 28,
+    "three bits": lambda w, z: fields(w, 3) - 4,
+    "ten bits, plus a byte": lambda w, z: fields(w, 10) + (z & 255)[:, None],
+    "signed bytes": lambda w, z: w[:, None].view(fly.i8),
+    "the high nibbles of signed bytes": lambda w, z: w[:, None].view(fly.i8) >> 4,
+    "bytes less a zero point": lambda w, z: w[:, None].view(fly.u8).to(fly.i32) - (z & 255)[:, None],
+    "a shift that varies": lambda w, z: (w >> (z & 7) * 2 + 3 & 31)[:, None],
+    "a negated field": lambda w, z: 3 - fields(w, 2),
+    "bools": lambda w, z: fields(w, 1) > 0,
+}
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_small_integers_become_halves_exactly(any_device, dtype):
+    def every_kind(w, z, dtype):
+        return fly.concatenate([make(w, z).to(dtype) for make in SMALL_INTEGERS.values()], axis=1)
+
+    words = torch.randint(-(2**31), 2**31, (2, 128), dtype=torch.int32)
+    w, z = words.long()[:, :, None]
+
+    def parts(bits):
+        return w >> torch.arange(32 // bits) * bits & (1 << bits) - 1
+
+    signed_bytes = (parts(8) ^ 128) - 128
+    expected = [parts(4) - (z & 15), (parts(4) ^ 8) - 8, parts(3) - 4, parts(10) + (z & 255), signed_bytes]
+    expected += [signed_bytes >> 4, parts(8) - (z & 255), w >> (z & 7) * 2 + 3 & 31, 3 - parts(2), parts(1)]
+    check(lambda w, z: every_kind(w, z, dtype), *words, expected=torch.cat(expected, 1).to(dtype), device=any_device)

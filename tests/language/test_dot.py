@@ -1,6 +1,6 @@
 import pytest
 import torch
-from harness import poisoned, relative_error, run
+from harness import check, poisoned, relative_error, run
 from references.kimi_k3 import dequantize, e8m0_values, fp4_values
 
 import flydsl as fly
@@ -149,7 +149,7 @@ def test_every_scale_byte_means_what_it_should(any_device, dtype):
     torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
 
 
-def test_f16_times_mxfp4_is_exact_and_infinite_where_the_product_is(most_devices):
+def test_f16_times_mxfp4_is_exact_and_infinite_where_the_product_is(any_device):
     """Each result is one product. The last rows' weights overflow as they are scaled."""
     special = torch.tensor([1, -1, 0.5, 1.5, -3, 65504, 2**-24, -(2**-14), torch.inf, -torch.inf, torch.nan])
     x = torch.zeros(64, 64, dtype=torch.float16)
@@ -158,11 +158,13 @@ def test_f16_times_mxfp4_is_exact_and_infinite_where_the_product_is(most_devices
     codes = torch.zeros(16, 32, dtype=torch.uint8)
     codes[:, 5] = torch.tensor([*range(12), 6, 7, 14, 15])
     scales = torch.tensor([*range(121, 133), 254, 254, 254, 254], dtype=torch.uint8)[:, None].repeat(1, 2)
-    weights = (fp4_values(codes)[:, 10] * e8m0_values(scales[:, 0])).float()
+    weights = (fp4_values(codes)[:, 10] * e8m0_values(scales[:, 0])).double()
+    if fly.properties(any_device).native_bf16:  # the others scale the sums
+        weights = weights.float()
     expected = (weights.double()[:, None] * x[10].double()).float()
     inputs = codes.view(FP4), scales.view(E8M0), x
-    actual = run(lambda w, s, x: fly.dot(w, x, a_scale=s), *inputs, like=expected, device=most_devices)
-    assert expected[12:, :10].isinf().all()
+    actual = run(lambda w, s, x: fly.dot(w, x, a_scale=s), *inputs, like=expected, device=any_device)
+    assert expected[12:, :2].isinf().all()
     torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
 
 
@@ -198,3 +200,69 @@ def test_a_loop_of_dots_over_ragged_tensors(device, tile):
 def test_partial_sums_are_added_once_after_the_loop(tile):
     a, out = torch.empty(16, 1024).half(), torch.empty(16, 16)
     assert fly.compile(matmul, a, a.T, out, *tile, target="sm_90").mlir.count("gpu.barrier") <= 2
+
+
+def random_bytes(shape, dtype):
+    return torch.randint(0, 256, shape, dtype=torch.uint8).view(dtype)
+
+
+BYTE_PAIRS = [
+    (torch.int8, torch.int8),
+    (torch.uint8, torch.int8),
+    (torch.int8, torch.uint8),
+    (torch.uint8, torch.uint8),
+]
+
+
+@pytest.mark.parametrize(
+    ("types", "m", "k", "n"),
+    [(types, *size) for types, size in zip(BYTE_PAIRS, [(32, 128, 24), (19, 70, 33), (16, 512, 1), (64, 64, 64)])],
+)
+def test_bytes_multiply_into_i32_which_wraps(any_device, types, m, k, n):
+    a, b = random_bytes((m, k), types[0]), random_bytes((k, n), types[1])
+    start = torch.randint(2**31 - 10**5, 2**31, (m, n), dtype=torch.int32)
+    check(fly.dot, a, b, start, expected=(a.long() @ b.long() + start).int(), device=any_device)
+
+
+@fly.kernel
+def staged_product(a, b, out, depth: fly.Constexpr, precision: fly.Constexpr = "exact"):
+    rows = fly.arange(64)[:, None]
+    total = fly.zeros((64, 64), out.dtype)
+    for start in fly.range(0, a.shape[1], depth, stages=3):
+        k = start + fly.arange(depth)
+        total = fly.dot(a[rows, k], b[rows, k].T, total, precision=precision)
+    out[rows, fly.arange(64)] = total
+
+
+@pytest.mark.parametrize(
+    ("types", "sums"), [(BYTE_PAIRS[0], torch.float32), (BYTE_PAIRS[1], torch.int32), (BYTE_PAIRS[3], torch.float32)]
+)
+def test_staged_bytes_add_up_in_integers_or_floats(device, types, sums):
+    a, b = (random_bytes((64, 272), dtype) for dtype in types)
+    out = poisoned((64, 64), sums, device)
+    staged_product[1](a.to(device), b.to(device), out, 64)
+    torch.testing.assert_close(out.cpu(), (a.long() @ b.long().T).to(sums), rtol=0, atol=0)
+
+
+def test_tf32_keeps_ten_bits_or_more(any_device):
+    a, b = torch.randn(2, 64, 104)
+    out = poisoned((64, 64), torch.float32, any_device)
+    staged_product[1](a.to(any_device), b.to(any_device), out, 32, "tf32")
+    assert relative_error(out, a.double() @ b.double().T) < 2**-9
+    a, b = a[:20].half().float(), b.T[:, :9].half().float()
+    assert_product(lambda a, b: fly.dot(a, b, precision="tf32"), [a, b], a.double() @ b.double(), any_device)
+
+
+@pytest.mark.parametrize(
+    ("target", "dtype", "instruction"),
+    [
+        ("sm_80", torch.int8, "m16n8k32"),
+        ("sm_90", torch.int8, "m64n64k32.s32.s8.s8"),
+        ("sm_90", torch.float32, "m64n64k8.f32.tf32.tf32"),
+        ("gfx942", torch.float32, "16x16x8_xf32"),
+        ("gfx950", torch.int8, "v_mfma_i32_16x16x64_i8"),
+    ],
+)
+def test_bytes_and_tf32_go_to_the_matrix_units(target, dtype, instruction):
+    a = torch.empty(64, 256, dtype=dtype)
+    assert instruction in fly.compile(staged_product, a, a, torch.empty(64, 64), 64, "tf32", target=target).asm

@@ -7,7 +7,6 @@ import logging
 import re
 from pathlib import Path
 
-import grimp
 import pytest
 import torch
 
@@ -86,7 +85,7 @@ def test_each_pattern_names_some_source():
 
 @pytest.fixture(scope="module")
 def imports():
-    return grimp.build_graph("flydsl", cache_dir=None)
+    return pytest.importorskip("grimp").build_graph("flydsl", cache_dir=None)
 
 
 @pytest.mark.parametrize(

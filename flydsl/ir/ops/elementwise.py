@@ -126,14 +126,13 @@ class Select(Elementwise):
 
 
 class Cast(Elementwise):
-    """Converts the value. A float that is narrower than f32 converts only to and from f32."""
+    """Converts the value. A float that is narrower than f32 converts only to f32, and from f32 or an integer."""
 
     x: Value
     dtype: DType
 
     def result_dtype(self) -> DType:
-        types = self.x.dtype, self.dtype
-        require(dtypes.f32 in types or not any(each.is_float for each in types), "it goes by way of f32")
+        require(not self.x.dtype.is_float or dtypes.f32 in (self.x.dtype, self.dtype), "it goes by way of f32")
         require(self.dtype is not dtypes.bool, "a bool is made by a comparison")
         return self.dtype
 
@@ -172,9 +171,10 @@ class Execute(Elementwise):
         return self.instruction.result
 
 
-class PairedProduct(Elementwise):
-    """The product of 16-bit floats, which hardware makes two at a time."""
+class PairedBinary(Elementwise):
+    """The sum, difference or product of 16-bit floats, which hardware makes two at a time."""
 
+    kind: BinaryKind
     a: Value
     b: Value
 

@@ -13,6 +13,7 @@ from flydsl.ir.ops.elementwise import common_shape
 from flydsl.layouts import Layout, Shape
 
 Combiner = Literal["add", "mul", "min", "max"]
+Precision = Literal["exact", "tf32"]
 
 
 def _resized(shape: Shape, axis: int, size: int) -> Shape:
@@ -142,7 +143,7 @@ class Scan(Combining):
 
 
 class Dot(Op):
-    """`start + a @ b.T` in f32, where both operands are [..., rows, depth]. Side 0 is `a`, and side 1 is `b`.
+    """`start + a @ b.T`, where both operands are [..., rows, depth]. Side 0 is `a`, and side 1 is `b`.
 
     A scale is [..., rows, groups]. Once it is planned, `start` may have one more axis in front, of partial sums.
     """
@@ -152,8 +153,13 @@ class Dot(Op):
     start: Value
     a_scale: Value | None
     b_scale: Value | None
-    compute: DType  # in which the products are exact
+    compute: DType  # in which the products are exact; i8 for bytes of either sign
     swapped: bool = False  # the author sees the transpose of the result
+    precision: Precision = "exact"
+
+    @property
+    def sum_dtype(self) -> DType:
+        return dtypes.i32 if self.compute.is_integer else dtypes.f32
 
     @property
     def sides(self) -> tuple[Value, Value]:
@@ -178,7 +184,7 @@ class Dot(Op):
         require(len(a) == len(b) >= 2 and a[-1] == b[-1], "the operands have one rank and one depth")
         product = (*common_shape([a[:-2], b[:-2]]), a[-2], b[-2])
         require(product in (self.start.shape, self.start.shape[1:]), "the start has the product's shape")
-        require(self.start.dtype is dtypes.f32, "the start is f32")
+        require(self.start.dtype in (dtypes.f32, self.sum_dtype), "the start is f32, or of the sums' type")
         for side, scale in self.scales.items():
             require(scale.shape[:-1] == self.sides[side].shape[:-1], "a scale has its operand's rows")
             require(self.depth % scale.shape[-1] == 0, "its groups divide the depth")

@@ -110,7 +110,7 @@ def _vector(context: Context, elements: Elements, dtype: DType) -> _Vector:
     power = all_fit.select(builder.constant(_RAISED), 0)
     gain = (power + _BIAS) * BOTH_EXPONENTS
     shortfall = ((power.like(_BIAS + 126) - power) << 23).bitcast("f32")
-    runs = [[pair.call(primitives.MULTIPLY_PAIRS, gain, dtype="bf16") for pair in run] for run in runs]
+    runs = [[pair.call(primitives.PAIRWISE, gain, kind="mul", dtype="bf16") for pair in run] for run in runs]
     return _Vector(runs, shortfall)
 
 

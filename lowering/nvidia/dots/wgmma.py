@@ -10,7 +10,7 @@ from typing import NamedTuple
 from flydsl import dtypes
 from flydsl.ir import ops
 from flydsl.lowering.analysis.affine import Affine
-from flydsl.lowering.emit.context import Context, Elements, Fragment
+from flydsl.lowering.emit.context import Context, Elements, Fragment, each
 from flydsl.lowering.emit.products import add_scaled, as_operand, as_scale
 from flydsl.lowering.emit.stages import Stages
 from flydsl.lowering.nvidia import primitives
@@ -38,13 +38,13 @@ def multiply(context: Context, stages: Stages, dot: ops.Dot, plan: Wgmma, inputs
     start, *scales = inputs if plan.a else inputs[1:]
     context.note(f"multiplies by {planned.description}")
     multiplier = _Multiplier(context, stages, plan, None if plan.a else inputs[0], dict(zip(plan.scales, scales)))
-    sums = start.elements.copy()
+    sums = each(context.scalars.register, start.elements, start.dtype)
     if plan.chain is None:
         stays_in_place = context.schedule.layouts.of_carried(dot.start) == plan.result
         multiplier.accumulate(sums, dot.depth, waits=not (planned.overlaps and stays_in_place))
     else:
         multiplier.accumulate_chains(sums, dot.depth, plan.chain)
-    return dataclasses.replace(start, elements=sums)
+    return dataclasses.replace(start, elements=each(context.scalars.element, sums, start.dtype))
 
 
 def pin(builder: Builder, regs: list[Reg]) -> list[Reg]:
@@ -118,6 +118,7 @@ class _Multiplier:
             "a_transposed": plan.a is not None and plan.a.is_transposed,
             "b_transposed": plan.b.is_transposed,
         }
+        sum_type = "i32" if plan.types[0].is_integer else "f32"
         sums = {corner: pin(builder, regs) for corner, regs in starts.items()}
         for depth in depths:
             a = {row: self._a_operand(row, depth) for row in dict.fromkeys(corner.row for corner in sums)}
@@ -125,7 +126,7 @@ class _Multiplier:
                 builder.create(primitives.WGMMA_FENCE)
             for corner, regs in sums.items():
                 operands = [*a[corner.row], self._descriptor(plan.b, 1, corner.column, depth), *regs]
-                sums[corner] = builder.effect(primitive, operands, ["f32"] * (plan.columns // 2), **attributes)
+                sums[corner] = builder.effect(primitive, operands, [sum_type] * (plan.columns // 2), **attributes)
         return sums
 
     def _wait(self, running: _Sums) -> _Sums:
@@ -149,7 +150,7 @@ class _Multiplier:
                 scale = scalars.register(self._scale(0, row, depth), dtypes.e8m0) if is_scaled else None
                 words.append(decode_byte(scalars.pack(elements, dtype)[0], scale))
             else:
-                words += as_operand(self._context, elements, dtype, compute)
+                words += [reg.bitcast("i32") for reg in as_operand(self._context, elements, dtype, compute)]
         return pin(self._builder, words)
 
     def _descriptor(self, operand: SharedOperand, side: int, register: int, depth: int) -> Reg:

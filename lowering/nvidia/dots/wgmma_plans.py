@@ -46,7 +46,9 @@ def plan(dot: ops.Dot, setting: Setting) -> DotPlan | None:
         return None
     is_fp8 = dot.a.dtype in _FP8 and dot.b.dtype in _FP8
     types = (dot.a.dtype, dot.b.dtype) if is_fp8 else (dot.compute, dot.compute)
-    if dot.b.dtype is not types[1] or dot.b.dtype is dtypes.f32:
+    if dot.compute.is_integer:
+        types = dot.a.dtype, dot.a.dtype  # mixing signs would take a newer driver
+    if dot.b.dtype is not types[1] or (dot.b.dtype is dtypes.f32 and dot.precision == "exact"):
         return None
 
     rows, columns = dot.result.shape
@@ -62,7 +64,8 @@ def plan(dot: ops.Dot, setting: Setting) -> DotPlan | None:
 
     own_columns = columns // across
     widest = _widest_beside(rows * columns, setting) if chains else _MAX_COLUMNS
-    width = max(count for count in range(8, widest + 1, 8) if own_columns % count == 0)
+    widths = [*range(8, 32, 8), *range(32, widest + 1, 16 if dot.compute.is_integer else 8)]
+    width = max(count for count in widths if own_columns % count == 0)
     a = shared_operand(dot.a, setting.rings, ROWS) if dot.a.dtype is types[0] else None
     b = shared_operand(dot.b, setting.rings, width)
     if not b or (dot.a.dtype is dtypes.f4e2m1 and width < _LEAST_FP4_COLUMNS):
