@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import linecache
+from collections.abc import Sequence
 from typing import NamedTuple
 
 
@@ -43,6 +44,13 @@ class CompileError(_LocatedError):
 
 class KernelError(_LocatedError):
     """A fault that the emulator caught while running a kernel."""
+
+    def __init__(self, message: str, location: Location | None = None, others: Sequence[KernelError] = ()) -> None:
+        super().__init__(message, location)
+        self._others = others  # the other lines that have a part in it
+
+    def __str__(self) -> str:
+        return "\n".join([super().__str__(), *map(str, self._others)])
 
 
 class ToolchainError(RuntimeError):

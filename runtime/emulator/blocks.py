@@ -11,7 +11,7 @@ from flydsl.errors import KernelError
 from flydsl.lowering.thread.program import ThreadProgram
 from flydsl.runtime.emulator.arithmetic import signed
 from flydsl.runtime.emulator.memory import Pointer
-from flydsl.runtime.emulator.program import Instruction, Lanes, chosen, scattered
+from flydsl.runtime.emulator.program import Instruction, Lanes, chosen, expanded, scattered
 from flydsl.runtime.emulator.races import RaceDetector
 
 READS = ("fly.load", "nv.copy", "nv.ldmatrix")  # of the memory that their first operand names
@@ -28,6 +28,7 @@ class Blocks:
         self.shape = len(numbers), program.threads
         self.ids = [axis.astype(np.uint32)[:, None] for axis in np.unravel_index(numbers, grid, order="F")]
         self.active: Lanes = np.ones((1, 1), bool)
+        self.waiting: Lanes = np.zeros((1, 1), bool)
         # A phase is the time between two barriers. No two blocks have one in common.
         self.phases = ((numbers.astype(np.int64) + 1) << _PHASE_BITS)[:, None]
         self.shared_bytes = -(-program.shared_bytes // 16) * 16  # of each block
@@ -35,10 +36,24 @@ class Blocks:
         self.written = np.zeros(len(self.shared), bool)
         self.watch_shared: SharedWatcher | None = None
 
+    @property
+    def present(self) -> Lanes:
+        """For each block, whether any of its threads is active."""
+        return self.with_any(self.active)
+
+    def with_any(self, threads: Lanes) -> Lanes:
+        return expanded(np.asarray(threads.any(1)), self.shape[:1])
+
+    def rows(self, threads: Lanes) -> list[int]:
+        """The blocks that have any of these threads, by their places in the batch."""
+        return [int(row) for row in np.flatnonzero(self.with_any(threads))]
+
+    def name(self, row: int) -> str:
+        return f"block ({', '.join(str(ids[row, 0]) for ids in self.ids)})"
+
     def fail(self, op: Instruction, where: Lanes, message: str) -> NoReturn:
         block, thread = np.argwhere(np.broadcast_to(where, self.shape))[0]
-        position = ", ".join(str(ids[block, 0]) for ids in self.ids)
-        raise KernelError(f"{message} (block ({position}), thread {thread})", op.location)
+        raise KernelError(f"{message} ({self.name(block)}, thread {thread})", op.location)
 
     def positions(self, op: Instruction, pointer: Pointer, offset: Lanes, enabled: Lanes) -> tuple[Lanes, Lanes]:
         """Checks an access. Returns the threads that make it, and where in the pointer's data each goes."""

@@ -27,7 +27,7 @@ def _rewrite(region: Region, selects: _Selects, never_freed: set[int]) -> None:
         op.last_uses = [number for number in op.last_uses if number not in never_freed]
         for inner in op.regions:
             _rewrite(inner, selects, never_freed)
-    region.instructions = [_branched(op, selects) for op in kept]
+    region.fill([_branched(op, selects) for op in kept])
 
 
 def _branched(op: Instruction, selects: _Selects) -> Instruction:

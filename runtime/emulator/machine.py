@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -11,18 +12,20 @@ import numpy as np
 
 from flydsl.lowering.target import Target
 from flydsl.lowering.thread.program import ThreadProgram
-from flydsl.runtime.emulator import amd, arithmetic, memory, nvidia, waves
+from flydsl.runtime.emulator import amd, arithmetic, memory, nvidia, polling, scheduler, waves
 from flydsl.runtime.emulator.asynchronous import AsynchronousUnits, MappedTensor
 from flydsl.runtime.emulator.blocks import READS, Blocks
 from flydsl.runtime.emulator.choices import with_fixed_pointers
+from flydsl.runtime.emulator.control import Threads, Wait
 from flydsl.runtime.emulator.memory import Pointer
-from flydsl.runtime.emulator.program import Instruction, Lanes, Region, chosen, expanded, read, scattered
+from flydsl.runtime.emulator.program import Instruction, Lanes, chosen, expanded, read, scattered
 from flydsl.runtime.emulator.races import RaceDetector
 
 MODELS = arithmetic.MODELS | nvidia.MODELS | amd.MODELS
 WAVE_MODELS = {"fly.ballot": waves.ballot} | nvidia.WAVE_MODELS | amd.WAVE_MODELS
 _ACCESSES = ("fly.load", "fly.store", "fly.atomic", "nv.copy", "nv.ldmatrix")
 _THREADS_AT_ONCE = 1 << 15
+_WAITING_THREADS_AT_ONCE = 1 << 12  # fewer, as a block that runs alone costs as much as its whole batch
 _SHARED_BYTES_AT_ONCE = 1 << 22
 
 
@@ -37,18 +40,24 @@ class Emulator:
         self.program = program
         self.wave = target.wave
         self.body = with_fixed_pointers(read(program.mlir))
+        self.waits = any(poll.has_atomic for poll in polling.instrument(self.body))  # for other blocks
         self.accesses = [op for op in self.body.walk() if op.name in _ACCESSES]
         self.is_asynchronous = any(op.name in AsynchronousUnits.STARTERS for op in self.body.walk())
 
     def launch(self, grid: Sequence[int], arguments: Sequence[HostTensor | Lanes]) -> None:
         values = self._bind(arguments)
         count = math.prod(grid)
-        by_threads = _THREADS_AT_ONCE // self.program.threads
+        by_threads = (_WAITING_THREADS_AT_ONCE if self.waits else _THREADS_AT_ONCE) // self.program.threads
         at_once = min(by_threads, _SHARED_BYTES_AT_ONCE // (self.program.shared_bytes + 1))
+        batches = (np.arange(first, min(first + at_once, count)) for first in range(0, count, at_once))
         with np.errstate(all="ignore"):
-            for first in range(0, count, at_once):
-                blocks = Blocks(self.program, grid, np.arange(first, min(first + at_once, count)))
-                _Interpreter(self, blocks, dict(values)).run(self.body)
+            scheduler.run(self._start(Blocks(self.program, grid, numbers), values) for numbers in batches)
+
+    def _start(self, blocks: Blocks, values: dict[int, Any]) -> scheduler.Batch:
+        polls = polling.Polling(blocks)
+        threads = Threads(blocks, _Interpreter(self, blocks, values).handlers | polls.handlers)
+        threads.start(self.body, values)
+        return scheduler.Batch(threads, polls)
 
     def _bind(self, arguments: Sequence[HostTensor | Lanes]) -> dict[int, Any]:
         """The value of each of the kernel's parameters. Tensors that start at one address share a race detector."""
@@ -73,13 +82,14 @@ class Emulator:
 
 
 class _Interpreter:
-    """Runs the instructions for one batch of blocks."""
+    """What each instruction does, for one batch of blocks."""
 
     def __init__(self, emulator: Emulator, blocks: Blocks, values: dict[int, Any]) -> None:
         self.wave = emulator.wave
         self.blocks = blocks
         self.shape = blocks.shape
-        self.values = values
+        # How often each thread has come to a barrier without the rest of its block.
+        self.arrivals: dict[Instruction, Lanes] = defaultdict(lambda: np.zeros(blocks.shape, np.int32))
         self.has_waited: Lanes = np.full((1, 1), not emulator.program.dependent_launch)  # for the previous kernel
         shared_accesses = [op for op in emulator.accesses if op.operands[0] not in values]
         units_handlers = {}
@@ -96,8 +106,6 @@ class _Interpreter:
             "fly.fence": lambda op: [],  # threads run in step
             "fly.wait_for_producer": self._wait_for_producer,
             "fly.release_dependents": self._release_dependents,
-            "scf.if": self._if,
-            "scf.while": self._while,
             "gpu.barrier": self._barrier,
             "fly.thread_id": lambda op: np.arange(self.shape[1], dtype=np.uint32)[None],
             "fly.block_id": lambda op: blocks.ids[op.attrs["axis"]],
@@ -111,53 +119,22 @@ class _Interpreter:
             **units_handlers,
         }
 
-    def run(self, region: Region, arguments: Sequence[Any] = ()) -> list[Any]:
-        values = self.values
-        handlers = self.handlers
-        values.update(zip(region.arguments, arguments))
-        for op in region.instructions:
-            made = handlers[op.name](op, *[values[number] for number in op.operands])
-            if isinstance(made, list):
-                values.update(zip(op.results, made))
-            elif op.results:
-                values[op.results[0]] = made
-            for number in op.last_uses:
-                del values[number]
-        return [values[number] for number in region.yields]
-
-    def _if(self, op: Instruction, condition: Lanes) -> list[Any]:
-        outer = self.blocks.active
-        arms = []
-        for region, taken in zip(op.regions, (condition, ~condition)):
-            self.blocks.active = outer if np.all(taken) else outer & taken
-            if np.any(self.blocks.active):
-                arms.append(self.run(region))
-        self.blocks.active = outer
-        return arms[0] if len(arms) == 1 else [np.where(condition, a, b) for a, b in zip(*arms)]
-
-    def _while(self, op: Instruction, *carried: Lanes) -> list[Any]:
+    def _barrier(self, op: Instruction) -> Wait | list[Any]:
         blocks = self.blocks
-        outer = blocks.active
-        test, body = op.regions
-        state = list(carried)
-        while True:
-            go, *state = self.run(test, state)
-            if not np.all(go):
-                blocks.active = blocks.active & go
-            if not np.any(blocks.active):
-                blocks.active = outer
-                return state
-            after = self.run(body, state)
-            if blocks.active is not outer:  # the threads that have left keep what they had
-                after = [np.where(blocks.active, new, old) for new, old in zip(after, state)]
-            state = after
-
-    def _barrier(self, op: Instruction) -> list[Any]:
-        arrived = self.blocks.active.any(1, keepdims=True)
-        if np.any(arrived & ~self.blocks.active):
-            self.blocks.fail(op, arrived & ~self.blocks.active, "only some threads of a block reach this barrier")
-        self.blocks.phases = self.blocks.phases + arrived
-        return []
+        whole = blocks.active.all(1, keepdims=True)
+        if np.all(whole == blocks.active):
+            blocks.phases = blocks.phases + whole
+            return []
+        complaint = "only some threads of a block reach this barrier"
+        absent = blocks.present[:, None] & ~blocks.active & ~blocks.waiting
+        if np.any(absent):
+            blocks.fail(op, absent, complaint)
+        arrivals = self.arrivals[op]
+        own = arrivals.max(1, keepdims=True, where=blocks.active, initial=0) + 1
+        before = arrivals.min(1, keepdims=True)
+        arrivals += blocks.active
+        blocks.phases = blocks.phases + (arrivals.min(1, keepdims=True) > before)
+        return Wait(complaint, lambda: arrivals.min(1, keepdims=True) >= own)
 
     def _wait_for_producer(self, op: Instruction) -> list[Any]:
         self.has_waited = self.has_waited | self.blocks.active
@@ -192,8 +169,7 @@ class _Interpreter:
         start = op.attrs["offset"]
         size = op.attrs["bytes"]
         blocks = self.blocks
-        is_here = np.broadcast_to(blocks.active.any(1), self.shape[0])
-        blocks.written.reshape(self.shape[0], -1)[is_here, start : start + size] = False
+        blocks.written.reshape(self.shape[0], -1)[blocks.present, start : start + size] = False
         stride = blocks.shared_bytes
         return Pointer("shared memory", blocks.shared, start, size, self.shared_races, stride, blocks.written)
 

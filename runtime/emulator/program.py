@@ -22,7 +22,7 @@ Lanes = NDArray[Any]
 _TYPES = {"i1": np.bool_, "i32": np.uint32, "i64": np.uint64, "f32": np.float32}
 
 
-@dataclass
+@dataclass(eq=False)
 class Instruction:
     name: str
     operands: list[int]
@@ -32,13 +32,30 @@ class Instruction:
     location: Location
     regions: list[Region]
     last_uses: list[int] = field(default_factory=list)
+    region: Region = field(init=False, repr=False)  # that it is in
+
+    def __post_init__(self) -> None:
+        for region in self.regions:
+            region.owner = self
 
 
-@dataclass
+@dataclass(eq=False)
 class Region:
     arguments: list[int]
     instructions: list[Instruction]
     yields: list[int]
+    owner: Instruction | None = field(default=None, repr=False)
+
+    def __post_init__(self) -> None:
+        self.fill(self.instructions)
+
+    def fill(self, instructions: list[Instruction]) -> None:
+        self.instructions = instructions
+        for instruction in instructions:
+            instruction.region = self
+
+    def insert(self, index: int, instruction: Instruction) -> None:
+        self.fill([*self.instructions[:index], instruction, *self.instructions[index:]])
 
     def walk(self) -> Iterator[Instruction]:
         for instruction in self.instructions:
