@@ -15,6 +15,7 @@ from flydsl.builtins.maths import *
 from flydsl.builtins.matmul import *
 from flydsl.builtins.memory import *
 from flydsl.builtins.messages import *
+from flydsl.builtins.randomness import *
 from flydsl.builtins.ranges import staged_range as _staged_range, static_range as static_range
 from flydsl.builtins.reductions import *
 from flydsl.builtins.shapes import *

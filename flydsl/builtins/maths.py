@@ -1,7 +1,7 @@
 """Transcendental functions, built from the hardware's exp2, log2 and reciprocals. No vendor library is linked.
 
-All compute in f32. `docs/language.md` states their error bounds. The polynomials are Chebyshev interpolants, lowest
-power first, of the function and on the interval given beside each.
+All compute in f32. `docs/language.md` states their error bounds. The polynomials are near-minimax fits, lowest
+power first, to the function and on the interval given beside each.
 """
 
 from __future__ import annotations
@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -26,7 +26,8 @@ from flydsl.builtins.arithmetic import (
 )
 from flydsl.builtins.casts import convert
 from flydsl.builtins.operands import is_static_integer
-from flydsl.dtypes import f32, i32, i64, u32, u64
+from flydsl.builtins.polynomials import polynomial
+from flydsl.dtypes import f32, i64, u32, u64
 from flydsl.errors import CompileError
 from flydsl.ir.instructions import declare
 from flydsl.tile import Operand, Tile
@@ -34,12 +35,19 @@ from flydsl.tile import Operand, Tile
 __all__ = ["cos", "erf", "exp", "exp2", "log", "log2", "rsqrt", "sigmoid", "sin", "tanh"]
 
 _LOG2_E = math.log2(math.e)
+_LN_2 = float(np.float32(math.log(2)))  # it ends in zero bits, so its product with `_ANCHOR` is exact
 _SMALLEST_NORMAL = 2.0**-126
+_ANCHOR = 1.5 * 2**23  # adding it rounds a number to a whole one, which the low bits of the sum then hold
+_HALF_PI = 1.5707963705062866, -4.371138828673793e-08  # as the sum of two f32
 
-# (log(1 + f) - f) / f^2 on [-0.3, 0.42]
+# log(1 + f) / f and log2(1 + f) / f on [-0.294, 0.415]. The last coefficient's sign keeps infinity positive.
 _LOG = (
-    *(-0.49999997, 0.333333254, -0.250008911, 0.200017244, -0.166230336),
-    *(0.141896755, -0.131492704, 0.12850526, -0.0777974576),
+    *(1.0, -0.499999911, 0.333339542, -0.250017703, 0.199618921),
+    *(-0.165699914, 0.149195448, -0.143123031, 0.0873619616),
+)
+_LOG2 = (
+    *(_LOG2_E, -0.721347392, 0.480909109, -0.360701799, 0.287948489),
+    *(-0.238990828, 0.215511218, -0.206948265, 0.125940338),
 )
 # (tanh(x) / x - 1) / x^2, in x^2, on [0, 0.6]
 _TANH = (-0.333333313, 0.133329153, -0.0538739488, 0.0211109594, -0.00626911968)
@@ -79,13 +87,6 @@ def _in_f32(function: Callable[[Tile], Tile]) -> Callable[[Operand], Tile]:
         return function(convert(x, f32)).to(dtype)
 
     return wrapper
-
-
-def _polynomial(x: Tile, coefficients: tuple[float, ...]) -> Tile:
-    total = convert(coefficients[-1], f32)
-    for coefficient in reversed(coefficients[:-1]):
-        total = fma(total, x, coefficient)
-    return total
 
 
 def _normalised(x: Tile) -> tuple[Tile, Tile]:
@@ -128,23 +129,32 @@ def power(x: Tile, exponent: Any) -> Tile:
     return product.to(x.dtype)
 
 
-def _logarithm(x: Tile, combine: Callable[[Tile, Tile], Tile]) -> Tile:
-    """Writes x as 2^n * m with m near 1, where the hardware's log2 is inaccurate, and combines n and ln m."""
+class _Reduced(NamedTuple):
+    """x as 2^n (1 + f), with a small f. The hardware's log2 is inaccurate near 1, but good enough to give n."""
+
+    anchored: Tile  # n + `_ANCHOR`. It is infinite or NaN where the logarithm is
+    fraction: Tile
+    is_scaled: Tile  # n is too large by 24
+
+
+def _reduced(x: Tile) -> _Reduced:
     normal, tiny = _normalised(x)
-    exponent = normal.view(i32) - 0x3F3504F3 >> 23  # the bits of sqrt(1/2)
-    f = (normal.view(i32) - (exponent << 23)).view(f32) - 1.0
-    result = combine((exponent - where(tiny, 24, 0)).to(f32), fma(f * f, _polynomial(f, _LOG), f))
-    return where((x > 0) & (x < math.inf), result, execute(LOG2, normal))
+    anchored = execute(LOG2, normal) + _ANCHOR
+    significand = (normal.view(u32) - (anchored.view(u32) << 23)).view(f32)
+    return _Reduced(anchored, significand - 1.0, tiny)
 
 
 @_in_f32
 def log(x: Tile) -> Tile:
-    return _logarithm(x, lambda exponent, rest: fma(exponent, math.log(2), rest))
+    anchored, f, is_scaled = _reduced(x)
+    whole = fma(anchored, _LN_2, -_ANCHOR * _LN_2)
+    return fma(f, polynomial(f, _LOG), where(is_scaled, whole - 24 * _LN_2, whole))
 
 
 @_in_f32
 def log2(x: Tile) -> Tile:
-    return _logarithm(x, lambda exponent, rest: fma(rest, _LOG2_E, exponent))
+    anchored, f, is_scaled = _reduced(x)
+    return fma(f, polynomial(f, _LOG2), anchored - where(is_scaled, _ANCHOR + 24, _ANCHOR))
 
 
 @_in_f32
@@ -156,15 +166,15 @@ def sigmoid(x: Tile) -> Tile:
 def tanh(x: Tile) -> Tile:
     size = abs(x)
     square = x * x
-    small = fma(size * square, _polynomial(square, _TANH), size)
+    small = fma(size * square, polynomial(square, _TANH), size)
     large = fma(execute(RCP, 1.0 + exp2(size * (2 * _LOG2_E))), -2.0, 1.0)
     return copysign(where(size < 0.6, small, large), x)
 
 
 @_in_f32
 def erf(x: Tile) -> Tile:
-    large = 1.0 - exp2(_polynomial(minimum(abs(x), 4.0), _LOG2_ERFC))
-    return where(abs(x) < 1, x * _polynomial(x * x, _ERF), copysign(large, x))
+    large = 1.0 - exp2(polynomial(minimum(abs(x), 4.0), _LOG2_ERFC))
+    return where(abs(x) < 1, x * polynomial(x * x, _ERF), copysign(large, x))
 
 
 def _sine(size: Tile, quarter_turns: int) -> Tile:
@@ -178,11 +188,28 @@ def _sine(size: Tile, quarter_turns: int) -> Tile:
     small = size < math.pi / 4
     quadrant = where(small, 0, turns + (1 << 61) >> 62).to(u32) + quarter_turns
     x = where(small, size, (turns << 2).view(i64).to(f32) * (math.pi / 2**65))
+    return where(size < math.inf, _in_quadrant(quadrant, *_near_zero(x)), math.nan)
+
+
+def _near_zero(x: Tile) -> tuple[Tile, Tile]:
+    """The sine and the cosine, within pi / 4 of it."""
     square = x * x
-    sine = fma(x * square, _polynomial(square, _SIN), x)
-    cosine = fma(square, _polynomial(square, _COS), 1.0)
+    return fma(x * square, polynomial(square, _SIN), x), fma(square, polynomial(square, _COS), 1.0)
+
+
+def _in_quadrant(quadrant: Tile, sine: Tile, cosine: Tile) -> Tile:
+    """The sine of an angle that is this many quarter turns further on."""
     value = where(quadrant & 1 == 0, sine, cosine)
-    return where(size < math.inf, where(quadrant & 2 == 0, value, -value), math.nan)
+    return where(quadrant & 2 == 0, value, -value)
+
+
+def sine_and_cosine(angle: Tile) -> tuple[Tile, Tile]:
+    """Of an f32 that is at most one turn, which makes the reduction cheap."""
+    anchored = fma(angle, 2 / math.pi, _ANCHOR)
+    quarters = _ANCHOR - anchored
+    rest = _near_zero(fma(quarters, _HALF_PI[1], fma(quarters, _HALF_PI[0], angle)))
+    quadrant = anchored.view(u32)
+    return _in_quadrant(quadrant, *rest), _in_quadrant(quadrant + 1, *rest)
 
 
 @_in_f32

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Sequence
 
 from flydsl import dtypes
@@ -79,11 +80,19 @@ def all(x: Tile, axis: Axes = None, *, keepdims: bool = False) -> Tile:
     return ~any(~as_tile(x).to(dtypes.bool), axis, keepdims=keepdims)
 
 
+def _reaches(x: Tile, best: Tile, kind: ops.Combiner) -> Tile:
+    """Where a float equals the extreme or is NaN, with one comparison for each: it is not within the next best value."""
+    peak = best if kind == "max" else -best
+    bits = peak.view(dtypes.i32)
+    below = where(peak > 0, bits - 1, (bits | -(1 << 31)) + 1).view(x.dtype)  # which for -inf is NaN
+    runner_up = where(isnan(peak), math.inf, below)
+    return ~(x <= runner_up if kind == "max" else x >= -runner_up)
+
+
 def _first_extreme(kind: ops.Combiner, x: Tile, axis: int | None, keepdims: bool) -> Tile:
     x = _accumulable(x)
-    extreme = x == _reduce(kind, x, axis, True)
-    if x.dtype.is_float:
-        extreme |= isnan(x)
+    best = _reduce(kind, x, axis, True)
+    extreme = _reaches(x, best, kind) if x.dtype.is_float else x == best
     if axis is None:
         positions = positions_along(x.reshape(-1).shape, 0).reshape(x.shape)
     else:

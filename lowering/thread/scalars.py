@@ -64,6 +64,16 @@ def _is_plain(dtype: DType) -> bool:
     return dtype is dtypes.bool or dtype is dtypes.f32
 
 
+def _is_low_word_of_product(wrap: Atom) -> bool:
+    """One instruction makes both words, and LLVM narrows it again if the high one is not wanted."""
+    product, dtype, is_overflow = wrap.arguments
+    if is_overflow or dtype.bits != 32 or product.constant or len(product.terms) != 1:
+        return False
+    ((atom, weight),) = product.terms
+    factors = atom.arguments if atom.kind == "mul" and weight == 1 else (Affine(0, ((atom, 1),)), Affine(weight))
+    return all(factor.fits(32) for factor in factors) and not product.fits(32)
+
+
 class Scalars:
     def __init__(self, builder: Builder) -> None:
         self.builder = builder
@@ -111,6 +121,8 @@ class Scalars:
             result: Reg = first
         elif atom.kind == "field":
             result = extract(first, rest[0], rest[1], atom.low < 0)
+        elif atom.kind == "wrap" and _is_low_word_of_product(atom):
+            result = self.integer(first, 64).resize(32)
         elif atom.kind == "wrap":
             width = min(rest[0].bits, bits)
             result = self.integer(first, max(width, 32))

@@ -189,3 +189,11 @@ def test_topk_with_a_row_for_every_32_threads(device, rows, size, k):
     x[0, 4::128] = x[0, 5::128] = x[0, 8::128] = x[0, 9::128] = x[0, 12::128] = 9  # in few threads
     order = (-x.double()).sort(stable=True).indices[:, :k].int()
     check(lambda tile: fly.topk(tile, k)[1], x, expected=order, device=device, threads=32 * rows)
+
+
+@pytest.mark.parametrize("name", ["argmax", "argmin"])
+def test_the_position_of_an_extreme_among_the_edges_of_f32(device, name):
+    edges = torch.tensor([0.0, 1e-45, 1.0, 1.0000001, 3.4028235e38, float("inf"), float("nan")])
+    edges = torch.cat([edges, -edges])
+    x = torch.cartesian_prod(edges, edges, edges)
+    check(lambda x: getattr(fly, name)(x, 1), x, expected=getattr(torch, name)(x, 1).int(), device=device)
