@@ -81,7 +81,7 @@ def all(x: Tile, axis: Axes = None, *, keepdims: bool = False) -> Tile:
 
 
 def _reaches(x: Tile, best: Tile, kind: ops.Combiner) -> Tile:
-    """Where a float equals the extreme or is NaN, with one comparison for each: it is not within the next best value."""
+    """Where a float equals the extreme or is NaN. One comparison with the extreme's neighbour finds both."""
     peak = best if kind == "max" else -best
     bits = peak.view(dtypes.i32)
     below = where(peak > 0, bits - 1, (bits | -(1 << 31)) + 1).view(x.dtype)  # which for -inf is NaN
