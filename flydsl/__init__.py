@@ -61,7 +61,13 @@ __version__ = "0.1.0"
 range = _staged_range
 _methods.install()
 
-if not _typing.TYPE_CHECKING:  # a type checker reads the imports above, and with `__getattr__` would take any name
+if _typing.TYPE_CHECKING:  # it reads the imports above, and with `__getattr__` would take any name
+    from flydsl.builtins.tensor_like import TensorLike as _TensorLike
+
+    Tensor: _typing.TypeAlias = _TensorLike
+else:
+    from flydsl.builtins.tensor import Tensor as Tensor
+
     __all__ = [
         name
         for name, value in globals().items()

@@ -9,6 +9,7 @@ from flydsl.builtins import addressing
 from flydsl.builtins.arithmetic import where
 from flydsl.builtins.casts import convert_losslessly
 from flydsl.builtins.tensor import Tensor
+from flydsl.builtins.tensor_like import TensorLike
 from flydsl.dtypes import DType
 from flydsl.errors import CompileError
 from flydsl.ir import ops
@@ -56,7 +57,7 @@ def _flag(value: object, what: str) -> bool:
 
 
 def load(
-    tensor: Tensor,
+    tensor: TensorLike,
     indices: Any,
     *,
     mask: Operand | None = True,
@@ -84,13 +85,13 @@ def load(
     return where(was_read, loaded, filler)
 
 
-def store(tensor: Tensor, indices: Any, value: Operand, *, mask: Operand | None = True, check: bool = True) -> None:
+def store(tensor: TensorLike, indices: Any, value: Operand, *, mask: Operand | None = True, check: bool = True) -> None:
     """`tensor[indices] = value`, where the mask is true."""
     check = _flag(check, "check")
     addressing.store(_view_of(tensor), indices, value, mask, check)
 
 
-def _atomic_view(kind: ops.AtomicKind, tensor: Tensor) -> addressing.View:
+def _atomic_view(kind: ops.AtomicKind, tensor: TensorLike) -> addressing.View:
     view = _view_of(tensor)
     allowed = (*_WORDS, *_ATOMIC_FLOATS.get(kind, ()))
     if tensor.dtype not in allowed:
@@ -110,7 +111,7 @@ def _update(
 class Atomic(Protocol):
     def __call__(
         self,
-        tensor: Tensor,
+        tensor: TensorLike,
         indices: Any,
         value: Operand,
         *,
@@ -122,7 +123,7 @@ class Atomic(Protocol):
 
 def _define_atomic(kind: ops.AtomicKind) -> Atomic:
     def atomic(
-        tensor: Tensor,
+        tensor: TensorLike,
         indices: Any,
         value: Operand,
         *,
@@ -148,7 +149,7 @@ atomic_xor = _define_atomic("xor")
 
 
 def atomic_cas(
-    tensor: Tensor,
+    tensor: TensorLike,
     indices: Any,
     expected: Operand,
     value: Operand,

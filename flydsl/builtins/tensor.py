@@ -17,7 +17,7 @@ from flydsl.errors import CompileError, Location
 from flydsl.ir import Buffer, Value, builder, ops
 from flydsl.tile import Operand, Tile, emit, spread
 
-__all__ = ["Tensor", "shared"]
+__all__ = ["shared"]
 
 
 class Choice(NamedTuple):

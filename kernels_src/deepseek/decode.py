@@ -86,7 +86,11 @@ def _key(q: torch.Tensor, main: RowList, extra: RowList | None, *rest: Any) -> d
     return {"tokens": tokens, "heads": heads, "dtype": q.dtype, "window": _width(main), "extra": _width(extra)}
 
 
-def _list_arguments(main: RowList, extra: RowList | None) -> tuple[Any, ...]:
+_List = tuple[torch.Tensor, torch.Tensor, torch.Tensor]
+_OptionalList = tuple[torch.Tensor | None, torch.Tensor | None, torch.Tensor | None]
+
+
+def _list_arguments(main: RowList, extra: RowList | None) -> tuple[*_List, *_OptionalList, tuple[int, ...]]:
     """As both kernels take them: each list's cache, indices and lengths, and then the caches' block sizes."""
     first = as_blocks(_NAME, "main_cache", main.cache), main.indices, main.lengths
     if extra is None:

@@ -56,7 +56,7 @@ def gate_up(
     entries: fly.Tensor | None,
     counts: fly.Tensor | None,
     w1: fly.Tensor,
-    w1_scale: fly.Tensor,
+    w1_scale: fly.Tensor | None,
     bias: fly.Tensor | None,
     hidden: fly.Tensor,
     zeroed: fly.Tensor | None,
@@ -186,6 +186,7 @@ def _launch_down(
     hidden: torch.Tensor, projection: Projection[torch.Tensor], routing: Routing, plan: DirectPlan, out: torch.Tensor
 ) -> None:
     matrices, w2, w2_scale, bias = projection
+    assert w2_scale is not None, "the direct variants take only MXFP4"
     route_weights, ids, expert_map = routing
     tokens, topk = ids.shape
     route_threads = WARP * plan.down.warps

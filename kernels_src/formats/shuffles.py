@@ -181,7 +181,8 @@ def repack_weights(
             held = buffer[: destination.numel()].view(destination.shape)
             held.view(plain.dtype).copy_(source)
             rows = held.flatten(0, 1)
-            to_layout_w[len(rows) // BAND](rows, destination, tuple(destination.shape), order, to_fnuz)
+            experts, expert_rows, row_bytes = destination.shape
+            to_layout_w[len(rows) // BAND](rows, destination, (experts, expert_rows, row_bytes), order, to_fnuz)
 
     if to_fnuz:
         outs = [out.view(torch.float8_e4m3fnuz) for out in outs]

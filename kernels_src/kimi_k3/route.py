@@ -131,7 +131,8 @@ def pending_routing(
     logits: torch.Tensor, bias: torch.Tensor, results: Sequence[torch.Tensor], hidden: torch.Tensor
 ) -> PendingRouting:
     """The routing that will fill in route-sort's first six `results`."""
-    arguments = logits, bias, *results
+    topk_weights, topk_ids, entries, weights, experts, counts = results
+    arguments = logits, bias, topk_weights, topk_ids, entries, weights, experts, counts
     return PendingRouting(lambda: route_sort[1](*arguments, None), route_gate_up, arguments, hidden)
 
 

@@ -6,10 +6,11 @@ import inspect
 import numbers
 import re
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal
 
 import numpy as np
 import torch
+from typing_extensions import TypeVar
 
 from flydsl import dtypes
 from flydsl.builtins.tensor import Tensor
@@ -20,7 +21,7 @@ from flydsl.runtime.calls.tensors import address_of, geometry_of, span_bytes
 from flydsl.runtime.calls.tuples import members_of
 from flydsl.tracing.trace import Constant, Kind, ScalarKind, TensorKind, TupleKind
 
-T = TypeVar("T")
+T = TypeVar("T", default=Any)
 Constexpr = Annotated[T, "flydsl.Constexpr"]
 """Marks an argument as a Python value that the kernel is compiled for, as in `D: fly.Constexpr[int]`."""
 

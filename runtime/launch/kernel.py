@@ -5,12 +5,13 @@ from __future__ import annotations
 import dataclasses
 import functools
 import inspect
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from types import MethodType
-from typing import Any, NamedTuple, cast, overload
+from typing import Any, Generic, NamedTuple, SupportsIndex, cast, overload
 
 import torch
 from torch.compiler import is_dynamo_compiling
+from typing_extensions import ParamSpec
 
 from flydsl.errors import CompileError
 from flydsl.ir import Options, builder
@@ -33,6 +34,8 @@ from flydsl.runtime.launch.options import check_names, check_options
 from flydsl.runtime.launch.specialisations import Specialisation, Specialisations
 from flydsl.tracing.source import Source
 from flydsl.tracing.trace import Kind, places_of
+
+P = ParamSpec("P", default=...)  # a kernel's parameters
 
 
 class Ready(NamedTuple):
@@ -57,7 +60,7 @@ class _Call(NamedTuple):
 Watcher = Callable[[Ready, Launch], None]  # is told what was launched
 
 
-class Kernel:
+class Kernel(Generic[P]):
     """A function that runs once for each block of a grid: `kernel[grid](*arguments)`."""
 
     def __init__(self, source: Source, options: Options) -> None:
@@ -75,13 +78,13 @@ class Kernel:
         self._specialisations = Specialisations(source, options)
         self._ready: dict[Hashable, Ready] = {}
         self._paths = FastPaths(self._name, self._signature, self._launch_slowly)
-        self._with_options: dict[Options, Kernel] = {options: self}
-        self._with_changes: dict[Hashable, Kernel] = {}  # the same, by the arguments of `options`, for speed
+        self._with_options: dict[Options, Kernel[P]] = {options: self}
+        self._with_changes: dict[Hashable, Kernel[P]] = {}  # the same, by the arguments of `options`, for speed
 
-    def options(self, **changes: Any) -> Kernel:
+    def options(self, **changes: Any) -> Kernel[P]:
         """The same kernel with other values for `fly.kernel`'s options."""
         if is_dynamo_compiling():
-            return cast(Kernel, between_graphs(self.options, **changes))
+            return cast("Kernel[P]", between_graphs(self.options, **changes))
         key = *changes.items(), *map(type, changes.values())  # as 1 equals True
         if found := self._with_changes.get(key):
             return found
@@ -91,7 +94,7 @@ class Kernel:
             self._with_options[options] = Kernel(self._source, options)
         return self._with_changes.setdefault(key, self._with_options[options])
 
-    def __getitem__(self, grid: Any) -> Launch:
+    def __getitem__(self, grid: SupportsIndex | Sequence[SupportsIndex]) -> Callable[P, None]:
         if is_dynamo_compiling():
             return lambda *args, **kwargs: between_graphs(lambda: self[grid](*args, **kwargs))
         notes = dry_run.current.get()
@@ -200,7 +203,7 @@ class Kernel:
 
 
 @overload
-def kernel(function: Callable[..., None], /) -> Kernel: ...
+def kernel(function: Callable[P, None], /) -> Kernel[P]: ...
 @overload
 def kernel(
     *,
@@ -208,7 +211,7 @@ def kernel(
     blocks_per_sm: int | None = None,
     max_registers: int | None = None,
     dependent_launch: bool = False,
-) -> Callable[[Callable[..., None]], Kernel]: ...
+) -> Callable[[Callable[P, None]], Kernel[P]]: ...
 def kernel(
     function: Callable[..., None] | None = None,
     /,
