@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
-from torch._compile import _disable_dynamo  # which imports the compiler only when it is called
+
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 _guards: Any = torch._C._dynamo.guards
 
@@ -27,12 +28,10 @@ def allocator(device: torch.device) -> Callable[..., torch.Tensor]:
     return allocate
 
 
-@_disable_dynamo
-def _untraced(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    return function(*args, **kwargs)
+def constant_in_graphs(function: Function) -> Function:
+    """`torch.compile` runs such a function, and keeps its answer, in place of tracing it.
 
-
-def between_graphs(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """For `torch.compile` to trace in place of a call that it cannot."""
-    torch._dynamo.graph_break(msg="a flydsl kernel is launched outside an op: wrap its launch in @fly.op")
-    return _untraced(function, args, kwargs)
+    This is all that `torch.compiler.assume_constant_result` does, once it has spent seconds on importing the compiler.
+    """
+    vars(function)["_dynamo_marked_constant"] = True
+    return function

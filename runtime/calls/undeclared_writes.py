@@ -24,6 +24,7 @@ class OpCall:
     name: str
     read_only: Mapping[str, torch.Tensor]
     mutable: Collection[torch.Tensor]  # which may share memory with the others, as when `out` is `x`
+    warning: str | None = None  # its end, for a call that has no signature to mend
 
 
 _watched: ContextVar[tuple[OpCall, ...]] = ContextVar("watched", default=())  # several, if one op calls another
@@ -56,12 +57,18 @@ def report(kernel: str, written: Collection[str], arguments: Mapping[str, Any]) 
         for parameter, value in arguments.items():
             name = _read_only_input(call, value) if parameter in written else None
             if name:
-                whole = name.partition("[")[0]  # the list, for one of its members
-                message = (
-                    f"{call.name}: the kernel {kernel} writes to the input {name}, as its argument {parameter}. "
-                    f"Write 'mut {whole}' in the op's signature, or torch.compile and autograd will miss the change"
-                )
+                message = f"{call.name}: the kernel {kernel} writes to {_mistake(call, name, parameter)}"
                 warnings.warn(message, RuntimeWarning, stacklevel=1)
+
+
+def _mistake(call: OpCall, name: str, parameter: str) -> str:
+    if call.warning:
+        return f"its argument {parameter}, {call.warning}"
+    whole = name.partition("[")[0]  # the list, for one of its members
+    return (
+        f"the input {name}, as its argument {parameter}. "
+        f"Write 'mut {whole}' in the op's signature, or torch.compile and autograd will miss the change"
+    )
 
 
 def _read_only_input(call: OpCall, written: torch.Tensor) -> str | None:

@@ -21,8 +21,10 @@ from flydsl.runtime import settings
 from flydsl.runtime.calls import dry_run, undeclared_writes
 from flydsl.runtime.calls.arguments import classify, device_of, parameter_value, role_of
 from flydsl.runtime.calls.contract import Contract
+from flydsl.runtime.calls.descriptions import fixed
+from flydsl.runtime.calls.effects import Effects, example_of, specialised
 from flydsl.runtime.calls.grid import Grid, check_grid
-from flydsl.runtime.calls.torch_hooks import between_graphs
+from flydsl.runtime.calls.torch_hooks import constant_in_graphs
 from flydsl.runtime.calls.tuples import tensors_in, with_members
 from flydsl.runtime.compiling import locks
 from flydsl.runtime.compiling.compiled import CompiledKernel
@@ -63,6 +65,9 @@ Watcher = Callable[[Ready, Launch], None]  # is told what was launched
 class Kernel(Generic[P]):
     """A function that runs once for each block of a grid: `kernel[grid](*arguments)`."""
 
+    __name__: str
+    _remedy = "something that the kernel reads has changed, so compile again after torch.compiler.reset()"
+
     def __init__(self, source: Source, options: Options) -> None:
         check_options(options)
         functools.update_wrapper(self, source.function, updated=())
@@ -84,7 +89,8 @@ class Kernel(Generic[P]):
     def options(self, **changes: Any) -> Kernel[P]:
         """The same kernel with other values for `fly.kernel`'s options."""
         if is_dynamo_compiling():
-            return cast("Kernel[P]", between_graphs(self.options, **changes))
+            name = _keep_variant(fixed(self), {option: fixed(value) for option, value in changes.items()})
+            return cast("Kernel[P]", getattr(self, name))
         key = *changes.items(), *map(type, changes.values())  # as 1 equals True
         if found := self._with_changes.get(key):
             return found
@@ -96,7 +102,9 @@ class Kernel(Generic[P]):
 
     def __getitem__(self, grid: SupportsIndex | Sequence[SupportsIndex]) -> Callable[P, None]:
         if is_dynamo_compiling():
-            return lambda *args, **kwargs: between_graphs(lambda: self[grid](*args, **kwargs))
+            from flydsl.runtime.calls.graph_nodes import add_call  # which imports torch's compiler
+
+            return functools.partial(add_call, self, grid)
         notes = dry_run.current.get()
         if not notes:
             # The quickest way to bind the grid. It refuses None, so the slow path gets another bad grid to refuse.
@@ -116,6 +124,23 @@ class Kernel(Generic[P]):
 
     def __repr__(self) -> str:
         return f"<kernel {self._name}>"
+
+    def _run(self, grid: Any, /, *args: Any, **kwargs: Any) -> None:
+        self[grid](*args, **kwargs)
+
+    def _effects(self, grid: Any, /, *args: Any, **kwargs: Any) -> Effects:
+        """For `torch.compile`, whose tensors and integers may be symbolic."""
+        arguments = self._by_name(grid, *args, **kwargs)
+        examples = {
+            name: specialised(value) if self._roles[name] == "constant" else example_of(value)
+            for name, value in arguments.items()
+        }
+        flat = with_members(arguments)
+        target = open_device(device_of(self._name, flat)).target()
+        with locks.compiling:
+            found = self._specialisations.get(classify(self._roles, examples), target)
+        written = [flat[name] for name in found.contract.written if name in flat]  # which its log is not
+        return Effects(written, bool(found.contract.messages), found.dependencies.unchanged)
 
     def _check_is_on_the_host(self) -> None:
         if builder.is_tracing():
@@ -200,6 +225,15 @@ class Kernel(Generic[P]):
         bound.apply_defaults()
         with locks.compiling:
             return self._specialisations.get(classify(self._roles, bound.arguments), target)
+
+
+@constant_in_graphs
+def _keep_variant(kernel: Any, changes: Any) -> str:
+    """Makes `kernel.options(**changes)` an attribute of the kernel, where `torch.compile` can find it by this name."""
+    variant = kernel.options(**changes)
+    name = f"_variant_{id(variant)}"
+    setattr(kernel, name, variant)
+    return name
 
 
 @overload

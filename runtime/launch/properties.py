@@ -12,6 +12,7 @@ import torch
 from flydsl import dtypes
 from flydsl.lowering.target import Target
 from flydsl.lowering.vendors import targets
+from flydsl.runtime.calls.torch_hooks import constant_in_graphs
 from flydsl.runtime.launch.devices import open_device
 
 
@@ -50,15 +51,11 @@ def _look_up(where: torch.device | str) -> Properties:
     return _of_devices[key]
 
 
+@constant_in_graphs  # as a question to the driver cannot be traced
 def _as_constants(where: torch.device | str) -> tuple[Any, ...]:
     """The fields, with the features as a tuple: `torch.compile` cannot look into a set that it is given this way."""
     fields = dataclasses.astuple(_look_up(where))
     return tuple(tuple(field) if isinstance(field, frozenset) else field for field in fields)
-
-
-# `torch.compile` cannot trace a question to the driver, so it runs the function and keeps the answer. This is all that
-# `torch.compiler.assume_constant_result` does, once it has spent seconds on importing the compiler.
-vars(_as_constants)["_dynamo_marked_constant"] = True
 
 
 def _device_named(name: str) -> torch.device:

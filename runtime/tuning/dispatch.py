@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -13,7 +14,8 @@ from torch.utils._pytree import tree_leaves
 
 from flydsl.runtime import settings
 from flydsl.runtime.calls import dry_run
-from flydsl.runtime.calls.torch_hooks import between_graphs
+from flydsl.runtime.calls.descriptions import variables_in
+from flydsl.runtime.calls.effects import Effects
 from flydsl.runtime.compiling import locks
 from flydsl.runtime.launch.devices import is_capturing, target_of
 from flydsl.runtime.tuning import catalogue, reach
@@ -58,6 +60,7 @@ class Tuned:
     tuner: Callable[[Tuned, Key, torch.device, Arguments], bool] | None
 
     def __post_init__(self) -> None:
+        self.__name__ = self.function.__name__
         functools.update_wrapper(self, self.function, updated=())
         self._chosen: dict[Any, dict[str, Any]] = {}
         self._called: dict[tuple[str, ...], Shape] = {}  # a shape with each set of fields that calls have had
@@ -72,7 +75,9 @@ class Tuned:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> None:
         if torch.compiler.is_dynamo_compiling():
-            between_graphs(self, *args, **kwargs)
+            from flydsl.runtime.calls.graph_nodes import add_call  # which imports torch's compiler
+
+            add_call(self, *args, **kwargs)
             return
         pinned = tuple((stage, _pin(kwargs.pop(stage))) for stage in self.stages if stage in kwargs)
         fields = self.key(*args, **kwargs)
@@ -89,6 +94,16 @@ class Tuned:
             else:
                 dry_run.forbid_replay(f"{self.name} has yet to tune")
         self.function(*args, **kwargs, **values)
+
+    _run = __call__
+    _remedy = "name it in fly.autotune's `outputs` or `scratch`"
+
+    def _effects(self, /, *args: Any, **kwargs: Any) -> Effects:
+        """For `torch.compile`. With no `outputs`, any tensor may be written."""
+        given = inspect.signature(self.function).bind_partial(*args, **kwargs).arguments
+        names = (*self.outputs, *self.scratch) if self.outputs else given
+        leaves = variables_in([given.get(name) for name in names])
+        return Effects([leaf for leaf in leaves if isinstance(leaf, torch.Tensor)])
 
     def _remember(self, memo: Any, values: dict[str, Any]) -> None:
         if len(self._chosen) > _MAX_REMEMBERED:

@@ -180,20 +180,6 @@ def test_an_op_takes_a_formula_for_its_gradient():
         assert torch.autograd.grad((twice(x) + x).sum(), x)[0].tolist() == [3] * 8
 
 
-def test_a_bare_launch_breaks_a_compiled_graph_cleanly():
-    double, _ = doubling("tests::unused")
-
-    def function(x):
-        double.options(threads=64)[1](x + 1, out := torch.empty(8))
-        double[1](out, out)
-        return out + 1
-
-    compiled = torch.compile(function, backend="aot_eager")
-    assert [compiled(torch.full((8,), value))[0].item() for value in (1.0, 2.0, 3.0)] == [9, 13, 17]
-    with pytest.raises(torch._dynamo.exc.Unsupported, match=r"wrap its launch in @fly\.op"):
-        torch.compile(lambda x: double[1](x, x), backend="aot_eager", fullgraph=True)(torch.ones(8))
-
-
 @fly.op("tests::copied", "(x: f32[..., N]) -> (out: f32[..., N])")
 def copied(x, out):
     fly.kernel(lambda x, out: fly.store(out, (0, 0), x[0, 0]))[1](x, out)
