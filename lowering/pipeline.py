@@ -24,6 +24,7 @@ from flydsl.lowering.plan.schedule import Schedule
 from flydsl.lowering.plan.shared_memory import plan_shared_memory
 from flydsl.lowering.plan.storage import plan_storage
 from flydsl.lowering.rewrite.dots import adapt_dots
+from flydsl.lowering.rewrite.hoisting import hoist_loads
 from flydsl.lowering.rewrite.pairs import pair_up
 from flydsl.lowering.rewrite.partial_sums import expose_partial_sums
 from flydsl.lowering.rewrite.pipelining import pipeline_loops
@@ -83,10 +84,11 @@ def _plan(program: Program, target: Target, units: Units, most_stages: int | Non
     pipeline_loops(program, rings)
     verify(program)
 
-    # From here on the program stays as it is. Dots and copies dictate some layouts, and the rest follow.
+    # From here on the program keeps its ops. Dots and copies dictate some layouts, and the rest follow.
     coalescing = Coalescing(Probe("vector_atomics" in target.features), threads, target.wave)
-    layouts = infer_layouts(program, Rules(threads, target.wave, dots), coalescing)
+    layouts = infer_layouts(program, Rules(threads, target, dots), coalescing)
     limits.check_work(program, layouts, dots, threads)
+    hoist_loads(program, layouts.elements_held, limits.spare_registers(program, layouts, threads))
     accesses = {
         (op, placement.layout): coalescing.plan(op, placement.layout)
         for op in program.body.find(ops.Access)
@@ -96,7 +98,7 @@ def _plan(program: Program, target: Target, units: Units, most_stages: int | Non
     # Now it is known which lanes read a staged tile together, and where a tile changes its layout.
     setting = dataclasses.replace(setting, rings=rings)
     storage = plan_storage(program, setting, dots, layouts, units.copy_engine.plan if units.copy_engine else None)
-    conversions = plan_conversions(program, layouts, threads, target.wave)
+    conversions = plan_conversions(program, layouts, threads, target)
     shared_memory = plan_shared_memory(program, conversions, storage, target.shared_bytes)
     return Schedule(
         program,

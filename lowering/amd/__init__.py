@@ -52,7 +52,7 @@ _GFX942 = Target(
     max_grid_threads=(1 << 32) - 1,
     matrix_instructions=(*_USUAL, _mfma(f8e4m3fnuz, 32), _TF32),
     build_rates=BuildRates(linear=2.7e-4, quadratic=1.1e-9, live=1.1e-7),
-    instructions=frozenset({"f16_pairs"}),
+    instructions=frozenset({"f16_pairs", "fused_butterflies"}),
 )
 _GFX950 = dataclasses.replace(
     _GFX942,

@@ -60,8 +60,10 @@ class Probe:
                 return position[0]
             case ops.ReadParameter():
                 return self._unknown(*op.limits, op.divisor)
-            case ops.BlockId() | ops.NumBlocks():
+            case ops.BlockId():
                 return self._unknown(0, _MAX_BLOCKS)
+            case ops.NumBlocks():
+                return self._unknown(1, _MAX_BLOCKS)
             case ops.Rearrangement() | ops.WithLayout():
                 return self.element(op.x, source_coordinates(op, op.x, position), depth + 1)
             case ops.Elementwise() if all(operand.dtype.is_integer for operand in op.operands):
@@ -144,6 +146,15 @@ class Probe:
             walks.append((axis, None if is_aligned else start))
             is_fragile |= not is_aligned and bool(start.terms)
         return None if unused else Pattern((access.view, access.shape, tuple(walks)), is_fragile)
+
+    def may_meet(self, first: ops.Access, second: ops.Access) -> bool:
+        """Whether two accesses by one block might touch the same element."""
+        if (first.buffer.space, first.buffer.aliases) != (second.buffer.space, second.buffer.aliases):
+            return False
+        if first.view is not second.view or first.memory.may_overlap or not (first.check and second.check):
+            return True
+        indices = (self.indices(access, self.anywhere(access.shape)) for access in (first, second))
+        return all((a - b).low <= 0 <= (a - b).high for a, b in zip(*indices))
 
     def varies(self, index: Affine) -> bool:
         for atom, _ in index.terms:

@@ -17,6 +17,7 @@ from flydsl.layouts import Factors, extent, split_at_wave
 from flydsl.lowering.analysis.affine import Affine
 from flydsl.lowering.emit import moves
 from flydsl.lowering.emit.context import Context, Fragment, array, each
+from flydsl.lowering.plan.scatter import Scatter, plan_scatter
 from flydsl.lowering.thread import primitives
 from flydsl.lowering.thread.builder import Reg
 from flydsl.lowering.thread.scalars import Element, symbol
@@ -52,10 +53,27 @@ class _Combiner:
 
 def emit(context: Context, op: ops.Reduce, source: Fragment) -> Fragment:
     combine = _Combiner(op.kind, source.dtype)
-    result = _reduce_in_waves(context, source, op.axis, combine)
+    scatter = plan_scatter(op, source.layout, context.schedule.target)
+    shared_out = _share_out(context, source, op.axis, combine, scatter) if scatter.swaps else source
+    result = _reduce_in_waves(context, shared_out, op.axis, combine)
     for gather in context.schedule.conversions.moves_within(op):
         result = _reduce_in_waves(context, moves.move(context, result, gather), op.axis, combine)
     return _with_known_range(result, source, op)
+
+
+def _share_out(context: Context, source: Fragment, axis: int, combine: _Combiner, scatter: Scatter) -> Fragment:
+    """Reduces each thread's registers along the axis, and then makes the swaps."""
+    rows = np.moveaxis(context.without_overhang(source, axis, combine.identity), axis, -1)
+    totals = array((combine.tree(list(row)) for row in rows.reshape(-1, rows.shape[-1])), rows.shape[:-1])
+    totals = np.expand_dims(totals, axis)
+    for distance, shared_axis in scatter.swaps:
+        is_lower = context.scalars.equal(context.thread // distance % 2, Affine())
+        swap = functools.partial(context.intrinsics.butterfly, distance=distance)
+        first, second = np.split(totals, 2, shared_axis)
+        received = each(context.across_lanes, each(is_lower.select, second, first), swap)
+        totals = each(combine, each(is_lower.select, first, second), received)
+    shape = (*source.shape[:axis], scatter.layout.extents[axis], *source.shape[axis + 1 :])
+    return Fragment(source.dtype, shape, scatter.layout, totals)
 
 
 def _reduce_in_waves(context: Context, source: Fragment, axis: int, combine: _Combiner) -> Fragment:

@@ -17,8 +17,10 @@ from flydsl.ir import Block, Op, Program, Value, ops
 from flydsl.layouts import Factor, Factors, Layout, extent, fit, split_at_wave
 from flydsl.lowering.plan.layouts import Layouts, Placement
 from flydsl.lowering.plan.moves import Held, Move, Request, plan_move
+from flydsl.lowering.plan.scatter import plan_scatter
 from flydsl.lowering.plan.totals import gather_totals
 from flydsl.lowering.rewrite import ring_ops
+from flydsl.lowering.target import Target
 
 _MAX_GATHERED = 16  # partial results that one thread collects from the waves, if lanes can share the work
 
@@ -47,17 +49,18 @@ class Conversions:
         return [move for moves in self.within.get(op, {}).values() for move in moves]
 
 
-def plan_conversions(program: Program, layouts: Layouts, threads: int, wave: int) -> Conversions:
-    planner = _Planner(layouts, threads, wave)
+def plan_conversions(program: Program, layouts: Layouts, threads: int, target: Target) -> Conversions:
+    planner = _Planner(layouts, threads, target)
     planner.visit(program.body, results=[])
     return Conversions(MappingProxyType(dict(planner.before)), MappingProxyType(dict(planner.within)))
 
 
 class _Planner:
-    def __init__(self, layouts: Layouts, threads: int, wave: int) -> None:
+    def __init__(self, layouts: Layouts, threads: int, target: Target) -> None:
         self._layouts = layouts
         self._threads = threads
-        self._wave = wave
+        self._target = target
+        self._wave = target.wave
         self._made: dict[Value, list[Layout]] = {}  # the layouts in which each tile so far is computed
         self._converted: ChainMap[tuple[Value, Layout], None] = ChainMap()  # in the enclosing blocks
         self.before: dict[Site, list[Conversion]] = defaultdict(list)
@@ -122,7 +125,7 @@ class _Planner:
                 held = Held(op.shape, layout)
                 yield Request(op.dtype, held, held, is_replicated=False)
             case ops.Reduce():
-                yield from self._gather_partial_results(op, layout)
+                yield from self._gather_partial_results(op, plan_scatter(op, layout, self._target).layout)
             case ops.Combining():
                 yield from gather_totals(op, layout, self._threads, self._wave)
 

@@ -12,6 +12,8 @@ from dataclasses import dataclass
 from flydsl.ir import Op, Value, ops
 from flydsl.layouts import Factor, Layout, Shape, divide, fit
 from flydsl.lowering.plan.dots import DotPlan
+from flydsl.lowering.plan.scatter import plan_scatter
+from flydsl.lowering.target import Target
 
 
 def space(op: Op) -> Shape:
@@ -25,8 +27,12 @@ def space(op: Op) -> Shape:
 @dataclass(frozen=True)
 class Rules:
     threads: int
-    wave: int
+    target: Target
     dots: Mapping[ops.Dot, DotPlan]
+
+    @property
+    def wave(self) -> int:
+        return self.target.wave
 
     def operands(self, op: Op, layout: Layout) -> tuple[Layout | None, ...]:
         """The layout that an op wants for each. None if no layout would save it from moving the elements."""
@@ -45,7 +51,9 @@ class Rules:
 
     def result(self, op: Op, layout: Layout) -> Layout:
         match op:
-            case ops.Reduce() | ops.ReduceWith():
+            case ops.Reduce():
+                return plan_scatter(op, layout, self.target).layout.replace(op.axis, ())
+            case ops.ReduceWith():
                 return layout.replace(op.axis, ())
             case ops.Unpack():
                 return _with_whole_rows(layout, op.result.shape)

@@ -4,7 +4,8 @@ Tiles that are mere functions of coordinates and scalars, such as indices and ma
 *rematerialised*: evaluated wherever they are wanted. So are staged tiles, which any thread can read from shared memory.
 
 For the rest, a layout is seeded at the op with the strongest claim and flooded through its neighbours, until every op
-has one. Where neighbours end up disagreeing, `conversions` moves the tile.
+has one. `compaction` then weighs the work that replicas repeat. Where neighbours end up disagreeing, `conversions`
+moves the tile.
 """
 
 from __future__ import annotations
@@ -18,9 +19,12 @@ from typing import NamedTuple
 
 from flydsl.errors import CompileError
 from flydsl.ir import Op, Program, Value, ops
-from flydsl.layouts import Layout, Shape
+from flydsl.layouts import Layout
 from flydsl.lowering.plan.accesses import Coalescing, plain_layout
-from flydsl.lowering.plan.layout_rules import Rules, space
+from flydsl.lowering.plan.compaction import compact_vectors
+from flydsl.lowering.plan.layout_nodes import Graph, Node
+from flydsl.lowering.plan.layout_rules import Rules
+from flydsl.lowering.plan.staged_reads import StagedReads
 from flydsl.lowering.rewrite import ring_ops
 
 SCALAR = Layout(())
@@ -51,14 +55,17 @@ class Layouts:
         everywhere = tuple(Layout(((),) * len(value.shape)) for value in op.operands)
         return (Placement(SCALAR, everywhere, SCALAR),)
 
+    def elements_held(self, op: Op) -> int:
+        """By one thread, of the op's result in all its runs."""
+        return sum(math.prod(placement.result.registers) for placement in self.of(op))
+
     def of_carried(self, value: Value) -> Layout:
         return self.carried.get(value, SCALAR)
 
 
 def infer_layouts(program: Program, rules: Rules, coalescing: Coalescing) -> Layouts:
     rematerialised = _rematerialised(program)
-    nodes = [node for op in program.body.walk() if rematerialised.isdisjoint(op.results) for node in _nodes(op)]
-    inference = _Inference(nodes, rematerialised, rules, coalescing)
+    inference = _Inference(Graph(program, rematerialised), rematerialised, rules, coalescing)
     inference.assign()
     return inference.collect()
 
@@ -76,46 +83,15 @@ def _rematerialised(program: Program) -> frozenset[Value]:
     return frozenset(depths)
 
 
-@dataclass(eq=False)
-class _Node:
-    """An op, or one of the tiles that an `if` or a loop carries."""
-
-    op: Op
-    shape: Shape  # of the space that its layout covers
-    inputs: list[Value]
-    outputs: list[Value]
-    layout: Layout | None = None
-
-    @property
-    def is_carried(self) -> bool:
-        return bool(self.op.block_fields)
-
-
-def _nodes(op: Op) -> Iterator[_Node]:
-    if isinstance(op, ops.If):
-        for result, then, otherwise in zip(op.results, op.then.yields, op.otherwise.yields):
-            if result.shape:
-                yield _Node(op, result.shape, [then, otherwise], [result])
-    elif isinstance(op, ops.Loop):
-        for initial, argument, passed, result in op.carried:
-            if result.shape:
-                yield _Node(op, result.shape, [initial, passed], [result, argument])
-    elif space(op) and not isinstance(op, ring_ops.Prefetch):  # which is made only if its indices are rematerialised
-        yield _Node(op, space(op), op.operands, op.results)
-
-
 class _Inference:
-    def __init__(self, nodes: list[_Node], rematerialised: frozenset[Value], rules: Rules, coalescing: Coalescing):
-        self._nodes = nodes
+    def __init__(self, graph: Graph, rematerialised: frozenset[Value], rules: Rules, coalescing: Coalescing):
+        self._graph = graph
+        self._nodes = graph.nodes
         self._rematerialised = rematerialised
         self._rules = rules
         self._coalescing = coalescing
         self._threads = rules.threads
-        self._producers = {value: node for node in nodes for value in node.outputs}
-        self._consumers: dict[Value, list[_Node]] = defaultdict(list)
-        for node in nodes:
-            for value in node.inputs:
-                self._consumers[value].append(node)
+        self._staged = StagedReads(rematerialised)
         self._repeatable = self._find_repeatable()
 
     def _find_repeatable(self) -> set[Value]:
@@ -140,9 +116,16 @@ class _Inference:
                 continue
             if isinstance(node.op, ops.Access):
                 node.layout = self._coalescing.preferred_layout(node.op)
+            elif self._reads_stage(node):
+                node.layout = self._staged.layout_for(node.op, node.inputs, node.shape, self._threads)
             else:
                 node.layout = plain_layout(node.shape, self._threads)
             self._flood(node)
+        for node in compact_vectors(self._graph, self._rules, self._coalescing):
+            self._repeatable.difference_update(node.outputs)
+
+    def _reads_stage(self, node: Node) -> bool:
+        return any(value.shape == node.shape and self._staged.tiles_of(value) for value in node.inputs)
 
     def _dictated(self, op: Op) -> Layout | None:
         match op:
@@ -160,13 +143,13 @@ class _Inference:
                 )
         return None
 
-    def _claim(self, node: _Node) -> tuple[int, int]:
+    def _claim(self, node: Node) -> tuple[int, int]:
         """What is stacked or joined from a few wide accesses follows them, although it is larger."""
         width = self._coalescing.best_vector(node.op).width if isinstance(node.op, ops.Access) else 0
-        weight = _WIDE_ACCESS_CLAIM if width > 1 else 1
+        weight = _WIDE_ACCESS_CLAIM if width > 1 or self._reads_stage(node) else 1
         return math.prod(node.shape) * weight, width
 
-    def _flood(self, seed: _Node) -> None:
+    def _flood(self, seed: Node) -> None:
         queue = deque([seed])
         while queue:
             for neighbour, layout in self._offers(queue.popleft()):
@@ -174,16 +157,16 @@ class _Inference:
                     neighbour.layout = layout
                     queue.append(neighbour)
 
-    def _offers(self, node: _Node) -> Iterator[tuple[_Node, Layout | None]]:
+    def _offers(self, node: Node) -> Iterator[tuple[Node, Layout | None]]:
         """For each neighbour that has no layout yet, the one that would need no conversion."""
         assert node.layout is not None
         held = self._rules.result(node.op, node.layout)
         for value in node.outputs:
-            for consumer in self._consumers[value]:
+            for consumer in self._graph.consumers[value]:
                 if consumer.layout is None and not self._defers(value, consumer):
                     yield consumer, held if consumer.is_carried else self._rules.from_operand(consumer.op, value, held)
-        for value, layout in zip(node.inputs, self._demands(node, node.layout)):
-            producer = self._producers.get(value)
+        for value, layout in zip(node.inputs, node.demands(self._rules, node.layout)):
+            producer = self._graph.producers.get(value)
             if producer and not producer.layout and layout and self._is_economical(value, layout):
                 yield producer, self._rules.from_result(producer.op, layout)
 
@@ -192,17 +175,14 @@ class _Inference:
         fair_share = math.prod(value.shape) / self._threads
         return math.prod(layout.registers) <= max(_FEW_REGISTERS, 2 * fair_share)
 
-    def _defers(self, value: Value, consumer: _Node) -> bool:
+    def _defers(self, value: Value, consumer: Node) -> bool:
         """A small tile that can be made again in any layout leaves the choice to one that cannot."""
         if value not in self._repeatable or math.prod(value.shape) > self._threads:
             return False
         peers = (other for other in consumer.inputs if other.shape == value.shape)
         return any(other not in self._rematerialised and other not in self._repeatable for other in peers)
 
-    def _demands(self, node: _Node, layout: Layout) -> tuple[Layout | None, ...]:
-        return (layout, layout) if node.is_carried else self._rules.operands(node.op, layout)
-
-    def _accepts(self, node: _Node, layout: Layout) -> bool:
+    def _accepts(self, node: Node, layout: Layout) -> bool:
         return not isinstance(node.op, ops.Access) or self._coalescing.tolerates(node.op, layout)
 
     def collect(self) -> Layouts:
@@ -215,7 +195,7 @@ class _Inference:
             assert node.layout is not None
             self._check_registers(node, node.layout)
             runs = tuple(
-                Placement(layout, self._demands(node, layout), self._rules.result(node.op, layout))
+                Placement(layout, node.demands(self._rules, layout), self._rules.result(node.op, layout))
                 for layout in self._repeats(node, wanted) or [node.layout]
             )
             if node.is_carried:
@@ -227,7 +207,7 @@ class _Inference:
                     wanted[value][layout] = None
         return Layouts(self._rematerialised, MappingProxyType(placements), MappingProxyType(carried))
 
-    def _repeats(self, node: _Node, wanted: Mapping[Value, Mapping[Layout | None, None]]) -> list[Layout]:
+    def _repeats(self, node: Node, wanted: Mapping[Value, Mapping[Layout | None, None]]) -> list[Layout]:
         """What is small and repeatable is made in each layout that its users want, instead of being converted."""
         if not node.outputs or node.outputs[0] not in self._repeatable:
             return []
@@ -235,7 +215,7 @@ class _Inference:
         small = [each for each in asked if each and math.prod(each.registers) <= _FEW_REGISTERS]
         return small if small == asked and all(self._accepts(node, each) for each in small) else []
 
-    def _check_registers(self, node: _Node, layout: Layout) -> None:
+    def _check_registers(self, node: Node, layout: Layout) -> None:
         held = math.prod(self._rules.result(node.op, layout).registers)
         if held > _MAX_REGISTERS:
             raise CompileError(

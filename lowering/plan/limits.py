@@ -8,12 +8,16 @@ from collections.abc import Mapping
 
 from flydsl.errors import CompileError
 from flydsl.ir import Op, Program, Value, ops
+from flydsl.ir.program import Options
 from flydsl.lowering.plan.dots import DotPlan
 from flydsl.lowering.plan.layouts import Layouts
 from flydsl.lowering.plan.products import Product
 from flydsl.lowering.plan.shared_memory import SharedMemory
 from flydsl.lowering.target import Target
 
+_REGISTER_FILE = 1 << 16
+_MAX_REGISTERS = 255
+_SCALAR_REGISTERS = 24
 MAX_WORK = 100_000
 
 
@@ -40,6 +44,18 @@ def out_of_shared_memory(memory: SharedMemory, target: Target) -> CompileError:
         f"{target.shared_bytes:,} (shared tiles, top-k and changes of layout all use it): use smaller tiles",
         culprit.location,
     )
+
+
+def registers_per_thread(options: Options, threads: int) -> int:
+    """The most that a thread may have. Both vendors' multiprocessors have at least this large a file."""
+    shared_out = _REGISTER_FILE // (threads * (options.blocks_per_sm or 1))
+    return min(shared_out, options.max_registers or _MAX_REGISTERS, _MAX_REGISTERS)
+
+
+def spare_registers(program: Program, layouts: Layouts, threads: int) -> int:
+    """A guess at how many a thread does not need. Work on its largest tile takes half as many again as the tile."""
+    largest = max(map(layouts.elements_held, layouts.placements), default=0)
+    return registers_per_thread(program.options, threads) - 3 * largest // 2 - _SCALAR_REGISTERS
 
 
 def check_work(program: Program, layouts: Layouts, dots: Mapping[ops.Dot, DotPlan], threads: int) -> None:

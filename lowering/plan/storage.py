@@ -5,20 +5,20 @@ from __future__ import annotations
 import dataclasses
 import functools
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
-from flydsl.ir import Program, Value, ops
+from flydsl.ir import Program, ops
 from flydsl.lowering.analysis.banks import cycles
-from flydsl.lowering.analysis.coordinates import first_threads, numeric_coordinates, source_coordinates
+from flydsl.lowering.analysis.coordinates import first_threads, numeric_coordinates
 from flydsl.lowering.analysis.dataflow import all_blocks, written_buffers
 from flydsl.lowering.analysis.shared_layouts import SharedLayout
 from flydsl.lowering.analysis.staged_tiles import StagedTile
 from flydsl.lowering.plan.dots import DotPlan, Setting
 from flydsl.lowering.plan.layouts import Layouts
+from flydsl.lowering.plan.staged_reads import Coordinates, StagedReads
 from flydsl.lowering.rewrite import ring_ops
 from flydsl.lowering.thread.program import TensorMap
 
@@ -27,7 +27,6 @@ _FIRST_ROW_BIT = 7
 _MAX_READERS = 8  # that are considered for one tile
 _BARRIER_CYCLES = 8  # of bank conflicts, worth paying where the engine's copy spares the loop its barrier
 
-_Coordinates = Sequence[Any]  # for each axis, an array of lanes by registers
 _Cost = Callable[[SharedLayout], float]
 
 
@@ -86,7 +85,7 @@ def _not_for_engine(program: Program, layouts: Layouts) -> set[StagedTile]:
     return found
 
 
-def _cost(readers: Sequence[_Coordinates], wave: int, layout: SharedLayout) -> float:
+def _cost(readers: Sequence[Coordinates], wave: int, layout: SharedLayout) -> float:
     offsets = (layout.offset(np.broadcast_arrays(*coordinates)) for coordinates in readers)
     return sum(cycles(each, layout.bits, wave) for each in offsets)
 
@@ -109,20 +108,11 @@ def _engine_layouts(tile: StagedTile) -> list[SharedLayout]:
 
 
 class _Sources:
-    """Follows rematerialised values back to the staged tiles that they read."""
+    """Who reads each staged tile."""
 
     def __init__(self, layouts: Layouts) -> None:
         self._layouts = layouts
-        self._tiles: dict[Value, frozenset[StagedTile]] = {}
-
-    def _tiles_of(self, value: Value) -> frozenset[StagedTile]:
-        if value.op is None or value not in self._layouts.rematerialised:
-            return frozenset()
-        if isinstance(value.op, ring_ops.ReadStaged):
-            return frozenset({value.op.tile})
-        if value not in self._tiles:
-            self._tiles[value] = frozenset().union(*map(self._tiles_of, value.op.operands))
-        return self._tiles[value]
+        self._reads = StagedReads(layouts.rematerialised)
 
     def read_by_threads(self, program: Program, dots: Mapping[ops.Dot, DotPlan]) -> frozenset[StagedTile]:
         held = [value for block in all_blocks(program.body) for value in block.yields]
@@ -131,25 +121,15 @@ class _Sources:
                 held += [value for value, layout in zip(op.operands, dots[op].inputs) if layout is not None]
             elif self._layouts.rematerialised.isdisjoint(op.results):
                 held += op.operands
-        return frozenset().union(*map(self._tiles_of, held))
+        return frozenset().union(*map(self._reads.tiles_of, held))
 
-    def readers(self, wave: int) -> dict[StagedTile, list[_Coordinates]]:
+    def readers(self, wave: int) -> dict[StagedTile, list[Coordinates]]:
         """For each tile and each time that it is read, the coordinates that the lanes of the first wave ask for."""
-        found: dict[StagedTile, list[_Coordinates]] = defaultdict(list)
+        found: dict[StagedTile, list[Coordinates]] = defaultdict(list)
         for op, (first, *_) in self._layouts.placements.items():
             for value, layout in zip(op.operands, first.operands):
-                if layout is not None and self._tiles_of(value):
+                if layout is not None and self._reads.tiles_of(value):
                     lanes = first_threads(wave, len(value.shape))
-                    for tile, coordinates in self._follow(value, numeric_coordinates(layout, lanes), set()):
+                    for tile, coordinates in self._reads.follow(value, numeric_coordinates(layout, lanes), set()):
                         found[tile].append([lanes * 0 + coordinate for coordinate in coordinates])
         return found
-
-    def _follow(self, value: Value, where: _Coordinates, seen: set[Value]) -> Iterator[tuple[StagedTile, _Coordinates]]:
-        op = value.op
-        if op is None or value in seen or not self._tiles_of(value):
-            return
-        seen.add(value)
-        if isinstance(op, ring_ops.ReadStaged):
-            yield op.tile, where
-        for operand in op.operands:
-            yield from self._follow(operand, source_coordinates(op, operand, where), seen)

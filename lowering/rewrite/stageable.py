@@ -38,7 +38,7 @@ def replayable(loop: ops.Loop) -> list[Op]:
     found = []
     for op in body.ops:
         is_steady = isinstance(op, ops.Load) and op.buffer.space == "global" and op.buffer.aliases not in written
-        is_harmless = _is_pure(op) or isinstance(op, ops.Assume | ops.Accessible | ops.Reduce | ops.ReduceWith)
+        is_harmless = is_pure(op) or isinstance(op, ops.Assume | ops.Accessible | ops.Reduce | ops.ReduceWith)
         has_operands = all(value in known or value.block is not body for value in op.operands)
         if has_operands and (is_steady or is_harmless):
             known.update(op.results)
@@ -59,7 +59,7 @@ def producers(values: Iterable[Value], body: Block, stop: Collection[Op] = ()) -
     return found
 
 
-def _is_pure(op: Op) -> bool:
+def is_pure(op: Op) -> bool:
     if isinstance(op, ops.View):
         return op.buffer.space == "global"
     return isinstance(op, _Pure | _Source)
@@ -70,7 +70,7 @@ def _hoist_invariants(loop: ops.Loop, outer: Block) -> None:
     original = body.ops
     body.ops = []
     for op in original:
-        if _is_pure(op) and all(value.block is not body for value in op.operands):
+        if is_pure(op) and all(value.block is not body for value in op.operands):
             op.result.block = outer
             outer.ops.insert(outer.ops.index(loop), op)
         else:
