@@ -1,6 +1,5 @@
 """How every benchmark times a call, and the least that reading some bytes can take."""
 
-import statistics
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -17,24 +16,8 @@ def microseconds(call: Call, calls: int = 64, replays: int = 31, cold: bool = Fa
 
     With `cold`, L2 is emptied before each replay: for calls that read too little to push each other's data out.
     """
-    call(0)
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        for index in range(calls):
-            result = call(index)
-    times = []
-    ballast = torch.empty(cold << 27, device="cuda")  # twice the largest cache, which is AMD's
-    for _ in range(replays):
-        if cold:
-            ballast.sum()
-        start = torch.cuda.Event(enable_timing=True)
-        end = torch.cuda.Event(enable_timing=True)
-        start.record()
-        graph.replay()
-        end.record()
-        end.synchronize()
-        times.append(start.elapsed_time(end) * 1e3 / calls)
-    return statistics.median(times), result
+    timing = fly.bench(call, sets=[(index,) for index in range(calls)], replays=replays, cold=cold)
+    return timing.microseconds, timing.result
 
 
 def fastest(candidates: Iterable[Any], call_with: Callable[[Any], Call], calls: int = 64, cold: bool = False) -> Any:

@@ -51,6 +51,7 @@ from flydsl.runtime.launch.properties import Properties as Properties, propertie
 from flydsl.runtime.torch_ops.ops import op as op
 from flydsl.runtime.torch_ops.replay import replayed as replayed
 from flydsl.runtime.tuning.autotune import autotune as autotune, explain as explain
+from flydsl.runtime.tuning.bench import Timing as Timing, bench as bench
 from flydsl.runtime.tuning.variants import Call as Call, Variant as Variant
 from flydsl.selection import topk as topk
 from flydsl.tile import Tile as Tile

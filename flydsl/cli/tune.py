@@ -20,10 +20,11 @@ from flydsl.runtime.files import locked_for_writing
 from flydsl.runtime.launch.devices import target_of
 from flydsl.runtime.tuning import catalogue, tables, tuner
 from flydsl.runtime.tuning.checks import operator_named
+from flydsl.runtime.tuning.copies import cold_copies
 from flydsl.runtime.tuning.dispatch import OPERATORS, Arguments, Tuned, device_name
 from flydsl.runtime.tuning.journal import Journal, Outcome
 from flydsl.runtime.tuning.spelling import find_operator, spell
-from flydsl.runtime.tuning.trial import Trial, cold_copies
+from flydsl.runtime.tuning.trial import Trial
 from flydsl.runtime.tuning.variants import Key
 
 _RESTARTS = "FLYDSL_TUNE_RESTARTS"  # counts the new processes that faults on the GPU have needed

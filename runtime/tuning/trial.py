@@ -8,45 +8,20 @@ import itertools
 import math
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_leaves
 
 from flydsl.runtime.calls import dry_run
 from flydsl.runtime.calls.tensors import overlaps
 from flydsl.runtime.compiling.workers import side_by_side
 from flydsl.runtime.launch.devices import open_device
 from flydsl.runtime.launch.specialisations import Specialisation
+from flydsl.runtime.tuning.copies import copy_of
 from flydsl.runtime.tuning.dispatch import Arguments, Tuned
 from flydsl.runtime.tuning.spelling import Names
 from flydsl.runtime.tuning.timing import GraphTimer
-
-_COLD_BYTES = 256 << 20  # several times the largest cache
-_MAX_COPIES = 128
-
-
-def copy_of(arguments: Arguments) -> Arguments:
-    """With the same strides and alignment, and the same sharing of memory between its tensors."""
-    storages: dict[int, Any] = {}
-
-    def copy(tensor: torch.Tensor) -> torch.Tensor:
-        storage = tensor.untyped_storage()
-        address = storage.data_ptr()
-        if address not in storages:
-            storages[address] = storage.clone()  # type: ignore[no-untyped-call]
-        blank = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
-        return blank.set_(storages[address], tensor.storage_offset(), tensor.shape, tensor.stride())
-
-    copied: Arguments = tree_map_only(torch.Tensor, copy, arguments)
-    return copied
-
-
-def cold_copies(arguments: Arguments) -> list[Arguments]:
-    """Enough that a call's tensors have left the cache by the time that it comes round again."""
-    size = sum(leaf.nbytes for leaf in tree_leaves(arguments) if isinstance(leaf, torch.Tensor))
-    needed = math.ceil(_COLD_BYTES / max(size, 1))
-    return [copy_of(arguments) for _ in range(min(needed, _MAX_COPIES))]
 
 
 def _is_rounded(tensor: torch.Tensor) -> bool:

@@ -15,11 +15,12 @@ import torch
 from flydsl.errors import ToolchainError
 from flydsl.runtime import settings
 from flydsl.runtime.tuning import catalogue
+from flydsl.runtime.tuning.copies import cold_copies, copy_of
 from flydsl.runtime.tuning.dispatch import Arguments, Tuned, device_name
 from flydsl.runtime.tuning.journal import Journal, Outcome
 from flydsl.runtime.tuning.spelling import Names, spell
 from flydsl.runtime.tuning.tables import Row
-from flydsl.runtime.tuning.trial import Trial, cold_copies, copy_of
+from flydsl.runtime.tuning.trial import Trial
 from flydsl.runtime.tuning.variants import Admission, Call, Key
 
 _SEARCH_REPLAYS = 3

@@ -12,8 +12,9 @@ from mock_gpu import stand_in_for_the_cpu
 import flydsl as fly
 from flydsl import cli
 from flydsl.runtime.launch.kernel import Kernel
+from flydsl.runtime.tuning.copies import copy_of
 from flydsl.runtime.tuning.dispatch import OPERATORS, Arguments
-from flydsl.runtime.tuning.trial import Trial, copy_of
+from flydsl.runtime.tuning.trial import Trial
 
 
 def new_kernel():

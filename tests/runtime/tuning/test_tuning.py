@@ -77,7 +77,7 @@ def timed(monkeypatch, table):
 
     seen = []
     monkeypatch.setattr(trial.Trial, "microseconds", microseconds)
-    monkeypatch.setattr(trial, "_MAX_COPIES", 2)
+    monkeypatch.setattr("flydsl.runtime.tuning.copies._MAX_COPIES", 2)
     monkeypatch.setattr(dispatch, "can_time", lambda device: True)
     monkeypatch.setattr(dispatch, "is_capturing", lambda device: False)
     monkeypatch.setattr(tune, "gpu", lambda: torch.device("cpu"))
