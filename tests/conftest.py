@@ -15,9 +15,12 @@ from harness import poisoned
 from mock_gpu import build_cuda
 
 import flydsl.runtime.compiling.cache
+import pytest_flydsl
 from flydsl.runtime import settings
 from flydsl.runtime.compiling.stages import Stages
 from flydsl.runtime.launch.specialisations import Specialisations
+
+pytest_plugins = ["pytest_flydsl"]  # which an installation has registered already
 
 # FLYDSL_TEST_TARGETS="sm_70 gfx942" runs everything on other targets, and on a GPU as code for those that it can run.
 EMULATED = os.environ.get("FLYDSL_TEST_TARGETS", "sm_90 gfx950").split()
@@ -62,7 +65,7 @@ def environment(tmp_path_factory):
         patch.setenv("FLYDSL_CACHE_DIR", str(SHARED_CACHE))
         patch.setenv("FLYDSL_TABLES", str(tmp_path_factory.mktemp("tables")))
         if torch.cuda.is_available():
-            fast_path.tie_plans_to_the_environment(patch)
+            pytest_flydsl.tie_plans_to_the_environment(patch)
         yield
 
 
@@ -126,17 +129,13 @@ def library(tmp_path_factory):
 
 
 def _open(request, monkeypatch):
-    """The parameter is an emulated target, "gpu", or "gpu:" and the target to compile for there."""
-    place, _, target = request.param.rpartition(":")
-    if target != "gpu":
-        monkeypatch.setenv("FLYDSL_TARGET", target)
-    if place and torch.version.hip:
-        pytest.skip("needs an NVIDIA GPU")
-    if place or target == "gpu":
+    """As `fly_device` does, and with more checks of the compiler."""
+    device = pytest_flydsl.open_target(request.param, monkeypatch)
+    if device.type == "cuda":
         fast_path.launch_by_the_fast_path(monkeypatch)
-        return torch.device("cuda")
-    _assemble_too(request, monkeypatch)
-    return torch.device("cpu")
+    else:
+        _assemble_too(request, monkeypatch)
+    return device
 
 
 def _assemble_too(request, monkeypatch):
@@ -160,7 +159,14 @@ def _on_gpu(name):
     return pytest.param(name, marks=pytest.mark.gpu)
 
 
-@pytest.fixture(params=[*EMULATED, *map(_on_gpu, ON_GPU)])
+def pytest_generate_tests(metafunc):
+    if "device" in metafunc.fixturenames:
+        names = pytest_flydsl.chosen_targets(metafunc.config) or [*EMULATED, *ON_GPU]
+        targets = [_on_gpu(name) if name.startswith("gpu") else name for name in names]
+        pytest_flydsl.parametrize(metafunc, "device", targets)
+
+
+@pytest.fixture
 def device(request, monkeypatch):
     return _open(request, monkeypatch)
 

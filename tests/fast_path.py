@@ -8,7 +8,6 @@ taped, and one whose grid is neither an int nor a tuple.
 import contextvars
 import inspect
 
-from flydsl.runtime.launch.devices import Cpu, Gpu
 from flydsl.runtime.launch.kernel import Kernel
 
 _is_second_attempt = contextvars.ContextVar("is_second_attempt", default=False)
@@ -16,11 +15,6 @@ _is_second_attempt = contextvars.ContextVar("is_second_attempt", default=False)
 
 class _Planned(Exception):
     pass
-
-
-def tie_plans_to_the_environment(patch):
-    """A GPU reads FLYDSL_TARGET and FLYDSL_DISABLE only on the slow path. The emulator's plans lapse with them."""
-    patch.setattr(Gpu, "while_valid", Cpu.while_valid)
 
 
 def launch_by_the_fast_path(patch):

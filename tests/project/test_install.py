@@ -37,12 +37,18 @@ def test_installs_and_runs(source, tmp_path):
             )
         requirement = f"git+{copy.as_uri()}"
     subprocess.run([*pip, "install", *offline, "--target", tmp_path / "installed", requirement], check=True)
-    assert {path.name for path in (tmp_path / "installed").iterdir() if path.suffix != ".dist-info"} == {
-        "bin",
-        "flydsl",
-    }
+    installed = {path.name for path in (tmp_path / "installed").iterdir() if path.suffix != ".dist-info"}
+    assert installed - {"__pycache__"} == {"bin", "flydsl", "pytest_flydsl.py"}
     assert os.listdir(tmp_path / "installed" / "bin") == ["flydsl"]
 
     (tmp_path / "runtime.py").write_text("raise ImportError('a module of the user')")
     path = os.pathsep.join([str(tmp_path / "installed"), os.environ.get("PYTHONPATH", "")])
     assert python(SCRIPT, tmp_path, env=os.environ | {"PYTHONPATH": path}).stdout == "895 True\n"
+
+    (tmp_path / "test_mine.py").write_text("def test_mine(fly_device): pass")
+    listing = [sys.executable, "-m", "pytest", "-q", "--collect-only", "test_mine.py"]
+    for named_too in ([], ["-p", "pytest_flydsl"]):
+        done = subprocess.run(
+            [*listing, *named_too], cwd=tmp_path, env=os.environ | {"PYTHONPATH": path}, capture_output=True, text=True
+        )
+        assert "test_mine[gfx950]" in done.stdout, done.stdout + done.stderr

@@ -10,11 +10,12 @@ from mock_gpu import stand_in_for_the_cpu
 
 import flydsl as fly
 from flydsl.runtime.drivers.cuda import CudaDriver
+from pytest_flydsl import tie_plans_to_the_environment
 
 
 @pytest.fixture
 def seen(library, monkeypatch):
-    fast_path.tie_plans_to_the_environment(monkeypatch)
+    tie_plans_to_the_environment(monkeypatch)
     fast_path.launch_by_the_fast_path(monkeypatch)
     return stand_in_for_the_cpu(library, monkeypatch)
 
