@@ -8,6 +8,7 @@ import typing as _typing
 from flydsl import hints as _hints
 from flydsl.builtins import methods as _methods
 from flydsl.builtins.arithmetic import *
+from flydsl.builtins.bits import *
 from flydsl.builtins.combining import *
 from flydsl.builtins.grid import *
 from flydsl.builtins.indexing import *
@@ -15,6 +16,7 @@ from flydsl.builtins.maths import *
 from flydsl.builtins.matmul import *
 from flydsl.builtins.memory import *
 from flydsl.builtins.messages import *
+from flydsl.builtins.powers import *
 from flydsl.builtins.randomness import *
 from flydsl.builtins.ranges import staged_range as _staged_range, static_range as static_range
 from flydsl.builtins.reductions import *
@@ -31,10 +33,13 @@ from flydsl.dtypes import (
     f8e5m2 as f8e5m2,
     f16 as f16,
     f32 as f32,
+    f64 as f64,
+    i4 as i4,
     i8 as i8,
     i16 as i16,
     i32 as i32,
     i64 as i64,
+    u4 as u4,
     u8 as u8,
     u16 as u16,
     u32 as u32,

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import builtins
 import math
+import struct
+import sys
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -54,8 +56,13 @@ class DType:
 
     @property
     def is_storage_only(self) -> builtins.bool:
-        """FP8, FP4 and e8m0 have conversions but no arithmetic."""
-        return self.is_float and self.bits <= 8
+        """FP8, e8m0 and the 4-bit types have conversions but no arithmetic."""
+        return self.bits <= (8 if self.is_float else 4)
+
+    @property
+    def is_wide_float(self) -> builtins.bool:
+        """Arithmetic is done in f32 or f64. A thread holds the narrower floats as bits."""
+        return self.is_float and self.bits >= 32
 
     @property
     def integer_range(self) -> tuple[int, int]:
@@ -66,8 +73,9 @@ class DType:
 
 
 bool = DType("bool", "bool", 8, "bool")
-i8, i16, i32, i64 = (DType(f"i{bits}", "int", bits, f"int{bits}") for bits in (8, 16, 32, 64))
-u8, u16, u32, u64 = (DType(f"u{bits}", "uint", bits, f"uint{bits}") for bits in (8, 16, 32, 64))
+i4, i8, i16, i32, i64 = (DType(f"i{bits}", "int", bits, f"int{bits}") for bits in (4, 8, 16, 32, 64))
+u4, u8, u16, u32, u64 = (DType(f"u{bits}", "uint", bits, f"uint{bits}") for bits in (4, 8, 16, 32, 64))
+f64 = DType("f64", "float", 64, "float64", FloatFormat(52, 1023, sys.float_info.max, 0xFFF << 51, 0x7FF << 52, False))
 f32 = DType("f32", "float", 32, "float32", FloatFormat(23, 127, (2 - 2**-23) * 2**127, 0x7FC00000, 0x7F800000, False))
 f16 = DType("f16", "float", 16, "float16", FloatFormat(10, 15, 65504.0, 0x7FFF, 0x7C00, False))
 bf16 = DType("bf16", "float", 16, "bfloat16", FloatFormat(7, 127, (2 - 2**-7) * 2**127, 0x7FFF, 0x7F80, False))
@@ -77,9 +85,13 @@ f8e5m2 = DType("f8e5m2", "float", 8, "float8_e5m2", FloatFormat(2, 15, 57344.0, 
 e8m0 = DType("e8m0", "float", 8, "float8_e8m0fnu", FloatFormat(0, 127, 2.0**127, 0xFF))
 f4e2m1 = DType("f4e2m1", "float", 4, "float4_e2m1fn_x2", FloatFormat(1, 1, 6.0, 0x7))
 
-ALL = (bool, i8, i16, i32, i64, u8, u16, u32, u64, f32, f16, bf16, f8e4m3fn, f8e4m3fnuz, f8e5m2, e8m0, f4e2m1)
+ALL = (
+    *(bool, i8, i16, i32, i64, u8, u16, u32, u64, f64, f32, f16, bf16),
+    *(f8e4m3fn, f8e4m3fnuz, f8e5m2, e8m0, f4e2m1, i4, u4),
+)
 BY_NAME = {dtype.name: dtype for dtype in ALL}
 BY_TORCH_NAME = {f"torch.{dtype.torch_name}": dtype for dtype in ALL}
+SIGNED = {8: i8, 16: i16, 32: i32, 64: i64}
 UNSIGNED = {8: u8, 16: u16, 32: u32, 64: u64}
 
 
@@ -101,12 +113,17 @@ def promote(a: DType, b: DType) -> DType:
     if a is bool or b is bool:
         return b if a is bool else a
     if a.is_float and b.is_float:
-        return f32
+        return f64 if f64 in (a, b) else f32
     if a.is_float or b.is_float:
         return a if a.is_float else b
     if a.kind != b.kind:
         raise CompileError(f"{a} and {b} differ in signedness: convert one of them with .to(...)")
     return a if a.bits > b.bits else b
+
+
+def working(dtype: DType) -> DType:
+    """The type in which arithmetic on this one is done."""
+    return f32 if dtype.is_float and dtype is not f64 else dtype
 
 
 def holds_exactly(wide: DType, narrow: DType) -> builtins.bool:
@@ -116,7 +133,9 @@ def holds_exactly(wide: DType, narrow: DType) -> builtins.bool:
     if wide is bool or wide.is_storage_only:
         return False
     if narrow.is_float:
-        return wide is f32 or (narrow.is_storage_only and wide.is_float and (wide, narrow) != (f16, e8m0))
+        if wide.is_wide_float:
+            return wide.bits > narrow.bits
+        return narrow.is_storage_only and wide.is_float and (wide, narrow) != (f16, e8m0)
     low, high = narrow.integer_range
     if wide.format:
         return max(-low, high) <= 2 << wide.format.mantissa_bits
@@ -129,6 +148,8 @@ def encode(value: float, dtype: DType) -> int:
     assert form is not None
     if value != value:
         return form.nan
+    if dtype is f64:
+        return int.from_bytes(struct.pack(">d", value))
     magnitude: float = min(abs(value), form.largest if form.saturates else 2.0**128)
     exponent = math.frexp(magnitude)[1] - 1 if magnitude else -form.bias
     if dtype is e8m0:

@@ -11,8 +11,9 @@ def _each(advice: Mapping[str, str]) -> dict[str, str]:
 
 
 _TYPES = {
-    **{f"{kind}{bits}": f"{kind[0]}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)},
+    **{f"{kind}{bits}": f"{kind[0]}{bits}" for kind in ("int", "uint") for bits in (4, 8, 16, 32, 64)},
     **_each({"float32 float": "f32", "float16 half": "f16", "bfloat16": "bf16", "int1": "bool"}),
+    **_each({"float64 double": "f64"}),
     **_each({"int": "i32", "long": "i64", "float8e4nv float8_e4m3fn": "f8e4m3fn"}),
     **_each({"float8e4b8 float8_e4m3fnuz": "f8e4m3fnuz", "float8e5 float8_e5m2": "f8e5m2"}),
 }
@@ -35,9 +36,8 @@ _OPERATIONS = _each(
         "masked_fill": "write fly.where(condition, value, x)",
         "relu": "write fly.maximum(x, 0)",
         "clip": "write fly.clamp(x, low, high)",
-        "pow": "write x ** n, or fly.exp(y * fly.log(x))",
+        "power": "write x ** y, or fly.pow(x, y)",
         "matmul": "write fly.dot(a, b), or a @ b",
-        "float64 double f64": "the widest float is fly.f32",
     }
 )
 
@@ -64,9 +64,9 @@ MODULE = {
             "dot_scaled": "write fly.dot(a, b, a_scale=..., b_scale=...)",
             "atomic_xchg": "write fly.atomic_exchange",
             "histogram": "count with fly.atomic_add on a fly.shared tile",
-            "reduce": "the reductions are fly.sum, prod, min, max, any, all, argmin and argmax",
-            "associative_scan": "the scans are fly.cumsum, cumprod, cummin and cummax",
-            "rand randn randint": "there are no random numbers: pass a tensor of them",
+            "xor_sum": "write fly.reduce(x, axis, lambda a, b: a ^ b)",
+            "philox": "write fly.randint4x(seed, offset)",
+            "umulhi": "write fly.mulhi",
             "next_power_of_2": "a tile may have any size",
             "make_block_ptr make_tensor_descriptor advance": "index the tensor, as in x[rows[:, None], cols]",
             "multiple_of max_contiguous assume": "leave it out: alignment is taken from the arguments of each launch",
@@ -80,7 +80,8 @@ MODULE = {
 
 _FUNCTIONS = (
     "sum prod min max any all argmin argmax cumsum cumprod cummin cummax topk dot abs clamp minimum maximum "
-    "floor ceil trunc round sqrt rsqrt exp exp2 log log2 sigmoid tanh erf sin cos isnan isinf broadcast_to"
+    "floor ceil trunc round sqrt rsqrt exp exp2 log log2 sigmoid tanh erf sin cos isnan isinf broadcast_to "
+    "pow log1p expm1 softplus fmin fmax nanmin nanmax reduce associative_scan"
 )
 
 TILE = {
@@ -108,7 +109,7 @@ TENSOR = {
     ),
 }
 
-_REDUCTIONS = "sum|prod|min|max|any|all|argmin|argmax|cumsum|cumprod|cummin|cummax|topk|concatenate|stack"
+_REDUCTIONS = "sum|prod|min|max|nanmin|nanmax|any|all|argmin|argmax|cumsum|cumprod|cummin|cummax|topk|concatenate|stack"
 
 # By the builtin, and then by what Python's complaint about the call mentions.
 _CALLS = {
@@ -116,11 +117,17 @@ _CALLS = {
         "'dim'": "write axis=",
         "'keep_dims'|'keepdim'": "write keepdims=",
         "'return_indices'": "fly.argmax and fly.argmin give the positions",
-        "'reverse'": "reverse the tile with x[::-1], before and after",
+        "'reverse'": "write fly.associative_scan(x, axis, combine, reverse=True)",
     },
+    "reduce|associative_scan": {"'combine_fn'": "write combine=", "'keep_dims'": "write keepdims="},
+    "minimum|maximum": {"'propagate_nan'": "these give NaN if either is, and fly.fmin and fly.fmax skip it"},
+    r"rand\w*": {"'n_rounds'": "Philox always has ten rounds"},
     "range": {"'num_stages'": "write stages=", "'loop_unroll_factor'": "fly.static_range unrolls"},
     "Tile.to": {"'bitcast'": "write x.view(dtype)"},
-    "dot": {"'(out_dtype|allow_tf32|input_precision)'": "the result is f32, and f32 is never rounded to TF32"},
+    "dot": {
+        "'out_dtype'": "the operands decide the result's type: convert it with .to(...)",
+        "'(allow_tf32|input_precision)'": 'write precision="tf32"',
+    },
     "load": {
         "'(eviction_policy|cache_modifier)'": 'write cache="stream" or cache="l2"',
         "'(boundary_check|padding_option)'": "every index is checked, and `other` is what one outside its axis loads",

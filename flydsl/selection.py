@@ -49,8 +49,9 @@ def topk(x: Tile, k: int, axis: int = -1) -> tuple[Tile, Tile]:
 def _keys(x: Tile) -> Tile:
     """Unsigned integers in the same order as `x`."""
     if arithmetic_dtype([x]).is_float:
-        bits = (x.to(dtypes.f32) + 0.0).view(i32)  # adding zero makes -0.0 tie with 0.0
-        return where(isnan(x), 0, (bits ^ (bits >> 31 | -(1 << 31))).view(u32))
+        width = dtypes.working(x.dtype).bits
+        bits = (x.to(dtypes.working(x.dtype)) + 0.0).view(dtypes.SIGNED[width])  # adding zero makes -0.0 tie with 0.0
+        return where(isnan(x), 0, (bits ^ (bits >> width - 1 | -(1 << width - 1))).view(dtypes.UNSIGNED[width]))
     unsigned = u64 if x.dtype.bits == 64 else u32
     return x.to(unsigned) ^ (1 << unsigned.bits - 1) if x.dtype.kind == "int" else x.to(unsigned)
 
@@ -113,7 +114,8 @@ def _suits_lanes(x: Tile, k: int) -> bool:
     rows, size = x.shape
     threads = builder.current().program.options.threads
     fits = 2 * k <= _LANES and size <= 32 * _LANES  # a thread marks its elements in one word
-    return fits and rows * _LANES == threads and rows.bit_count() == 1 and arithmetic_dtype([x]).is_float
+    is_f32 = dtypes.working(arithmetic_dtype([x])) is dtypes.f32
+    return fits and rows * _LANES == threads and rows.bit_count() == 1 and is_f32
 
 
 def _count_bits(word: Tile) -> Tile:

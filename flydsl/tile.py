@@ -24,7 +24,7 @@ class Methods:
     binary: Callable[[BinaryKind, Operand, Operand], Tile]
     compare: Callable[[CompareKind, Operand, Operand], Tile]
     invert: Callable[[Tile], Tile]
-    power: Callable[[Tile, float], Tile]
+    power: Callable[[Operand, Operand], Tile]
     dot: Callable[[Tile, Tile], Tile]
     convert: Callable[[Tile, DType], Tile]
     reinterpret: Callable[[Tile, DType], Tile]
@@ -164,11 +164,11 @@ class Tile:
     def __invert__(self) -> Tile:
         return self._methods.invert(self)
 
-    def __pow__(self, exponent: float) -> Tile:
+    def __pow__(self, exponent: Operand) -> Tile:
         return self._methods.power(self, exponent)
 
-    def __rpow__(self, base: Operand) -> NoReturn:
-        raise CompileError("** takes a compile-time exponent: write 1 << n, fly.exp2(x) or fly.exp(x * fly.log(base))")
+    def __rpow__(self, base: Operand) -> Tile:
+        return self._methods.power(base, self)
 
     def __matmul__(self, other: Tile) -> Tile:
         return self._methods.dot(self, other)

@@ -143,4 +143,4 @@ def emit(schedule: Schedule, backend: Backend, build_time: BuildTime) -> ThreadP
 def _register_type(parameter: Parameter) -> str:
     if parameter.part == "pointer":
         return "global"
-    return "f32" if parameter.dtype.is_float else f"i{max(parameter.dtype.bits, 32)}"
+    return parameter.dtype.name if parameter.dtype.is_float else f"i{max(parameter.dtype.bits, 32)}"

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from flydsl.dtypes import DType, f32, i32
+from flydsl.dtypes import DType, f32, i32, working
 from flydsl.ir.ops import Precision
 from flydsl.layouts import Factor, Factors, extent
 
@@ -35,7 +35,7 @@ class MatrixInstruction:
 
     @property
     def sum_dtype(self) -> DType:
-        return i32 if self.dtype.is_integer else f32
+        return i32 if self.dtype.is_integer else working(self.dtype)
 
     @property
     def mnemonic(self) -> str:
@@ -48,12 +48,12 @@ class MatrixInstruction:
         return self.name if dialect == "llvm" else f"{dialect}.{self.mnemonic.replace('.', '_')}"
 
 
-def scalar_fma(wave: int) -> MatrixInstruction:
-    """One fused multiply-add in each lane, described as a matrix instruction, for f32 where there is no real one."""
+def scalar_fma(wave: int, dtype: DType = f32) -> MatrixInstruction:
+    """One fused multiply-add in each lane, described as a matrix instruction, for a type that has no real one."""
     rows = (Factor(wave // 8, 8),)
     columns = (Factor(8, 1),)
     return MatrixInstruction(
-        "llvm.intr.fma", f32, run=1, depth=(), a_rows=rows, b_columns=columns, c_rows=rows, c_columns=columns
+        "llvm.intr.fma", dtype, run=1, depth=(), a_rows=rows, b_columns=columns, c_rows=rows, c_columns=columns
     )
 
 

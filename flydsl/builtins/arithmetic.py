@@ -5,15 +5,14 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, overload
 
-import numpy as np
-
 from flydsl import dtypes
 from flydsl.builtins.casts import convert
 from flydsl.builtins.operands import aligned, as_tile, common_dtype, natural_dtype
-from flydsl.dtypes import DType, f32, i32, u32, u64
+from flydsl.builtins.remainders import exact_remainder
+from flydsl.dtypes import DType, f32, f64
 from flydsl.errors import CompileError
 from flydsl.ir import builder, ops
-from flydsl.ir.instructions import Instruction, declare
+from flydsl.ir.instructions import Instruction
 from flydsl.tile import Operand, Tile, emit
 
 __all__ = [
@@ -24,12 +23,12 @@ __all__ = [
     "copysign",
     "floor",
     "fma",
+    "fmax",
+    "fmin",
     "isinf",
     "isnan",
     "maximum",
     "minimum",
-    "mulhi",
-    "popcount",
     "round",
     "sqrt",
     "trunc",
@@ -53,8 +52,8 @@ def float_dtype(values: Sequence[Operand]) -> DType:
 
 
 def widened(values: Sequence[Operand], dtype: DType) -> list[Tile]:
-    """For a float type, f32: so a literal or an integer is not first rounded to 16 bits."""
-    return [convert(value, f32 if dtype.is_float else dtype) for value in values]
+    """For a 16-bit float, f32: so a literal or an integer is not first rounded to 16 bits."""
+    return [convert(value, dtypes.working(dtype)) for value in values]
 
 
 def compare(kind: ops.CompareKind, a: Operand, b: Operand) -> Tile:
@@ -86,7 +85,7 @@ def _shift(kind: ops.BinaryKind, value: Operand, count: Operand) -> Tile:
     """The result has the type of the shifted value, whatever the count's."""
     if natural_dtype(value).is_float or natural_dtype(count).is_float:
         raise CompileError(f"{_BITWISE[kind]} needs integers: .view(...) gives a float's bits")
-    dtype = value.dtype if isinstance(value, Tile) else common_dtype([value, count])
+    dtype = arithmetic_dtype([value] if isinstance(value, Tile) else [value, count])
     if dtype is dtypes.bool:
         dtype = dtypes.i32
     if kind == "shl" and dtype.bits < 32:
@@ -108,22 +107,8 @@ def _warn_of_lost_bits(dtype: DType, count: Operand) -> None:
 
 
 def _float_divmod(a: Tile, b: Tile) -> tuple[Tile, Tile]:
-    """Python's results, with an exact remainder: long division of the significands, 40 bits at a time."""
-
-    def parts(x: Tile) -> tuple[Tile, Tile]:
-        bits = abs(x).view(u32).to(u64)
-        exponent = maximum(bits >> 23, 1)
-        return bits - (exponent - 1 << 23), exponent
-
-    rest, exponent = parts(a)
-    divisor, divisor_exponent = parts(b)
-    remaining = maximum(exponent, divisor_exponent) - divisor_exponent
-    for _ in range(7):
-        step = minimum(remaining, 40)
-        rest = (rest << step) % divisor
-        remaining = remaining - step
-    unit = (divisor_exponent << 23).to(u32).view(f32)
-    truncated = copysign(where(abs(a) < abs(b), a, rest.to(f32) * 2.0**-23 * unit), a)
+    """Python's results, with an exact remainder."""
+    truncated = copysign(where(abs(a) < abs(b), a, exact_remainder(abs(a), abs(b))), a)
     truncated = where((b == 0) | isnan(b) | ~(abs(a) < float("inf")), float("nan"), truncated)
     crosses = (truncated != 0) & ((truncated < 0) != (b < 0))
     quotient = (a - truncated) / b - crosses
@@ -157,7 +142,7 @@ def execute(instruction: Instruction, *values: Operand) -> Tile:
 
 def _on_float(kind: ops.UnaryKind, x: Operand) -> Tile:
     dtype = float_dtype([x])
-    return emit(ops.Unary(kind, convert(x, f32)._value)).to(dtype)
+    return emit(ops.Unary(kind, convert(x, dtypes.working(dtype))._value)).to(dtype)
 
 
 def _rounding(kind: ops.UnaryKind, x: Operand) -> Tile:
@@ -194,7 +179,7 @@ def sqrt(x: Operand) -> Tile:
 
 
 def fma(a: Operand, b: Operand, c: Operand) -> Tile:
-    """`a * b + c` with one rounding in f32. The compiler never fuses the two on its own."""
+    """`a * b + c` with one rounding in f32 or f64. The compiler never fuses the two on its own."""
     dtype = float_dtype([a, b, c])
     return emit(ops.Fma(*aligned(*widened([a, b, c], dtype)))).to(dtype)
 
@@ -209,6 +194,16 @@ def maximum(a: Operand, b: Operand) -> Tile:
     return binary("max", a, b)
 
 
+def fmin(a: Operand, b: Operand) -> Tile:
+    """The other one if one is NaN."""
+    return binary("fmin" if common_dtype([a, b]).is_float else "min", a, b)
+
+
+def fmax(a: Operand, b: Operand) -> Tile:
+    """The other one if one is NaN."""
+    return binary("fmax" if common_dtype([a, b]).is_float else "max", a, b)
+
+
 def clamp(x: Operand, low: Operand, high: Operand) -> Tile:
     return minimum(maximum(x, low), high)
 
@@ -216,45 +211,22 @@ def clamp(x: Operand, low: Operand, high: Operand) -> Tile:
 def copysign(magnitude: Operand, sign: Operand) -> Tile:
     dtype = float_dtype([magnitude, sign])
     x, y = widened([magnitude, sign], dtype)
-    return (x.view(u32) & 0x7FFFFFFF | y.view(u32) & 0x80000000).view(f32).to(dtype)
+    word = dtypes.UNSIGNED[x.dtype.bits]
+    sign_bit = 1 << word.bits - 1
+    return (x.view(word) & sign_bit - 1 | y.view(word) & sign_bit).view(x.dtype).to(dtype)
+
+
+def _as_wide_float(x: Operand) -> Tile:
+    return convert(x, f64 if natural_dtype(x) is f64 else f32)
 
 
 def isnan(x: Operand) -> Tile:
-    wide = convert(x, f32)
+    wide = _as_wide_float(x)
     return wide != wide
 
 
 def isinf(x: Operand) -> Tile:
-    return abs(convert(x, f32)) == float("inf")
-
-
-def _high_word(a: np.ndarray, b: np.ndarray) -> np.ndarray:
-    wide = np.int64 if a.dtype.kind == "i" else np.uint64
-    return a.astype(wide) * b.astype(wide) >> 32
-
-
-POPCOUNT_32 = declare("popcount_32", operands=(u32,), result=u32, model=np.bitwise_count)
-POPCOUNT_64 = declare("popcount_64", operands=(u64,), result=u64, model=np.bitwise_count)
-MULHI_I32 = declare("mulhi_i32", operands=(i32, i32), result=i32, model=_high_word)
-MULHI_U32 = declare("mulhi_u32", operands=(u32, u32), result=u32, model=_high_word)
-
-
-def popcount(x: Operand) -> Tile:
-    """How many bits are set, as i32. A negative number has those of its two's complement, in its own width."""
-    x = as_tile(x)
-    if not x.dtype.is_integer:
-        raise CompileError(f"popcount needs integers, not {x.dtype}: .to(...) converts, and .view(...) gives the bits")
-    if x.dtype.bits < 32:
-        x = x.to(u32) & (1 << x.dtype.bits) - 1  # without the copies of its sign
-    return execute(POPCOUNT_64 if x.dtype.bits == 64 else POPCOUNT_32, x).to(i32)
-
-
-def mulhi(a: Operand, b: Operand) -> Tile:
-    """The high 32 bits of the 64-bit product of two i32, or of two u32."""
-    a_type, b_type = (x.dtype if isinstance(x, Tile) else common_dtype([a, b]) for x in (a, b))
-    if a_type is not b_type or a_type not in (i32, u32):
-        raise CompileError(f"mulhi needs two i32 or two u32, not {a_type} and {b_type}: convert with .to(...)")
-    return execute(MULHI_I32 if a_type is i32 else MULHI_U32, a, b)
+    return abs(_as_wide_float(x)) == float("inf")
 
 
 def as_mask(mask: Operand, what: str) -> Tile:

@@ -46,7 +46,8 @@ def subscript(x: Tile, key: Any) -> Tile:
 
 
 def _in_shared(x: Tile) -> Tensor:
-    x = x.to(dtypes.f8e4m3fn) if x.dtype is dtypes.f4e2m1 else x  # threads cannot share a byte
+    if x.dtype.bits < 8:  # threads cannot share a byte
+        x = x.to(dtypes.f8e4m3fn if x.dtype.is_float else dtypes.i8)
     copy = shared(x.shape, x.dtype)
     memory.store(copy, ..., x)
     return copy

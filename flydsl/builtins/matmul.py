@@ -8,7 +8,7 @@ from flydsl import dtypes
 from flydsl.builtins.casts import convert_losslessly
 from flydsl.builtins.operands import as_tile, broadcast_shape, natural_dtype, with_rank
 from flydsl.builtins.shapes import broadcast_to, move_axis
-from flydsl.dtypes import DType, bf16, f16, f32, i32
+from flydsl.dtypes import DType, bf16, f16, f32, f64, i32
 from flydsl.errors import CompileError
 from flydsl.ir import Value, ops
 from flydsl.tile import Tile, emit
@@ -38,7 +38,7 @@ def dot(
     b_scale: Tile | None = None,
     precision: ops.Precision = "exact",
 ) -> Tile:
-    """`acc + a @ b` on the matrix units, accumulated in f32, or in i32 if both are i8 or u8.
+    """`acc + a @ b` on the matrix units, accumulated in f32; in i32 if both are i8 or u8; in f64 if either is.
 
     `a` is [..., M, K] and `b` is [..., K, N]; leading axes broadcast, and either may be a vector [K]. A scale has
     its operand's shape with K / G in place of K, and multiplies each run of G elements along K. With
@@ -53,6 +53,11 @@ def dot(
     compute = _compute_dtype(a.dtype, b.dtype)
     if compute.is_integer and (a_scale is not None or b_scale is not None):
         raise CompileError("a dot of integers takes no scales: multiply its result by them")
+    if compute is f64:
+        if a_scale is not None or b_scale is not None:
+            raise CompileError("a dot of f64 takes no scales: multiply its operands by them")
+        a = a.to(f64)
+        b = b.to(f64)
     arithmetic = _Arithmetic(compute, precision if compute is f32 else "exact")
     left = _as_rows("a", a, a_scale, a.ndim - 1)
     right = _as_rows("b", b, b_scale, max(b.ndim - 2, 0))
@@ -71,7 +76,7 @@ def dot(
 
 def _start(acc: Tile | None, compute: DType) -> Tile:
     is_float = compute.is_float or (acc is not None and natural_dtype(acc).is_float)
-    return convert_losslessly(0 if acc is None else acc, f32 if is_float else i32, "acc")
+    return convert_losslessly(0 if acc is None else acc, (f64 if compute is f64 else f32) if is_float else i32, "acc")
 
 
 def _better_swapped(rows: int, columns: int, a: DType, b: DType) -> bool:
@@ -92,10 +97,10 @@ def _compute_dtype(a: DType, b: DType) -> DType:
     for dtype in (a, b):
         if not dtype.is_float or dtype is dtypes.e8m0:
             raise CompileError(
-                f"fly.dot multiplies f32, f16, bf16, FP8 or FP4, or two of i8 and u8, not {dtype} as in {a} by {b}: "
-                "convert with .to(...)"
+                "fly.dot multiplies f64, f32, f16, bf16, FP8 or FP4, or two of i8 and u8, "
+                f"not {dtype} as in {a} by {b}: convert with .to(...)"
             )
-    return next(t for t in (bf16, f16, f32) if dtypes.holds_exactly(t, a) and dtypes.holds_exactly(t, b))
+    return next(t for t in (bf16, f16, f32, f64) if dtypes.holds_exactly(t, a) and dtypes.holds_exactly(t, b))
 
 
 def _as_rows(name: str, x: Tile, scale: Tile | None, depth_axis: int) -> _Side:
@@ -118,7 +123,9 @@ def _as_rows(name: str, x: Tile, scale: Tile | None, depth_axis: int) -> _Side:
     group = depth // groups
     if group % 16:
         raise CompileError(f"each element of {name}_scale covers {group} elements, which is not a multiple of 16")
-    scale = orient(broadcast_to(scale if scale.dtype is dtypes.e8m0 else scale.to(f32), shape))
+    if scale.dtype is not dtypes.e8m0:
+        scale = convert_losslessly(scale, f32, f"{name}_scale")
+    scale = orient(broadcast_to(scale, shape))
     repeats = group // (group & -group)
     if repeats > 1:  # the lowering takes groups that are powers of two
         scale = broadcast_to(scale[..., None], (*scale.shape, repeats)).reshape(*scale.shape[:-1], -1)

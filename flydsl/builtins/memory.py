@@ -31,10 +31,10 @@ __all__ = [
 
 _WORDS = (dtypes.i32, dtypes.u32, dtypes.i64, dtypes.u64)
 _ATOMIC_FLOATS: dict[ops.AtomicKind, tuple[DType, ...]] = {
-    "add": (dtypes.f32, dtypes.f16, dtypes.bf16),
-    "min": (dtypes.f32,),
-    "max": (dtypes.f32,),
-    "exchange": (dtypes.f32,),
+    "add": (dtypes.f64, dtypes.f32, dtypes.f16, dtypes.bf16),
+    "min": (dtypes.f64, dtypes.f32),
+    "max": (dtypes.f64, dtypes.f32),
+    "exchange": (dtypes.f64, dtypes.f32),
 }
 
 

@@ -70,4 +70,6 @@ def _text(value: Any) -> str:
 
 
 def _bits(tile: Tile) -> Tile:
+    if tile.dtype is dtypes.f64:
+        return tile.view(dtypes.i64)
     return (tile.to(dtypes.f32).view(dtypes.u32) if tile.dtype.is_float else tile).to(dtypes.i64)

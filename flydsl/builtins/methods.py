@@ -1,6 +1,6 @@
 """Gives `Tile` the builtins that its methods and operators stand for."""
 
-from flydsl.builtins import arithmetic, casts, indexing, maths, matmul, shapes
+from flydsl.builtins import arithmetic, casts, indexing, matmul, powers, shapes
 from flydsl.tile import Methods, Tile
 
 
@@ -10,7 +10,7 @@ def install() -> None:
         binary=arithmetic.binary,
         compare=arithmetic.compare,
         invert=arithmetic.invert,
-        power=maths.power,
+        power=powers.power,
         dot=matmul.dot,
         convert=casts.convert,
         reinterpret=casts.reinterpret,

@@ -15,17 +15,35 @@ from flydsl.errors import CompileError
 from flydsl.ir import ops
 from flydsl.tile import Tile, emit
 
-__all__ = ["all", "any", "argmax", "argmin", "cummax", "cummin", "cumprod", "cumsum", "max", "min", "prod", "sum"]
+__all__ = [
+    "all",
+    "any",
+    "argmax",
+    "argmin",
+    "cummax",
+    "cummin",
+    "cumprod",
+    "cumsum",
+    "max",
+    "min",
+    "nanmax",
+    "nanmin",
+    "prod",
+    "sum",
+]
 
 Axes = int | Sequence[int] | None
 
+_NAMES = {"min": ("min", "minimum"), "max": ("max", "maximum"), "fmin": ("nanmin", "fmin"), "fmax": ("nanmax", "fmax")}
+_ON_INTEGERS: dict[ops.Combiner, ops.Combiner] = {"fmin": "min", "fmax": "max"}
+
 
 def _accumulable(x: Tile) -> Tile:
-    """Floats as f32, and integers with at least 32 bits."""
+    """Floats as f32 or f64, and integers with at least 32 bits."""
     x = as_tile(x)
     dtype = arithmetic_dtype([x])
     if dtype.is_float:
-        return x.to(dtypes.f32)
+        return x.to(dtypes.working(dtype))
     return x if dtype.bits >= 32 else x.to(dtypes.u32 if dtype.kind == "uint" else dtypes.i32)
 
 
@@ -44,7 +62,7 @@ def _reduce(kind: ops.Combiner, x: Tile, axis: Axes, keepdims: bool) -> Tile:
 
 
 def sum(x: Tile, axis: Axes = None, *, keepdims: bool = False) -> Tile:
-    """Floats give f32; bools and narrow integers give 32 bits."""
+    """Floats give f32, or f64; bools and narrow integers give 32 bits."""
     return _reduce("add", x, axis, keepdims)
 
 
@@ -55,10 +73,13 @@ def prod(x: Tile, axis: Axes = None, *, keepdims: bool = False) -> Tile:
 def _extreme(kind: ops.Combiner, x: Tile, axis: Axes, keepdims: bool) -> Tile:
     x = as_tile(x)
     if isinstance(axis, Tile | float) or (isinstance(axis, int) and not x.shape):
+        reduction, pairwise = _NAMES[kind]
         raise CompileError(
-            f"fly.{kind} reduces one tile, and its second argument is a compile-time axis: "
-            f"to compare two values, write fly.{kind}imum(a, b)"
+            f"fly.{reduction} reduces one tile, and its second argument is a compile-time axis: "
+            f"to compare two values, write fly.{pairwise}(a, b)"
         )
+    if not x.dtype.is_float:
+        kind = _ON_INTEGERS.get(kind, kind)
     return _reduce(kind, x, axis, keepdims).to(x.dtype)
 
 
@@ -72,6 +93,16 @@ def min(x: Tile, axis: Axes = None, *, keepdims: bool = False) -> Tile:
     return _extreme("min", x, axis, keepdims)
 
 
+def nanmax(x: Tile, axis: Axes = None, *, keepdims: bool = False) -> Tile:
+    """NaN only if every element is NaN."""
+    return _extreme("fmax", x, axis, keepdims)
+
+
+def nanmin(x: Tile, axis: Axes = None, *, keepdims: bool = False) -> Tile:
+    """NaN only if every element is NaN."""
+    return _extreme("fmin", x, axis, keepdims)
+
+
 def any(x: Tile, axis: Axes = None, *, keepdims: bool = False) -> Tile:
     return sum(as_tile(x).to(dtypes.bool), axis, keepdims=keepdims) > 0
 
@@ -83,8 +114,8 @@ def all(x: Tile, axis: Axes = None, *, keepdims: bool = False) -> Tile:
 def _reaches(x: Tile, best: Tile, kind: ops.Combiner) -> Tile:
     """Where a float equals the extreme or is NaN. One comparison with the extreme's neighbour finds both."""
     peak = best if kind == "max" else -best
-    bits = peak.view(dtypes.i32)
-    below = where(peak > 0, bits - 1, (bits | -(1 << 31)) + 1).view(x.dtype)  # which for -inf is NaN
+    bits = peak.view(dtypes.SIGNED[x.dtype.bits])
+    below = where(peak > 0, bits - 1, (bits | bits.dtype.integer_range[0]) + 1).view(x.dtype)  # which for -inf is NaN
     runner_up = where(isnan(peak), math.inf, below)
     return ~(x <= runner_up if kind == "max" else x >= -runner_up)
 

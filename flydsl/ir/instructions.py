@@ -14,7 +14,7 @@ from typing import Any
 from flydsl import dtypes
 from flydsl.dtypes import DType
 
-_REGISTER_TYPES = (dtypes.i32, dtypes.u32, dtypes.i64, dtypes.u64, dtypes.f32)
+_REGISTER_TYPES = (dtypes.i32, dtypes.u32, dtypes.i64, dtypes.u64, dtypes.f32, dtypes.f64)
 
 
 @dataclass(frozen=True)

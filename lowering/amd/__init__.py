@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import dataclasses
 
-from flydsl.dtypes import DType, bf16, f4e2m1, f8e4m3fn, f8e4m3fnuz, f8e5m2, f16, f32, i8
+from flydsl.dtypes import DType, bf16, f4e2m1, f8e4m3fn, f8e4m3fnuz, f8e5m2, f16, f32, f64, i8
 from flydsl.layouts import Factor
-from flydsl.lowering.target import BuildRates, MatrixInstruction, Target
+from flydsl.lowering.target import BuildRates, MatrixInstruction, Target, scalar_fma
 
 VENDOR = "amd"
 
@@ -29,7 +29,7 @@ def _mfma(dtype: DType, depth: int) -> MatrixInstruction:
     )
 
 
-_USUAL = (_mfma(bf16, 16), _mfma(f16, 16), _mfma(f32, 4), _mfma(i8, 32))
+_USUAL = (_mfma(bf16, 16), _mfma(f16, 16), _mfma(f32, 4), _mfma(i8, 32), scalar_fma(64, f64))
 _TF32 = dataclasses.replace(_mfma(f32, 8), name="amd.mfma.16x16x8.xf32", precision="tf32")
 _SCALED = dataclasses.replace(
     _mfma(f8e4m3fn, 128),

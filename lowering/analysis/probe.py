@@ -94,7 +94,8 @@ class Probe:
         if not isinstance(access, ops.Atomic):
             return VECTOR_BITS
         is_plain_sum = access.kind == "add" and not access.returns_old and access.dtype.is_float
-        is_wide = self._vector_atomics and is_plain_sum and access.buffer.space == "global"
+        has_vectors = self._vector_atomics and access.dtype is not dtypes.f64
+        is_wide = has_vectors and is_plain_sum and access.buffer.space == "global"
         return VECTOR_BITS if is_wide else _ATOMIC_BITS
 
     def vector(self, access: ops.Access, axis: int) -> int:

@@ -195,10 +195,11 @@ def _atomic(op: Use, scope: str | None) -> Any:
     (word,) = op.data
     if dtype[0] in "iu":
         return update(_SIGNED_UPDATES if dtype[0] == "i" else _UNSIGNED_UPDATES, word)
-    bits = word if size == 4 else truncated(word, 16)
+    bits = word if size >= 4 else truncated(word, 16)
     is_pair = dtype != "f32" and size == 4
     old = update(_FLOAT_UPDATES, llvm.bitcast(parse(f"vector<2x{dtype}>" if is_pair else dtype), bits))
-    return as_word(llvm.bitcast(bits.type, old))
+    found = llvm.bitcast(bits.type, old)
+    return found if size >= 4 else as_word(found)
 
 
 def _shared(op: Use) -> Any:
@@ -233,6 +234,8 @@ PORTABLE: Expansions = {
     primitives.NARROW_PAIR: _narrow_pair,
     primitives.PAIRWISE: _pairwise,
     primitives.WIDEN_F16: _widen_f16,
+    primitives.FMIN: calls("llvm.minimumnum"),
+    primitives.FMAX: calls("llvm.maximumnum"),
     primitives.TO_INTEGER: _to_integer,
 }
 

@@ -140,6 +140,8 @@ class Context:
         """Applies an exchange of i32 words to a register of any type."""
         if reg.constant is not None:
             return reg
+        if reg.type == "f64":
+            return self.across_lanes(reg.bitcast("i64"), send).bitcast("f64")
         if reg.type == "i64":
             low = send(reg.resize(32)).resize(64)
             high = send((reg >> 32).resize(32)).resize(64)

@@ -18,10 +18,10 @@ from flydsl.lowering.analysis.affine import Affine
 from flydsl.lowering.emit.context import Context, Elements, Fragment, array, each
 from flydsl.lowering.emit.floats import fp8_pair_as_f16, narrow, narrow_integers, widen
 from flydsl.lowering.thread import integer_arithmetic, primitives
-from flydsl.lowering.thread.builder import Reg
+from flydsl.lowering.thread.builder import Operation, Reg
 from flydsl.lowering.thread.scalars import Element, symbol
 
-_ON_FLOATS = {
+ON_FLOATS: dict[str, Operation] = {
     "add": "arith.addf",
     "sub": "arith.subf",
     "mul": "arith.mulf",
@@ -29,6 +29,8 @@ _ON_FLOATS = {
     "neg": "arith.negf",
     "min": "arith.minimumf",
     "max": "arith.maximumf",
+    "fmin": primitives.FMIN,
+    "fmax": primitives.FMAX,
     "abs": "llvm.intr.fabs",
     "sqrt": "llvm.intr.sqrt",
     "floor": "llvm.intr.floor",
@@ -53,7 +55,7 @@ def emit(context: Context, op: ops.Elementwise, layout: Layout, inputs: Sequence
 def apply(context: Context, op: ops.Elementwise, operands: Sequence[Elements]) -> Elements:
     if isinstance(op, _Paired):
         return _in_pairs(context, op, np.broadcast_arrays(*operands))
-    if isinstance(op, ops.Cast) and op.dtype.is_float and op.dtype is not dtypes.f32:
+    if isinstance(op, ops.Cast) and op.dtype.is_float and not op.dtype.is_wide_float:
         return array(_narrow(context, op, list(operands[0].flat)), operands[0].shape)
     return each(functools.partial(_element, context, op), *operands)
 
@@ -100,14 +102,17 @@ def _element(context: Context, op: ops.Elementwise, *operands: Element) -> Eleme
         case ops.Binary() | ops.Unary() | ops.Compare():
             return _arithmetic(context, op, operands)
         case ops.Fma():
-            a, b, c = (scalars.register(operand, dtypes.f32) for operand in operands)
+            a, b, c = (scalars.register(operand, op.a.dtype) for operand in operands)
             return a.call("llvm.intr.fma", b, c)
         case ops.Select():
             return scalars.select(scalars.register(first, dtypes.bool), operands[1], operands[2], op.then.dtype)
         case ops.Cast():
             return _cast(context, first, op.x.dtype, op.dtype)
-        case ops.Bitcast() if isinstance(first, Affine) and op.dtype is not dtypes.f32:
+        case ops.Bitcast() if isinstance(first, Affine) and not op.dtype.is_wide_float:
             return integer_arithmetic.bounded(scalars, integers.wrap(first, op.dtype, overflow=False))
+        case ops.Bitcast() if op.dtype.bits == 64:
+            bits = scalars.register(first, op.x.dtype).bitcast(primitives.register_type(op.dtype))
+            return scalars.element(bits, op.dtype)
         case ops.Bitcast():
             return scalars.unpack(scalars.pack(operands, op.x.dtype), op.dtype, 1)[0]
         case ops.Execute():
@@ -128,25 +133,28 @@ def _arithmetic(context: Context, op: ops.Unary | ops.Binary | ops.Compare, oper
     first, *others = (operand for operand in operands if isinstance(operand, Reg))
     if isinstance(op, ops.Compare):
         return first.compare(op.kind, others[0])
-    if first.type == "f32":
-        return first.call(_ON_FLOATS[op.kind], *others)
+    if first.is_float:
+        return first.call(ON_FLOATS[op.kind], *others)
     if op.kind == "xor" and others[0].constant:
         return ~first
     return integer_arithmetic.BITWISE[op.kind](first, others[0])
 
 
 def _cast(context: Context, element: Element, source: DType, dtype: DType) -> Element:
-    """To f32 or an integer."""
+    """To f32, f64 or an integer."""
     scalars = context.scalars
     if source is dtypes.bool:
         element = _as_integer(element)
-    if source.is_float and source is not dtypes.f32:
+    if source.is_float and not source.is_wide_float:
         return widen(context, element, source)
+    if isinstance(element, Reg) and dtype.is_float:
+        return element.as_float(dtype.name)
     if isinstance(element, Reg):
         return scalars.element(_to_integer(element, dtype), dtype)
     if dtype.is_integer:
         return integers.wrap(element, dtype, overflow=False)
-    return context.builder.pure("arith.sitofp" if element.low < 0 else "arith.uitofp", [scalars.exact(element)], "f32")
+    conversion = "arith.sitofp" if element.low < 0 else "arith.uitofp"
+    return context.builder.pure(conversion, [scalars.exact(element)], dtype.name)
 
 
 def _to_integer(x: Reg, dtype: DType) -> Reg:

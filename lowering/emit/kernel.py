@@ -105,7 +105,7 @@ class _Emitter:
         reg = builder.parameters[op.number]
         if op.dtype is dtypes.bool:
             return reg.compare("ne", 0)
-        return reg if op.dtype.is_float else symbol(reg, *op.limits, op.divisor)
+        return reg.as_float(op.dtype.name) if op.dtype.is_float else symbol(reg, *op.limits, op.divisor)
 
     def _run(self, op: Op, placement: Placement) -> Fragment | None:
         if isinstance(op, ops.Addressing):

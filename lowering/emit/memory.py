@@ -188,12 +188,12 @@ def atomic(context: Context, places: Places, values: Sequence[Elements], update:
     dtype = op.dtype
     scalars = context.scalars
     is_wide = dtype.bits == 64
-    results = [primitives.register_type(dtype) if is_wide else "i32"] if op.returns_old else []
+    results = ["i64" if is_wide else "i32"] if op.returns_old else []
     found = _zeros(context, dtype, values[0].shape)
     for vector in places.vectors(found.shape, widest):
         for start, registers in _without_repeats(vector):
             items = [tile.flat[register] for tile in values for register in registers]
-            data = [scalars.register(item, dtype) for item in items] if is_wide else scalars.pack(items, dtype)
+            data = [scalars.register(x, dtype).bitcast("i64") for x in items] if is_wide else scalars.pack(items, dtype)
             address = places.address(context, start)
             size = len(registers) * dtype.bits // 8
             _note(context, "updates", places, size)
@@ -201,7 +201,8 @@ def atomic(context: Context, places: Places, values: Sequence[Elements], update:
             for old in context.builder.effect(
                 primitives.ATOMIC, address.operands(vector.mask, *data), results, **attributes
             ):
-                parts = [scalars.element(old, dtype)] if is_wide else scalars.unpack([old], dtype, len(registers))
+                words = [old.resize(32), (old >> 32).resize(32)] if is_wide else [old]
+                parts = scalars.unpack(words, dtype, len(registers))
                 for register, element in zip(registers, parts):
                     found.flat[register] = element
     return found

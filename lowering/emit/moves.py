@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from flydsl.dtypes import DType
+from flydsl.lowering.analysis import integers
 from flydsl.lowering.analysis.affine import Affine
 from flydsl.lowering.analysis.coordinates import row_major
 from flydsl.lowering.emit import memory
@@ -81,4 +82,6 @@ def _through_shared(context: Context, source: Fragment, planned: Move, route: Th
     wanted = planned.request.source_coordinates(context.coordinates(layout))
     site = context.ordering.access(buffer, "read")
     loaded = memory.load(context, places(wanted), layout.registers, site)
-    return loaded if route.dtype is source.dtype else each(lambda byte: byte % 16, loaded)
+    if route.dtype is source.dtype:
+        return loaded
+    return each(lambda byte: integers.wrap(byte, source.dtype, overflow=False), loaded)

@@ -44,6 +44,8 @@ def partial_sums(start: Fragment, operand: Fragment) -> Elements:
 
 def as_operand(context: Context, elements: Sequence[Any], dtype: DType, compute: DType) -> list[Reg]:
     """Elements as the registers of an instruction that takes the type `compute`."""
+    if compute is dtypes.f64:
+        return list(elements)
     if compute.is_integer:
         return context.scalars.pack(elements, dtype)
     if dtype is not compute and dtype is not dtypes.f32:
@@ -219,7 +221,7 @@ class _Multiplier:
         if instruction.scaled:
             scales = self._applied_scale(0, (*batch, down), step), self._applied_scale(1, (*batch, across), b_step)
             return builder.effect(instruction.primitive, [*a[0], *b, *scales, *sums], types, a=a_type, b=b_type)
-        words = instruction.run * instruction.dtype.bits // 32
+        words = instruction.run * min(instruction.dtype.bits, 32) // 32
         length = max(len(a[0]), len(b))  # an operand in two parts meets the other twice
         a = [row * (length // len(row)) for row in a]
         b = b * (length // len(b))

@@ -17,14 +17,15 @@ from flydsl.layouts import Factors, extent, split_at_wave
 from flydsl.lowering.analysis.affine import Affine
 from flydsl.lowering.emit import moves
 from flydsl.lowering.emit.context import Context, Fragment, array, each
+from flydsl.lowering.emit.elementwise import ON_FLOATS
 from flydsl.lowering.plan.scatter import Scatter, plan_scatter
 from flydsl.lowering.thread import primitives
 from flydsl.lowering.thread.builder import Reg
 from flydsl.lowering.thread.scalars import Element, symbol
 
 _MAX_BALLOTS = 4  # counting by ballots beats adding and shuffling for this many registers of zeros and ones
-_FLOAT_IDENTITIES = {"add": -0.0, "mul": 1.0, "min": math.inf, "max": -math.inf}
-_EXTREME_SUFFIXES = {"float": "imumf", "int": "si", "uint": "ui"}
+_FLOAT_IDENTITIES = {"add": -0.0, "mul": 1.0, "min": math.inf, "max": -math.inf, "fmin": math.nan, "fmax": math.nan}
+_EXTREME_SUFFIXES = {"int": "si", "uint": "ui"}
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,8 @@ class _Combiner:
     dtype: DType
 
     def __call__(self, a: Reg, b: Reg) -> Reg:
+        if self.dtype.is_float:
+            return a.call(ON_FLOATS[self.kind], b)
         if self.kind == "add":
             return a + b
         if self.kind == "mul":
@@ -84,7 +87,7 @@ def _reduce_in_waves(context: Context, source: Fragment, axis: int, combine: _Co
     waves = tuple(factor for factor in factors if factor.stride >= wave)
     # Replicas do not change an extreme, so lanes that hold them may join in.
     has_one_row = all(factor.stride >= wave for factor in source.layout.replace(axis, ()).thread_factors)
-    takes_replicas = combine.kind in ("min", "max") and has_one_row and extent(lanes) > 2
+    takes_replicas = combine.kind not in ("add", "mul") and has_one_row and extent(lanes) > 2
     is_whole_wave = extent(lanes) == wave or takes_replicas
     held = np.moveaxis(context.without_overhang(source, axis, combine.identity), axis, -1)
     results = [

@@ -226,7 +226,7 @@ class Rings:
 def _some_sums(context: Context, product: Fragment) -> list[Reg]:
     """One of each matrix instruction's."""
     sums = product.elements[..., ::_RESULT_ROWS, :].flat
-    return [context.scalars.register(element, product.dtype).bitcast("f32") for element in sums]
+    return [context.scalars.pack([element], product.dtype)[0].bitcast("f32") for element in sums]
 
 
 def _pieces(source: memory.Places, destination: memory.Places, layout: Layout, early: bool) -> list[_Piece] | None:

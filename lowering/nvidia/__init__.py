@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 
-from flydsl.dtypes import DType, bf16, f16, f32, i8
+from flydsl.dtypes import DType, bf16, f16, f32, f64, i8
 from flydsl.layouts import Factor
 from flydsl.lowering.target import BuildRates, MatrixInstruction, Target, scalar_fma
 
@@ -49,6 +49,7 @@ def _quad_pair_mma() -> MatrixInstruction:
     )
 
 
+_FMAS = scalar_fma(32), scalar_fma(32, f64)
 _FOUR_BYTES = dataclasses.replace(scalar_fma(32), name="nv.dp4a", dtype=i8, run=4)  # in each lane
 
 _SM_70 = Target(
@@ -62,7 +63,7 @@ _SM_70 = Target(
     shared_bytes=96 << 10,
     max_grid=((1 << 31) - 1, 65535, 65535),
     max_grid_threads=1 << 63,
-    matrix_instructions=(_quad_pair_mma(), _FOUR_BYTES, scalar_fma(32)),
+    matrix_instructions=(_quad_pair_mma(), _FOUR_BYTES, *_FMAS),
     build_rates=BuildRates(linear=0.3e-4, quadratic=7.8e-9, live=5.1e-7),  # ptxas is slower for it
     instructions=frozenset({"f16_pairs", "unsigned_products"}),
 )
@@ -72,7 +73,7 @@ _SM_80 = dataclasses.replace(
     generation=80,
     multiprocessors=108,  # A100
     shared_bytes=163 << 10,
-    matrix_instructions=(_mma(bf16), _mma(f16), _mma(i8), _mma(f32), scalar_fma(32)),
+    matrix_instructions=(_mma(bf16), _mma(f16), _mma(i8), _mma(f32), *_FMAS),
     build_rates=BuildRates(linear=1.3e-4, quadratic=1.5e-9, live=2.9e-7),
     instructions=_SM_70.instructions | {"bf16_pairs", "ldmatrix", "redux"},
     features=frozenset({"async_copy", "fp4_vectors"}),

@@ -94,7 +94,8 @@ def _atomic(target: Target, op: Use) -> Any:
     """LLVM would drop the scope, and turn packed additions into loops."""
     kind = op.attrs["kind"]
     dtype = op.attrs["dtype"]
-    if (dtype == "f32" and kind in ("min", "max")) or (dtype == "bf16" and "bf16_atomics" not in target.instructions):
+    is_float_extreme = dtype in ("f32", "f64") and kind in ("min", "max")
+    if is_float_extreme or (dtype == "bf16" and "bf16_atomics" not in target.instructions):
         return expansion.atomic(op, _LLVM_SCOPES[op.attrs["scope"]])
     data = [truncated(value, 16) if op.attrs["bytes"] == 2 else value for value in op.data]
     space, address = _state_space(op, with_constant=True)
@@ -123,8 +124,8 @@ def _atomic_type(op: Use, is_vector: bool) -> str:
     if dtype[0] in "iu":
         return f"s{bits}" if dtype[0] == "i" and kind != "add" else f"u{bits}"
     words = f"v{len(op.data)}." if is_vector else ""
-    if dtype == "f32":
-        return f"{words}f32"
+    if dtype in ("f32", "f64"):
+        return f"{words}{dtype}"
     return f"noftz.{words}{dtype}" if bits == 16 else f"noftz.{words}{dtype}x2"
 
 

@@ -10,7 +10,7 @@ from mlir.dialects import llvm
 from flydsl.lowering.binary.expansion import Expansion, members, struct
 
 BYTE_TYPES = {"i8": "s8", "u8": "u8", "f8e4m3fn": "e4m3", "f8e5m2": "e5m2"}  # as PTX spells them
-_LETTERS = {"i1": "b", "i16": "h", "i32": "r", "f32": "f"}  # anything else has 64 bits
+_LETTERS = {"i1": "b", "i16": "h", "i32": "r", "f32": "f", "f64": "d"}  # anything else has 64 bits
 
 
 def _letter(kind: Any) -> str:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import struct
 import sys
 from collections import ChainMap
 from collections.abc import Callable, Iterator, Sequence
@@ -12,6 +11,7 @@ from typing import Any, NamedTuple
 
 from mlir import ir
 
+from flydsl import dtypes
 from flydsl.errors import Location
 from flydsl.lowering.thread.build_time import BuildTime
 from flydsl.lowering.thread.dialects import REGISTER_TYPES, Primitive
@@ -23,7 +23,7 @@ Operation = Primitive | str  # one of ours, or the name of one of MLIR's
 
 
 def _operator(on_integers: str, on_floats: str = "") -> Callable[[Reg, Reg | float], Reg]:
-    return lambda a, b: a.call(on_floats if a.type == "f32" else on_integers, b)
+    return lambda a, b: a.call(on_floats if a.is_float else on_integers, b)
 
 
 class Reg:
@@ -43,11 +43,15 @@ class Reg:
     def bits(self) -> int:
         return int(self.type[1:])
 
+    @property
+    def is_float(self) -> bool:
+        return self.type in ("f32", "f64")
+
     def like(self, other: Reg | float) -> Reg:
         """A number as a constant of this register's type."""
         if isinstance(other, Reg):
             return other
-        bits = struct.unpack("I", struct.pack("f", other))[0] if self.type == "f32" else int(other)
+        bits = dtypes.encode(other, dtypes.BY_NAME[self.type]) if self.is_float else int(other)
         return self.builder.constant(bits, self.type)
 
     def call(self, operation: Operation, *others: Reg | float, **attrs: Any) -> Reg:
@@ -89,7 +93,7 @@ class Reg:
 
     def compare(self, predicate: str, other: Reg | float) -> Reg:
         operands = [self, self.like(other)]
-        if self.type == "f32":
+        if self.is_float:
             return self.builder.pure("arith.cmpf", operands, "i1", predicate=_FLOAT_PREDICATES[predicate])
         return self.builder.pure("arith.cmpi", operands, "i1", predicate=INTEGER_PREDICATES.index(predicate))
 
@@ -111,6 +115,12 @@ class Reg:
         result = self.builder.pure("arith.bitcast", [self], type)
         self.builder.known.setdefault(("arith.bitcast", (result,), self.type), self)  # the way back
         return result
+
+    def as_float(self, type: str) -> Reg:
+        """A float of either width as one of this width."""
+        if type == self.type:
+            return self
+        return self.builder.pure("arith.extf" if type == "f64" else "arith.truncf", [self], type)
 
     def resize(self, bits: int, signed: bool = False) -> Reg:
         if bits == self.bits:
@@ -209,8 +219,8 @@ class Builder:
         bits &= (1 << width) - 1
         if (bits, type) not in self._constants:
             kind = self._types[type]
-            if type == "f32":
-                value = ir.Attribute.parse(f"0x{bits:08X} : f32", self.context)  # keeps a NaN's payload
+            if type[0] == "f":
+                value = ir.Attribute.parse(f"0x{bits:X} : {type}", self.context)  # keeps a NaN's payload
             else:
                 value = ir.IntegerAttr.get(kind, as_signed(bits, width))
             start = ir.InsertionPoint.at_block_begin(self._entry)

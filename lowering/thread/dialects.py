@@ -20,6 +20,7 @@ REGISTER_TYPES = {
     "i32": "i32",
     "i64": "i64",
     "f32": "f32",
+    "f64": "f64",
     "global": "!llvm.ptr<1>",
     "shared": "!llvm.ptr<3>",
     "tensor_map": "!llvm.ptr",

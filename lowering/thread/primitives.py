@@ -36,7 +36,9 @@ PERMUTE_BYTES = Primitive("fly.permute_bytes", ["i32", "i32"], ["i32"], {"select
 NARROW_PAIR = Primitive("fly.narrow_pair", ["f32", "f32"], ["i32"], {"dtype": str})
 PAIRWISE = Primitive("fly.pairwise", ["i32", "i32"], ["i32"], {"kind": str, "dtype": str})  # on two 16-bit floats
 WIDEN_F16 = Primitive("fly.widen_f16", ["i32"], ["f32"])
-TO_INTEGER = Primitive("fly.to_integer", ["f32"], ["i32|i64"], {"signed": int})  # it saturates, and NaN gives 0
+FMIN = Primitive("fly.fmin", ["f32|f64"] * 2, ["f32|f64"])  # these two skip NaN
+FMAX = Primitive("fly.fmax", ["f32|f64"] * 2, ["f32|f64"])
+TO_INTEGER = Primitive("fly.to_integer", ["f32|f64"], ["i32|i64"], {"signed": int})  # it saturates, and NaN gives 0
 
 _TYPED: dict[str, type[int | str]] = {"a": str, "b": str}  # of a matrix instruction that takes several types
 
@@ -45,7 +47,7 @@ def register_type(dtype: DType) -> str:
     """Narrow integers ride in an i32, and so do the bits of narrow floats."""
     if dtype is dtypes.bool:
         return "i1"
-    return "f32" if dtype is dtypes.f32 else f"i{max(dtype.bits, 32)}"
+    return dtype.name if dtype.is_wide_float else f"i{max(dtype.bits, 32)}"
 
 
 def _of_instruction(instruction: instructions.Instruction) -> Primitive:

@@ -1,7 +1,7 @@
 """One element of a tile as a thread holds it, and the way from symbolic integers to registers.
 
-A bool or an f32 is a `Reg`. An integer is an `Affine`, and so are the bits of a narrower float. An element narrower
-than a word is often a *field* of the word that it was loaded in, and packing such fields together again is free.
+A bool, an f32 or an f64 is a `Reg`. An integer is an `Affine`, and so are the bits of a narrower float. An element
+narrower than a word is often a *field* of the word that it was loaded in, and packing such fields again is free.
 """
 
 from __future__ import annotations
@@ -61,7 +61,7 @@ def as_field(element: Element, bits: int) -> Field | None:
 
 def _is_plain(dtype: DType) -> bool:
     """Whether its elements are registers, and not symbolic."""
-    return dtype is dtypes.bool or dtype is dtypes.f32
+    return dtype is dtypes.bool or dtype.is_wide_float
 
 
 def _is_low_word_of_product(wrap: Atom) -> bool:
@@ -224,7 +224,7 @@ class Scalars:
         if dtype is dtypes.bool:
             return self.pack([symbol(self.register(e, dtype).resize(32), 0, 1) for e in elements], dtypes.u8)
         if dtype.bits == 64:
-            wide = [self.register(element, dtype) for element in elements]
+            wide = [self.register(element, dtype).bitcast("i64") for element in elements]
             return [half.resize(32) for reg in wide for half in (reg, reg >> 32)]
         if dtype.bits == 32:
             return [self.register(element, dtype).bitcast("i32") for element in elements]
@@ -253,7 +253,8 @@ class Scalars:
             return [self.register(e, dtypes.u8).compare("ne", 0) for e in self.unpack(words, dtypes.u8, count)]
         if dtype.bits == 64:
             pairs = zip(words[::2], words[1::2])
-            return [self.element(low.resize(64) | high.resize(64) << 32, dtype) for low, high in pairs]
+            wide = (low.resize(64) | high.resize(64) << 32 for low, high in pairs)
+            return [self.element(reg.bitcast(register_type(dtype)), dtype) for reg in wide]
         if dtype.bits == 32:
             return [self.element(word.bitcast(register_type(dtype)), dtype) for word in words]
         return [field(words[index * dtype.bits // 32], index * dtype.bits % 32, dtype) for index in range(count)]

@@ -122,6 +122,11 @@ def _element_type(name: str, tensor: torch.Tensor) -> DType:
     dtype = dtypes.BY_TORCH_NAME.get(str(tensor.dtype))
     if dtype is None:
         raise TypeError(f"{name} must have one of the types {', '.join(dtypes.BY_NAME)}, got {tensor.dtype}")
+    if dtype in (dtypes.i4, dtypes.u4):
+        raise TypeError(
+            f"{name} is a {tensor.dtype}, which does not say how it is packed: "
+            f"pass its bytes or words, and write {name}.view(fly.{dtype}) in the kernel"
+        )
     return dtype
 
 

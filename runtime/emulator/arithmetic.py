@@ -11,6 +11,7 @@ import numpy as np
 
 from flydsl.ir import instructions
 from flydsl.lowering.thread.builder import INTEGER_PREDICATES
+from flydsl.runtime.emulator.fused import fma
 from flydsl.runtime.emulator.program import Instruction, Lanes
 
 Model = Callable[..., Any]  # takes the instruction, then its operands
@@ -39,20 +40,13 @@ def pack_halves(low: Lanes, high: Lanes, dtype: str) -> Lanes:
 
 def extreme(pick: Any, a: Lanes, b: Lanes) -> Any:
     """IEEE 754's minimum or maximum: NaN wins, and -0.0 is below 0.0."""
-    zeros = (operator.or_ if pick is np.minimum else operator.and_)(a.view(np.uint32), b.view(np.uint32))
-    return np.where(a == b, zeros.view(np.float32), pick(a, b))
+    zeros = (operator.or_ if pick is np.minimum else operator.and_)(signed(a), signed(b))
+    return np.where(a == b, zeros.view(a.dtype), pick(a, b))
 
 
-def fma(a: Lanes, b: Lanes, c: Lanes) -> Lanes:
-    """The product is exact in f64. Rounding the sum to odd there makes the final rounding the only one."""
-    product = a.astype(np.float64) * b
-    addend = c.astype(np.float64)
-    total = product + addend
-    part = total - product
-    error = (product - (total - part)) + (addend - part)
-    adjust = (error != 0) & np.isfinite(error) & (total.view(np.uint64) & 1 == 0)
-    rounded: Lanes = np.nextafter(total, np.copysign(np.inf, error), out=total, where=adjust).astype(np.float32)
-    return rounded
+def _skipping_nan(pick: Any) -> Model:
+    """IEEE 754's minimumNumber or maximumNumber."""
+    return lambda op, a, b: np.where(np.isnan(a), b, np.where(np.isnan(b), a, extreme(pick, a, b)))
 
 
 def _declared(instruction: instructions.Instruction) -> Model:
@@ -132,6 +126,8 @@ MODELS: dict[str, Model] = {
     "arith.cmpi": _compare_integers,
     "arith.cmpf": lambda op, a, b: _FLOAT_PREDICATES[op.attrs["predicate"]](a, b),
     "arith.extui": _converted,
+    "arith.extf": _converted,
+    "arith.truncf": _converted,
     "arith.uitofp": _converted,
     "arith.extsi": lambda op, x: _converted(op, signed(x)),
     "arith.sitofp": lambda op, x: _converted(op, signed(x)),
@@ -139,6 +135,8 @@ MODELS: dict[str, Model] = {
     "arith.bitcast": lambda op, x: x.view(op.types[0]),
     "llvm.intr.ctpop": lambda op, x: _converted(op, np.bitwise_count(x)),
     **{name: _declared(instruction) for name, instruction in instructions.DECLARED.items()},
+    "fly.fmin": _skipping_nan(np.minimum),
+    "fly.fmax": _skipping_nan(np.maximum),
     "fly.to_integer": _to_integer,
     "fly.permute_bytes": _permute_bytes,
     "fly.narrow_pair": lambda op, low, high: pack_halves(low, high, op.attrs["dtype"]),

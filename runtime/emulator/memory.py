@@ -69,6 +69,6 @@ def _combiner(kind: str, dtype: str) -> Callable[..., Any]:
         return lambda old, new: new
     number: Any = HALVES.get(dtype) or f"{dtype[0]}{int(dtype[1:]) // 8}"
     function: Any = getattr(np, {"add": "add", "min": "minimum", "max": "maximum"}.get(kind, f"bitwise_{kind}"))
-    if dtype == "f32" and kind != "add":
+    if dtype in ("f32", "f64") and kind != "add":
         return lambda old, new: extreme(function, old.view(number), new.view(number)).view(old.dtype)
     return lambda old, new: function(old.view(number), new.view(number)).view(old.dtype)

@@ -19,7 +19,7 @@ from flydsl.lowering.thread.dialects import context_for
 # A value for every thread: [blocks, threads], with size 1 along an axis where it is known not to vary.
 Lanes = NDArray[Any]
 
-_TYPES = {"i1": np.bool_, "i32": np.uint32, "i64": np.uint64, "f32": np.float32}
+_TYPES = {"i1": np.bool_, "i32": np.uint32, "i64": np.uint64, "f32": np.float32, "f64": np.float64}
 
 
 @dataclass(eq=False)
@@ -121,8 +121,10 @@ def _listed(items: Any) -> list[Any]:
 
 
 def _constant(attribute: Any, kind: Any) -> Lanes:
-    if kind is np.float32 and str(attribute).startswith("0x"):  # a NaN's payload survives only in the text
-        return np.full((1, 1), int(str(attribute).split()[0], 16), np.uint32).view(np.float32)
+    if np.issubdtype(kind, np.floating) and str(attribute).startswith("0x"):  # only the text keeps a NaN's payload
+        bits = np.full((1, 1), int(str(attribute).split()[0], 16), f"u{np.dtype(kind).itemsize}")
+        number: Lanes = bits.view(kind)
+        return number
     return np.full((1, 1), attribute.value).astype(kind)
 
 

@@ -69,7 +69,7 @@ class _Emulated:
             if parameter.part == "pointer":
                 return HostTensor(parameter.argument, value, spans[parameter.argument])
             packed = struct.pack(_format(parameter), value)
-            kind = "f4" if parameter.dtype.is_float else f"u{len(packed)}"
+            kind = f"{'f' if parameter.dtype.is_float else 'u'}{len(packed)}"
             return np.frombuffer(packed, kind).reshape(1, 1)
 
         def launch(*values: Any) -> None:
@@ -80,9 +80,10 @@ class _Emulated:
 
 def _format(parameter: Parameter) -> str:
     """Its letter for `struct`. A long has 64 bits on Linux, and packs in half the time of a pointer or a long long."""
-    if parameter.part == "pointer" or parameter.dtype.bits == 64:
-        return "l"
-    return "f" if parameter.dtype.is_float else "i"
+    is_wide = parameter.dtype.bits == 64
+    if parameter.dtype.is_float:
+        return "d" if is_wide else "f"
+    return "l" if is_wide else "i"
 
 
 class Gpu:

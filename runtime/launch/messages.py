@@ -17,7 +17,7 @@ from flydsl.ir import Message
 from flydsl.runtime.launch.devices import is_capturing
 
 _CAPACITY = 1 << 21  # elements: twice the largest tile
-_WORD_TYPES = {"float": np.uint32, "bool": np.bool_, "uint": np.uint64, "int": np.int64}  # by a type's kind
+_WORD_TYPES = {"bool": np.bool_, "uint": np.uint64, "int": np.int64}  # by a type's kind
 
 
 class _Record(NamedTuple):
@@ -84,8 +84,11 @@ def _records(messages: Sequence[Message], words: Any) -> Iterator[_Record]:
 
 
 def _tile_text(words: Any, dtype: dtypes.DType) -> str:
-    """A float is logged as the bits of an f32. A matrix starts on a line of its own."""
-    values = words.astype(_WORD_TYPES[dtype.kind])
-    if dtype.is_float:
-        values = values.view(np.float32)
+    """A float is logged as the bits of an f64 or an f32. A matrix starts on a line of its own."""
+    if dtype is dtypes.f64:
+        values = words.view(np.float64)
+    elif dtype.is_float:
+        values = words.astype(np.uint32).view(np.float32)
+    else:
+        values = words.astype(_WORD_TYPES[dtype.kind])
     return f"\n{values!s}" if values.ndim > 1 else str(values)

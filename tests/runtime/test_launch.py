@@ -72,7 +72,7 @@ X = torch.zeros(8)
         (lambda: axpy[1](X, X, n=2.5), TypeError, "n must be an int, got float"),
         (lambda: axpy[1](X, X, n=2**63), ValueError, "n must fit in 64 bits"),
         (lambda: axpy[1](X, X, BLOCK=X), TypeError, "BLOCK is a fly.Constexpr"),
-        (lambda: axpy[1](X.double(), X), TypeError, "x must have one of the types.*got torch.float64"),
+        (lambda: axpy[1](X.cfloat(), X), TypeError, "x must have one of the types.*got torch.complex64"),
         (lambda: axpy[1](X.to_sparse(), X), TypeError, "x must be a plain strided tensor"),
         (lambda: axpy[1](X.to("meta"), X), ValueError, "out is on cpu, but x is on meta"),
         (lambda: axpy[1](X.to("meta"), X.to("meta")), ValueError, "not on meta"),

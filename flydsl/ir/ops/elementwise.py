@@ -1,4 +1,4 @@
-"""The ops that work on each element by itself. Arithmetic on floats is in f32, with casts around it."""
+"""The ops that work on each element by itself. Arithmetic on floats is in f32 or f64, with casts around it."""
 
 from __future__ import annotations
 
@@ -12,15 +12,17 @@ from flydsl.ir.instructions import Instruction
 from flydsl.layouts import Shape
 
 UnaryKind = Literal["neg", "abs", "sqrt", "floor", "ceil", "round", "trunc"]
-BinaryKind = Literal["add", "sub", "mul", "min", "max", "div", "floordiv", "mod", "and", "or", "xor", "shl", "shr"]
+BinaryKind = Literal[
+    "add", "sub", "mul", "min", "max", "fmin", "fmax", "div", "floordiv", "mod", "and", "or", "xor", "shl", "shr"
+]
 CompareKind = Literal["lt", "le", "eq", "ne"]
 
-_FLOATS = frozenset({"f32"})
-_INTEGERS = frozenset(dtype.name for dtype in dtypes.ALL if dtype.is_integer)
+_FLOATS = frozenset({"f32", "f64"})
+_INTEGERS = frozenset(dtype.name for dtype in dtypes.ALL if dtype.is_integer and not dtype.is_storage_only)
 _NUMBERS = _INTEGERS | _FLOATS
 _TYPES_TAKEN = {
     **dict.fromkeys(["neg", "abs", "add", "sub", "mul", "min", "max", "lt", "le", "eq", "ne"], _NUMBERS),
-    **dict.fromkeys(["sqrt", "floor", "ceil", "round", "trunc", "div"], _FLOATS),
+    **dict.fromkeys(["sqrt", "floor", "ceil", "round", "trunc", "div", "fmin", "fmax"], _FLOATS),
     **dict.fromkeys(["floordiv", "mod", "shl", "shr"], _INTEGERS),
     **dict.fromkeys(["and", "or", "xor"], _INTEGERS | {"bool"}),
 }
@@ -70,7 +72,10 @@ class Unary(Elementwise):
 
 
 class Binary(Elementwise):
-    """Integers wrap, and divide as Python's do. Nothing traps: dividing an integer by 0 gives 0."""
+    """Integers wrap, and divide as Python's do. Nothing traps: dividing an integer by 0 gives 0.
+
+    NaN wins a `min` or a `max`, and loses an `fmin` or an `fmax`.
+    """
 
     kind: BinaryKind
     a: Value
@@ -108,8 +113,8 @@ class Fma(Elementwise):
     c: Value
 
     def result_dtype(self) -> DType:
-        require(self.a.dtype is self.b.dtype is self.c.dtype is dtypes.f32, "the operands are f32")
-        return dtypes.f32
+        require(self.a.dtype is self.b.dtype is self.c.dtype and self.a.dtype.is_wide_float, "all are f32, or f64")
+        return self.a.dtype
 
 
 class Select(Elementwise):
@@ -132,7 +137,9 @@ class Cast(Elementwise):
     dtype: DType
 
     def result_dtype(self) -> DType:
-        require(not self.x.dtype.is_float or dtypes.f32 in (self.x.dtype, self.dtype), "it goes by way of f32")
+        is_direct = self.x.dtype.is_integer or dtypes.f32 in (self.x.dtype, self.dtype)
+        is_direct |= self.x.dtype is dtypes.bool or (self.x.dtype is dtypes.f64 and self.dtype.is_integer)
+        require(is_direct, "it goes by way of f32")
         require(self.dtype is not dtypes.bool, "a bool is made by a comparison")
         return self.dtype
 

@@ -29,7 +29,10 @@ class Iota(Op):
 
 
 class ReadParameter(Op):
-    """One of the kernel's scalar parameters. Of an integer, the launch guarantees the limits and the divisor."""
+    """One of the kernel's scalar parameters. Of an integer, the launch guarantees the limits and the divisor.
+
+    A float that is passed as f64 may be read as f32 too.
+    """
 
     number: int
     dtype: DType

@@ -12,7 +12,7 @@ from flydsl.ir.graph import Op, Type, Value, require
 from flydsl.ir.ops.elementwise import common_shape
 from flydsl.layouts import Layout, Shape
 
-Combiner = Literal["add", "mul", "min", "max"]
+Combiner = Literal["add", "mul", "min", "max", "fmin", "fmax"]
 Precision = Literal["exact", "tf32"]
 
 
@@ -22,7 +22,7 @@ def _resized(shape: Shape, axis: int, size: int) -> Shape:
 
 
 def _accumulated(x: Value) -> DType:
-    require(x.dtype.bits >= 32, "the elements are f32, or integers of at least 32 bits")
+    require(x.dtype.bits >= 32, "the elements have at least 32 bits")
     return x.dtype
 
 
@@ -159,7 +159,7 @@ class Dot(Op):
 
     @property
     def sum_dtype(self) -> DType:
-        return dtypes.i32 if self.compute.is_integer else dtypes.f32
+        return dtypes.i32 if self.compute.is_integer else dtypes.working(self.compute)
 
     @property
     def sides(self) -> tuple[Value, Value]:

@@ -48,7 +48,7 @@ def plan(dot: ops.Dot, setting: Setting) -> DotPlan | None:
     types = (dot.a.dtype, dot.b.dtype) if is_fp8 else (dot.compute, dot.compute)
     if dot.compute.is_integer:
         types = dot.a.dtype, dot.a.dtype  # mixing signs would take a newer driver
-    if dot.b.dtype is not types[1] or (dot.b.dtype is dtypes.f32 and dot.precision == "exact"):
+    if dot.b.dtype is not types[1] or (dot.b.dtype.is_wide_float and dot.precision == "exact"):
         return None
 
     rows, columns = dot.result.shape
