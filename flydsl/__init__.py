@@ -8,6 +8,7 @@ import typing as _typing
 from flydsl import hints as _hints
 from flydsl.builtins import methods as _methods
 from flydsl.builtins.arithmetic import *
+from flydsl.builtins.assembly import *
 from flydsl.builtins.bits import *
 from flydsl.builtins.combining import *
 from flydsl.builtins.grid import *

@@ -66,6 +66,7 @@ MODULE = {
             "histogram": "count with fly.atomic_add on a fly.shared tile",
             "xor_sum": "write fly.reduce(x, axis, lambda a, b: a ^ b)",
             "philox": "write fly.randint4x(seed, offset)",
+            "inline_asm_elementwise": "write fly.inline_asm(meaning, x, ..., nvidia=text)",
             "umulhi": "write fly.mulhi",
             "next_power_of_2": "a tile may have any size",
             "make_block_ptr make_tensor_descriptor advance": "index the tensor, as in x[rows[:, None], cols]",

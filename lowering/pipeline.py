@@ -7,6 +7,7 @@ from types import MappingProxyType
 
 from flydsl.ir import Parameter, Program, ops
 from flydsl.ir.verifier import verify
+from flydsl.lowering.analysis.assembly import check_addressees
 from flydsl.lowering.analysis.probe import Probe
 from flydsl.lowering.backend import Backend
 from flydsl.lowering.binary import codegen
@@ -36,10 +37,11 @@ from flydsl.lowering.thread.build_time import BuildTime
 from flydsl.lowering.thread.builder import Builder, Signature
 from flydsl.lowering.thread.dialects import context_for
 from flydsl.lowering.thread.program import ThreadProgram
-from flydsl.lowering.vendors import vendor_of
+from flydsl.lowering.vendors import vendor_and_target_names, vendor_of
 
 
 def lower(program: Program, target: Target) -> ThreadProgram:
+    check_addressees(program.body, vendor_and_target_names())
     backend = vendor_of(target).backend(target)
     build_time = BuildTime(program, target)
     schedule = plan(program, target, backend.units, build_time)

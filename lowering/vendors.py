@@ -54,6 +54,10 @@ def targets() -> dict[str, Target]:
     return _TARGETS
 
 
+def vendor_and_target_names() -> list[str]:
+    return [*_VENDORS, *_TARGETS]
+
+
 def target_named(name: str, what: str = "target") -> Target:
     if name not in _TARGETS:
         raise ValueError(f"{what} must be one of {', '.join(_TARGETS)}, not {name!r}")

@@ -11,6 +11,7 @@ from mlir.dialects import llvm, rocdl
 
 from flydsl.lowering.amd import primitives as amd
 from flydsl.lowering.binary import expansion
+from flydsl.lowering.binary.assembly import authors_assembly
 from flydsl.lowering.binary.codegen import LlvmLowering
 from flydsl.lowering.binary.expansion import (
     Expansion,
@@ -195,6 +196,7 @@ EXPANSIONS: Expansions = {
     fly.ATOMIC: lambda op: expansion.atomic(op, _SCOPES[op.attrs["scope"]]),
     fly.FENCE: _fence,
     fly.PERMUTE_BYTES: _permute_bytes,
+    fly.ASSEMBLY: authors_assembly(lambda kind: "v"),
     fly.BALLOT: becomes(rocdl.ballot),
     "gpu.barrier": _barrier,
     # AMD's own.

@@ -19,9 +19,8 @@ from flydsl.layouts import Factors, Layout, split_at_wave
 from flydsl.lowering.analysis.affine import Affine
 from flydsl.lowering.emit import elementwise, moves
 from flydsl.lowering.emit.context import Context, Elements, Fragment, array, each
-from flydsl.lowering.plan.totals import words_in
 from flydsl.lowering.thread.builder import Reg
-from flydsl.lowering.thread.scalars import Element, symbol
+from flydsl.lowering.thread.scalars import Element, symbol, word_count
 
 Item = list[Elements]  # for each tile of the tuple, an array over the registers of the other axes
 
@@ -91,18 +90,18 @@ class Combiner:
         columns = [np.stack(column, -1) for column in zip(*totals)]
         words = np.concatenate(list(map(self._as_words, columns, self._dtypes)), -1)
         gathered = moves.move(self.context, Fragment(dtypes.u32, *move.request.source, words), move)
-        ends = np.cumsum([words_in(dtype) for dtype in self._dtypes])
+        ends = np.cumsum([word_count(dtype) for dtype in self._dtypes])
         tiles = list(map(self._from_words, np.split(gathered.elements, ends[:-1], -1), self._dtypes, columns))
         return Row(_items(tiles, -1), gathered.layout.axes[-2], gathered.shape[-2])
 
     def _as_words(self, elements: Elements, dtype: DType) -> Elements:
         scalars = self.context.scalars
         words = (scalars.element(word, dtypes.u32) for x in elements.flat for word in scalars.pack([x], dtype))
-        return array(words, (*elements.shape, words_in(dtype)))
+        return array(words, (*elements.shape, word_count(dtype)))
 
     def _from_words(self, words: Elements, dtype: DType, sent: Elements) -> Elements:
         scalars = self.context.scalars
-        rows = ([scalars.register(word, dtypes.u32) for word in row] for row in words.reshape(-1, words_in(dtype)))
+        rows = ([scalars.register(word, dtypes.u32) for word in row] for row in words.reshape(-1, word_count(dtype)))
         elements = array((scalars.unpack(row, dtype, 1)[0] for row in rows), words.shape[:-1])
         if not dtype.is_integer:
             return elements

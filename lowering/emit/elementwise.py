@@ -15,7 +15,8 @@ from flydsl.ir.function import Function
 from flydsl.layouts import Layout
 from flydsl.lowering.analysis import integers
 from flydsl.lowering.analysis.affine import Affine
-from flydsl.lowering.emit.context import Context, Elements, Fragment, array, each
+from flydsl.lowering.emit import assembly
+from flydsl.lowering.emit.context import Context, Elements, Fragment, array, each, single
 from flydsl.lowering.emit.floats import fp8_pair_as_f16, narrow, narrow_integers, widen
 from flydsl.lowering.thread import integer_arithmetic, primitives
 from flydsl.lowering.thread.builder import Operation, Reg
@@ -120,6 +121,9 @@ def _element(context: Context, op: ops.Elementwise, *operands: Element) -> Eleme
             regs = list(map(scalars.register, operands, instruction.operands))
             result = context.builder.pure(instruction.primitive, regs, primitives.register_type(instruction.result))
             return scalars.element(result, instruction.result)
+        case ops.Assembly():
+            meant = call(context, op.meaning, list(map(single, operands)))
+            return assembly.emit(context, op, operands, [result[()] for result in meant])
         case ops.Broadcast():
             return first
     raise AssertionError(f"nothing emits {op.name}")

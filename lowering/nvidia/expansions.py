@@ -10,6 +10,7 @@ from mlir import ir
 from mlir.dialects import llvm, nvvm
 
 from flydsl.lowering.binary import expansion
+from flydsl.lowering.binary.assembly import authors_assembly
 from flydsl.lowering.binary.codegen import LlvmLowering
 from flydsl.lowering.binary.expansion import (
     Expansion,
@@ -25,7 +26,7 @@ from flydsl.lowering.binary.expansion import (
     vector,
 )
 from flydsl.lowering.nvidia import async_expansions, primitives as nv
-from flydsl.lowering.nvidia.inline import BYTE_TYPES, assembly, braced, instruction, names, statement
+from flydsl.lowering.nvidia.inline import BYTE_TYPES, assembly, braced, instruction, letter, names, statement
 from flydsl.lowering.target import Target
 from flydsl.lowering.thread import primitives as fly
 from flydsl.lowering.thread.program import ThreadProgram
@@ -237,6 +238,7 @@ EXPANSIONS: Expansions = {
     fly.WAIT_FOR_PRODUCER: statement("griddepcontrol.wait;"),
     fly.RELEASE_DEPENDENTS: statement("griddepcontrol.launch_dependents;"),
     fly.PERMUTE_BYTES: _permute_bytes,
+    fly.ASSEMBLY: authors_assembly(letter),
     fly.BALLOT: _ballot,
     # NVIDIA's own.
     nv.SHUFFLE: _shuffle,

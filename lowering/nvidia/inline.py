@@ -13,7 +13,7 @@ BYTE_TYPES = {"i8": "s8", "u8": "u8", "f8e4m3fn": "e4m3", "f8e5m2": "e5m2"}  # a
 _LETTERS = {"i1": "b", "i16": "h", "i32": "r", "f32": "f", "f64": "d"}  # anything else has 64 bits
 
 
-def _letter(kind: Any) -> str:
+def letter(kind: Any) -> str:
     return _LETTERS.get(str(kind), "l")
 
 
@@ -24,8 +24,8 @@ def assembly(
 
     An instruction that lanes execute together needs an intrinsic in its block: only those stop LLVM splitting it.
     """
-    constraints = [f"={_letter(kind)}" for kind in types]
-    constraints += [_letter(value.type) for value in inputs]
+    constraints = [f"={letter(kind)}" for kind in types]
+    constraints += [letter(value.type) for value in inputs]
     constraints += [str(index) for index in range(len(initial))]
     if not pure:
         constraints.append("~{memory}")

@@ -10,16 +10,12 @@ import math
 from collections.abc import Iterator
 
 from flydsl import dtypes
-from flydsl.dtypes import DType
 from flydsl.ir import ops
 from flydsl.layouts import Factor, Factors, Layout, extent, fit, split_at_wave
 from flydsl.lowering.plan.moves import Held, Request
+from flydsl.lowering.thread.scalars import word_count
 
 _FEW_TOTALS = 8  # each thread combines this many by itself. More are shared out among the lanes
-
-
-def words_in(dtype: DType) -> int:
-    return max(dtype.bits // 32, 1)
 
 
 def gather_totals(op: ops.Combining, layout: Layout, threads: int, wave: int) -> Iterator[Request]:
@@ -29,7 +25,7 @@ def gather_totals(op: ops.Combining, layout: Layout, threads: int, wave: int) ->
     if first is None:
         return
     stretches = -(-op.shape[op.axis] // extent(factors[:first]))
-    words = sum(words_in(tile.dtype) for tile in op.tiles)
+    words = sum(word_count(tile.dtype) for tile in op.tiles)
     shape = (*op.shape[: op.axis], *op.shape[op.axis + 1 :], stretches, words)
     others = Layout((*layout.axes[: op.axis], *layout.axes[op.axis + 1 :]))
     is_few = stretches * math.prod(others.registers) <= _FEW_TOTALS or stretches <= 2

@@ -39,6 +39,8 @@ WIDEN_F16 = Primitive("fly.widen_f16", ["i32"], ["f32"])
 FMIN = Primitive("fly.fmin", ["f32|f64"] * 2, ["f32|f64"])  # these two skip NaN
 FMAX = Primitive("fly.fmax", ["f32|f64"] * 2, ["f32|f64"])
 TO_INTEGER = Primitive("fly.to_integer", ["f32|f64"], ["i32|i64"], {"signed": int})  # it saturates, and NaN gives 0
+# The operands' words, and then those of the results that the text should give. `takes` and `gives` list their types.
+ASSEMBLY = Primitive("fly.assembly", [Many("i32")], [Many("i32")], {"text": str, "takes": str, "gives": str})
 
 _TYPED: dict[str, type[int | str]] = {"a": str, "b": str}  # of a matrix instruction that takes several types
 

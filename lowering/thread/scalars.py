@@ -59,6 +59,11 @@ def as_field(element: Element, bits: int) -> Field | None:
     return None
 
 
+def word_count(dtype: DType) -> int:
+    """Of one element, packed by itself."""
+    return max(dtype.bits // 32, 1)
+
+
 def _is_plain(dtype: DType) -> bool:
     """Whether its elements are registers, and not symbolic."""
     return dtype is dtypes.bool or dtype.is_wide_float

@@ -135,6 +135,7 @@ MODELS: dict[str, Model] = {
     "arith.bitcast": lambda op, x: x.view(op.types[0]),
     "llvm.intr.ctpop": lambda op, x: _converted(op, np.bitwise_count(x)),
     **{name: _declared(instruction) for name, instruction in instructions.DECLARED.items()},
+    "fly.assembly": lambda op, *words: list(words[-len(op.results) :]),
     "fly.fmin": _skipping_nan(np.minimum),
     "fly.fmax": _skipping_nan(np.maximum),
     "fly.to_integer": _to_integer,

@@ -2,6 +2,7 @@
 
 from flydsl.ir.ops.control import Assume, Carried, If, Loop, ReleaseDependents
 from flydsl.ir.ops.elementwise import (
+    Assembly,
     Binary,
     BinaryKind,
     Bitcast,
@@ -53,7 +54,7 @@ from flydsl.ir.ops.tiles import (
 __all__ = [  # noqa: RUF022  (grouped by subject)
     "Constant", "Iota", "ReadParameter", "BlockId", "NumBlocks",
     "Elementwise", "Unary", "Binary", "Compare", "Fma", "Select", "Cast", "Bitcast", "Broadcast", "Execute",
-    "PairedBinary", "PairedWidening", "UnaryKind", "BinaryKind", "CompareKind",
+    "Assembly", "PairedBinary", "PairedWidening", "UnaryKind", "BinaryKind", "CompareKind",
     "Rearrangement", "Reshape", "Permute", "Slice", "Pack", "Unpack", "WithLayout", "Dot", "Precision",
     "Reduce", "Combiner", "Combining", "ReduceWith", "Scan",
     "View", "Addressing", "Access", "Load", "Store", "Atomic", "Accessible", "AtomicKind", "Cache", "Order", "Scope",

@@ -7,6 +7,7 @@ from typing import Literal
 
 from flydsl import dtypes
 from flydsl.dtypes import DType
+from flydsl.ir.function import Function
 from flydsl.ir.graph import Op, Type, Value, require
 from flydsl.ir.instructions import Instruction
 from flydsl.layouts import Shape
@@ -176,6 +177,25 @@ class Execute(Elementwise):
         given = tuple(value.dtype for value in self.arguments)
         require(given == self.instruction.operands, "the arguments have the types that the instruction declares")
         return self.instruction.result
+
+
+class Assembly(Elementwise):
+    """One result of a function, for which some targets have assembly."""
+
+    arguments: list[Value]
+    captured: list[Value]
+    meaning: Function
+    texts: tuple[tuple[str, str], ...]  # each after the name of its target or vendor
+    index: int
+
+    def text_for(self, target: str, vendor: str) -> str | None:
+        texts = dict(self.texts)
+        return texts.get(target, texts.get(vendor))
+
+    def result_dtype(self) -> DType:
+        given = [value.dtype for value in self.operands]
+        require(given == self.meaning.argument_dtypes, "the operands have the types that the function takes")
+        return self.meaning.result_dtypes[self.index]
 
 
 class PairedBinary(Elementwise):
