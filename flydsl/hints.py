@@ -135,7 +135,7 @@ _CALLS = {
         "positional": "write x[row, cols], or fly.load(x, (row, cols), mask=..., other=...)",
     },
     "store": {
-        "'(eviction_policy|cache_modifier|cache)'": "only loads take a hint for the cache",
+        "'(eviction_policy|cache_modifier)'": 'write cache="stream" or cache="l2"',
         "positional": "write x[row, cols] = value, or fly.store(x, (row, cols), value, mask=...)",
     },
     r"atomic_\w+": {

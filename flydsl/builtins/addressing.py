@@ -139,6 +139,13 @@ def operands(
     return Operands(ranked(enabled), list(map(ranked, digits)), list(map(ranked, converted)), shape)
 
 
-def store(view: View, subscript: Any, value: Operand, mask: Operand | None = True, check: bool = True) -> None:
+def store(
+    view: View,
+    subscript: Any,
+    value: Operand,
+    mask: Operand | None = True,
+    check: bool = True,
+    cache: ops.Cache = "default",
+) -> None:
     enabled, indices, (stored,), shape = operands(view, subscript, mask, [value], is_store=True)
-    builder.current().append(ops.Store(view.value, enabled, indices, shape, check, stored))
+    builder.current().append(ops.Store(view.value, enabled, indices, shape, check, stored, cache))

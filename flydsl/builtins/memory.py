@@ -85,10 +85,22 @@ def load(
     return where(was_read, loaded, filler)
 
 
-def store(tensor: TensorLike, indices: Any, value: Operand, *, mask: Operand | None = True, check: bool = True) -> None:
-    """`tensor[indices] = value`, where the mask is true."""
+def store(
+    tensor: TensorLike,
+    indices: Any,
+    value: Operand,
+    *,
+    mask: Operand | None = True,
+    cache: Cache = "default",
+    check: bool = True,
+) -> None:
+    """`tensor[indices] = value`, where the mask is true.
+
+    `cache="stream"` marks data that will not be read soon, and `"l2"` keeps it out of the first-level cache.
+    """
+    cache = _choice(cache, Cache, "cache")
     check = _flag(check, "check")
-    addressing.store(_view_of(tensor), indices, value, mask, check)
+    addressing.store(_view_of(tensor), indices, value, mask, check, cache)
 
 
 def _atomic_view(kind: ops.AtomicKind, tensor: TensorLike) -> addressing.View:

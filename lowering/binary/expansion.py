@@ -169,9 +169,11 @@ def where_enabled(op: Use, expansion: Expansion) -> list[Any]:
 
 
 def store(op: Use) -> list[Any]:
+    """It takes "l2" to need nothing, which holds where stores write through the first-level cache."""
     size = op.attrs["bytes"]
     data = vector(op.data) if size >= 4 else truncated(op.data[0], 8 * size)
-    return where_enabled(op, lambda op: llvm.store(data, op.address(), alignment=size))
+    streams = op.attrs["cache"] == "stream" and not op.is_shared
+    return where_enabled(op, lambda op: llvm.store(data, op.address(), alignment=size, nontemporal=streams))
 
 
 def atomic(op: Use, scope: str | None) -> list[Any]:

@@ -61,7 +61,7 @@ class Accesses:
             case ops.Store():
                 values = self._operand(op, op.value, layout)
                 site = self._site(op, layout, "write")
-                memory.store(self._context, places, values, site, self._context.is_first_replica(layout))
+                memory.store(self._context, places, values, site, self._context.is_first_replica(layout), op.cache)
                 return None
             case ops.Atomic():
                 return self._atomic(op, layout, places)

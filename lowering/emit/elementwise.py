@@ -123,7 +123,7 @@ def _element(context: Context, op: ops.Elementwise, *operands: Element) -> Eleme
             return scalars.element(result, instruction.result)
         case ops.Assembly():
             meant = call(context, op.meaning, list(map(single, operands)))
-            return assembly.emit(context, op, operands, [result[()] for result in meant])
+            return assembly.emit(context, op, operands, [result.item() for result in meant])
         case ops.Broadcast():
             return first
     raise AssertionError(f"nothing emits {op.name}")

@@ -152,7 +152,9 @@ def load(context: Context, places: Places, shape: Sequence[int], site: int, cach
     return loaded
 
 
-def store(context: Context, places: Places, values: Elements, site: int, writer: Reg) -> None:
+def store(
+    context: Context, places: Places, values: Elements, site: int, writer: Reg, cache: ops.Cache = "default"
+) -> None:
     """`writer` picks one of the replicas. As a branch, it also spares the others whatever only the store needs."""
     dtype = places.memory.dtype
     builder = context.builder
@@ -170,7 +172,9 @@ def store(context: Context, places: Places, values: Elements, site: int, writer:
             address = places.address(context, offset)
             size = len(members) * dtype.bits // 8
             _note(context, "stores", places, size)
-            builder.create(primitives.STORE, address.operands(mask, *words), **address.attributes(size, site))
+            builder.create(
+                primitives.STORE, address.operands(mask, *words), cache=cache, **address.attributes(size, site)
+            )
 
     def write_all() -> None:
         for mask, vectors in by_mask.items():

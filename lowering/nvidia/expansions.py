@@ -81,14 +81,16 @@ def _state_space(op: Use, with_constant: bool) -> tuple[str, Any]:
 
 
 def _store(op: Use) -> list[Any]:
-    """LLVM has no predicated store."""
-    if not op.is_masked:
+    """LLVM has no predicated store, and none with a hint for the cache."""
+    hint = None if op.is_shared else _CACHE_HINTS.get(op.attrs["cache"])
+    if hint is None and not op.is_masked:
         return expansion.store(op)
     space, address = _state_space(op, with_constant=False)
     count = len(op.data)
     shape = f"v{count}.b32" if count > 1 else f"b{8 * op.attrs['bytes']}"
     data = braced(2, count) if count > 1 else "$2"
-    return assembly(f"@$0 st.{space}.{shape} [$1+{op.attrs['constant']}], {data};", [op.mask, address, *op.data])
+    name = f"st.{space}.{hint}.{shape}" if hint else f"st.{space}.{shape}"
+    return assembly(f"@$0 {name} [$1+{op.attrs['constant']}], {data};", [op.mask, address, *op.data])
 
 
 def _atomic(target: Target, op: Use) -> Any:

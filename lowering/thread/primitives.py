@@ -21,7 +21,7 @@ _ACCESS = ["global|shared", "i32|i64", "i1"]
 ADDRESS: dict[str, type[int | str]] = {"constant": int, "signed": int, "bytes": int, "site": int}
 SHARED = Primitive("fly.shared", results=["shared"], attributes={"offset": int, "bytes": int})
 LOAD = Primitive("fly.load", _ACCESS, [Many("i32")], {**ADDRESS, "cache": str, "early": int})
-STORE = Primitive("fly.store", [*_ACCESS, Many("i32")], [], ADDRESS)
+STORE = Primitive("fly.store", [*_ACCESS, Many("i32")], [], {**ADDRESS, "cache": str})
 ATOMIC = Primitive(
     "fly.atomic", [*_ACCESS, Many("i32|i64")], [Many("i32|i64")], {**ADDRESS, "kind": str, "dtype": str, "scope": str}
 )

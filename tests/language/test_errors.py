@@ -291,7 +291,8 @@ HABITS = [
     (lambda x, v, n: fly.dot(v, v, allow_tf32=True), 'write precision="tf32"'),
     (lambda x, v, n: fly.load(x[0, 0], mask=n > 0), "fly.load(x, (row, cols), mask="),
     (lambda x, v, n: fly.load(x, (0, 0), eviction_policy="evict_first"), 'write cache="stream"'),
-    (lambda x, v, n: fly.store(x, (0, 0), 1, cache="stream"), "only loads take a hint"),
+    (lambda x, v, n: fly.store(x, (0, 0), 1, cache_modifier=".cs"), 'write cache="stream"'),
+    (lambda x, v, n: fly.store(x, (0, 0), 1, cache=".cs"), "cache must be one of 'default', 'stream', 'l2'"),
     (lambda x, v, n: fly.atomic_add(x[0, 0], 1), "fly.atomic_add(x, (row, cols), value"),
     (lambda x, v, n: fly.atomic_add(x, (0, 0), 1, sem="relaxed"), "write order="),
 ]

@@ -1,5 +1,6 @@
 import math
 import mmap
+import re
 
 import pytest
 import torch
@@ -272,3 +273,38 @@ def test_accesses_to_a_view_that_overlaps_itself_keep_their_order(device, stride
     out = poisoned((128,), torch.float32, device)
     shift[1](torch.zeros(256, device=device), out, 1)
     assert out.tolist() == [*range(33, 128), *[0] * 33]
+
+
+@fly.kernel
+def hinted_copy(x, out, cache: fly.Constexpr[str], check: fly.Constexpr[bool]):
+    i = fly.arange(1024)
+    through = fly.shared(1024, x.dtype)
+    fly.store(through, i, x[i], cache=cache)
+    fly.store(out, i, through[1023 - i], cache=cache, check=check)
+
+
+@pytest.mark.parametrize("cache", ["stream", "l2"])
+@pytest.mark.parametrize(("size", "dtype"), [(1024, torch.float32), (1001, torch.int8)])
+def test_a_stores_hint_changes_no_result(device, cache, size, dtype):
+    x = torch.randint(-99, 99, (1024,)).to(dtype)
+    out = poisoned(size, dtype, device)
+    hinted_copy[1](x.to(device), out, cache, check=size < 1024)
+    assert torch.equal(out.cpu(), x.flip(0)[:size])
+
+
+@pytest.mark.parametrize("check", [False, True])
+@pytest.mark.parametrize(
+    ("target", "cache", "store"),
+    [
+        ("sm_70", "stream", r"st\.global\.cs\.v4"),
+        ("sm_90", "l2", r"st\.global\.cg\.v4"),
+        ("gfx942", "stream", r"global_store_dwordx4 .* nt"),
+        ("gfx950", "stream", r"global_store_dwordx4 .* nt"),
+    ],
+)
+def test_a_stores_hint_reaches_the_instruction(target, cache, store, check):
+    def assembly(cache):
+        return fly.compile(hinted_copy, torch.empty(1024), torch.empty(1024), cache, check, target=target).asm
+
+    assert re.search(store, assembly(cache))
+    assert not re.search(store, assembly("default"))

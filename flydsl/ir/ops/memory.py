@@ -96,6 +96,7 @@ class Store(Access):
     has_effects: ClassVar[bool] = True
 
     value: Value
+    cache: Cache = "default"
 
     def result_types(self) -> list[Type]:
         super().result_types()
