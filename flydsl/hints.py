@@ -55,7 +55,7 @@ MODULE = {
             "thread_idx thread_id": "a kernel is written for a whole block, and fly.arange(n) spreads over its threads",
             "range_constexpr": "write fly.static_range",
             "Config heuristics": "fly.autotune takes lists of values, in `stages`",
-            "testing": "time a kernel with torch.utils.benchmark, or in a CUDA graph",
+            "testing": "time a call with fly.bench",
             "zeros_like": "write fly.zeros(x.shape, x.dtype)",
             "ones ones_like full_like": "write fly.full(shape, value, dtype)",
             "reshape permute view": "it is a method, as in x.reshape(...), x.permute(...) and x.view(dtype)",

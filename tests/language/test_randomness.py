@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 from harness import check, poisoned, run
-from references import philox as reference
+from random_kernels import philox as reference
 
 import flydsl as fly
 from flydsl.builtins import randomness

@@ -1,7 +1,8 @@
 """Random kernels, each compared with NumPy. `docs/testing.md` says how to run them.
 
     draft, expressions, accesses, products, statements   write a program's text from a seed
-    formats, model, memory                               run that text with NumPy standing in for `fly`
+    functions, tuples                                    and more of its statements
+    formats, model, memory, functions_model, philox      run that text with NumPy standing in for `fly`
     data, check, shrink                                  run it both ways, compare, and cut a failure down
     amd_assembly                                         check what LLVM makes of it for AMD, as of every test's kernel
 

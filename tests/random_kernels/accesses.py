@@ -9,7 +9,7 @@ import math
 import numpy as np
 
 from . import formats
-from .formats import FLOATS, INTEGERS, UNSIGNED
+from .formats import FLOATS, INTEGERS, NIBBLES, UNSIGNED
 
 _WORDS = ("i32", "u32", "i64", "u64")
 
@@ -97,6 +97,10 @@ def _near(draft, reach):
 
 def _view(draft, dtype, sizes, fill):
     """A tensor with these sizes, or a view of a flat one."""
+    if dtype in NIBBLES:
+        words = draft.pick(UNSIGNED)
+        shape = (*sizes[:-1], -(-sizes[-1] * 4 // formats.bits(words)))
+        return f"{draft.tensor(words, shape, 'wild', tidy=1, order=range(len(shape)))}.view(fly.{dtype})"
     if dtype == "f4e2m1" or not sizes or draft.chance(0.8):
         return draft.tensor(dtype, sizes, fill)
     if dtype != "bool" and fill in ("wild", "poison") and sizes[-1] * formats.bits(dtype) % 128 == 0:
@@ -122,7 +126,7 @@ def _view(draft, dtype, sizes, fill):
 
 def load(draft, shape=None, dtype=None, fill=None):
     shape = draft.shape() if shape is None else shape
-    dtype = dtype or draft.dtype()
+    dtype = dtype or draft.dtype(formats.ALL + NIBBLES)
     fill = fill or draft.pick(("plain", "plain", "small", "wild"))
     axes = [ramp(draft, shape, axis) for axis in range(len(shape))]
     if len(axes) > 1 and draft.chance(0.15):  # two axes of the tile share one of the tensor
@@ -156,13 +160,18 @@ def observe(draft, name, plainly=True):
     elif dtype == "f4e2m1":
         name = f"{name}.to(fly.f16)"
         dtype = "f16"
+    elif dtype in NIBBLES:
+        name = f"{name}.to(fly.i8)"
+        dtype = "i8"
     axes = [(along(shape, axis), size) if plainly else ramp(draft, shape, axis) for axis, size in enumerate(shape)]
     sizes = [reach if plainly else _near(draft, reach) for _, reach in axes]
     if math.prod(sizes) > 1 << 16:
         return observe(draft, draft.let(name))
     out = (draft.tensor if plainly else lambda *args: _view(draft, *args))(dtype, (draft.blocks, *sizes), "poison")
     indices = _subscript(["block", *(text for text, _ in axes)])
-    draft.write(f"fly.store({out}, {indices}, {name}{'' if plainly else _maybe_mask(draft, shape)})")
+    options = "" if plainly else _maybe_mask(draft, shape)
+    options += f", cache={draft.pick(('stream', 'l2'))!r}" * draft.chance(0.15)
+    draft.write(f"fly.store({out}, {indices}, {name}{options})")
 
 
 def store(draft):
@@ -236,7 +245,7 @@ def contend(draft):
     """An atomic that threads and blocks aim at the same elements."""
     dtype = draft.dtype((*_WORDS, *FLOATS))
     kinds = ("add", "min", "max", "and", "or", "xor")
-    kind = draft.pick(kinds if dtype in _WORDS else kinds[:3] if dtype == "f32" else kinds[:1])
+    kind = draft.pick(kinds if dtype in _WORDS else kinds[:3] if dtype in ("f32", "f64") else kinds[:1])
     shape = draft.shape()
     size = draft.between(1, 40)
     if dtype in ("f16", "bf16"):

@@ -8,19 +8,20 @@ import math
 
 from . import formats
 from .accesses import along, counter, load, mask, operand, scattered, small, typed
-from .formats import FLOATS, INTEGERS, SIGNED, STORAGE, UNSIGNED, bits, is_float
+from .formats import FLOATS, INTEGERS, NIBBLES, SIGNED, STORAGE, UNSIGNED, bits, is_float
 
 _COMPARISONS = ("<", "<=", ">", ">=", "==", "!=")
 
 
-def _tile(draft, rank=0):
+def any_tile(draft, rank=0):
     return draft.read(lambda tile: tile.ndim >= rank) or load(draft, draft.shape(max(rank, draft.between(1, 3))))
 
 
 def _number(draft, rank=0):
-    name = _tile(draft, rank)
+    name = any_tile(draft, rank)
     dtype = draft.names[name].dtype
-    return typed(draft, name, draft.dtype(FLOATS if dtype in STORAGE else INTEGERS if dtype == "bool" else [dtype]))
+    choices = FLOATS if dtype in STORAGE else INTEGERS if dtype in ("bool", *NIBBLES) else [dtype]
+    return typed(draft, name, draft.dtype(choices))
 
 
 def _literal(draft, dtype):
@@ -56,7 +57,11 @@ def binary(draft):
     a = _number(draft)
     b = _literal(draft, draft.value(a).dtype) if draft.chance(0.35) else _partner(draft, a)
     floating = is_float(draft.value(f"{a} + {b}").dtype)
-    symbols = ("/", "*", "+") if floating else ("&", "|", "^", "//", "//", "%", "%", "<<", ">>", "cdiv")
+    symbols = (
+        ("/", "*", "+", draft.pick(("fmin", "fmax")))
+        if floating
+        else ("&", "|", "^", "//", "//", "%", "%", "<<", ">>", "cdiv")
+    )
     rare = ("/", "//", "%") * draft.chance(0.1)
     symbol = draft.pick(("+", "+", "-", "*", "minimum", "maximum", draft.pick(_COMPARISONS), *symbols, *rare))
     if symbol in ("<<", ">>"):
@@ -99,7 +104,7 @@ def positions(draft):
 
 
 def select(draft):
-    a = _tile(draft)
+    a = any_tile(draft)
     shape = draft.names[a].shape
     dtype = draft.names[a].dtype
     if dtype == "bool" and draft.chance(0.7):
@@ -109,8 +114,8 @@ def select(draft):
 
 
 def cast(draft):
-    x = _tile(draft)
-    dtype = draft.pick(formats.ALL)
+    x = any_tile(draft)
+    dtype = draft.pick(formats.ALL + NIBBLES)
     tile = draft.names[x]
     grows = bits(tile.dtype) / bits(dtype)
     whole = (tile.shape or (1,))[-1] * grows % 1 == 0 and math.prod(tile.shape) * grows <= draft.room
@@ -120,7 +125,7 @@ def cast(draft):
 
 
 def reshape(draft):
-    x = _tile(draft, 1)
+    x = any_tile(draft, 1)
     rest = math.prod(draft.names[x].shape)
     sizes = []
     for _ in range(draft.pick((0, 1, 1, 1, 2, 3))):
@@ -130,13 +135,13 @@ def reshape(draft):
 
 
 def permute(draft):
-    x = _tile(draft, 2)
+    x = any_tile(draft, 2)
     rank = draft.names[x].ndim
     draft.let(f"{x}.permute({tuple(draft.random.sample(range(rank), rank)) if rank > 2 else (1, 0)})")
 
 
 def subscript(draft):
-    x = _tile(draft, 1)
+    x = any_tile(draft, 1)
     items = []
     for size in draft.names[x].shape:
         start = draft.pick((0, size // 2, draft.between(0, size - 1)))
@@ -170,7 +175,7 @@ def enlarge(draft):
 
 
 def gather(draft):
-    x = _tile(draft, 1)
+    x = any_tile(draft, 1)
     shape = draft.names[x].shape
     axis = draft.between(0, len(shape) - 1)
     count = draft.between(1, shape[axis])
@@ -182,7 +187,7 @@ def gather(draft):
 
 def with_layout(draft):
     """Deals the binary digits of a thread's number among the axes, and leaves a few to replicate the tile."""
-    x = _tile(draft, 1)
+    x = any_tile(draft, 1)
     shape = draft.names[x].shape
     needed = list(shape)
     axes = [[] for _ in shape]
@@ -205,7 +210,7 @@ def with_layout(draft):
 def reduce(draft):
     name = draft.weighted(
         {"sum": 8, "max": 3, "min": 2, "prod": 1, "any": 1, "all": 1, "argmax": 1, "argmin": 1}
-        | {"cumsum": 4, "cumprod": 1, "cummax": 1, "cummin": 1}
+        | {"nanmax": 1, "nanmin": 1, "cumsum": 4, "cumprod": 1, "cummax": 1, "cummin": 1}
     )
     x = _number(draft, 1)
     tile = draft.value(x)

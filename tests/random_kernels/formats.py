@@ -1,4 +1,4 @@
-"""Element types, by name. A float of any format is held as the float32 of the same value."""
+"""Element types, by name. A float of up to 32 bits is held as the float32 of the same value."""
 
 import functools
 
@@ -8,12 +8,14 @@ import torch
 SIGNED = "i8", "i16", "i32", "i64"
 UNSIGNED = "u8", "u16", "u32", "u64"
 INTEGERS = SIGNED + UNSIGNED
-FLOATS = "f32", "f16", "bf16"
+FLOATS = "f32", "f16", "bf16", "f64"
 STORAGE = ("f8e4m3fn", "f8e4m3fnuz", "f8e5m2", "e8m0", "f4e2m1")
-ALL = ("bool", *INTEGERS, *FLOATS, *STORAGE)
+ALL = ("bool", *INTEGERS, *FLOATS, *STORAGE)  # that a tensor argument may have
+NIBBLES = "i4", "u4"
 
 # Mantissa bits, the least normal exponent, the largest value, and torch's name.
 _FORMATS = {
+    "f64": (52, -1022, float(np.finfo(np.float64).max), "float64"),
     "f32": (23, -126, float(np.finfo(np.float32).max), "float32"),
     "f16": (10, -14, 65504.0, "float16"),
     "bf16": (7, -126, 255 * 2.0**120, "bfloat16"),
@@ -30,11 +32,17 @@ def is_float(dtype):
 
 
 def bits(dtype):
-    return int(dtype[1:]) if dtype in INTEGERS else {"f32": 32, "f16": 16, "bf16": 16, "f4e2m1": 4}.get(dtype, 8)
+    return int(dtype[1:]) if dtype[1:].isdigit() else {"bf16": 16, "f4e2m1": 4}.get(dtype, 8)
+
+
+def working(dtype):
+    """The type that arithmetic is done in."""
+    return "f32" if is_float(dtype) and dtype != "f64" else dtype
 
 
 def holder(dtype):
-    return np.dtype("f4" if is_float(dtype) else "?" if dtype == "bool" else f"{dtype[0]}{bits(dtype) // 8}")
+    dtype = working(dtype)
+    return np.dtype("?" if dtype == "bool" else f"{dtype[0]}{max(bits(dtype) // 8, 1)}")
 
 
 def code_type(dtype):
@@ -50,9 +58,10 @@ def convert(values, dtype):
     if is_float(dtype):
         return _round(values.astype(np.longdouble), dtype)  # which holds any 64-bit integer
     if values.dtype.kind == "f" and dtype != "bool":
-        limits = np.iinfo(holder(dtype))
-        values = np.clip(np.nan_to_num(values.astype(np.longdouble)), limits.min, limits.max)
-    return values.astype(holder(dtype))
+        low = -(1 << bits(dtype) - 1) if dtype[0] == "i" else 0
+        values = np.clip(np.nan_to_num(values.astype(np.longdouble)), low, low + (1 << bits(dtype)) - 1)
+    values = values.astype(holder(dtype))
+    return np.asarray(values << 4 >> 4) if dtype in NIBBLES else values
 
 
 def _round(values, dtype):
@@ -64,7 +73,7 @@ def _round(values, dtype):
     rounded = np.where(abs(rounded) > largest, np.copysign(largest if dtype in STORAGE else np.inf, rounded), rounded)
     if dtype == "f4e2m1":
         rounded = np.where(np.isnan(rounded), largest, rounded)
-    return np.asarray(rounded + 0 if dtype == "f8e4m3fnuz" else rounded, np.float32)  # it has no -0
+    return np.asarray(rounded + 0 if dtype == "f8e4m3fnuz" else rounded, holder(dtype))  # it has no -0
 
 
 @functools.cache
@@ -75,7 +84,9 @@ def _values(dtype):
 
 
 def decode(codes, dtype):
-    return np.asarray(_values(dtype)[codes]) if is_float(dtype) and dtype != "f32" else codes.view(holder(dtype))
+    if dtype in NIBBLES:
+        return convert(codes, dtype)
+    return np.asarray(_values(dtype)[codes]) if working(dtype) != dtype else codes.view(holder(dtype))
 
 
 @functools.cache
@@ -85,7 +96,9 @@ def _sorted_codes(dtype):
 
 
 def encode(values, dtype):
-    if not is_float(dtype) or dtype == "f32":
+    if dtype in NIBBLES:
+        return np.asarray(values.view(np.uint8) & 15)
+    if working(dtype) == dtype:
         return values.view(code_type(dtype))
     codes, patterns = _sorted_codes(dtype)
     found = codes[np.minimum(np.searchsorted(patterns, values.view(np.uint32)), len(codes) - 1)]

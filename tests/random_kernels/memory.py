@@ -6,7 +6,7 @@ import types
 
 import numpy as np
 
-from . import formats, model
+from . import formats, functions_model, model
 from .model import Tile, exactly
 
 
@@ -32,6 +32,8 @@ class Tensor:
         old = formats.bits(self.dtype)
         new = formats.bits(dtype)
         codes = self.codes[: len(self.codes) * old // 64 * 64 // old].view(formats.code_type(dtype))
+        if new == 4:  # a copy, which only loads go through
+            codes = formats.regroup(self.codes, self.dtype, dtype)
         shape = [*(n for n, _ in rows), size * old // new]
         strides = [*(n * old // new for _, n in rows), 1]
         return Tensor(codes, dtype, shape, strides, self.offset * old // new)
@@ -84,7 +86,7 @@ def load(tensor, indices, *, mask=True, other=None, cache=None, early=False, che
     return loaded if other is None else model.where(Tile(inside, "bool"), loaded, other)
 
 
-def store(tensor, indices, value, *, mask=True, check=True):
+def store(tensor, indices, value, *, mask=True, cache=None, check=True):
     place, inside, values = tensor.places(indices, mask, value)
     tensor.codes[place[inside]] = formats.encode(values[inside], tensor.dtype)
 
@@ -120,7 +122,8 @@ def namespace():
         return (Tile(position, "i64") for position in range(*bounds))
 
     fly = types.SimpleNamespace(**vars(model), shared=shared, load=load, store=store, block=0)
-    vars(fly).update({name: name for name in formats.ALL}, range=run_time_range, static_range=range)
+    vars(fly).update(vars(functions_model))
+    vars(fly).update({name: name for name in formats.ALL + formats.NIBBLES}, range=run_time_range, static_range=range)
     vars(fly).update({f"atomic_{name}": functools.partial(_atomic, combine) for name, combine in _ATOMICS.items()})
     fly.kernel = lambda **options: lambda function: function
     fly.release_dependents = lambda publish, before_wait: None

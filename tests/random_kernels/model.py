@@ -2,6 +2,8 @@
 
 import builtins
 import functools
+import math
+from fractions import Fraction
 
 import numpy as np
 
@@ -10,7 +12,7 @@ from .formats import bits, convert, is_float
 
 
 def _operator(function, **options):
-    return (lambda a, b: _apply(function, a, b, **options)), (lambda a, b: _apply(function, b, a, **options))
+    return (lambda a, b: apply(function, a, b, **options)), (lambda a, b: apply(function, b, a, **options))
 
 
 def _shift(function):
@@ -107,7 +109,7 @@ def _values(x):
 def _common_type(*operands):
     types = {x.dtype for x in operands if isinstance(x, Tile)}
     if floats := set(filter(is_float, types)):
-        return floats.pop() if len(floats) == 1 else "f32"
+        return floats.pop() if len(floats) == 1 else "f64" if "f64" in floats else "f32"
     if builtins.any(isinstance(x, float) for x in operands):
         return "f32"
     if integers := types - {"bool"}:
@@ -116,17 +118,33 @@ def _common_type(*operands):
 
 
 def _widen(x, dtype):
-    return convert(_values(x), "f32" if is_float(dtype) else dtype)
+    return convert(_values(x), formats.working(dtype))
 
 
-def _apply(function, *operands, floating=False):
+def apply(function, *operands, floating=False):
     dtype = _common_type(*operands)
     dtype = "f32" if floating and not is_float(dtype) else dtype
     return Tile(function(*(_widen(x, dtype) for x in operands)), dtype)
 
 
+def _quiet(function):
+    """The C library's extremes do not skip a signalling NaN, and the language's do."""
+    return lambda *arrays, **options: function(*(x * 1 if hasattr(x, "dtype") else x for x in arrays), **options)
+
+
+def _fused_by_fractions(a, b, c):
+    if not (a and b and math.isfinite(a) and math.isfinite(b)):
+        return a * b + c
+    if not math.isfinite(c):
+        return c
+    exact = Fraction(a) * Fraction(b) + Fraction(c)
+    return float(exact) if builtins.abs(exact) < 2**1024 - 2**970 else math.inf if exact > 0 else -math.inf
+
+
 def _fused(a, b, c):
-    """The sum in f64 is rounded to odd, so that rounding it again does no harm."""
+    """For f32, the sum in f64 is rounded to odd, so that rounding it again does no harm."""
+    if a.dtype == np.float64:
+        return np.vectorize(_fused_by_fractions, [np.float64])(a, b, c)
     product = np.float64(a) * b
     c = np.float64(c)
     total = np.asarray(product + c)
@@ -136,10 +154,11 @@ def _fused(a, b, c):
     return np.where(nudge, np.nextafter(total, error * np.inf), total).astype(np.float32)
 
 
-minimum, maximum = (functools.partial(_apply, function) for function in (np.minimum, np.maximum))
-abs = functools.partial(_apply, np.abs)
+minimum, maximum = (functools.partial(apply, function) for function in (np.minimum, np.maximum))
+fmin, fmax = (functools.partial(apply, _quiet(function)) for function in (np.fmin, np.fmax))
+abs = functools.partial(apply, np.abs)
 fma, sqrt, copysign, floor, ceil, trunc, round = (
-    functools.partial(_apply, function, floating=True)
+    functools.partial(apply, function, floating=True)
     for function in (_fused, np.sqrt, np.copysign, np.floor, np.ceil, np.trunc, np.rint)
 )
 
@@ -200,7 +219,8 @@ take_along_axis = functools.partial(_gather, np.take_along_axis)
 
 def _accumulating(function):
     def accumulate(x, axis=None, **options):
-        dtype = "f32" if is_float(x.dtype) else x.dtype if bits(x.dtype) >= 32 else "u32" if "u" in x.dtype else "i32"
+        dtype = formats.working(x.dtype)
+        dtype = dtype if bits(dtype) >= 32 else "u32" if "u" in dtype else "i32"
         return Tile(function(x.values, axis, dtype=formats.holder(dtype), **options), dtype)
 
     return accumulate
@@ -212,6 +232,7 @@ def _reducing(function, dtype=None):
 
 sum, prod, cumsum, cumprod = map(_accumulating, (np.sum, np.prod, np.cumsum, np.cumprod))
 min, max, cummin, cummax = map(_reducing, (np.min, np.max, np.minimum.accumulate, np.maximum.accumulate))
+nanmin, nanmax = (_reducing(_quiet(function.reduce)) for function in (np.fmin, np.fmax))
 any = _reducing(np.any, "bool")
 all = _reducing(np.all, "bool")
 argmin = _reducing(np.argmin, "i32")
@@ -223,10 +244,12 @@ def topk(x, k, axis):
     return exactly(np.take_along_axis(x.values, order, axis), x.dtype), Tile(order, "i32")
 
 
-def dot(a, b, acc=None, *, a_scale=None, b_scale=None):
+def dot(a, b, acc=None, *, a_scale=None, b_scale=None, precision="exact"):
     def scaled(x, scale, axis):
         factors = 1 if scale is None else np.repeat(scale.values, x.shape[axis] // scale.shape[axis], axis)
         return x.values.astype(np.float64) * factors
 
     product = scaled(a, a_scale, -1) @ scaled(b, b_scale, -builtins.min(b.ndim, 2))
-    return Tile(product + (0.0 if acc is None else acc.values), "f32")
+    types = {x.dtype for x in (a, b, acc) if x is not None}
+    sums = "f64" if "f64" in types else "f32" if builtins.any(map(is_float, types)) else "i32"
+    return Tile(product + (0.0 if acc is None else acc.values), sums)

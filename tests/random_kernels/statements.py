@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from . import accesses, expressions, products, tuples
+from . import accesses, expressions, functions, products, tuples
 from .accesses import counter, observe, operand, typed
 from .draft import Draft
 from .formats import FLOATS, INTEGERS
@@ -31,6 +31,10 @@ _SIMPLE = {
     expressions.with_layout: 4,
     expressions.reduce: 7,
     expressions.topk: 0.3,
+    functions.combine: 5,
+    functions.assemble: 0.5,
+    functions.randomise: 0.5,
+    functions.approximate: 0.7,
     products.dot: 1.5,
 }
 
