@@ -20,19 +20,27 @@ def microseconds(call: Call, calls: int = 64, replays: int = 31, cold: bool = Fa
     return timing.microseconds, timing.result
 
 
-def fastest(candidates: Iterable[Any], call_with: Callable[[Any], Call], calls: int = 64, cold: bool = False) -> Any:
-    """The candidate whose call takes least time. One that cannot be compiled or launched is passed over."""
+def least(candidates: Iterable[Any], launch: Callable[[Any], Any], time_of: Callable[[Any], float]) -> Any:
+    """The candidate that takes least time. One that cannot be compiled or launched is passed over."""
     times = []
     candidates = list(candidates)
     with ThreadPoolExecutor() as pool:  # compiles them side by side
         for candidate in candidates:
-            pool.submit(call_with(candidate), 0)
+            pool.submit(launch, candidate)
     for candidate in candidates:
         try:
-            times.append((microseconds(call_with(candidate), calls, 5, cold)[0], candidate))
+            times.append((time_of(candidate), candidate))
         except Exception as error:
             print(f"  passing over {candidate}: {type(error).__name__}")
     return min(times, key=lambda pair: pair[0])[1]
+
+
+def fastest(candidates: Iterable[Any], call_with: Callable[[Any], Call], calls: int = 64, cold: bool = False) -> Any:
+    return least(
+        candidates,
+        lambda candidate: call_with(candidate)(0),
+        lambda candidate: microseconds(call_with(candidate), calls, 5, cold)[0],
+    )
 
 
 def relative_error(actual: torch.Tensor, expected: torch.Tensor) -> float:
