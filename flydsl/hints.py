@@ -72,6 +72,7 @@ MODULE = {
             "make_block_ptr make_tensor_descriptor advance": "index the tensor, as in x[rows[:, None], cols]",
             "multiple_of max_contiguous assume": "leave it out: alignment is taken from the arguments of each launch",
             "debug_barrier barrier syncthreads": "leave it out: the compiler places the barriers",
+            "grid_sync sync_grid this_grid": "write fly.grid_barrier(), in a @fly.kernel(cooperative=True)",
             "device_print": "write fly.print",
             "static_print": "Python's print runs at compile time",
             "device_assert": "Python's assert tests run-time values",
@@ -131,6 +132,7 @@ _CALLS = {
     },
     "load": {
         "'(eviction_policy|cache_modifier)'": 'write cache="stream" or cache="l2"',
+        "'volatile'": "write fly.atomic_load",
         "'(boundary_check|padding_option)'": "every index is checked, and `other` is what one outside its axis loads",
         "positional": "write x[row, cols], or fly.load(x, (row, cols), mask=..., other=...)",
     },

@@ -65,6 +65,15 @@ class BuildRates(NamedTuple):
     live: float
 
 
+class Capacity(NamedTuple):
+    """What one multiprocessor holds at once. Its shared memory is the most that a block may have, and one reserve."""
+
+    waves: int
+    blocks: int
+    shared_step: int  # a block's shared memory is a multiple of these bytes
+    reserved_bytes: int = 0  # of shared memory, which the driver adds to each block's
+
+
 @dataclass(frozen=True)
 class Target:
     """The compiler asks what a target has by name, and never which vendor's or how recent it is."""
@@ -77,6 +86,7 @@ class Target:
     multiprocessors: int  # of its usual card
     simds: int  # in one multiprocessor
     shared_bytes: int
+    capacity: Capacity
     max_grid: tuple[int, int, int]
     max_grid_threads: int  # along one axis
     matrix_instructions: tuple[MatrixInstruction, ...]  # the usual one first

@@ -26,6 +26,7 @@ class Seen(ctypes.Structure):
         ("parameters", ctypes.c_ubyte * 256),
         ("symbol", ctypes.c_char * 64),
         ("listing", ctypes.POINTER(ctypes.c_void_p)),
+        ("cooperative", ctypes.c_size_t),
         ("encodings", ctypes.c_size_t),
         ("launches", ctypes.c_size_t),
     )

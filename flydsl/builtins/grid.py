@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from flydsl.builtins.operands import static_axis
+from flydsl.errors import CompileError
 from flydsl.ir import builder, ops
 from flydsl.tile import Tile, emit
 
-__all__ = ["block_id", "num_blocks", "release_dependents"]
+__all__ = ["block_id", "grid_barrier", "num_blocks", "release_dependents"]
 
 
 def block_id(axis: int = 0) -> Tile:
@@ -17,6 +18,16 @@ def block_id(axis: int = 0) -> Tile:
 def num_blocks(axis: int = 0) -> Tile:
     """The size of the grid, as i64."""
     return emit(ops.NumBlocks(static_axis(axis, 3)))
+
+
+def grid_barrier() -> None:
+    """Waits until every block of a cooperative kernel has got here. Each then sees what all have written so far."""
+    trace = builder.current()
+    if not trace.program.options.cooperative:
+        raise CompileError(
+            "fly.grid_barrier() needs all the blocks to be running at once: declare @fly.kernel(cooperative=True)"
+        )
+    trace.append(ops.GridBarrier())
 
 
 def release_dependents(*, publish: bool = False, before_wait: bool = False) -> None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, Protocol, get_args
+from typing import Any, Literal, Protocol, get_args
 
 from flydsl import dtypes
 from flydsl.builtins import addressing
@@ -12,7 +12,7 @@ from flydsl.builtins.tensor import Tensor
 from flydsl.builtins.tensor_like import TensorLike
 from flydsl.dtypes import DType
 from flydsl.errors import CompileError
-from flydsl.ir import ops
+from flydsl.ir import builder, ops
 from flydsl.ir.ops import Cache, Order, Scope
 from flydsl.tile import Operand, Tile, emit
 
@@ -21,9 +21,11 @@ __all__ = [
     "atomic_and",
     "atomic_cas",
     "atomic_exchange",
+    "atomic_load",
     "atomic_max",
     "atomic_min",
     "atomic_or",
+    "atomic_store",
     "atomic_xor",
     "load",
     "store",
@@ -35,7 +37,11 @@ _ATOMIC_FLOATS: dict[ops.AtomicKind, tuple[DType, ...]] = {
     "min": (dtypes.f64, dtypes.f32),
     "max": (dtypes.f64, dtypes.f32),
     "exchange": (dtypes.f64, dtypes.f32),
+    "load": (dtypes.f64, dtypes.f32),
+    "store": (dtypes.f64, dtypes.f32),
 }
+LoadOrder = Literal["relaxed", "acquire"]
+StoreOrder = Literal["relaxed", "release"]
 
 
 def _view_of(tensor: object) -> addressing.View:
@@ -173,3 +179,30 @@ def atomic_cas(
     """Stores `value` where the tensor holds `expected`, and returns what it held."""
     view = _atomic_view("cas", tensor)
     return _update("cas", view, addressing.operands(view, indices, mask, [expected, value]), order, scope)
+
+
+def atomic_load(
+    tensor: Tensor, indices: Any, *, mask: Operand | None = True, order: LoadOrder = "relaxed", scope: Scope = "device"
+) -> Tile:
+    """Reads `tensor[indices]` afresh, and each element whole, though other blocks may be updating it."""
+    view = _atomic_view("load", tensor)
+    order = _choice(order, LoadOrder, "the order of a load")
+    return _update("load", view, addressing.operands(view, indices, mask), order, scope)
+
+
+def atomic_store(
+    tensor: Tensor,
+    indices: Any,
+    value: Operand,
+    *,
+    mask: Operand | None = True,
+    order: StoreOrder = "relaxed",
+    scope: Scope = "device",
+) -> None:
+    """Writes each element of `tensor[indices]` whole, for other blocks to read atomically."""
+    view = _atomic_view("store", tensor)
+    order = _choice(order, StoreOrder, "the order of a store")
+    scope = _choice(scope, Scope, "scope")
+    enabled, digits, values, shape = addressing.operands(view, indices, mask, [value], is_store=True)
+    store = ops.Atomic(view.value, enabled, digits, shape, True, values, "store", order, scope, returns_old=False)
+    builder.current().append(store)

@@ -72,6 +72,7 @@ class Options:
     blocks_per_sm: int | None = None
     dependent_launch: bool = False
     max_registers: int | None = None
+    cooperative: bool = False
 
 
 @dataclass

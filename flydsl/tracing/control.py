@@ -23,7 +23,6 @@ from flydsl.tracing.loops import Loop, trace_loop
 from flydsl.tracing.merges import lose
 from flydsl.tracing.state import State, variables_of
 
-_ENDLESS = 1 << 48  # trips of a `while` loop: more than any machine will run
 _UNDECIDED = -1
 
 
@@ -239,4 +238,4 @@ def while_loop(test: Body, body: Body, flags: Sequence[str]) -> None:
         builder.current().spend()
         body()
     if go is not False:
-        trace_loop(Loop(_ENDLESS, go, iterate, body, flags, test))
+        trace_loop(Loop(ops.ENDLESS, go, iterate, body, flags, test))

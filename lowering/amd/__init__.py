@@ -6,7 +6,7 @@ import dataclasses
 
 from flydsl.dtypes import DType, bf16, f4e2m1, f8e4m3fn, f8e4m3fnuz, f8e5m2, f16, f32, f64, i8
 from flydsl.layouts import Factor
-from flydsl.lowering.target import BuildRates, MatrixInstruction, Target, scalar_fma
+from flydsl.lowering.target import BuildRates, Capacity, MatrixInstruction, Target, scalar_fma
 
 VENDOR = "amd"
 
@@ -48,6 +48,7 @@ _GFX942 = Target(
     multiprocessors=304,  # MI300X
     simds=4,
     shared_bytes=64 << 10,
+    capacity=Capacity(waves=32, blocks=32, shared_step=512),
     max_grid=((1 << 31) - 1, 65535, 65535),
     max_grid_threads=(1 << 32) - 1,
     matrix_instructions=(*_USUAL, _mfma(f8e4m3fnuz, 32), _TF32),
@@ -60,6 +61,7 @@ _GFX950 = dataclasses.replace(
     generation=950,
     multiprocessors=256,  # MI355X
     shared_bytes=160 << 10,
+    capacity=Capacity(waves=32, blocks=32, shared_step=1280),
     matrix_instructions=(*_USUAL, _mfma(bf16, 32), _mfma(f16, 32), _mfma(i8, 64), _SCALED),
     instructions=_GFX942.instructions | {"fp4_conversions", "permlane_swap"},
 )

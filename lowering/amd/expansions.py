@@ -40,6 +40,8 @@ _MAX_WAVES = 8  # on one SIMD
 _SCOPES = {"block": "workgroup", "device": "agent", "system": None}
 _FOR_SHARED = 0xC07F  # s_waitcnt lgkmcnt(0)
 _FOR_EVERYTHING = 0x0070  # s_waitcnt vmcnt(0) lgkmcnt(0)
+_GRID_ARGUMENT = 88  # bytes into the implicit arguments
+_GRID_COUNTER = 32  # bytes into the `mg_info` that it points to
 _SCALED_FORMATS = {"f8e4m3fn": 0, "f8e5m2": 1, "f4e2m1": 4}
 
 
@@ -72,6 +74,13 @@ def _num_blocks(op: Use) -> Any:
     """The first three words of a kernel's implicit arguments count its blocks."""
     implicit = intrinsic("llvm.amdgcn.implicitarg.ptr", [], parse("!llvm.ptr<4>"))
     return llvm.load(integer(32), offset_by(implicit, constant(4 * op.attrs["axis"])), alignment=4)
+
+
+def _grid_counter(op: Use) -> Any:
+    """The implicit argument `hidden_multigrid_sync_arg` leads to the word that ROCm's own grid barrier counts in."""
+    implicit = intrinsic("llvm.amdgcn.implicitarg.ptr", [], parse("!llvm.ptr<4>"))
+    grid = llvm.load(op.types[0], offset_by(implicit, constant(_GRID_ARGUMENT)), alignment=8)
+    return offset_by(grid, constant(_GRID_COUNTER))
 
 
 def _permute_bytes(op: Use) -> Any:
@@ -194,6 +203,9 @@ EXPANSIONS: Expansions = {
     fly.NUM_BLOCKS: _num_blocks,
     fly.LOAD: _load,
     fly.ATOMIC: lambda op: expansion.atomic(op, _SCOPES[op.attrs["scope"]]),
+    fly.ATOMIC_LOAD: lambda op: expansion.atomic_load(op, _SCOPES[op.attrs["scope"]]),
+    fly.ATOMIC_STORE: lambda op: expansion.atomic_store(op, _SCOPES[op.attrs["scope"]]),
+    fly.GRID_COUNTER: _grid_counter,
     fly.FENCE: _fence,
     fly.PERMUTE_BYTES: _permute_bytes,
     fly.ASSEMBLY: authors_assembly(lambda kind: "v"),

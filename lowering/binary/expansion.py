@@ -204,6 +204,16 @@ def _atomic(op: Use, scope: str | None) -> Any:
     return found if size >= 4 else as_word(found)
 
 
+def atomic_load(op: Use, scope: str | None) -> list[Any]:
+    options = {"syncscope": scope, "alignment": op.attrs["bytes"], "ordering": llvm.AtomicOrdering.monotonic}
+    return where_enabled(op, lambda op: llvm.load(op.types[0], op.address(), **options))
+
+
+def atomic_store(op: Use, scope: str | None) -> list[Any]:
+    options = {"syncscope": scope, "alignment": op.attrs["bytes"], "ordering": llvm.AtomicOrdering.monotonic}
+    return where_enabled(op, lambda op: llvm.store(*op.data, op.address(), **options))
+
+
 def _shared(op: Use) -> Any:
     return offset_by(llvm.mlir_addressof(op.types[0], SHARED_SYMBOL), constant(op.attrs["offset"]))
 

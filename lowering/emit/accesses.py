@@ -96,13 +96,14 @@ class Accesses:
     def _atomic(self, op: ops.Atomic, layout: Layout, places: memory.Places) -> Fragment | None:
         context = self._context
         values = [self._operand(op, value, layout) for value in op.values]
-        commutes = not op.returns_old and op.kind not in ("exchange", "cas")
-        site = self._site(op, layout, f"{op.kind} {op.dtype}" if commutes else "write")
+        commutes = not op.returns_old and op.kind not in ("exchange", "cas", "store")
+        kind = f"{op.kind} {op.dtype}" if commutes else "write"
+        site = self._site(op, layout, kind if op.writes else "read")
         # An ordering covers the whole block's accesses, so it takes a barrier as well as a fence.
         if op.releases:
             context.intrinsics.release(op.scope)
         once = dataclasses.replace(places, masks=each(Reg.__and__, places.masks, context.is_first_replica(layout)))
-        update = memory.Update(op, context.schedule.accesses[op, layout].widest, site)
+        update = memory.Update(op, layout.registers, context.schedule.accesses[op, layout].widest, site)
         found = memory.atomic(context, once, values, update)
         if op.acquires:
             context.builder.create(primitives.FENCE, scope=op.scope, order="acquire")

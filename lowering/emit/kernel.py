@@ -8,7 +8,7 @@ from flydsl import dtypes
 from flydsl.errors import CompileError
 from flydsl.ir import Block, Op, ops
 from flydsl.lowering.analysis.coordinates import source_coordinates
-from flydsl.lowering.emit import elementwise, moves, ordered_reductions, products, reductions, scans
+from flydsl.lowering.emit import elementwise, grid_barrier, moves, ordered_reductions, products, reductions, scans
 from flydsl.lowering.emit.accesses import Accesses
 from flydsl.lowering.emit.context import Context, Fragment, array
 from flydsl.lowering.emit.control import ControlFlow
@@ -59,6 +59,8 @@ class _Emitter:
                 self._control.assume(op.condition, True)
             case ops.ReleaseDependents():
                 self._release_dependents(op)
+            case ops.GridBarrier():
+                grid_barrier.emit(self._context)
             case ops.View():
                 self._accesses.define_view(op)
             case ops.Constant() | ops.ReadParameter() | ops.BlockId() | ops.NumBlocks():

@@ -21,6 +21,10 @@ from flydsl.lowering.thread.builder import Reg
 
 _MAX_BRANCHES = 2  # a store with more masks than this is predicated, or each branch would work out its own address
 _MAX_IMMEDIATE = 1 << 23
+_ATOMICS = {
+    "load": (primitives.ATOMIC_LOAD, "atomically loads"),
+    "store": (primitives.ATOMIC_STORE, "atomically stores"),
+}
 
 
 @dataclass(frozen=True)
@@ -117,6 +121,7 @@ class Caching(NamedTuple):
 
 class Update(NamedTuple):
     op: ops.Atomic
+    registers: Sequence[int]
     widest: int  # in bits
     site: int
 
@@ -188,23 +193,26 @@ def store(
 
 def atomic(context: Context, places: Places, values: Sequence[Elements], update: Update) -> Elements:
     """What each update found, if the op returns that, and zero where it was masked."""
-    op, widest, site = update
+    op, shape, widest, site = update
     dtype = op.dtype
     scalars = context.scalars
     is_wide = dtype.bits == 64
-    results = ["i64" if is_wide else "i32"] if op.returns_old else []
-    found = _zeros(context, dtype, values[0].shape)
-    for vector in places.vectors(found.shape, widest):
+    has_result = op.returns_old or not op.writes
+    results = ["i64" if is_wide else "i32"] if has_result else []
+    primitive, verb = _ATOMICS.get(op.kind, (primitives.ATOMIC, "updates"))
+    meaning: dict[str, str] = {"scope": op.scope, "order": op.order}
+    if primitive is primitives.ATOMIC:
+        meaning |= {"kind": op.kind, "dtype": dtype.name}
+    found = _zeros(context, dtype, shape)
+    for vector in places.vectors(shape, widest):
         for start, registers in _without_repeats(vector):
             items = [tile.flat[register] for tile in values for register in registers]
             data = [scalars.register(x, dtype).bitcast("i64") for x in items] if is_wide else scalars.pack(items, dtype)
             address = places.address(context, start)
             size = len(registers) * dtype.bits // 8
-            _note(context, "updates", places, size)
-            attributes = {**address.attributes(size, site), "kind": op.kind, "dtype": dtype.name, "scope": op.scope}
-            for old in context.builder.effect(
-                primitives.ATOMIC, address.operands(vector.mask, *data), results, **attributes
-            ):
+            _note(context, verb, places, size)
+            attributes = address.attributes(size, site) | meaning
+            for old in context.builder.effect(primitive, address.operands(vector.mask, *data), results, **attributes):
                 words = [old.resize(32), (old >> 32).resize(32)] if is_wide else [old]
                 parts = scalars.unpack(words, dtype, len(registers))
                 for register, element in zip(registers, parts):

@@ -6,7 +6,7 @@ import dataclasses
 
 from flydsl.dtypes import DType, bf16, f16, f32, f64, i8
 from flydsl.layouts import Factor
-from flydsl.lowering.target import BuildRates, MatrixInstruction, Target, scalar_fma
+from flydsl.lowering.target import BuildRates, Capacity, MatrixInstruction, Target, scalar_fma
 
 VENDOR = "nvidia"
 PTX_VERSION = (8, 1)
@@ -61,6 +61,7 @@ _SM_70 = Target(
     multiprocessors=80,  # V100
     simds=4,
     shared_bytes=96 << 10,
+    capacity=Capacity(waves=64, blocks=32, shared_step=256),
     max_grid=((1 << 31) - 1, 65535, 65535),
     max_grid_threads=1 << 63,
     matrix_instructions=(_quad_pair_mma(), _FOUR_BYTES, *_FMAS),
@@ -73,6 +74,7 @@ _SM_80 = dataclasses.replace(
     generation=80,
     multiprocessors=108,  # A100
     shared_bytes=163 << 10,
+    capacity=Capacity(waves=64, blocks=32, shared_step=128, reserved_bytes=1 << 10),
     matrix_instructions=(_mma(bf16), _mma(f16), _mma(i8), _mma(f32), *_FMAS),
     build_rates=BuildRates(linear=1.3e-4, quadratic=1.5e-9, live=2.9e-7),
     instructions=_SM_70.instructions | {"bf16_pairs", "ldmatrix", "redux"},

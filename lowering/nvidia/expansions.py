@@ -132,6 +132,30 @@ def _atomic_type(op: Use, is_vector: bool) -> str:
     return f"noftz.{words}{dtype}" if bits == 16 else f"noftz.{words}{dtype}x2"
 
 
+def _relaxed_access(op: Use) -> tuple[str, Any]:
+    """The qualifiers of an atomic load or store, and its address."""
+    space, address = _state_space(op, with_constant=True)
+    return f"relaxed.{_SCOPES[op.attrs['scope']]}.{space}.b{8 * op.attrs['bytes']}", address
+
+
+def _atomic_load(op: Use) -> list[Any]:
+    name, address = _relaxed_access(op)
+    return assembly(f"@$2 ld.{name} $0, [$1];", [address, op.mask], op.types, initial=[llvm.mlir_zero(op.types[0])])
+
+
+def _atomic_store(op: Use) -> list[Any]:
+    name, address = _relaxed_access(op)
+    return assembly(f"@$0 st.{name} [$1], $2;", [op.mask, address, *op.data])
+
+
+def _grid_counter(op: Use) -> Any:
+    """A cooperative launch has the address of a workspace in two special registers. Its second word is the counter."""
+    high = llvm.zext(integer(64), nvvm.read_ptx_sreg_envreg1(integer(32)))
+    low = llvm.zext(integer(64), nvvm.read_ptx_sreg_envreg2(integer(32)))
+    workspace = llvm.inttoptr(op.types[0], llvm.or_(llvm.shl(high, constant(32, 64), 0), low))
+    return expansion.offset_by(workspace, constant(4))
+
+
 def _mma_sync(shape: tuple[int, int, int], dtype: str, operands: Sequence[Any], types: Sequence[Any]) -> list[Any]:
     m, n, k = shape
     words = operands[: -len(types)]
@@ -236,6 +260,9 @@ EXPANSIONS: Expansions = {
     fly.NUM_BLOCKS: _special_register("nctaid"),
     fly.LOAD: _load,
     fly.STORE: _store,
+    fly.ATOMIC_LOAD: _atomic_load,
+    fly.ATOMIC_STORE: _atomic_store,
+    fly.GRID_COUNTER: _grid_counter,
     fly.FENCE: lambda op: assembly(f"fence.acq_rel.{_SCOPES[op.attrs['scope']]};"),
     fly.WAIT_FOR_PRODUCER: statement("griddepcontrol.wait;"),
     fly.RELEASE_DEPENDENTS: statement("griddepcontrol.launch_dependents;"),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from flydsl.ir import Block, Op, Program, Value, ops
+from flydsl.lowering.analysis.waits import check_waits
 from flydsl.lowering.rewrite.dead_code import remove_dead
 
 _SPECULATED_OPS = 24  # an `if` with no more scalar arithmetic than this becomes a select
@@ -12,6 +13,7 @@ _Replacements = dict[Value, Value]
 
 def simplify(program: Program) -> None:
     _straighten(program.body, {})
+    check_waits(program.body)  # while a loop that only waits is still there
     remove_dead(program.body)
 
 

@@ -31,7 +31,7 @@ def expose_stageable_tiles(program: Program) -> dict[ops.Loop, list[StagedTile]]
 def replayable(loop: ops.Loop) -> list[Op]:
     """The ops of the body that could run for another iteration."""
     body = loop.body
-    if any(op.acquires for op in body.find(ops.Atomic)):  # it waits for what it loads
+    if ops.synchronises(body):  # it waits for what it loads
         return []
     written = written_buffers(body)
     known = {loop.iteration}

@@ -22,9 +22,12 @@ ADDRESS: dict[str, type[int | str]] = {"constant": int, "signed": int, "bytes": 
 SHARED = Primitive("fly.shared", results=["shared"], attributes={"offset": int, "bytes": int})
 LOAD = Primitive("fly.load", _ACCESS, [Many("i32")], {**ADDRESS, "cache": str, "early": int})
 STORE = Primitive("fly.store", [*_ACCESS, Many("i32")], [], {**ADDRESS, "cache": str})
-ATOMIC = Primitive(
-    "fly.atomic", [*_ACCESS, Many("i32|i64")], [Many("i32|i64")], {**ADDRESS, "kind": str, "dtype": str, "scope": str}
-)
+# On a GPU an atomic is relaxed, and the fences beside it order it. Its own `order` is for the emulator's checks.
+_ATOMIC: dict[str, type[int | str]] = {**ADDRESS, "scope": str, "order": str}
+ATOMIC = Primitive("fly.atomic", [*_ACCESS, Many("i32|i64")], [Many("i32|i64")], {**_ATOMIC, "kind": str, "dtype": str})
+ATOMIC_LOAD = Primitive("fly.atomic_load", _ACCESS, ["i32|i64"], _ATOMIC)
+ATOMIC_STORE = Primitive("fly.atomic_store", [*_ACCESS, "i32|i64"], [], _ATOMIC)
+GRID_COUNTER = Primitive("fly.grid_counter", results=["global"])  # the word that a driver gives a cooperative launch
 FENCE = Primitive("fly.fence", attributes={"scope": str, "order": str})
 CHECK_OVERFLOW = Primitive("fly.check_overflow", ["i1"], attributes={"dtype": str})  # only the emulator heeds it
 

@@ -74,6 +74,11 @@ class ThreadProgram:
     dependent_launch: bool
     tensor_maps: tuple[TensorMap, ...] = ()  # the kernel's last parameters
     max_registers: int | None = None
+    cooperative: bool = False
     notes: Sequence[Note] = ()
     slow: SlowBuild | None = None
     schedule: str = ""  # as it prints
+
+    @property
+    def name(self) -> str:
+        return self.symbol.removeprefix("fly_")

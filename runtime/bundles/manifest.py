@@ -147,6 +147,7 @@ def _read_program(fields: Fields, options: Options) -> ThreadProgram:
         shared_bytes=_count(fields["shared_bytes"]),
         blocks_per_sm=options.blocks_per_sm,
         dependent_launch=_typed(bool, fields["dependent_launch"]),
+        cooperative=_typed(bool, options.cooperative),
         tensor_maps=tuple(map(_read_tensor_map, fields["tensor_maps"])),
     )
 

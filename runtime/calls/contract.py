@@ -21,7 +21,7 @@ class Contract:
 
     @staticmethod
     def of(program: Program) -> Contract:
-        writes = [op for op in program.body.walk() if isinstance(op, ops.Store | ops.Atomic)]
+        writes = [op for op in program.body.find(ops.Access) if op.writes]
         written = frozenset(each.name for op in writes for each in op.buffer.candidates if each.space == "global")
         return Contract(tuple(program.parameters), dict(program.required_bytes), written, tuple(program.messages))
 

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from typing import Any
 
 from flydsl.lowering.target import Target
+from flydsl.lowering.thread.program import ThreadProgram
 
 Grid = tuple[int, int, int]
 
@@ -20,6 +22,17 @@ def check_grid(grid: Any, target: Target, threads: int) -> Grid:
     if not is_empty and any(size > limit for size, limit in zip(sizes, limits)):
         raise ValueError(f"the grid {grid!r} is past the limit of {limits} on {target.name}")
     return x, y, z
+
+
+def check_resident(grid: Grid, program: ThreadProgram, blocks_per_sm: int, multiprocessors: int) -> None:
+    """The blocks of a cooperative grid may wait for each other, so those that did not fit would never start."""
+    blocks = math.prod(grid)
+    if blocks > blocks_per_sm * multiprocessors:
+        raise ValueError(
+            f"{program.name} is cooperative, so its {blocks:,} blocks must all be resident at once, and only "
+            f"{blocks_per_sm * multiprocessors:,} fit: {blocks_per_sm} on each of {multiprocessors} multiprocessors. "
+            "Launch fewer, and let each loop over the work"
+        )
 
 
 def _sizes(grid: Any) -> list[int]:

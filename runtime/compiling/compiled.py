@@ -6,8 +6,10 @@ import linecache
 import os
 import warnings
 from collections import Counter, defaultdict
+from collections.abc import Callable
 
 from flydsl.ir import Program
+from flydsl.lowering.analysis import occupancy
 from flydsl.lowering.binary.tools import Resources
 from flydsl.lowering.target import Target
 from flydsl.lowering.thread.program import ThreadProgram
@@ -30,6 +32,7 @@ class CompiledKernel:
         self.target = target.name
         self.ir = str(program)
         self._key = keys.of_thread_program(self.ir, target)
+        self._ask_driver: Callable[[], int] | None = None  # for `blocks_per_sm`, if it was compiled for a GPU's tensors
         self._dump("0-tile.ir", self.ir)
 
     @property
@@ -71,6 +74,14 @@ class CompiledKernel:
     @property
     def spilled_bytes(self) -> int:
         return self._resources.spilled_bytes
+
+    @property
+    def blocks_per_sm(self) -> int:
+        """How many of its blocks a multiprocessor holds at once."""
+        return self._ask_driver() if self._ask_driver else self._blocks_per_sm_with(self.registers)
+
+    def _blocks_per_sm_with(self, registers: int) -> int:
+        return occupancy.blocks_per_sm(self._target, self.threads, self.shared_bytes, registers)
 
     @property
     def report(self) -> str:

@@ -130,6 +130,16 @@ class CudaDriver:
             self._call("cuFuncSetAttribute", function, shared_limit, program.shared_bytes)
         return function
 
+    def multiprocessors(self) -> int:
+        return self._attribute(DeviceAttribute.MULTIPROCESSOR_COUNT)
+
+    def blocks_per_sm(self, function: Any, program: ThreadProgram) -> int:
+        blocks = c_int()
+        block = program.threads, c_size_t(program.shared_bytes)
+        with self._current():
+            self._call("cuOccupancyMaxActiveBlocksPerMultiprocessor", byref(blocks), function, *block)
+        return blocks.value
+
     def launcher(
         self, function: Any, program: ThreadProgram, grid: Grid, parameters: ParameterBlock
     ) -> Callable[..., None]:
@@ -147,6 +157,8 @@ class CudaDriver:
             pack = functools.partial(parameters.changing.pack_into, data, 0)
             if maps:
                 return config, byref(config), pack, maps.listings(data), None
+            if program.cooperative:  # which the driver documents only with a list
+                return config, byref(config), pack, parameters.listing(data), None
             return config, byref(config), pack, None, byref(extra)
 
         def launch(*values: Any) -> None:
@@ -154,9 +166,10 @@ class CudaDriver:
                 frame = idle.pop()
             except IndexError:
                 frame = new_frame()
-            config, reference, pack, listings, extra = frame
+            config, reference, pack, listing, extra = frame
             pack(*values)
-            listing = listings(maps.addresses(values)) if maps else None
+            if maps:  # the list depends on them
+                listing = listing(maps.addresses(values))
             config.stream = current_stream(index)
             if status := launch_kernel(reference, function, listing, extra):
                 if status in _WRONG_CONTEXT:  # another GPU is current, or this thread has yet to use one
@@ -174,13 +187,14 @@ def _array(kind: Any, items: Sequence[int]) -> Any:
 
 def _launch_config(program: ThreadProgram, grid: Grid) -> cuda_api.LaunchConfig:
     """Each launch fills in its stream."""
-    overlap = cuda_api.LaunchAttribute(id=cuda_api.LaunchAttributeId.PROGRAMMATIC_STREAM_SERIALIZATION, value=(1,))
+    ids = cuda_api.LaunchAttributeId
+    manner = ids.COOPERATIVE if program.cooperative else ids.PROGRAMMATIC_STREAM_SERIALIZATION
     return cuda_api.LaunchConfig(
         grid=grid,
         block=(program.threads, 1, 1),
         shared_bytes=program.shared_bytes,
-        attributes=ctypes.pointer(overlap),
-        attribute_count=1 if program.dependent_launch else 0,
+        attributes=ctypes.pointer(cuda_api.LaunchAttribute(id=manner, value=(1,))),
+        attribute_count=1 if program.cooperative or program.dependent_launch else 0,
     )
 
 

@@ -18,6 +18,7 @@ class Status(IntEnum):
 
 
 class DeviceAttribute(IntEnum):
+    MULTIPROCESSOR_COUNT = 16
     COMPUTE_CAPABILITY_MAJOR = 75
     COMPUTE_CAPABILITY_MINOR = 76
     MAX_SHARED_MEMORY_PER_BLOCK_OPTIN = 97
@@ -38,6 +39,7 @@ class JitInput(IntEnum):
 
 
 class LaunchAttributeId(IntEnum):
+    COOPERATIVE = 2
     PROGRAMMATIC_STREAM_SERIALIZATION = 6
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ctypes
 from collections.abc import Callable
-from ctypes import byref, c_char_p, c_void_p
+from ctypes import byref, c_char_p, c_int, c_size_t, c_void_p
 from pathlib import Path
 from typing import Any
 
@@ -69,15 +69,31 @@ class HipDriver:
             self._check("hipModuleGetFunction", status)
         return function
 
+    def multiprocessors(self) -> int:
+        return int(torch.cuda.get_device_properties(self.index).multi_processor_count)
+
+    def blocks_per_sm(self, function: Any, program: ThreadProgram) -> int:
+        blocks = c_int()
+        ask = self._hip.hipModuleOccupancyMaxActiveBlocksPerMultiprocessor
+        with torch.cuda.device(self.index):
+            self._check(ask.__name__, ask(byref(blocks), function, program.threads, c_size_t(program.shared_bytes)))
+        return blocks.value
+
     def launcher(
         self, function: Any, program: ThreadProgram, grid: Grid, parameters: ParameterBlock
     ) -> Callable[..., None]:
         index = self.index
         pack = parameters.changing.pack_into
-        launch_kernel = self._hip.hipModuleLaunchKernel
+        hip = self._hip
+        launch_kernel = hip.hipModuleLaunchCooperativeKernel if program.cooperative else hip.hipModuleLaunchKernel
         current_device, current_stream = interface.torch_hooks()
         geometry = (*grid, program.threads, 1, 1, program.shared_bytes)
         idle: list[tuple[Any, Any]] = []  # a launch has its block to itself, as other threads may be launching
+
+        def new_frame() -> tuple[Any, Any]:
+            """A block of parameters, and the launch's last arguments, which hand it over."""
+            data, extra = parameters.allocate(_END_OF_EXTRA)
+            return data, (parameters.listing(data),) if program.cooperative else (None, extra)
 
         def launch(*values: Any) -> None:
             if current_device() != index:
@@ -87,10 +103,10 @@ class HipDriver:
             try:
                 frame = idle.pop()
             except IndexError:
-                frame = parameters.allocate(_END_OF_EXTRA)
-            data, extra = frame
+                frame = new_frame()
+            data, handover = frame
             pack(data, 0, *values)
-            status = launch_kernel(function, *geometry, c_void_p(current_stream(index)), None, extra)
+            status = launch_kernel(function, *geometry, c_void_p(current_stream(index)), *handover)
             idle.append(frame)
             if status:
                 self._check(f"launching {program.symbol}", status)

@@ -53,6 +53,12 @@ class ParameterBlock:
         extra.referents = data, size  # which must live as long as their addresses do
         return data, extra
 
+    def listing(self, data: Any) -> Any:
+        """The address of each parameter in a copy of the block, for a launch that takes no `extra`."""
+        listed: Any = (ctypes.c_void_p * len(self.formats))(*(ctypes.addressof(data) + at for at in self.offsets))
+        listed.referents = data
+        return listed
+
 
 class Driver(Protocol):
     """One GPU. Nothing here synchronises, so all of it may happen while a graph is being captured."""
@@ -70,6 +76,11 @@ class Driver(Protocol):
 
     def load(self, binary: bytes, program: ThreadProgram) -> Any:
         """A function handle. It stays loaded for good, as a captured graph may refer to it."""
+
+    def multiprocessors(self) -> int: ...
+
+    def blocks_per_sm(self, function: Any, program: ThreadProgram) -> int:
+        """How many of its blocks a multiprocessor holds at once."""
 
     def launcher(
         self, function: Any, program: ThreadProgram, grid: Grid, parameters: ParameterBlock

@@ -11,20 +11,34 @@ from flydsl.errors import KernelError
 from flydsl.lowering.thread.program import ThreadProgram
 from flydsl.runtime.emulator.arithmetic import signed
 from flydsl.runtime.emulator.memory import Pointer
-from flydsl.runtime.emulator.program import Instruction, Lanes, chosen, expanded, scattered
+from flydsl.runtime.emulator.program import (
+    ATOMICS,
+    READS as READS,
+    STORES,
+    Instruction,
+    Lanes,
+    chosen,
+    expanded,
+    scattered,
+)
 from flydsl.runtime.emulator.races import RaceDetector
 
-READS = ("fly.load", "nv.copy", "nv.ldmatrix")  # of the memory that their first operand names
 _ANY_ATOMIC = -1
 _PHASE_BITS = 24
 
 # It is given an instruction, the positions that it touches, and the threads that make it.
 SharedWatcher = Callable[[Instruction, Lanes, Lanes], None]
+TensorWatcher = Callable[[Instruction, Pointer, Lanes, Lanes], None]
+
+
+def block_name(grid: Sequence[int], number: int) -> str:
+    return f"block ({', '.join(map(str, np.unravel_index(number, grid, order='F')))})"
 
 
 class Blocks:
     def __init__(self, program: ThreadProgram, grid: Sequence[int], numbers: Lanes) -> None:
         self.grid = grid
+        self.numbers = numbers
         self.shape = len(numbers), program.threads
         self.ids = [axis.astype(np.uint32)[:, None] for axis in np.unravel_index(numbers, grid, order="F")]
         self.active: Lanes = np.ones((1, 1), bool)
@@ -35,6 +49,7 @@ class Blocks:
         self.shared = np.zeros(len(numbers) * self.shared_bytes, np.uint8)
         self.written = np.zeros(len(self.shared), bool)
         self.watch_shared: SharedWatcher | None = None
+        self.watch_tensors: TensorWatcher | None = None
 
     @property
     def present(self) -> Lanes:
@@ -48,8 +63,12 @@ class Blocks:
         """The blocks that have any of these threads, by their places in the batch."""
         return [int(row) for row in np.flatnonzero(self.with_any(threads))]
 
+    def rows_of(self, enabled: Lanes) -> Lanes:
+        """The block of each of these threads."""
+        return np.repeat(np.arange(self.shape[0]), np.count_nonzero(enabled, 1))
+
     def name(self, row: int) -> str:
-        return f"block ({', '.join(str(ids[row, 0]) for ids in self.ids)})"
+        return block_name(self.grid, self.numbers[row])
 
     def fail(self, op: Instruction, where: Lanes, message: str) -> NoReturn:
         block, thread = np.argwhere(np.broadcast_to(where, self.shape))[0]
@@ -62,7 +81,8 @@ class Blocks:
         positions = offset + pointer.start
         if pointer.block_stride:
             positions = positions + np.arange(self.shape[0])[:, None] * pointer.block_stride
-        may_stay_uniform = op.name in READS and not pointer.races and not pointer.block_stride
+        is_plain_read = op.name in READS and op.name not in ATOMICS
+        may_stay_uniform = is_plain_read and not pointer.races and not pointer.block_stride
         shape = np.broadcast_shapes(enabled.shape, positions.shape) if may_stay_uniform else self.shape
         enabled = np.broadcast_to(enabled, shape)
         positions = chosen(positions, enabled)
@@ -70,6 +90,8 @@ class Blocks:
             self.watch_shared(op, positions, enabled)
         if pointer.races:
             self._check_races(op, pointer.name, pointer.races, positions, enabled)
+        if self.watch_tensors and not pointer.block_stride:
+            self.watch_tensors(op, pointer, positions, enabled)
         if pointer.written is not None:
             self._check_written(op, pointer.written, positions, enabled)
         return enabled, positions
@@ -86,7 +108,7 @@ class Blocks:
             )
 
     def _check_races(self, op: Instruction, name: str, races: RaceDetector, positions: Lanes, enabled: Lanes) -> None:
-        writer = {"fly.store": op.attrs["site"], "fly.atomic": _ANY_ATOMIC}.get(op.name)
+        writer = None if op.name in READS else _ANY_ATOMIC if op.name in ATOMICS else op.attrs["site"]
         threads = chosen(np.arange(self.shape[1])[None], enabled)
         if other := races.check(positions, op.attrs["bytes"], threads, chosen(self.phases, enabled), writer):
             self.fail(
@@ -96,7 +118,7 @@ class Blocks:
     def _check_written(self, op: Instruction, written: Lanes, positions: Lanes, enabled: Lanes) -> None:
         size = op.attrs["bytes"]
         flags = written.reshape(-1, size)
-        if op.name != "fly.store":
+        if op.name not in STORES:
             is_written = flags[positions // size].all(1)
             if not np.all(is_written):
                 self.fail(op, scattered(~is_written, enabled), "this reads shared memory that nothing has written")

@@ -5,13 +5,31 @@ from __future__ import annotations
 import ctypes
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from flydsl.runtime.emulator.arithmetic import HALVES, extreme
 from flydsl.runtime.emulator.program import Instruction, Lanes
 from flydsl.runtime.emulator.races import RaceDetector
+
+
+@dataclass(frozen=True)
+class Contents:
+    """What a tensor holds: the same for as long as its memory is not freed, and torch does not write to it."""
+
+    storage: Callable[[], object]  # a weak reference
+    version: int | None
+
+    def are(self, other: Contents) -> bool:
+        return self.storage() is not None and self.storage() is other.storage() and self.version == other.version
+
+
+class HostTensor(NamedTuple):
+    name: str
+    address: int
+    size: int  # in bytes, from its first element to its last
+    contents: Contents | None = None
 
 
 @dataclass
@@ -25,12 +43,20 @@ class Pointer:
     races: RaceDetector | None
     block_stride: int = 0  # each block has its own shared memory
     written: Lanes | None = None
+    origin: int = 0  # the address of `data`, if it is a tensor's
+    contents: Contents | None = None
 
     @staticmethod
-    def to_host(name: str, address: int, size: int, races: RaceDetector | None) -> Pointer:
+    def to_host(tensor: HostTensor, races: RaceDetector | None) -> Pointer:
+        name, address, size, contents = tensor
         start = address % 16
         raw = (ctypes.c_uint8 * (-(-(start + size) // 16) * 16)).from_address(address - start)
-        return Pointer(name, np.frombuffer(memoryview(raw), np.uint8), start, size, races)
+        data = np.frombuffer(memoryview(raw), np.uint8)
+        return Pointer(name, data, start, size, races, origin=address - start, contents=contents)
+
+    @property
+    def address(self) -> int:
+        return self.origin + self.start
 
     def _units(self, size: int) -> Lanes:
         return self.data.view(f"u{min(size, 4)}").reshape(-1, max(size // 4, 1))
@@ -43,8 +69,12 @@ class Pointer:
         self._units(size)[positions // size] = words
 
 
-def update(op: Instruction, pointer: Pointer, positions: Lanes, operands: Sequence[Lanes]) -> Lanes:
-    """Applies atomic updates one after another, in a scrambled order as hardware may, and returns what each found."""
+def update(op: Instruction, pointer: Pointer, positions: Lanes, operands: Sequence[Lanes]) -> tuple[Lanes, Lanes]:
+    """Applies atomic updates one after another, scrambled as hardware may. Returns what each found, and their order."""
+    count = len(positions)
+    if op.attrs["bytes"] > operands[0].itemsize:  # a vector, each word of which is updated on its own
+        positions = np.concatenate([positions + 4 * n for n in range(len(operands))])
+        operands = [np.concatenate(operands)]
     cells = pointer.data.view(f"u{min(op.attrs['bytes'], operands[0].itemsize)}")
     order = np.random.default_rng(len(positions)).permutation(len(positions))
     order = order[np.argsort(positions[order], kind="stable")]
@@ -59,7 +89,7 @@ def update(op: Instruction, pointer: Pointer, positions: Lanes, operands: Sequen
         now = firsts + turn
         old = found[order[now]] = cells[places[now]]
         cells[places[now]] = combine(old, *(value[now] for value in values))
-    return found
+    return found, order[order < count]
 
 
 def _combiner(kind: str, dtype: str) -> Callable[..., Any]:

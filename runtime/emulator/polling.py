@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,10 +17,9 @@ import numpy as np
 
 from flydsl.runtime.emulator.blocks import Blocks
 from flydsl.runtime.emulator.control import Handler, Wait
-from flydsl.runtime.emulator.program import Instruction, Lanes, Region
+from flydsl.runtime.emulator.dataflow import Dataflow, around, inputs
+from flydsl.runtime.emulator.program import ATOMICS, WRITES, Instruction, Lanes, Region
 
-_ENDLESS = 1 << 48  # trips, as a `while` loop has them
-_WRITES = ("fly.store", "fly.atomic")
 _FAIR_SHARE = 64  # iterations, after which even a loop that keeps finding something new gives way
 
 # How many turns may pass with nothing new in any block, before that is a deadlock.
@@ -36,16 +35,16 @@ class Poll:
     state: list[int]  # and the carried values that do
     has_atomic: bool  # among its finders
     does_other_work: bool
-    outer: list[Poll]  # those that it is inside
+    outer: Sequence[Poll] = ()  # those that it is inside
 
 
 def instrument(body: Region) -> list[Poll]:
     """Finds the loops that poll, and puts the instructions into them that `Polling` handles."""
-    loops = [op for op in body.walk() if op.name == "scf.while"]
-    flow = _Dataflow(body) if loops else None
-    polls = [poll for loop in loops if flow and (poll := flow.poll(loop))]
+    flow = Dataflow(body)
+    polled = {op.operands[0] for op in body.walk() if op.name in ATOMICS and op.results}
+    polls = [poll for op in body.walk() if op.name == "scf.while" and (poll := _as_poll(op, flow, polled))]
     for poll in polls:
-        poll.outer = [other for other in polls if other.loop in _around(poll.loop)]
+        poll.outer = [other for other in polls if other.loop in around(poll.loop)]
         loop = poll.loop
         loop.region.insert(loop.region.instructions.index(loop), _marker("poll.enter", loop, [], poll))
         loop.regions[1].insert(0, _marker("poll.iterate", loop, poll.state, poll))
@@ -60,89 +59,26 @@ def _marker(name: str, beside: Instruction, operands: list[int], subject: Any) -
     return Instruction(name, operands, [], [], {"subject": subject}, beside.location, [])
 
 
-def _around(op: Instruction) -> Iterator[Instruction]:
-    while owner := op.region.owner:
-        yield owner
-        op = owner
-
-
-class _Dataflow:
-    def __init__(self, body: Region) -> None:
-        ops = list(body.walk())
-        self._makers = {number: op for op in ops for number in op.results}
-        self._polled = {op.operands[0] for op in ops if op.name == "fly.atomic" and op.results}
-
-    def poll(self, loop: Instruction) -> Poll | None:
-        test, body = loop.regions
-        in_tensors = [op for op in body.walk() if "site" in op.attrs and self._memory(op) is not None]
-        if not any(op.results and (op.name == "fly.atomic" or self._is_endless(loop)) for op in in_tensors):
-            return None
-        deciding = self._deciding(loop, [test.yields[0]])
-        finders = [op for op in in_tensors if not deciding.isdisjoint(op.results)]
-        has_atomic = any(op.name == "fly.atomic" for op in finders)
-        if not has_atomic and not (finders and self._is_endless(loop)):
-            return None
-        # What it tells the other blocks may end their wait, and so in the end its own.
-        signals = [op for op in in_tensors if op.name in _WRITES and self._memory(op) in self._polled]
-        deciding |= self._deciding(loop, [number for op in signals for number in _inputs(op)])
-        finders = [op for op in body.walk() if "site" in op.attrs and not deciding.isdisjoint(op.results)]
-        state = [number for number in body.arguments if number in deciding]
-        return Poll(loop, finders, state, has_atomic, any(op.name != "fly.atomic" for op in in_tensors), [])
-
-    def _memory(self, access: Instruction) -> int | None:
-        """Its tensor, or None for all of shared memory."""
-        pointer = access.operands[0]
-        maker = self._makers.get(pointer)
-        return None if maker and maker.name == "fly.shared" else pointer
-
-    def _is_endless(self, loop: Instruction) -> bool:
-        return any(map(self._is_always_below, loop.regions[0].instructions))
-
-    def _is_always_below(self, op: Instruction) -> bool:
-        limit = self._makers.get(op.operands[1]) if op.name == "arith.cmpi" else None
-        return limit is not None and limit.name == "arith.constant" and limit.attrs["value"].item() == _ENDLESS
-
-    def _deciding(self, loop: Instruction, roots: Sequence[int]) -> set[int]:
-        """The values in a loop on which these depend."""
-        sources = self._sources(loop)
-        found: set[int] = set()
-        pending = list(roots)
-        while pending:
-            number = pending.pop()
-            if number not in found:
-                found.add(number)
-                pending += sources.get(number, ())
-        return found
-
-    def _sources(self, loop: Instruction) -> dict[int, list[int]]:
-        """What each value in a loop depends on directly."""
-        ops = [loop, *(op for region in loop.regions for op in region.walk())]
-        written: dict[int | None, list[int]] = defaultdict(list)
-        for op in ops:
-            if op.name in _WRITES:
-                written[self._memory(op)] += _inputs(op)
-        sources: dict[int, list[int]] = {}
-        for op in ops:
-            if op.name == "scf.while":
-                test, body = op.regions
-                go, *passed = test.yields
-                sources |= {number: list(given) for number, *given in zip(test.arguments, op.operands, body.yields)}
-                sources |= {number: [given] for number, given in zip(body.arguments, passed)}
-                sources |= {number: [given, go] for number, given in zip(op.results, passed)}
-            elif op.name == "scf.if":
-                arms = zip(op.results, *(region.yields for region in op.regions))
-                sources |= {number: [*given, *op.operands] for number, *given in arms}
-            elif "site" in op.attrs:
-                sources |= dict.fromkeys(op.results, _inputs(op) + written[self._memory(op)])
-            elif not self._is_always_below(op):
-                sources |= dict.fromkeys(op.results, op.operands)
-        return sources
-
-
-def _inputs(access: Instruction) -> list[int]:
-    """Its operands, and the conditions under which it is made."""
-    conditions = (op.operands[0] if op.name == "scf.if" else op.regions[0].yields[0] for op in _around(access))
-    return [*access.operands, *conditions]
+def _as_poll(loop: Instruction, flow: Dataflow, polled: set[int]) -> Poll | None:
+    """`polled` has the tensors from which an atomic of the kernel's reads."""
+    test, body = loop.regions
+    accesses = [op for op in body.walk() if "site" in op.attrs]
+    in_tensors = [op for op in accesses if flow.memory(op) is not None]
+    candidates = [op for op in in_tensors if op.results and (op.name in ATOMICS or flow.is_endless(loop))]
+    deciding = flow.behind(test.yields[:1], loop) if candidates else set()
+    awaited = [op for op in candidates if not deciding.isdisjoint(op.results)]
+    if not awaited:
+        return None
+    # What it tells the other blocks may end their wait, and so in the end its own.
+    signals = [op for op in in_tensors if op.name in WRITES and op.operands[0] in polled]
+    deciding |= flow.behind((number for op in signals for number in inputs(op)), loop)
+    return Poll(
+        loop,
+        finders=[op for op in accesses if not deciding.isdisjoint(op.results)],
+        state=[number for number in body.arguments if number in deciding],
+        has_atomic=any(op.name in ATOMICS for op in awaited),
+        does_other_work=any(op.name not in ATOMICS for op in in_tensors),
+    )
 
 
 class _History:

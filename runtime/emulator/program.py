@@ -19,6 +19,12 @@ from flydsl.lowering.thread.dialects import context_for
 # A value for every thread: [blocks, threads], with size 1 along an axis where it is known not to vary.
 Lanes = NDArray[Any]
 
+# The accesses, by what they do to the memory that their first operand names.
+READS = ("fly.load", "fly.atomic_load", "nv.copy", "nv.ldmatrix")
+STORES = ("fly.store", "fly.atomic_store")
+WRITES = (*STORES, "fly.atomic")
+ATOMICS = ("fly.atomic", "fly.atomic_load", "fly.atomic_store")
+
 _TYPES = {"i1": np.bool_, "i32": np.uint32, "i64": np.uint64, "f32": np.float32, "f64": np.float64}
 
 

@@ -9,7 +9,6 @@ import struct
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Protocol
 
-import numpy as np
 import torch
 
 from flydsl.errors import CompileError, ToolchainError
@@ -19,9 +18,9 @@ from flydsl.lowering.thread.program import ThreadProgram
 from flydsl.lowering.vendors import target_named, targets
 from flydsl.runtime import settings
 from flydsl.runtime.calls import dry_run
-from flydsl.runtime.calls.arguments import parameter_value
-from flydsl.runtime.calls.grid import Grid
-from flydsl.runtime.calls.tensors import span_bytes
+from flydsl.runtime.calls.arguments import parameter_format, parameter_value
+from flydsl.runtime.calls.grid import Grid, check_resident
+from flydsl.runtime.compiling import locks
 from flydsl.runtime.compiling.compiled import CompiledKernel
 from flydsl.runtime.drivers.interface import Driver, ParameterBlock
 from flydsl.runtime.launch.fast_launch import Launch
@@ -31,6 +30,8 @@ if TYPE_CHECKING:
 
 
 class Loaded(Protocol):
+    needs_tensors: bool  # themselves, at each launch, so that the fast path will not do
+
     def bind(self, grid: Grid, parameters: Sequence[Parameter], arguments: Mapping[str, Any]) -> Launch:
         """A function that launches on tensors shaped like these, given just the pointers and scalars."""
 
@@ -40,7 +41,9 @@ class Cpu:
         return settings.chosen_target() or target_named("sm_90")
 
     def load(self, compiled: CompiledKernel) -> Loaded:
-        return _Emulated(compiled)
+        from flydsl.runtime.launch.emulated import Emulated  # a GPU host never needs it
+
+        return Emulated(compiled)
 
     def while_valid(self, unchanged: Callable[[], bool]) -> Callable[[], bool]:
         """Here there is time to look at the environment on every launch."""
@@ -50,40 +53,6 @@ class Cpu:
 
         before = environment()
         return lambda: unchanged() and environment() == before and not dry_run.recorder
-
-
-class _Emulated:
-    def __init__(self, compiled: CompiledKernel) -> None:
-        from flydsl.runtime.emulator.machine import Emulator  # a GPU host never needs it
-
-        self._emulator = Emulator(compiled._thread_program, compiled._target)
-
-    def bind(self, grid: Grid, parameters: Sequence[Parameter], arguments: Mapping[str, Any]) -> Launch:
-        from flydsl.runtime.emulator.machine import HostTensor
-
-        geometry = [parameter_value(parameter, arguments) for parameter in parameters if parameter.is_geometry]
-        tensors = [parameter.argument for parameter in parameters if parameter.part == "pointer"]
-        spans = {name: span_bytes(arguments[name]) for name in tensors}
-
-        def for_the_emulator(parameter: Parameter, value: Any) -> Any:
-            if parameter.part == "pointer":
-                return HostTensor(parameter.argument, value, spans[parameter.argument])
-            packed = struct.pack(_format(parameter), value)
-            kind = f"{'f' if parameter.dtype.is_float else 'u'}{len(packed)}"
-            return np.frombuffer(packed, kind).reshape(1, 1)
-
-        def launch(*values: Any) -> None:
-            self._emulator.launch(grid, list(map(for_the_emulator, parameters, [*values, *geometry])))
-
-        return launch
-
-
-def _format(parameter: Parameter) -> str:
-    """Its letter for `struct`. A long has 64 bits on Linux, and packs in half the time of a pointer or a long long."""
-    is_wide = parameter.dtype.bits == 64
-    if parameter.dtype.is_float:
-        return "d" if is_wide else "f"
-    return "l" if is_wide else "i"
 
 
 class Gpu:
@@ -120,7 +89,18 @@ class Gpu:
             return False
         return target.name == driver.architecture or (target.portable and target.generation <= driver.generation)
 
-    def load(self, compiled: CompiledKernel) -> Loaded:
+    def answer_for(self, compiled: CompiledKernel) -> None:
+        """Has the driver say how many of its blocks fit, when that is first asked."""
+
+        @functools.cache
+        def ask() -> int:
+            with locks.compiling:
+                return self.load(compiled).blocks_per_sm
+
+        if not compiled._ask_driver:
+            compiled._ask_driver = ask
+
+    def load(self, compiled: CompiledKernel) -> _OnGpu:
         if compiled.shared_bytes > self.driver.shared_bytes:
             raise CompileError(
                 f"{compiled.name} needs {compiled.shared_bytes:,} bytes of shared memory, and this "
@@ -153,17 +133,25 @@ class Gpu:
 
 
 class _OnGpu:
+    needs_tensors = False
+
     def __init__(self, driver: Driver, program: ThreadProgram, binary: bytes) -> None:
         self._driver = driver
         self._program = program
         self._function = driver.load(binary, program)
 
+    @functools.cached_property
+    def blocks_per_sm(self) -> int:
+        return self._driver.blocks_per_sm(self._function, self._program)
+
     def bind(self, grid: Grid, parameters: Sequence[Parameter], arguments: Mapping[str, Any]) -> Launch:
+        if self._program.cooperative:
+            check_resident(grid, self._program, self.blocks_per_sm, self._driver.multiprocessors())
         changing = [parameter for parameter in parameters if not parameter.is_geometry]
         block = ParameterBlock(
-            formats="".join(map(_format, parameters)),
+            formats="".join(map(parameter_format, parameters)),
             values=[parameter_value(parameter, arguments) for parameter in parameters],
-            changing=struct.Struct("".join(map(_format, changing))),
+            changing=struct.Struct("".join(map(parameter_format, changing))),
         )
         return self._driver.launcher(self._function, self._program, grid, block)
 

@@ -30,7 +30,7 @@ from flydsl.runtime.compiling import locks
 from flydsl.runtime.compiling.compiled import CompiledKernel
 from flydsl.runtime.launch import messages
 from flydsl.runtime.launch.dependencies import Dependencies
-from flydsl.runtime.launch.devices import Gpu, Loaded, open_device
+from flydsl.runtime.launch.devices import Cpu, Gpu, Loaded, open_device
 from flydsl.runtime.launch.fast_launch import FastPaths, Launch, binder, is_variadic
 from flydsl.runtime.launch.options import check_names, check_options
 from flydsl.runtime.launch.specialisations import Specialisation, Specialisations
@@ -96,6 +96,7 @@ class Kernel(Generic[P]):
             return found
         check_names(changes)
         options = dataclasses.replace(self._options, **changes)
+        check_options(options)  # before it is taken for one that equals it
         if options not in self._with_options:
             self._with_options[options] = Kernel(self._source, options)
         return self._with_changes.setdefault(key, self._with_options[options])
@@ -170,7 +171,7 @@ class Kernel(Generic[P]):
             with_log = {**flat, **log}
             launch = ready.loaded.bind(call.sizes, contract.parameters, with_log)
             is_watched = dry_run.recorder or dry_run.current.get()
-            if not log and not is_watched:
+            if not (log or is_watched or ready.loaded.needs_tensors):
                 self._leave_plan(call, ready.dependencies, launch)
             launch(*(parameter_value(parameter, with_log) for parameter in contract.changing_parameters))
         if watcher:
@@ -245,6 +246,7 @@ def kernel(
     blocks_per_sm: int | None = None,
     max_registers: int | None = None,
     dependent_launch: bool = False,
+    cooperative: bool = False,
 ) -> Callable[[Callable[P, None]], Kernel[P]]: ...
 def kernel(
     function: Callable[..., None] | None = None,
@@ -254,13 +256,15 @@ def kernel(
     blocks_per_sm: int | None = None,
     max_registers: int | None = None,
     dependent_launch: bool = False,
+    cooperative: bool = False,
     **unknown: Any,
 ) -> Any:
     """Makes a function a kernel.
 
     `threads` is the size of a block, rounded up to whole waves. `blocks_per_sm` limits registers so that this many
     blocks fit on a multiprocessor, and `max_registers` limits them outright. With `dependent_launch`, the kernel runs
-    up to its first access to a tensor before it waits for the previous one to end.
+    up to its first access to a tensor before it waits for the previous one to end. The blocks of a `cooperative` kernel
+    all run at once, so that they can wait for each other.
     """
     check_names(unknown)
     options = Options(
@@ -268,6 +272,7 @@ def kernel(
         blocks_per_sm=blocks_per_sm,
         max_registers=max_registers,
         dependent_launch=dependent_launch,
+        cooperative=cooperative,
     )
 
     def decorate(function: Callable[..., None]) -> Kernel:
@@ -287,7 +292,8 @@ def compile(kernel: Kernel, /, *args: Any, **kwargs: Any) -> CompiledKernel:
     name = kwargs.pop("target", None)
     if name is not None and not isinstance(name, str) and "target" in kernel._roles:
         raise TypeError(f"fly.compile's keyword `target` names a GPU: pass {kernel._name}'s own by position")
-    target = _usual_target([*args, *kwargs.values()]) if name is None else target_named(name)
+    device = _usual_device([*args, *kwargs.values()]) if name is None else None
+    target = device.target() if device else target_named(name)
     try:
         with locks.compiling:
             found = kernel._specialise_for(args, kwargs, target)
@@ -295,12 +301,14 @@ def compile(kernel: Kernel, /, *args: Any, **kwargs: Any) -> CompiledKernel:
                 found.compiled.mlir  # noqa: B018  (the remaining mistakes show while lowering)
     except CompileError as error:
         raise error.with_traceback(None) from None
+    if isinstance(device, Gpu):
+        device.answer_for(found.compiled)
     return found.compiled
 
 
-def _usual_target(arguments: list[Any]) -> Target:
-    """That of the first tensor on a GPU, or else the emulator's."""
+def _usual_device(arguments: list[Any]) -> Cpu | Gpu:
+    """That of the first tensor on a GPU, or else the emulator."""
     for value in tensors_in(arguments):
         if value.is_cuda:
-            return open_device(value.device).target()
-    return open_device(torch.device("cpu")).target()
+            return open_device(value.device)
+    return open_device(torch.device("cpu"))

@@ -18,6 +18,7 @@ _MAX_REGISTERS = 255
 HINTS = {
     "num_warps": "set the block's size with @fly.kernel(threads=N) or kernel.options(threads=N), at 32 to a warp",
     "num_stages": "each loop has its own, as in fly.range(n, stages=3)",
+    "launch_cooperative_grid": "declare it with @fly.kernel(cooperative=True)",
     "maxnreg": "limit the registers with @fly.kernel(max_registers=N)",
     **{name: f"write kernel.options({name}=...)[grid](...)" for name in _NAMES},
 }
@@ -27,7 +28,7 @@ def check_names(given: Mapping[str, Any]) -> None:
     unknown = given.keys() - _NAMES
     if unknown:
         name = min(unknown)
-        hint = HINTS.get(name, "it has threads, blocks_per_sm, max_registers and dependent_launch")
+        hint = HINTS.get(name, "it has threads, blocks_per_sm, max_registers, dependent_launch and cooperative")
         raise TypeError(f"a kernel has no option {name!r}: {hint}")
 
 
@@ -39,8 +40,9 @@ def check_options(options: Options) -> None:
     _check_optional("max_registers", options.max_registers, _MIN_REGISTERS, _MAX_REGISTERS)
     if options.max_registers and options.blocks_per_sm:
         raise ValueError("blocks_per_sm and max_registers both limit registers: give one of them")
-    if type(options.dependent_launch) is not bool:
-        raise TypeError(f"dependent_launch must be True or False, got {options.dependent_launch!r}")
+    for name in ("dependent_launch", "cooperative"):
+        if type(value := getattr(options, name)) is not bool:
+            raise TypeError(f"{name} must be True or False, got {value!r}")
 
 
 def _check_optional(name: str, value: object, least: int, most: int) -> None:

@@ -118,6 +118,34 @@ def operators():
     ]
 
 
+@fly.kernel(threads=32, dependent_launch=True)
+def write_late(x):
+    fly.release_dependents()
+    x[0:32] = 7
+
+
+def test_the_emulator_finds_that_no_operator_leaves_the_kernel_before_it_in_flight(monkeypatch):
+    monkeypatch.setenv("FLYDSL_TARGET", "sm_90")
+    for call in operators():
+        write_late[1](x := torch.zeros(32))
+        call()
+        read_early[1](x, out := torch.zeros(32))
+        assert torch.all(out == 7)
+
+
+def test_the_emulator_sees_the_overlaps_inside_an_operator(monkeypatch):
+    """The experts' first kernel follows the sort, and so must not read the routing early."""
+    monkeypatch.setenv("FLYDSL_TARGET", "sm_90")
+    x = torch.randn(40, 128).bfloat16()
+    experts = kernels.prepare_experts(torch.randn(8, 256, 128).bfloat16(), torch.randn(8, 128, 128).bfloat16())
+    weights = torch.rand(40, 2)
+    ids = torch.randint(8, (40, 2), dtype=torch.int32)
+    usual = fly.load
+    monkeypatch.setattr(fly, "load", lambda *arguments, **options: usual(*arguments, **options | {"early": True}))
+    with pytest.raises(fly.KernelError, match=r"this early load reads a part of .* may still be running"):
+        kernels.fused_moe(x, experts, weights, ids, activation="silu")
+
+
 @pytest.mark.gpu
 def test_an_early_load_sees_what_was_written_before_an_operator():
     with torch.device("cuda"):

@@ -19,6 +19,7 @@ CUresult cuDevicePrimaryCtxRetain(CUcontext *context, CUdevice device) {
 
 CUresult cuDeviceGetAttribute(int *value, CUdevice_attribute attribute, CUdevice device) {
   static const int capabilities[][2] = {{6, 1}, {9, 0}, {8, 9}, {12, 0}, {7, 5}};
+  if (attribute == CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT) return *value = 10, CUDA_SUCCESS;
   if (attribute == CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)
     return *value = (device == 1 ? 227 : 99) << 10, CUDA_SUCCESS;
   *value = capabilities[device][attribute == CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR];
@@ -62,6 +63,11 @@ CUresult cuFuncSetAttribute(CUfunction function, CUfunction_attribute attribute,
   return attribute == CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
 }
 
+CUresult cuOccupancyMaxActiveBlocksPerMultiprocessor(int *blocks, CUfunction function, int threads, size_t shared) {
+  if ((CUcontext)function != current) return CUDA_ERROR_INVALID_CONTEXT;
+  return *blocks = blocks_that_fit(threads, shared), CUDA_SUCCESS;
+}
+
 CUresult cuTensorMapEncodeTiled(CUtensorMap *map, CUtensorMapDataType type, cuuint32_t rank, void *address,
                                 const cuuint64_t *sizes, const cuuint64_t *strides, const cuuint32_t *box,
                                 const cuuint32_t *steps, CUtensorMapInterleave interleave, CUtensorMapSwizzle swizzle,
@@ -85,6 +91,8 @@ CUresult cuLaunchKernelEx(const CUlaunchConfig *config, CUfunction function, voi
   seen.dependent = config->numAttrs == 1 &&
                    config->attrs->id == CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION &&
                    config->attrs->value.programmaticStreamSerializationAllowed == 1;
+  seen.cooperative = config->numAttrs == 1 && config->attrs->id == CU_LAUNCH_ATTRIBUTE_COOPERATIVE &&
+                     config->attrs->value.cooperative == 1;
   if ((seen.listing = parameters)) return seen.launches++, CUDA_SUCCESS;
   return note_parameters(extra, CU_LAUNCH_PARAM_BUFFER_POINTER, CU_LAUNCH_PARAM_BUFFER_SIZE, CU_LAUNCH_PARAM_END);
 }

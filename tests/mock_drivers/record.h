@@ -8,7 +8,7 @@ struct {
   size_t size;
   char parameters[256], symbol[64];
   void **listing;
-  size_t encodings, launches;
+  size_t cooperative, encodings, launches;
 } seen;
 
 static int note_parameters(void **extra, void *pointer_key, void *size_key, void *end) {
@@ -18,3 +18,6 @@ static int note_parameters(void **extra, void *pointer_key, void *size_key, void
   seen.launches++;
   return 0;
 }
+
+/* No real GPU's answer, so that a test can tell who gave it. */
+static int blocks_that_fit(int threads, size_t shared_bytes) { return shared_bytes > 50000 ? 1 : 896 / threads; }

@@ -12,6 +12,7 @@ import flydsl as fly
 
 from . import amd_assembly, formats, memory
 from .data import Data, flattened, for_numpy
+from .turns import take_turns
 
 
 class Mismatch(Exception):
@@ -24,9 +25,7 @@ def evaluate(text):
     names = memory.namespace()
     exec(text.replace("import flydsl as fly", ""), names)
     arguments = {name: for_numpy(value) for name, value in names["ARGUMENTS"].items()}
-    for block in range(names["BLOCKS"]):
-        names["fly"].block = block
-        names["kernel"](**arguments)
+    take_turns(lambda: names["kernel"](**arguments), names["BLOCKS"], names["fly"])
     return {name: value.codes for name, value in flattened(arguments).items() if isinstance(value, memory.Tensor)}
 
 

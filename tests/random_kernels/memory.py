@@ -127,5 +127,8 @@ def namespace():
     vars(fly).update({f"atomic_{name}": functools.partial(_atomic, combine) for name, combine in _ATOMICS.items()})
     fly.kernel = lambda **options: lambda function: function
     fly.release_dependents = lambda publish, before_wait: None
+    fly.atomic_load = lambda tensor, indices, mask=True, **manner: load(tensor, indices, mask=mask)
+    fly.atomic_store = lambda tensor, indices, value, mask=True, **manner: store(tensor, indices, value, mask=mask)
+    fly.grid_barrier = lambda: None  # while the program is written, when there is one block
     fly.block_id = lambda axis: Tile(fly.block, "i64")
     return {"fly": fly, "range": run_time_range, "__name__": "model"}

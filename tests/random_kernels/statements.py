@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from . import accesses, expressions, functions, products, tuples
+from . import accesses, blocks, expressions, functions, products, tuples
 from .accesses import counter, observe, operand, typed
 from .draft import Draft
 from .formats import FLOATS, INTEGERS
@@ -17,6 +17,9 @@ _SIMPLE = {
     tuples.load: 1,
     tuples.store: 0.5,
     tuples.use_scratch: 0.7,
+    blocks.load_and_store: 1,
+    blocks.exchange: 1.5,
+    blocks.hand_on: 1,
     expressions.binary: 9,
     expressions.unary: 3,
     expressions.positions: 3,

@@ -141,6 +141,19 @@ def test_a_call_that_the_bundle_was_not_built_for_is_refused_by_name(mine, serve
     assert seen.launches == before
 
 
+def test_a_bundled_kernel_is_still_cooperative(mine, serve):
+    edit = "dependent_launch=True", "cooperative=True"
+    mine(*edit)
+    assert build("mine.py:warm_up") == 0
+    seen = serve()
+    module = mine(*edit)
+    x, out = torch.zeros(2, 5, 64)
+    module.scale[5](x, out, 5, 64)
+    assert seen.cooperative and not seen.dependent
+    with pytest.raises(ValueError, match=r"scale is cooperative.* only 70 fit"):
+        module.scale[71](x, out, 5, 64)
+
+
 def test_code_that_assumes_less_serves_but_not_code_that_assumes_more(mine, serve, monkeypatch):
     assert build("mine.py:warm_up", tokens="1") == 0
     seen = serve()

@@ -53,7 +53,7 @@ def mock_hip(tmp_path, monkeypatch):
         "hip", "hip/hip_runtime_api.h", [os.environ.get("ROCM_PATH", "/opt/rocm"), "/usr"], tmp_path
     )
     monkeypatch.setattr(hip, "find_library", lambda: library)
-    properties = types.SimpleNamespace(gcnArchName="gfx950:sramecc+:xnack-")
+    properties = types.SimpleNamespace(gcnArchName="gfx950:sramecc+:xnack-", multi_processor_count=10)
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda index: properties)
     return seen
 
@@ -91,6 +91,65 @@ def test_hip_launches_on_the_tensors_gpu_and_its_stream(mock_hip, current):
     assert (current.at_launch, current.device) == (1, 0)
     offsets = [int(offset) for offset in re.findall(r"\.offset: +(\d+)", compiled.asm)]
     assert offsets[:9] == [0, 8, 16, 24, 32, 40, 44, 48, 52]
+
+
+@fly.kernel(cooperative=True, dependent_launch=True)
+def meet(x, n: int, out):
+    x[fly.block_id(0)] = n.to(fly.f32)
+    fly.grid_barrier()
+    out[fly.block_id(0)] = x[0]
+
+
+@pytest.mark.parametrize(("mock", "driver"), [("mock_cuda", cuda.CudaDriver), ("mock_hip", hip.HipDriver)])
+def test_a_cooperative_launch_asks_the_driver_what_fits(mock, driver, request, current):
+    seen = request.getfixturevalue(mock)
+    gpu = Gpu(driver(1))
+    arguments = {"x": torch.zeros(70), "n": -3, "out": torch.zeros(9)}
+    compiled = fly.compile(meet, **arguments, target=gpu.target().name)
+    parameters = compiled._program.parameters
+    loaded = gpu.load(compiled)
+    launch = loaded.bind((7, 5, 2), parameters, arguments)
+    for values in ((16, 5, 32), (48, -3, 64)):
+        launch(*values)
+        kinds = ctypes.c_uint64, ctypes.c_int, ctypes.c_uint64, ctypes.c_int, ctypes.c_int
+        assert [kind.from_address(seen.listing[n]).value for n, kind in enumerate(kinds)] == [*values, 70, 9]
+    assert (seen.cooperative, seen.dependent, seen.launches, seen.stream) == (1, 0, 2, STREAMS + 1)
+    assert list(seen.geometry) == [7, 5, 2, 128, 1, 1, 0]
+    with pytest.raises(ValueError, match=r"meet is cooperative.* 72 blocks.* only 70 fit: 7 on each of 10 multi"):
+        loaded.bind((6, 6, 2), parameters, arguments)
+
+
+def test_a_kernel_that_is_compiled_for_a_gpu_has_the_drivers_occupancy(library, monkeypatch):
+    def large(x, SIZE: fly.Constexpr[int]):
+        buffer = fly.shared(SIZE)
+        buffer[0] = 1
+        x[0] = buffer[0]
+
+    stand_in_for_the_cpu(library, monkeypatch)
+    kernel = fly.kernel(threads=64)(large)
+    assert [fly.compile(kernel, torch.zeros(1), size).blocks_per_sm for size in (4, 13_000)] == [14, 1]
+
+
+def test_a_cooperative_kernel_stays_so_on_the_fast_path_and_in_a_replay(library, monkeypatch):
+    seen = stand_in_for_the_cpu(library, monkeypatch)
+    kernel = fly.kernel(meet.__wrapped__).options(cooperative=True)
+
+    @fly.replayed
+    def gathered(x):
+        out = torch.empty_like(x)
+        kernel[x.shape[0]](x, 1, out)
+        return out
+
+    x, out = torch.zeros(2, 64)
+    for call in [lambda: kernel[64](x, 1, out)] * 3 + [lambda: gathered(x)] * 3:
+        seen.cooperative = 0
+        call()
+        assert seen.cooperative
+    launches = seen.launches
+    for call in [lambda: kernel[71](x, 1, out), lambda: gathered(torch.zeros(80))] * 2:
+        with pytest.raises(ValueError, match="only 70 fit"):
+            call()
+    assert seen.launches == launches
 
 
 def test_each_gpu_gets_the_newest_target_that_it_runs(mock_cuda, monkeypatch):

@@ -76,7 +76,7 @@ def test_each_block_waits_for_its_neighbour(step):
         block = fly.block_id(0)
         while 0 <= block - step < fly.num_blocks(0) and peek(ready, block - step) == 0:
             pass
-        sums[block] += sums[block - step]
+        sums[block] = sums[block] + sums[block - step]
         fly.atomic_exchange(ready, block, 1, order="release")
 
     x = torch.randint(100, (70,))

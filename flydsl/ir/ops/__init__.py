@@ -1,6 +1,6 @@
 """Every op that tracing makes. They are few, because most builtins are written in the language itself."""
 
-from flydsl.ir.ops.control import Assume, Carried, If, Loop, ReleaseDependents
+from flydsl.ir.ops.control import ENDLESS, Assume, Carried, If, Loop, ReleaseDependents
 from flydsl.ir.ops.elementwise import (
     Assembly,
     Binary,
@@ -26,11 +26,13 @@ from flydsl.ir.ops.memory import (
     Atomic,
     AtomicKind,
     Cache,
+    GridBarrier,
     Load,
     Order,
     Scope,
     Store,
     View,
+    synchronises,
 )
 from flydsl.ir.ops.sources import BlockId, Constant, Iota, NumBlocks, ReadParameter
 from flydsl.ir.ops.tiles import (
@@ -58,6 +60,6 @@ __all__ = [  # noqa: RUF022  (grouped by subject)
     "Rearrangement", "Reshape", "Permute", "Slice", "Pack", "Unpack", "WithLayout", "Dot", "Precision",
     "Reduce", "Combiner", "Combining", "ReduceWith", "Scan",
     "View", "Addressing", "Access", "Load", "Store", "Atomic", "Accessible", "AtomicKind", "Cache", "Order", "Scope",
-    "If", "Loop", "Carried", "Assume", "ReleaseDependents",
+    "If", "Loop", "Carried", "ENDLESS", "Assume", "ReleaseDependents", "GridBarrier", "synchronises",
 ]
 # fmt: on

@@ -6,7 +6,9 @@ from typing import ClassVar, NamedTuple
 
 from flydsl import dtypes
 from flydsl.ir.graph import Block, Op, Type, Value, require
+from flydsl.ir.ops.sources import Constant
 
+ENDLESS = 1 << 48  # trips of a `while` loop: more than any machine will run
 _FLAG = Type(dtypes.bool)
 _COUNT = Type(dtypes.i64)
 
@@ -52,6 +54,11 @@ class Loop(Op):
     @property
     def iteration(self) -> Value:
         return self.body.arguments[0]
+
+    @property
+    def is_endless(self) -> bool:
+        """Whether only its flag can end it."""
+        return isinstance(self.trips.op, Constant) and self.trips.op.value == ENDLESS
 
     @property
     def carried(self) -> list[Carried]:

@@ -6,12 +6,12 @@ from typing import ClassVar, Literal
 
 from flydsl import dtypes
 from flydsl.dtypes import DType
-from flydsl.ir.graph import Op, Type, Value, require
+from flydsl.ir.graph import Block, Op, Type, Value, require
 from flydsl.ir.ops.elementwise import common_shape
 from flydsl.ir.program import Buffer
 from flydsl.layouts import Shape
 
-AtomicKind = Literal["add", "min", "max", "and", "or", "xor", "exchange", "cas"]
+AtomicKind = Literal["add", "min", "max", "and", "or", "xor", "exchange", "cas", "load", "store"]
 Cache = Literal["default", "stream", "l2"]
 Order = Literal["relaxed", "acquire", "release", "acq_rel"]
 Scope = Literal["block", "device", "system"]
@@ -78,6 +78,10 @@ class Accessible(Addressing):
 class Access(Addressing):
     """Reads or writes what it picks."""
 
+    @property
+    def writes(self) -> bool:
+        return isinstance(self, Store)
+
 
 class Load(Access):
     """Gives zero bits where it picks nothing."""
@@ -105,15 +109,19 @@ class Store(Access):
 
 
 class Atomic(Access):
-    """Updates each place indivisibly."""
+    """Updates, reads or writes each place indivisibly."""
 
     has_effects: ClassVar[bool] = True
 
-    values: list[Value]  # one; or for "cas", what is expected and what replaces it
+    values: list[Value]  # one; none for "load"; or for "cas", what is expected and what replaces it
     kind: AtomicKind
     order: Order
     scope: Scope
     returns_old: bool = True  # its result is what each update found
+
+    @property
+    def writes(self) -> bool:
+        return self.kind != "load"
 
     @property
     def acquires(self) -> bool:
@@ -125,6 +133,17 @@ class Atomic(Access):
 
     def result_types(self) -> list[Type]:
         super().result_types()
-        require(len(self.values) == (2 if self.kind == "cas" else 1), "it has the values that its kind takes")
+        require(len(self.values) == {"load": 0, "cas": 2}.get(self.kind, 1), "it has the values that its kind takes")
         require(all(value.dtype is self.dtype for value in self.values), "the values have the view's type")
         return [Type(self.dtype, self.shape)] if self.returns_old else []
+
+
+class GridBarrier(Op):
+    """See `fly.grid_barrier`."""
+
+    has_effects: ClassVar[bool] = True
+
+
+def synchronises(block: Block) -> bool:
+    """Whether it may come to see what other blocks have written."""
+    return any(isinstance(op, GridBarrier) or (isinstance(op, Atomic) and op.acquires) for op in block.walk())
