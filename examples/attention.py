@@ -1,4 +1,7 @@
-"""Causal flash attention's forward pass, in bf16, for [batch, heads, seq, dim] with any seq."""
+"""Causal flash attention's forward pass, in bf16, for [batch, heads, seq, dim] with any seq.
+
+On an H100 the compiler gives the copies to a producer wave, and has each softmax overlap the product before it.
+"""
 
 import math
 
@@ -6,15 +9,18 @@ import torch
 
 import flydsl as fly
 
-M = 64  # queries for each block
+M = 128  # queries for each block
+GROUP = 8  # heads that run together. Their keys and values stay in the cache
 
 
-@fly.kernel(threads=128, blocks_per_sm=3)  # so that one block's softmax hides behind the others' products
+@fly.kernel(threads=256)
 def flash(q: fly.Tensor, k: fly.Tensor, v: fly.Tensor, out: fly.Tensor, N: fly.Constexpr, D: fly.Constexpr) -> None:
     # The last queries see the most keys, so their blocks go first.
-    first = (fly.num_blocks(0) - 1 - fly.block_id(0)) * M
-    head = fly.block_id(1)
+    first = (fly.num_blocks(0) - 1 - fly.block_id(0)) // GROUP * M
+    head = fly.block_id(1) * GROUP + fly.block_id(0) % GROUP
     batch = fly.block_id(2)
+    if head >= q.shape[1]:
+        return
     rows = first + fly.arange(M)[:, None]
     dims = fly.arange(D)
     scale = math.log2(math.e) / math.sqrt(D)
@@ -39,7 +45,9 @@ def flash(q: fly.Tensor, k: fly.Tensor, v: fly.Tensor, out: fly.Tensor, N: fly.C
 @fly.op("example::flash", "(q: bf16[B, H, S, D], k: bf16[B, H, S, D], v: bf16[B, H, S, D]) -> (out: bf16[B, H, S, D])")
 def attention(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, out: torch.Tensor) -> None:
     batch, heads, seq, dim = q.shape
-    flash[fly.cdiv(seq, M), heads, batch](q, k, v, out, N=128 if dim <= 64 else 64, D=dim)
+    staged_bytes = 2 * 2 * dim * q.element_size()  # for each key: it and its value, in two stages
+    keys = 128 if 128 * staged_bytes < 0.6 * fly.properties(q.device).shared_bytes else 64
+    flash[GROUP * fly.cdiv(seq, M), fly.cdiv(heads, GROUP), batch](q, k, v, out, N=keys, D=dim)
 
 
 if __name__ == "__main__":

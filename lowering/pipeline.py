@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+from dataclasses import dataclass
 from types import MappingProxyType
 
 from flydsl.ir import Parameter, Program, ops
@@ -16,19 +17,26 @@ from flydsl.lowering.emit.kernel import emit_kernel
 from flydsl.lowering.emit.units import Units
 from flydsl.lowering.plan import limits
 from flydsl.lowering.plan.accesses import Coalescing
+from flydsl.lowering.plan.advice import advise
+from flydsl.lowering.plan.clusters import plan_cluster
 from flydsl.lowering.plan.conversions import plan_conversions
-from flydsl.lowering.plan.dots import Setting, plan_dots
+from flydsl.lowering.plan.dots import Setting, copied_operands, plan_dots
+from flydsl.lowering.plan.engine_stores import EngineStores
 from flydsl.lowering.plan.layout_rules import Rules
 from flydsl.lowering.plan.layouts import infer_layouts
+from flydsl.lowering.plan.overlaps import plan_overlaps
+from flydsl.lowering.plan.producers import gains_from_producer, overlap_iterations
 from flydsl.lowering.plan.rings import plan_rings, with_overlaps
 from flydsl.lowering.plan.schedule import Schedule
-from flydsl.lowering.plan.shared_memory import plan_shared_memory
+from flydsl.lowering.plan.shared_memory import Needs, plan_shared_memory, shared_room
 from flydsl.lowering.plan.storage import plan_storage
 from flydsl.lowering.rewrite.dots import adapt_dots
 from flydsl.lowering.rewrite.hoisting import hoist_loads
 from flydsl.lowering.rewrite.pairs import pair_up
 from flydsl.lowering.rewrite.partial_sums import expose_partial_sums
 from flydsl.lowering.rewrite.pipelining import pipeline_loops
+from flydsl.lowering.rewrite.producer import producer_for, split_roles
+from flydsl.lowering.rewrite.sharing import share_operands
 from flydsl.lowering.rewrite.simplify import simplify
 from flydsl.lowering.rewrite.stageable import expose_stageable_tiles
 from flydsl.lowering.target import Target
@@ -52,25 +60,43 @@ def to_llvm(program: ThreadProgram, target: Target) -> str:
     return codegen.to_llvm(program, vendor_of(target).backend(target).llvm)
 
 
-def plan(program: Program, target: Target, units: Units, build_time: BuildTime) -> Schedule:
-    """Finds the deepest pipelines that fit shared memory.
+@dataclass(frozen=True)
+class _Means:
+    """What one attempt at a schedule may use."""
 
-    Rings get their stages before the layouts are known, and so before it is known what moving tiles will need. If that
-    is more than the rings have left, the deepest of them give up a stage.
+    most_stages: int | None = None
+    operand_copies: bool = True
+    producer: bool = True
+
+
+def plan(program: Program, target: Target, units: Units, build_time: BuildTime) -> Schedule:
+    """Finds the best schedule that fits shared memory.
+
+    Rings get their stages before the layouts are known, and so before it is known what else will need room. If that is
+    more than they have left, the deepest give up a stage. Before any loses its second, dots give up their copies.
     """
-    most_stages = None
+    means = _Means()
     while True:
         build_time.add_planning(program)
-        schedule = _plan(program.clone(), target, units, most_stages)
-        if schedule.shared_memory.size <= target.shared_bytes:
+        schedule = _plan(program.clone(), target, units, means)
+        deepest = max((ring.stages for ring in schedule.rings.values()), default=0)
+        has_copies = bool(copied_operands(schedule.dots))
+        room = shared_room(program, target) if has_copies else target.shared_bytes
+        if schedule.producer and not all(each.engine_copy for each in schedule.storage.values()):
+            means = dataclasses.replace(means, producer=False)
+        elif schedule.shared_memory.size <= room:
             return schedule
-        if not schedule.rings:
+        elif has_copies and deepest <= 2:
+            means = _Means(operand_copies=False, producer=means.producer)
+        elif deepest:
+            means = dataclasses.replace(means, most_stages=deepest - 1)
+        else:
             raise limits.out_of_shared_memory(schedule.shared_memory, target)
-        most_stages = max(ring.stages for ring in schedule.rings.values()) - 1
 
 
-def _plan(program: Program, target: Target, units: Units, most_stages: int | None) -> Schedule:
+def _plan(program: Program, target: Target, units: Units, means: _Means) -> Schedule:
     threads = limits.threads_in_block(program, target)
+    engine = units.copy_engine
 
     simplify(program)  # first, so that nothing dead claims a layout
     pair_up(program, target)
@@ -78,16 +104,26 @@ def _plan(program: Program, target: Target, units: Units, most_stages: int | Non
     stageable = expose_stageable_tiles(program)
 
     # Rings come before dots, as some matrix units read what is staged. Each then leaves its mark on the program.
-    rings = plan_rings(program, stageable, target, most_stages)
-    setting = Setting(target, threads, program.options.blocks_per_sm or 1, rings)
+    rings = plan_rings(program, stageable, target, means.most_stages)
+    setting = Setting(target, threads, program.options.blocks_per_sm or 1, rings, means.operand_copies)
     dots = plan_dots(program, setting, units.matrix_unit.plan if units.matrix_unit else None)
     rings = with_overlaps(rings, [dot for dot, each in dots.items() if each.overlaps])
     expose_partial_sums(program, {dot: each.result for dot, each in dots.items()})
-    pipeline_loops(program, rings)
+    setting = dataclasses.replace(setting, rings=rings)
+    share_operands(copied_operands(dots))
+    producer = units.producers.plan(threads) if units.producers and means.producer else None
+    if producer and gains_from_producer(program, setting, dots, producer) and (copies := producer_for(program, rings)):
+        rings = tuple(dataclasses.replace(ring, has_producer=True, is_whole=False) for ring in rings)
+        split_roles(program, rings, copies)
+        dots = overlap_iterations(setting, dots, producer)
+    else:
+        producer = None
+        pipeline_loops(program, rings)
     verify(program)
 
     # From here on the program keeps its ops. Dots and copies dictate some layouts, and the rest follow.
-    coalescing = Coalescing(Probe("vector_atomics" in target.features), threads, target.wave)
+    candidates = EngineStores(program, engine.plan_store if engine else None)
+    coalescing = Coalescing(Probe("vector_atomics" in target.features), threads, target.wave, candidates.plan)
     layouts = infer_layouts(program, Rules(threads, target, dots), coalescing)
     limits.check_work(program, layouts, dots, threads)
     hoist_loads(program, layouts.elements_held, limits.spare_registers(program, layouts, threads))
@@ -99,9 +135,17 @@ def _plan(program: Program, target: Target, units: Units, most_stages: int | Non
 
     # Now it is known which lanes read a staged tile together, and where a tile changes its layout.
     setting = dataclasses.replace(setting, rings=rings)
-    storage = plan_storage(program, setting, dots, layouts, units.copy_engine.plan if units.copy_engine else None)
+    storage = plan_storage(program, setting, dots, layouts, engine.plan if engine else None)
     conversions = plan_conversions(program, layouts, threads, target)
-    shared_memory = plan_shared_memory(program, conversions, storage, target.shared_bytes)
+    overlaps = plan_overlaps(program, dots, layouts, conversions)
+
+    # The copy engine's stores make do with the room that is left.
+    for stores in candidates.with_fewer_slots(layouts):
+        store_bytes = {op: each.bytes_for(threads // target.wave) for op, each in stores.items()}
+        needs = Needs(conversions, storage, dots, overlaps, store_bytes)
+        shared_memory = plan_shared_memory(program, needs, target.shared_bytes)
+        if shared_memory.size <= shared_room(program, target):
+            break
     return Schedule(
         program,
         target,
@@ -112,6 +156,10 @@ def _plan(program: Program, target: Target, units: Units, most_stages: int | Non
         storage=MappingProxyType(storage),
         conversions=conversions,
         accesses=MappingProxyType(accesses),
+        overlaps=overlaps,
+        engine_stores=MappingProxyType(stores),
+        producer=producer,
+        cluster=plan_cluster(program, storage),
         shared_memory=shared_memory,
     )
 
@@ -127,17 +175,20 @@ def emit(schedule: Schedule, backend: Backend, build_time: BuildTime) -> ThreadP
         context = Context(builder, schedule, backend.intrinsics(builder))
         emit_kernel(context, backend.units)
         mlir = builder.finish()
+    producer = schedule.producer
     return ThreadProgram(
         mlir,
         symbol,
-        schedule.threads,
+        producer.threads if producer else schedule.threads,
         schedule.shared_memory.size,
-        program.options.blocks_per_sm,
+        1 if producer else program.options.blocks_per_sm,
         dependent_launch=schedule.overlaps_neighbours and not program.options.cooperative,
         cooperative=program.options.cooperative,
         tensor_maps=schedule.tensor_maps,
-        max_registers=program.options.max_registers,
-        notes=context.notes,
+        max_registers=producer.launch_registers if producer else program.options.max_registers,
+        producer_threads=producer.threads - schedule.threads if producer else 0,
+        cluster=schedule.cluster.blocks,
+        notes=[*context.notes, *advise(schedule)],
         slow=build_time.slow,
         schedule=str(schedule),
     )

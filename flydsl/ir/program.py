@@ -73,6 +73,7 @@ class Options:
     dependent_launch: bool = False
     max_registers: int | None = None
     cooperative: bool = False
+    cluster: int = 1
 
 
 @dataclass

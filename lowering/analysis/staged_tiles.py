@@ -1,14 +1,15 @@
-"""A tile that a pipelined loop loads by way of shared memory, and how it lies in the memory that it comes from."""
+"""The tiles that pass through shared memory, and how each lies in the place that it comes from or goes to."""
 
 from __future__ import annotations
 
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from flydsl.dtypes import DType
-from flydsl.ir import ops
+from flydsl.ir import Value, ops
 from flydsl.layouts import Factor, Layout, Shape, fit
 from flydsl.lowering.analysis.probe import VECTOR_BITS, Probe
 from flydsl.lowering.analysis.shared_layouts import Mode, SharedLayout
@@ -22,21 +23,18 @@ class Panels(NamedTuple):
     width: int  # in bytes
 
 
-@dataclass(frozen=True, eq=False)
-class StagedTile:
-    load: ops.Load  # as the author wrote it
-    probe: Probe
-
-    def __str__(self) -> str:
-        return self.load.buffer.name
+class SharedTile(ABC):
+    @property
+    @abstractmethod
+    def dtype(self) -> DType: ...
 
     @property
-    def dtype(self) -> DType:
-        return self.load.dtype
+    @abstractmethod
+    def shape(self) -> Shape: ...
 
-    @property
-    def shape(self) -> Shape:
-        return self.load.shape
+    @abstractmethod
+    def _distance(self, mode: Mode) -> int | None:
+        """In elements, of one step of the mode, if that is a constant."""
 
     @property
     def bytes(self) -> int:
@@ -78,9 +76,6 @@ class StagedTile:
             axes.append(fit(Layout.of([factors]).axes[0], size))
         return Layout.of(axes)
 
-    def _distance(self, mode: Mode) -> int | None:
-        return self.probe.distance(self.load, mode.axis, mode.worth)
-
     def _modes(self, shape: Shape) -> tuple[Mode, ...]:
         """One for each factor of 2, and one for what is left of an axis, with the shortest step in memory first."""
         modes = []
@@ -99,3 +94,54 @@ class StagedTile:
                 break
             count += 1
         return count
+
+
+@dataclass(frozen=True, eq=False)
+class AccessedTile(SharedTile):
+    access: ops.Access  # as the author wrote it
+    probe: Probe
+
+    def __str__(self) -> str:
+        return self.access.buffer.name
+
+    @property
+    def dtype(self) -> DType:
+        return self.access.dtype
+
+    @property
+    def shape(self) -> Shape:
+        return self.access.shape
+
+    def _distance(self, mode: Mode) -> int | None:
+        return self.probe.distance(self.access, mode.axis, mode.worth)
+
+
+class StagedTile(AccessedTile):
+    """One that a pipelined loop loads."""
+
+    @property
+    def load(self) -> ops.Load:
+        assert isinstance(self.access, ops.Load)
+        return self.access
+
+
+@dataclass(frozen=True)
+class CopiedTile(SharedTile):
+    """One that the threads hold, and copy there for a matrix unit."""
+
+    value: Value
+    inner_axis: int  # whose neighbours are to be neighbours there
+
+    def __str__(self) -> str:
+        return str(self.value.type)
+
+    @property
+    def dtype(self) -> DType:
+        return self.value.dtype
+
+    @property
+    def shape(self) -> Shape:
+        return self.value.shape
+
+    def _distance(self, mode: Mode) -> int | None:
+        return mode.worth if mode.axis == self.inner_axis else None

@@ -11,9 +11,13 @@ from flydsl import dtypes
 from flydsl.ir import Value, ops
 from flydsl.layouts import Layout
 from flydsl.lowering.analysis.affine import Affine
+from flydsl.lowering.analysis.coordinates import source_coordinates
+from flydsl.lowering.analysis.staged_tiles import AccessedTile
 from flydsl.lowering.emit import memory, moves
-from flydsl.lowering.emit.context import Context, Elements, Fragment, each
+from flydsl.lowering.emit.context import Context, Elements, Fragment, each, single
 from flydsl.lowering.emit.tiles import Tiles
+from flydsl.lowering.emit.units import Transfer
+from flydsl.lowering.plan.storage import EngineCopy
 from flydsl.lowering.thread import primitives
 from flydsl.lowering.thread.builder import Reg
 
@@ -59,7 +63,7 @@ class Accesses:
             case ops.Load():
                 return self._load(op, layout, places)
             case ops.Store():
-                values = self._operand(op, op.value, layout)
+                values = self.operand(op, op.value, layout)
                 site = self._site(op, layout, "write")
                 memory.store(self._context, places, values, site, self._context.is_first_replica(layout), op.cache)
                 return None
@@ -78,7 +82,19 @@ class Accesses:
             memory.check_overflow(context, indices, mask if is_made is None else each(Reg.__and__, mask, is_made))
         return self.views[op.view].locate(context, indices, mask, op.check)
 
-    def _operand(self, op: ops.Access, value: Value, layout: Layout) -> Elements:
+    def transfer(self, op: ops.Addressing, tile: AccessedTile, copy: EngineCopy | None) -> Transfer:
+        """The same, for the copy engine."""
+        assert copy is not None
+        context = self._context
+
+        def indices_at(corner: Sequence[Affine | int]) -> list[Affine]:
+            indices = [self._tiles.evaluate(index, source_coordinates(op, index, corner)) for index in op.indices]
+            memory.check_overflow(context, indices, single(context.builder.truth(True)))
+            return [index.flat[0] for index in indices]
+
+        return Transfer(tile, copy, context.tensor_map(copy), self.views[op.view].sizes, indices_at)
+
+    def operand(self, op: ops.Access, value: Value, layout: Layout) -> Elements:
         fragment = self._tiles.fragment(op, value, layout.project(value.shape))
         return np.broadcast_to(fragment.elements, layout.registers)
 
@@ -95,7 +111,7 @@ class Accesses:
 
     def _atomic(self, op: ops.Atomic, layout: Layout, places: memory.Places) -> Fragment | None:
         context = self._context
-        values = [self._operand(op, value, layout) for value in op.values]
+        values = [self.operand(op, value, layout) for value in op.values]
         commutes = not op.returns_old and op.kind not in ("exchange", "cas", "store")
         kind = f"{op.kind} {op.dtype}" if commutes else "write"
         site = self._site(op, layout, kind if op.writes else "read")

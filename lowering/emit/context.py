@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,6 +17,7 @@ from flydsl.layouts import Layout, Shape
 from flydsl.lowering.analysis.affine import Affine
 from flydsl.lowering.plan.schedule import Schedule
 from flydsl.lowering.plan.shared_memory import Owner
+from flydsl.lowering.plan.storage import EngineCopy
 from flydsl.lowering.thread import primitives
 from flydsl.lowering.thread.builder import Builder, Reg
 from flydsl.lowering.thread.intrinsics import Intrinsics
@@ -86,10 +88,17 @@ class Context:
         self.ordering = Ordering(builder, spans, starts_early)
         self.thread = symbol(builder.pure(primitives.THREAD_ID, [], "i32"), 0, self.threads - 1)
         self.notes: list[Note] = []
+        self._is_alone = False
 
     def note(self, text: str) -> None:
         """For the report on the line that is being emitted."""
         self.notes.append(Note(self.builder.source.file, self.builder.source.line, text))
+
+    def advise(self, text: str) -> None:
+        """Says once what costs speed on that line, and what to do about it."""
+        note = Note.advising(self.builder.source, text)
+        if note not in self.notes:
+            self.notes.append(note)
 
     def open_shared(self, owner: Owner) -> tuple[Buffer, Reg]:
         """The shared memory that the schedule gives to something. From here on it counts as unwritten."""
@@ -133,8 +142,26 @@ class Context:
         return self.scalars.all_of(self.scalars.equal(digit, Affine()) for digit in digits)
 
     def in_first_thread(self, action: Callable[[], None], wanted: Reg | None = None) -> None:
-        is_first = self.scalars.equal(self.thread, Affine())
+        is_first = self.builder.truth(True) if self._is_alone else self.scalars.equal(self.thread, Affine())
         self.builder.branch(is_first if wanted is None else is_first & wanted, [], action)
+
+    @contextlib.contextmanager
+    def alone(self) -> Iterator[None]:
+        """For code that just one thread runs, which counts as the first."""
+        self._is_alone = True
+        yield
+        self._is_alone = False
+
+    def first_of_wave(self) -> Affine:
+        """Its first thread's number. The exchange shows the assembler that the lanes agree on what follows from it."""
+        wave = self.from_lane(self.scalars.integer(self.thread // self.wave), Affine())
+        return symbol(wave, 0, self.threads // self.wave - 1) * self.wave
+
+    def tensor_map(self, copy: EngineCopy | None) -> Reg:
+        assert copy is not None
+        return self.builder.parameters[
+            len(self.schedule.program.parameters) + self.schedule.tensor_maps.index(copy.map)
+        ]
 
     def across_lanes(self, reg: Reg, send: Callable[[Reg], Reg]) -> Reg:
         """Applies an exchange of i32 words to a register of any type."""

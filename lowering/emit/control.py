@@ -13,6 +13,7 @@ from flydsl.lowering.emit.context import Context, Fragment
 from flydsl.lowering.emit.rings import Rings
 from flydsl.lowering.emit.tiles import Tiles
 from flydsl.lowering.plan.conversions import Site
+from flydsl.lowering.rewrite import ring_ops
 from flydsl.lowering.thread.builder import Reg
 from flydsl.lowering.thread.primitives import register_type
 from flydsl.lowering.thread.scalars import symbol
@@ -72,7 +73,9 @@ class ControlFlow:
             with ordering.arm(control):
                 self.assume(op.condition, block is op.then)
                 self._emit_block(block)
-                return self._flatten(block, block.yields, op.results)
+                results = self._flatten(block, block.yields, op.results)
+                self._rings.release(block)
+                return results
 
         types = [kind for result in op.results for kind in self._types(result)]
         is_taken = self._context.intrinsics.uniform(self._tiles.scalar(op.condition))
@@ -92,8 +95,8 @@ class ControlFlow:
         types = [first_iteration.type, *carried_types]
         control = context.ordering.control(is_loop=True)
         if ring:
-            context.note(f"has {ring.stages} stages, and copies {ring.ahead} ahead")
-        elif op.stages > 1:
+            context.note(ring.summary)
+        elif op.stages > 1 and not op.body.find(ring_ops.Copy):  # as a producer's does
             context.note("stages nothing: no load qualifies, or two stages would not fit shared memory")
 
         def run() -> list[Reg]:
@@ -105,12 +108,16 @@ class ControlFlow:
                 self._tiles.define_scalar(op.iteration, symbol(iteration, 0, max(trips.high - 1, 0)))
                 self._define(op.body.arguments[1:], carried)
                 self._emit_block(op.body)
-                builder.create("scf.yield", [iteration + 1, *self._flatten(op.body, op.body.yields, op.results)])
+                passed = self._flatten(op.body, op.body.yields, op.results)
+                if ring and ring.has_producer:
+                    self._rings.release(op.body, is_first_iteration=iteration.compare("eq", 0))
+                builder.create("scf.yield", [iteration + 1, *passed])
             return builder.wrap(loop.results, types)[1:]
 
+        is_entered = builder.truth(True)
         if ring and ring.overlapped:
             # Products may be made one at a time if a path that sets their sums by other means leads to their wait.
-            is_entered = limit.compare("sgt", 0)
+            is_entered = limit.compare("sgt", 0) & context.intrinsics.uniform(initial[0])
             results = builder.branch(
                 is_entered, carried_types, lambda: self._rings.finish_products(run()), lambda: initial
             )
@@ -118,7 +125,7 @@ class ControlFlow:
             results = run()
         self._define(op.results, results)
         if ring:
-            self._rings.close(ring)
+            self._rings.close(ring, has_run=is_entered)
 
     def assume(self, condition: Value, truth: bool) -> None:
         """Lets bounds checks in the current block rely on a condition."""

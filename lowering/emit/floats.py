@@ -22,6 +22,8 @@ _MANTISSA_BITS = 23
 _BIAS = 127
 _KEPT_BITS = 12  # below an integer's top one: f16's ten, and two to round by
 
+_MANY = 32  # elements in one thread
+
 
 def widen(context: Context, element: Element, dtype: DType) -> Reg:
     """Exact."""
@@ -96,6 +98,8 @@ def narrow_integers(context: Context, values: Sequence[Affine], dtype: DType) ->
             narrowed += [field(word, 0, dtype), field(word, dtype.bits, dtype)]
         else:
             narrowed += narrow(context, [_rounded_to_odd(context, value, dtype) for value in pair], dtype)
+            if len(values) >= _MANY and f"{dtype}_pairs" in context.schedule.target.instructions:
+                context.advise(f"these integers reach {dtype} by way of f32: mask them to 8 bits or fewer, if they fit")
     return narrowed[: len(values)]
 
 

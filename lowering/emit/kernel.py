@@ -8,11 +8,22 @@ from flydsl import dtypes
 from flydsl.errors import CompileError
 from flydsl.ir import Block, Op, ops
 from flydsl.lowering.analysis.coordinates import source_coordinates
-from flydsl.lowering.emit import elementwise, grid_barrier, moves, ordered_reductions, products, reductions, scans
+from flydsl.lowering.emit import (
+    elementwise,
+    engine_stores,
+    grid_barrier,
+    moves,
+    ordered_reductions,
+    products,
+    reductions,
+    roles,
+    scans,
+)
 from flydsl.lowering.emit.accesses import Accesses
 from flydsl.lowering.emit.context import Context, Fragment, array
 from flydsl.lowering.emit.control import ControlFlow
 from flydsl.lowering.emit.rings import Rings
+from flydsl.lowering.emit.shared_operands import SharedOperands
 from flydsl.lowering.emit.stages import Stages
 from flydsl.lowering.emit.tiles import Tiles
 from flydsl.lowering.emit.units import Units
@@ -24,7 +35,7 @@ from flydsl.lowering.thread.scalars import Element, symbol
 
 
 def emit_kernel(context: Context, units: Units) -> None:
-    _Emitter(context, units).emit_block(context.schedule.program.body)
+    _Emitter(context, units).emit_body(context.schedule.program.body)
     context.ordering.finish()
 
 
@@ -38,16 +49,27 @@ class _Emitter:
         self._tiles = Tiles(context, self._stages)
         self._accesses = Accesses(context, self._tiles)
         self._rings = Rings(context, units, self._stages, self._tiles, self._accesses)
+        self._operands = SharedOperands(context, units, self._stages, self._tiles)
         self._control = ControlFlow(context, self._tiles, self._rings, self.emit_block)
+
+    def emit_body(self, body: Block) -> None:
+        self.emit_block(body)
+        if self._schedule.engine_stores and self._units.copy_engine:
+            self._units.copy_engine.finish_stores(self._builder, is_written=False)
 
     def emit_block(self, block: Block) -> None:
         for op in block.ops:
             self._builder.at(op.location)
             try:
+                self._rings.hold_back_wait(op)
+                self._operands.finish_dots(op)
+                self._rings.release(op)
                 self._emit(op)
             except CompileError as error:
                 error.location = error.location or op.location
                 raise
+        self._rings.hold_back_wait(block)
+        self._operands.finish_dots(block)
 
     def _emit(self, op: Op) -> None:
         match op:
@@ -79,6 +101,19 @@ class _Emitter:
                 self._rings.prefetch(op)
             case ring_ops.ReadStaged():
                 self._rings.await_tile(op)
+            case ring_ops.AwaitRoom():
+                self._rings.await_room(op)
+            case ring_ops.Blank():
+                self._operands.blank(op)
+            case ring_ops.Share():
+                self._operands.share(op)
+            case ring_ops.Roles():
+                assert self._units.producers is not None
+                roles.emit(self._context, op, self._units.producers, self.emit_block)
+            case ops.Store() if op in self._schedule.engine_stores:
+                assert self._units.copy_engine is not None
+                (placement,) = self._schedule.layouts.of(op)
+                engine_stores.emit(self._context, self._units.copy_engine, self._accesses, op, placement.layout)
             case ops.Scan() | ops.ReduceWith():
                 self._combine(op)
             case _ if self._schedule.layouts.rematerialised.isdisjoint(op.results):
@@ -155,6 +190,7 @@ class _Emitter:
         if isinstance(method, Product):
             return products.multiply(self._context, method, inputs)
         assert self._units.matrix_unit is not None
+        self._operands.begin_dot(op)
         return self._units.matrix_unit.multiply(self._context, self._stages, op, inputs)
 
     def _repack(self, op: ops.Pack | ops.Unpack, placement: Placement, source: Fragment) -> Fragment:

@@ -19,6 +19,7 @@ from flydsl.lowering.emit.context import Context, Elements, array, each, single
 from flydsl.lowering.thread import primitives
 from flydsl.lowering.thread.builder import Reg
 
+_MANY_ACCESSES = 32
 _MAX_BRANCHES = 2  # a store with more masks than this is predicated, or each branch would work out its own address
 _MAX_IMMEDIATE = 1 << 23
 _ATOMICS = {
@@ -134,6 +135,13 @@ def _note(context: Context, verb: str, places: Places, size: int) -> None:
     context.note(f"{verb} {amount} of {places.memory.buffer.name}")
 
 
+def _advise_if_narrow(context: Context, places: Places, vectors: Sequence[Vector]) -> None:
+    singles = sum(len(vector.members) == 1 for vector in vectors)
+    if singles >= _MANY_ACCESSES and places.memory.dtype.bits < 32:
+        remedy = "let the axis that is summed over, or else the last, run along a stride of 1 in aligned rows"
+        context.advise(f"each thread takes {singles} elements of {places.memory.buffer.name} one by one: {remedy}")
+
+
 def _zeros(context: Context, dtype: DType, shape: Sequence[int]) -> Elements:
     return array([context.scalars.constant(0, dtype)] * math.prod(shape), shape)
 
@@ -141,7 +149,9 @@ def _zeros(context: Context, dtype: DType, shape: Sequence[int]) -> Elements:
 def load(context: Context, places: Places, shape: Sequence[int], site: int, caching: Caching = _PLAIN) -> Elements:
     dtype = places.memory.dtype
     loaded = _zeros(context, dtype, shape)
-    for offset, mask, members in places.vectors(shape):
+    vectors = list(places.vectors(shape))
+    _advise_if_narrow(context, places, vectors)
+    for offset, mask, members in vectors:
         bits = len(members) * dtype.bits
         size = max(bits // 8, 1)
         address = places.address(context, offset)
@@ -164,7 +174,9 @@ def store(
     dtype = places.memory.dtype
     builder = context.builder
     by_mask: dict[Reg, list[Vector]] = {}
-    for vector in places.vectors(values.shape):
+    every_vector = list(places.vectors(values.shape))
+    _advise_if_narrow(context, places, every_vector)
+    for vector in every_vector:
         if len(vector.members) * dtype.bits < 8:
             raise CompileError(
                 f"a store of {dtype} must cover whole bytes: take consecutive elements from an even index"

@@ -15,21 +15,24 @@ from typing import NamedTuple
 
 import numpy as np
 
+from flydsl import dtypes
 from flydsl.ir import Buffer, ops
 from flydsl.layouts import Layout
 from flydsl.lowering.analysis.affine import Affine
-from flydsl.lowering.analysis.coordinates import source_coordinates
 from flydsl.lowering.analysis.staged_tiles import StagedTile
 from flydsl.lowering.emit import memory
 from flydsl.lowering.emit.accesses import Accesses
-from flydsl.lowering.emit.context import Context, Fragment, each, single
+from flydsl.lowering.emit.context import Context, Fragment, each
+from flydsl.lowering.emit.ring_barriers import RingBarriers
 from flydsl.lowering.emit.stages import Stages
 from flydsl.lowering.emit.tiles import Tiles
-from flydsl.lowering.emit.units import AsyncCopies, Barrier, CopyEngine, MatrixUnit, Transfer, Units
-from flydsl.lowering.plan.shared_memory import BARRIER_BYTES, Barriers
+from flydsl.lowering.emit.units import AsyncCopies, CopyEngine, MatrixUnit, Transfer, Units
+from flydsl.lowering.plan.conversions import Site
 from flydsl.lowering.rewrite import ring_ops
 from flydsl.lowering.rewrite.ring_ops import Ring
+from flydsl.lowering.thread import primitives
 from flydsl.lowering.thread.builder import Reg
+from flydsl.lowering.thread.scalars import symbol
 
 _RESULT_ROWS = 4  # that one matrix instruction gives a thread
 
@@ -61,7 +64,7 @@ class Rings:
         self._tiles = tiles
         self._accesses = accesses
         self._open: dict[Ring, _Open] = {}
-        self._barriers: dict[Ring, Reg] = {}  # of the rings that the copy engine fills any part of
+        self._barriers: dict[Ring, RingBarriers] = {}  # of the rings that the copy engine fills any part of
 
     @property
     def _engine(self) -> CopyEngine:
@@ -80,31 +83,18 @@ class Rings:
         return self._units.async_copies if self._copied_by_threads(ring) else None
 
     def _runs_freely(self, ring: Ring) -> bool:
-        """Whether waves need not wait for each other, as none writes a stage and no stage is used twice."""
-        return ring.is_whole and not self._copied_by_threads(ring)
-
-    def _barrier(self, ring: Ring, stage: Affine) -> Barrier:
-        return Barrier(self._barriers[ring], self._context.scalars.integer(stage * BARRIER_BYTES))
-
-    def _every_barrier(self, ring: Ring) -> list[Barrier]:
-        return [self._barrier(ring, Affine(stage)) for stage in range(ring.stages)]
-
-    def _tensor_map(self, tile: StagedTile) -> Reg:
-        copy = self._storage[tile].engine_copy
-        assert copy is not None
-        schedule = self._context.schedule
-        return self._builder.parameters[len(schedule.program.parameters) + schedule.tensor_maps.index(copy.map)]
+        """Whether waves need not wait for each other, as none writes a stage and none refills one."""
+        return ring.has_producer or (ring.is_whole and not self._copied_by_threads(ring))
 
     def _fence_for_engine(self) -> None:
         self._context.in_first_thread(lambda: self._engine.fence(self._builder))
 
     def prepare(self, ring: Ring) -> None:
-        maps = [self._tensor_map(tile) for tile in ring.tiles if self._storage[tile].engine_copy]
-        if not maps:
+        if len(self._copied_by_threads(ring)) == len(ring.tiles):
             return
-        _, self._barriers[ring] = self._context.open_shared(Barriers(ring))
-        self._context.in_first_thread(lambda: self._engine.prepare(self._builder, maps, self._every_barrier(ring)))
-        if self._runs_freely(ring):
+        self._barriers[ring] = RingBarriers(self._context, self._engine, ring)
+        self._context.in_first_thread(self._barriers[ring].prepare)
+        if self._runs_freely(ring) and not ring.has_producer:  # for which `Roles` has a barrier
             self._builder.barrier()
 
     def open(self, ring: Ring) -> None:
@@ -112,7 +102,7 @@ class Rings:
         may_be_reused = ordering.has_used_shared or ordering.in_loop
         buffer = self._stages.open(ring)
         self._open[ring] = _Open(buffer, ordering.access(buffer, "write"))
-        if may_be_reused and ring in self._barriers:
+        if may_be_reused and ring in self._barriers and not ring.has_producer:
             self._fence_for_engine()
 
     def next_stage(self, ring: Ring) -> None:
@@ -132,7 +122,7 @@ class Rings:
         ring = op.ring
         stores = self._open[ring].stores
         if op.in_loop and ring.overlapped:
-            self._matrix_unit.end_iteration(self._builder)
+            self._matrix_unit.wait(self._builder, pending=len(ring.overlapped))  # for the last iteration's
         if op.in_loop and stores:  # they wait for their loads, so the products go first
             products = (self._tiles.as_made(dot.result) for dot in ring.loop.body.ops if isinstance(dot, ops.Dot))
             sums = [reg for product in products for reg in _some_sums(self._context, product)]
@@ -142,32 +132,78 @@ class Rings:
         if copies := self._async_copies(ring):
             copies.commit(self._builder)
 
-    def finish_products(self, carried: Sequence[Reg]) -> list[Reg]:
-        return self._matrix_unit.end_loop(self._builder, carried)
+    def release(self, site: Site, is_first_iteration: Reg | None = None) -> None:
+        """Tells the producer which tiles this thread is done with."""
+        overlaps = self._context.schedule.overlaps
+        for read in overlaps.releases.get(site, ()):
+            stage = self._tiles.scalar(read.stage)
+            if read in overlaps.released_late:
+                assert is_first_iteration is not None
+                self._release_previous(read.tile, stage, ~is_first_iteration)
+            else:
+                self._barriers_of(read.tile).release(read.tile, stage, self._builder.truth(True))
 
-    def close(self, ring: Ring) -> None:
-        if ring in self._barriers and self._context.ordering.in_loop:  # they will be prepared again
+    def _release_previous(self, tile: StagedTile, stage: Affine, is_wanted: Reg) -> None:
+        scalars = self._context.scalars
+        last = Affine(self._context.schedule.ring_of(tile).stages - 1)
+        previous = scalars.select(scalars.equal(stage, Affine()), last, stage - 1, dtypes.i64)
+        assert isinstance(previous, Affine)
+        self._barriers_of(tile).release(tile, previous, is_wanted)
+
+    def _barriers_of(self, tile: StagedTile) -> RingBarriers:
+        return self._barriers[self._context.schedule.ring_of(tile)]
+
+    def finish_products(self, carried: Sequence[Reg]) -> list[Reg]:
+        self._matrix_unit.wait(self._builder, pending=0)
+        return self._matrix_unit.finished(self._builder, carried)
+
+    def close(self, ring: Ring, has_run: Reg) -> None:
+        if ring.has_producer:
+            self._release_last(ring, has_run)
+        elif ring in self._barriers and self._context.ordering.in_loop:  # they will be prepared again
             self._builder.barrier()
-            self._context.in_first_thread(lambda: self._engine.retire(self._builder, self._every_barrier(ring)))
+            self._context.in_first_thread(self._barriers[ring].retire)
         self._context.ordering.was_read(self._open[ring].buffer)
+
+    def _release_last(self, ring: Ring, has_run: Reg) -> None:
+        """The stages that the loop's last products have read."""
+        results = {each.argument: each.result for each in ring.loop.carried}
+        for op in ring.loop.body.ops:
+            if isinstance(op, ring_ops.ReadStaged) and op in self._context.schedule.overlaps.released_late:
+                self._release_previous(op.tile, self._tiles.scalar(results[op.stage]), has_run)
+
+    def await_room(self, op: ring_ops.AwaitRoom) -> None:
+        """A barrier that is new counts as having just finished a turn of odd parity."""
+        barrier = self._barriers_of(op.tile).empty(op.tile, self._tiles.scalar(op.stage))
+        self._engine.wait(self._builder, barrier, self._context.scalars.integer(self._tiles.scalar(op.parity)) ^ 1)
 
     def await_tile(self, op: ring_ops.ReadStaged) -> None:
         """The tile's users read it for themselves."""
-        ring = self._context.schedule.ring_of(op.tile)
         stage = self._stages.current[op.tile] = self._tiles.scalar(op.stage)
-        key = "arrived", ring
-        if self._storage[op.tile].engine_copy and key not in self._builder.known:
-            barrier = self._barrier(ring, stage)
-            self._engine.wait(self._builder, barrier, self._context.scalars.integer(self._tiles.scalar(op.parity)))
-            self._builder.known[key] = True
+        if not self._storage[op.tile].engine_copy:
+            return
+        barrier = self._barriers_of(op.tile).full(op.tile, stage)
+        parity = self._context.scalars.integer(self._tiles.scalar(op.parity))
+        key = "arrived", barrier, op.stage
+        if key not in self._builder.known:
+            self._engine.wait(self._builder, barrier, parity)
+        self._builder.known[key] = self._builder.known["awaited", op.tile] = barrier, parity
+
+    def hold_back_wait(self, site: Site) -> None:
+        """Keeps the wait for a dot behind the arithmetic that is to overlap it.
+
+        The assembler moves that wait to the top of its stretch of straight code. Awaiting the dot's tile once more
+        takes no time, but is a loop, and so starts a new stretch.
+        """
+        schedule = self._context.schedule
+        finish = schedule.overlaps.finishes.get(site)
+        if finish and finish.follows_work:
+            awaited = (self._builder.known.get(("awaited", tile)) for tile in schedule.dots[finish.dots[-1]].shared)
+            if found := next(filter(None, awaited), None):
+                self._engine.wait(self._builder, *found)
 
     def _transfer(self, op: ring_ops.Fetch) -> Transfer:
-        def indices_at(corner: Sequence[int]) -> list[Affine]:
-            indices = [self._tiles.evaluate(index, source_coordinates(op, index, corner)) for index in op.indices]
-            memory.check_overflow(self._context, indices, single(self._builder.truth(True)))
-            return [index.flat[0] for index in indices]
-
-        return Transfer(op.tile, self._tensor_map(op.tile), self._accesses.views[op.view].sizes, indices_at)
+        return self._accesses.transfer(op, op.tile, self._storage[op.tile].engine_copy)
 
     def prefetch(self, op: ring_ops.Prefetch) -> None:
         context = self._context
@@ -185,11 +221,22 @@ class Rings:
         if not self._storage[op.tile].engine_copy:
             self._copy_by_threads(op, wanted, site)
             return
-        self._note(op, f"by {self._engine.name}")
+        blocks = context.schedule.cluster.sharing(op.tile)
+        self._note(op, f"by {self._engine.name}" + (f", for {blocks} blocks at once" if blocks > 1 else ""))
+        context.in_first_thread(lambda: self._copy_by_engine(op, blocks), wanted)
+
+    def _copy_by_engine(self, op: ring_ops.Copy, blocks: int) -> None:
+        """Where blocks share the tile, they take the stages in turn."""
+        context = self._context
         stage = self._tiles.scalar(op.stage)
         place = self._stages.place(op.tile, stage)
-        barrier = self._barrier(context.schedule.ring_of(op.tile), stage)
-        context.in_first_thread(lambda: self._engine.copy(context, self._transfer(op), place, barrier), wanted)
+        barrier = self._barriers_of(op.tile).full(op.tile, stage)
+        self._engine.expect(self._builder, barrier, op.tile.bytes)
+        is_turn = self._builder.truth(True)
+        if blocks > 1:
+            block = self._builder.pure(primitives.BLOCK_ID, [], "i32", axis=0)
+            is_turn = context.scalars.equal(stage % blocks, symbol(block, 0, (1 << 31) - 1) % blocks)
+        self._builder.branch(is_turn, [], lambda: self._engine.copy(context, self._transfer(op), place, barrier))
 
     def _copy_by_threads(self, op: ring_ops.Copy, wanted: Reg, site: int) -> None:
         context = self._context

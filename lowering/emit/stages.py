@@ -1,4 +1,4 @@
-"""Where the staged tiles are in shared memory, and how threads read them."""
+"""Where the staged and the copied tiles are in shared memory, and how threads read them."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ import numpy as np
 
 from flydsl.ir import Buffer
 from flydsl.lowering.analysis.affine import Affine
-from flydsl.lowering.analysis.staged_tiles import StagedTile
+from flydsl.lowering.analysis.staged_tiles import CopiedTile, SharedTile, StagedTile
 from flydsl.lowering.emit import memory
 from flydsl.lowering.emit.context import Context, Elements, each
 from flydsl.lowering.rewrite.ring_ops import Ring
@@ -19,22 +19,29 @@ UNTRACKED = 0  # the site of a read that a ring's own barriers order
 
 
 class Place(NamedTuple):
-    ring: Reg
+    pointer: Reg
     start: Affine  # in bytes
 
 
 class Stages:
     def __init__(self, context: Context) -> None:
         self._context = context
-        self._open: dict[Ring, tuple[Buffer, Reg]] = {}
+        self._open: dict[Ring | SharedTile, tuple[Buffer, Reg]] = {}
         self.current: dict[StagedTile, Affine] = {}  # the stage from which this iteration reads each tile
 
-    def open(self, ring: Ring) -> Buffer:
-        buffer, _ = self._open[ring] = self._context.open_shared(ring)
+    def open(self, owner: Ring | CopiedTile) -> Buffer:
+        buffer, _ = self._open[owner] = self._context.open_shared(owner)
         return buffer
 
-    def place(self, tile: StagedTile, stage: Affine | None = None) -> Place:
+    def buffer_of(self, tile: SharedTile) -> Buffer:
+        owner = self._context.schedule.ring_of(tile) if isinstance(tile, StagedTile) else tile
+        return self._open[owner][0]
+
+    def place(self, tile: SharedTile, stage: Affine | None = None) -> Place:
         """By default, in this iteration's stage."""
+        if isinstance(tile, CopiedTile):
+            return Place(self._open[tile][1], Affine())
+        assert isinstance(tile, StagedTile)
         ring = self._context.schedule.ring_of(tile)
         _, pointer = self._open[ring]
         return Place(pointer, (stage or self.current[tile]) * tile.stage_bytes + ring.start_of(tile))

@@ -29,6 +29,9 @@ class Tiles:
     def define(self, value: Value, fragment: Fragment) -> None:
         self._made.setdefault(value, []).append(fragment)
 
+    def redefine(self, value: Value, fragment: Fragment) -> None:
+        self._made[value] = [fragment]
+
     def define_scalar(self, value: Value, element: Element) -> None:
         self.define(value, Fragment(value.dtype, (), SCALAR, single(element)))
 

@@ -4,18 +4,26 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from flydsl.ir import ops
+from flydsl.layouts import Layout
 from flydsl.lowering.analysis.affine import Affine
 from flydsl.lowering.analysis.shared_layouts import SharedLayout
-from flydsl.lowering.analysis.staged_tiles import StagedTile
+from flydsl.lowering.analysis.staged_tiles import AccessedTile, StagedTile
 from flydsl.lowering.emit.context import Context, Fragment
 from flydsl.lowering.emit.memory import Address
 from flydsl.lowering.emit.stages import Place, Stages
 from flydsl.lowering.plan.dots import DotPlan, Setting
+from flydsl.lowering.plan.engine_stores import EngineStore
+from flydsl.lowering.plan.producers import ProducerPlan
 from flydsl.lowering.plan.storage import EngineCopy
 from flydsl.lowering.thread.builder import Builder, Reg
+
+
+class Destination(NamedTuple):
+    pointer: Reg
+    layout: SharedLayout
 
 
 class MatrixUnit(Protocol):
@@ -26,14 +34,17 @@ class MatrixUnit(Protocol):
     def multiply(self, context: Context, stages: Stages, dot: ops.Dot, inputs: Sequence[Fragment]) -> Fragment:
         """`inputs` are those for which its plan names a layout."""
 
+    def write(self, context: Context, tile: Fragment, to: Destination, site: int) -> bool:
+        """Puts a tile in shared memory, if the unit has a better way than plain stores. Returns whether it has."""
+
     def see_writes(self, builder: Builder) -> None:
         """Makes what this thread has put in shared memory visible to the unit, once a barrier has followed."""
 
-    def end_iteration(self, builder: Builder) -> None:
-        """Waits for the overlapping products of the iteration before this one."""
+    def wait(self, builder: Builder, pending: int) -> None:
+        """Until no more than this many dots are still running."""
 
-    def end_loop(self, builder: Builder, carried: Sequence[Reg]) -> list[Reg]:
-        """Waits for all of them. Returns the loop's results, as they may then be used."""
+    def finished(self, builder: Builder, sums: Sequence[Reg]) -> list[Reg]:
+        """The registers of dots that have been waited for, as they may now be used."""
 
 
 class Barrier(NamedTuple):
@@ -45,23 +56,24 @@ class Barrier(NamedTuple):
 
 @dataclass(frozen=True)
 class Transfer:
-    """One iteration's tile, as the copy engine is asked for it."""
+    """A tile, as the copy engine is asked for it."""
 
-    tile: StagedTile
+    tile: AccessedTile
+    copy: EngineCopy
     tensor_map: Reg
     sizes: Sequence[Affine]  # of the view
-    indices_at: Callable[[Sequence[int]], list[Affine]]  # where in the view an element of the tile is
+    indices_at: Callable[[Sequence[Affine | int]], list[Affine]]  # where in the view an element of the tile is
 
 
 class CopyEngine(Protocol):
-    """Copies a whole tile into shared memory when one thread asks. That thread runs everything here but `wait`."""
+    """Copies a whole tile into shared memory, or out of it, when one thread asks."""
 
     name: str  # for the report
 
     def plan(self, tile: StagedTile, layout: SharedLayout) -> EngineCopy | None: ...
 
-    def prepare(self, builder: Builder, tensor_maps: Sequence[Reg], barriers: Sequence[Barrier]) -> None:
-        """Each barrier is to expect one tile from each of the maps."""
+    def prepare(self, builder: Builder, tensor_maps: Sequence[Reg], barriers: Sequence[tuple[Barrier, int]]) -> None:
+        """Each barrier is to expect so many arrivals. A copy counts as one."""
 
     def retire(self, builder: Builder, barriers: Sequence[Barrier]) -> None:
         """Lets them be prepared again."""
@@ -69,11 +81,45 @@ class CopyEngine(Protocol):
     def fence(self, builder: Builder) -> None:
         """Orders later copies after the threads' accesses to shared memory, if a barrier has followed those."""
 
-    def copy(self, context: Context, transfer: Transfer, place: Place, barrier: Barrier) -> None: ...
+    def expect(self, builder: Builder, barrier: Barrier, size: int) -> None:
+        """Arrives for a copy of this many bytes, whichever block makes it."""
+
+    def copy(self, context: Context, transfer: Transfer, place: Place, barrier: Barrier) -> None:
+        """A tile that a cluster shares goes to that place, and reports to that barrier, in each of its blocks."""
 
     def prefetch(self, context: Context, transfer: Transfer) -> None: ...
 
     def wait(self, builder: Builder, barrier: Barrier, parity: Reg) -> None: ...
+
+    def arrive(self, builder: Builder, barrier: Barrier, is_wanted: Reg) -> None: ...
+
+    def arrive_at(self, builder: Builder, barrier: Barrier, is_wanted: Reg, block: Reg) -> None:
+        """At the barrier's counterpart in a block of the cluster."""
+
+    def plan_store(self, tile: AccessedTile, layout: Layout) -> EngineStore | None: ...
+
+    def store(self, context: Context, plan: EngineStore, transfer: Transfer, value: Fragment, slots: Place) -> None:
+        """Every thread runs this. `slots` are its wave's."""
+
+    def finish_stores(self, builder: Builder, is_written: bool) -> None:
+        """Waits until a wave's stores have left shared memory, or until they are written."""
+
+
+class Producers(Protocol):
+    """Waves that a block has beside its author's."""
+
+    def plan(self, consumers: int) -> ProducerPlan: ...
+
+    def set_registers(self, builder: Builder, held: int, wanted: int) -> None: ...
+
+    def elect(self, builder: Builder) -> Reg:
+        """True in one lane of a wave."""
+
+    def barrier(self, builder: Builder, threads: int) -> Any:
+        """One for the block's first `threads` alone. Returns the operation."""
+
+    def cluster_barrier(self, builder: Builder, is_first: bool) -> None:
+        """For those of a cluster's threads that have not ended. The first orders only the preparing of barriers."""
 
 
 class AsyncCopies(Protocol):
@@ -96,3 +142,4 @@ class Units:
     matrix_unit: MatrixUnit | None = None
     copy_engine: CopyEngine | None = None
     async_copies: AsyncCopies | None = None
+    producers: Producers | None = None

@@ -87,8 +87,8 @@ _SM_90 = dataclasses.replace(
     multiprocessors=132,  # H100 SXM
     shared_bytes=227 << 10,
     instructions=_SM_80.instructions | {"bf16_atomics", "fp8_conversions"},
-    features=_SM_80.features | {"dependent_launch", "tma", "vector_atomics", "wgmma"},
-    exclusive=frozenset({"wgmma"}),
+    features=_SM_80.features | {"dependent_launch", "producer_waves", "tma", "tma_stores", "vector_atomics", "wgmma"},
+    exclusive=frozenset({"producer_waves", "wgmma"}),
 )
 TARGETS = (_SM_70, _SM_80, _SM_90)
 

@@ -42,6 +42,9 @@ def _tensor_copy(op: Use) -> None:
     tensor_map, ring, start, barriers, barrier, *coordinates = op.operands
     name = f"cp.async.bulk.tensor.{len(coordinates)}d.shared::cluster.global.mbarrier::complete_tx::bytes"
     places = f"[$0], [$1, {braced(3, len(coordinates))}], [$2]"
+    if (blocks := op.attrs["blocks"]) > 1:
+        name += ".multicast::cluster"
+        places += f", {(1 << blocks) - 1}"
     text = f"{name} {places};"
     if op.attrs["cache"] == "stream":
         policy = ".reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy, 1.0;"
@@ -52,6 +55,24 @@ def _tensor_copy(op: Use) -> None:
 def _tensor_prefetch(op: Use) -> None:
     rank = len(op.operands) - 1
     assembly(f"cp.async.bulk.prefetch.tensor.{rank}d.L2.global.tile [$0, {braced(1, rank)}];", op.operands)
+
+
+def _tensor_store(op: Use) -> None:
+    tensor_map, pointer, start, *coordinates = op.operands
+    name = f"cp.async.bulk.tensor.{len(coordinates)}d.global.shared::cta.bulk_group"
+    assembly(f"{name} [$0, {braced(2, len(coordinates))}], [$1];", [tensor_map, _shared(pointer, start), *coordinates])
+
+
+def _bulk_wait(op: Use) -> None:
+    assembly(f"cp.async.bulk.wait_group{'.read' if op.attrs['reads_only'] else ''} {op.attrs['pending']};")
+
+
+def _cluster_barrier(op: Use) -> None:
+    """The first has only the barriers' initialisation to order, for which there is a cheaper fence."""
+    arrive = "barrier.cluster.arrive;"
+    if op.attrs["is_first"]:
+        arrive = "fence.mbarrier_init.release.cluster; barrier.cluster.arrive.relaxed;"
+    assembly(f"{arrive} barrier.cluster.wait;")
 
 
 def _on_barrier(text: str) -> Expansion:
@@ -91,6 +112,15 @@ EXPANSIONS: Expansions = {
     primitives.COPY_WAIT: statement("cp.async.wait_group {pending};"),
     primitives.TENSOR_COPY: _tensor_copy,
     primitives.TENSOR_PREFETCH: _tensor_prefetch,
+    primitives.TENSOR_STORE: _tensor_store,
+    primitives.BULK_COMMIT: statement("cp.async.bulk.commit_group;"),
+    primitives.BULK_WAIT: _bulk_wait,
+    primitives.MBARRIER_ARRIVE: _on_barrier("@$1 mbarrier.arrive.shared::cta.b64 _, [$0];"),
+    primitives.MBARRIER_ARRIVE_AT: _on_barrier(
+        "{{ .reg .b32 there; @$1 mapa.shared::cluster.u32 there, $0, $2; "
+        "@$1 mbarrier.arrive.shared::cluster.b64 _, [there]; }}"
+    ),
+    primitives.CLUSTER_BARRIER: _cluster_barrier,
     primitives.PREFETCH_MAP: lambda op: assembly("prefetch.tensormap [$0];", op.operands),
     primitives.MBARRIER_INIT: _on_barrier("mbarrier.init.shared::cta.b64 [$0], {count};"),
     primitives.MBARRIER_INVALIDATE: _on_barrier("mbarrier.inval.shared::cta.b64 [$0];"),

@@ -5,14 +5,15 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterator, Sequence
 
-from flydsl.lowering.analysis.affine import Affine
+from flydsl.layouts import Layout
 from flydsl.lowering.analysis.shared_layouts import SharedLayout
-from flydsl.lowering.analysis.staged_tiles import StagedTile
-from flydsl.lowering.emit.context import Context
+from flydsl.lowering.analysis.staged_tiles import AccessedTile, StagedTile
+from flydsl.lowering.emit.context import Context, Fragment
 from flydsl.lowering.emit.memory import Address
 from flydsl.lowering.emit.stages import Place
 from flydsl.lowering.emit.units import Barrier, Transfer
-from flydsl.lowering.nvidia import primitives, tensor_maps
+from flydsl.lowering.nvidia import primitives, tensor_maps, tensor_stores
+from flydsl.lowering.plan.engine_stores import EngineStore
 from flydsl.lowering.plan.storage import EngineCopy
 from flydsl.lowering.thread.builder import Builder, Reg
 
@@ -34,14 +35,17 @@ class CpAsync:
 class Tma:
     name = "TMA"
 
+    def __init__(self, can_store: bool) -> None:
+        self._can_store = can_store
+
     def plan(self, tile: StagedTile, layout: SharedLayout) -> EngineCopy | None:
         return tensor_maps.plan(tile, layout)
 
-    def prepare(self, builder: Builder, tensor_maps: Sequence[Reg], barriers: Sequence[Barrier]) -> None:
+    def prepare(self, builder: Builder, tensor_maps: Sequence[Reg], barriers: Sequence[tuple[Barrier, int]]) -> None:
         for tensor_map in dict.fromkeys(tensor_maps):
             builder.create(primitives.PREFETCH_MAP, [tensor_map])
-        for barrier in barriers:
-            builder.create(primitives.MBARRIER_INIT, barrier, count=len(tensor_maps))
+        for barrier, arrivals in barriers:
+            builder.create(primitives.MBARRIER_INIT, barrier, count=arrivals)
         self.fence(builder)
 
     def retire(self, builder: Builder, barriers: Sequence[Barrier]) -> None:
@@ -51,14 +55,18 @@ class Tma:
     def fence(self, builder: Builder) -> None:
         builder.create(primitives.FENCE_PROXY)
 
+    def expect(self, builder: Builder, barrier: Barrier, size: int) -> None:
+        builder.create(primitives.MBARRIER_EXPECT, barrier, bytes=size)
+
     def copy(self, context: Context, transfer: Transfer, place: Place, barrier: Barrier) -> None:
         tile = transfer.tile
+        assert isinstance(tile, StagedTile)
         layout = context.schedule.storage[tile].layout
-        context.builder.create(primitives.MBARRIER_EXPECT, barrier, bytes=tile.bytes)
+        blocks = context.schedule.cluster.sharing(tile)
         for corner, coordinates in _boxes(context, transfer):
             start = context.scalars.integer(place.start + layout.unswizzled(corner) * layout.bits // 8)
-            operands = [transfer.tensor_map, place.ring, start, *barrier, *coordinates]
-            context.builder.create(primitives.TENSOR_COPY, operands, cache=tile.load.cache)
+            operands = [transfer.tensor_map, place.pointer, start, *barrier, *coordinates]
+            context.builder.create(primitives.TENSOR_COPY, operands, cache=tile.load.cache, blocks=blocks)
 
     def prefetch(self, context: Context, transfer: Transfer) -> None:
         for _, coordinates in _boxes(context, transfer):
@@ -67,27 +75,32 @@ class Tma:
     def wait(self, builder: Builder, barrier: Barrier, parity: Reg) -> None:
         builder.create(primitives.MBARRIER_WAIT, [*barrier, parity])
 
+    def arrive(self, builder: Builder, barrier: Barrier, is_wanted: Reg) -> None:
+        builder.create(primitives.MBARRIER_ARRIVE, [*barrier, is_wanted])
+
+    def arrive_at(self, builder: Builder, barrier: Barrier, is_wanted: Reg, block: Reg) -> None:
+        builder.create(primitives.MBARRIER_ARRIVE_AT, [*barrier, is_wanted, block])
+
+    def plan_store(self, tile: AccessedTile, layout: Layout) -> EngineStore | None:
+        return tensor_stores.plan(tile, layout) if self._can_store else None
+
+    def store(self, context: Context, plan: EngineStore, transfer: Transfer, value: Fragment, slots: Place) -> None:
+        tensor_stores.store(context, plan, transfer, value, slots)
+
+    def finish_stores(self, builder: Builder, is_written: bool) -> None:
+        builder.create(primitives.BULK_WAIT, pending=0, reads_only=not is_written)
+        if is_written:  # one lane has waited, for all of them
+            builder.create(primitives.SYNC_WAVE)
+
 
 def _boxes(context: Context, transfer: Transfer) -> Iterator[tuple[list[int], list[Reg]]]:
     """Where each box starts in the tile, and in the tensor map."""
-    tile = transfer.tile
-    scalars = context.scalars
-    copy = context.schedule.storage[tile].engine_copy
-    assert copy is not None and isinstance(copy.method, tensor_maps.Boxes)
-    for digits in itertools.product(*(range(mode.size) for mode in copy.method.left_over)):
-        corner = [0] * len(tile.shape)
-        for mode, digit in zip(copy.method.left_over, digits):
+    boxes = transfer.copy.method
+    assert isinstance(boxes, tensor_maps.Boxes)
+    for digits in itertools.product(*(range(mode.size) for mode in boxes.left_over)):
+        corner = [0] * len(transfer.tile.shape)
+        for mode, digit in zip(boxes.left_over, digits):
             corner[mode.axis] += digit * mode.worth
-        indices = transfer.indices_at(corner)
-        coordinates = []
-        for number, (axis, box) in enumerate(zip(copy.method.axes, copy.map.box)):
-            if axis.digit is None:
-                coordinates.append(context.builder.constant(0))
-                continue
-            first = indices[axis.digit]
-            size = transfer.sizes[axis.digit]
-            reach = axis.box // axis.unit - 1
-            touches = scalars.inside(first + reach, size + reach) & scalars.less(Affine(), size)
-            position = first * axis.unit if number else first * (axis.unit * tile.dtype.bits) // 8  # axis 0 is in bytes
-            coordinates.append(touches.select(scalars.integer(position), -box))  # -box is outside, and fits 32 bits
-        yield corner, coordinates
+        touches, (first, *others) = tensor_maps.coordinates(context, transfer, corner)
+        outside = -transfer.copy.map.box[0]  # and unlike the box's own coordinates, sure to fit 32 bits
+        yield corner, [touches.select(first, outside), *others]

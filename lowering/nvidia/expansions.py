@@ -53,6 +53,8 @@ def _kernel_attributes(program: ThreadProgram, parameters: int) -> dict[str, Any
         waves_on_scheduler = -(-program.threads // 128)
         launchable = _SCHEDULER_REGISTERS // waves_on_scheduler // 8 * 8
         attributes["nvvm.maxnreg"] = ir.IntegerAttr.get(integer(32), min(program.max_registers, launchable))
+    if program.cluster > 1:
+        attributes["nvvm.cluster_dim"] = ir.DenseI32ArrayAttr.get([program.cluster, 1, 1])
     if maps := len(program.tensor_maps):
         listed = ["{}"] * (parameters - maps) + [_TENSOR_MAP] * maps
         attributes["arg_attrs"] = ir.Attribute.parse(f"[{', '.join(listed)}]")
@@ -211,6 +213,24 @@ def _load_matrices(op: Use) -> list[Any]:
     return members(words, op.types)
 
 
+def _store_matrices(op: Use) -> None:
+    form = "x4.trans" if op.attrs["transposed"] else "x4"
+    intrinsic(f"llvm.nvvm.stmatrix.sync.aligned.m8n8.{form}.b16", [op.address(), *op.operands[2:]])
+
+
+def _elect(op: Use) -> Any:
+    lane_and_flag = [integer(32), integer(1)]
+    return members(intrinsic("llvm.nvvm.elect.sync", [constant(_EVERY_LANE)], struct(lane_and_flag)), lane_and_flag)[1]
+
+
+def _named_barrier(op: Use) -> None:
+    intrinsic("llvm.nvvm.barrier.cta.sync.aligned.count", [constant(op.attrs["number"]), constant(op.attrs["threads"])])
+
+
+def _set_registers(op: Use) -> None:
+    intrinsic(f"llvm.nvvm.setmaxnreg.{op.attrs['change']}.sync.aligned.u32", [constant(op.attrs["count"])])
+
+
 def _narrow_to_fp8(op: Use) -> Any:
     text = f"cvt.rn.satfinite.{op.attrs['format']}x2.f32 $0, $1, $2;"
     return as_word(*assembly(text, op.operands, [integer(16)], pure=True))
@@ -276,6 +296,11 @@ EXPANSIONS: Expansions = {
     nv.NARROW_TO_FP8: _narrow_to_fp8,
     nv.WIDEN_FP8: _widen_fp8,
     nv.LDMATRIX: _load_matrices,
+    nv.STMATRIX: _store_matrices,
+    nv.ELECT: _elect,
+    nv.SYNC_WAVE: lambda op: intrinsic("llvm.nvvm.bar.warp.sync", [constant(_EVERY_LANE)]),
+    nv.NAMED_BARRIER: _named_barrier,
+    nv.SET_REGISTERS: _set_registers,
     "nv.mma_m8n8k4_f16": _quad_pair_mma,
     "nv.mma_m16n8k16_bf16": _mma("bf16"),
     "nv.mma_m16n8k16_f16": _mma("f16"),

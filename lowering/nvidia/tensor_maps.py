@@ -1,4 +1,4 @@
-"""Describes a staged tile to TMA.
+"""Describes a tile to TMA.
 
 The engine copies a *box* from a strided tensor of up to five axes, densely and first axis first, and fills what lies
 outside the tensor with zeros. So each digit of the view becomes an axis, and the shared layout's modes must run through
@@ -15,10 +15,14 @@ from typing import NamedTuple
 
 from flydsl.ir import Value, ops
 from flydsl.lowering.analysis.affine import Affine
+from flydsl.lowering.analysis.masks import is_always_true, small_parts
 from flydsl.lowering.analysis.probe import Probe
 from flydsl.lowering.analysis.shared_layouts import Mode, SharedLayout
-from flydsl.lowering.analysis.staged_tiles import StagedTile
+from flydsl.lowering.analysis.staged_tiles import AccessedTile
+from flydsl.lowering.emit.context import Context
+from flydsl.lowering.emit.units import Transfer
 from flydsl.lowering.plan.storage import EngineCopy
+from flydsl.lowering.thread.builder import Reg
 from flydsl.lowering.thread.program import Quantity, TensorMap
 
 _MAX_AXES = 5
@@ -59,18 +63,64 @@ class _Walk:
     whole: set[int]  # the digits that it covers from end to end
 
 
-def plan(tile: StagedTile, layout: SharedLayout) -> EngineCopy | None:
-    load = tile.load
-    offset = tile.probe.element(load.memory.offset)
-    is_unmasked = isinstance(load.mask.op, ops.Constant) and load.mask.op.value == 1
-    if not is_unmasked or load.memory.limit or offset.terms or load.buffer.alignment < 16:
-        return None
+def plan(tile: AccessedTile, layout: SharedLayout) -> EngineCopy | None:
+    """For a load. It takes no notice of the mask, so that must be one for which the threads can make up."""
     walk = _walk(tile, layout.modes)
-    if walk is None:
+    if walk is None or small_parts(tile.access.mask) is None:
         return None
-    row_bytes = _UNSWIZZLED << len(layout.swizzle)
-    boxes = _boxes(layout, walk, row_bytes)
-    if not _suits_shared_memory(boxes, walk, layout, row_bytes) or not _is_aligned(tile, boxes, walk, offset.constant):
+    boxes = _boxes(layout, walk)
+    is_few = math.prod(mode.size for mode in boxes.left_over) <= _MAX_BOXES
+    return _mapped(tile, layout, walk, boxes) if is_few else None
+
+
+def plan_store(tile: AccessedTile, box: SharedLayout, others: Sequence[Mode]) -> EngineCopy | None:
+    """A store's box may overhang the tensor's end, if that is at a multiple of 16 bytes, but never its start."""
+    walk = _walk(tile, [*box.modes, *others])
+    if walk is None or not is_always_true(tile.access.mask):
+        return None
+    boxes = _boxes(box, walk)
+    if boxes.left_over:
+        return None
+    for axis in boxes.axes:
+        start = Affine() if axis.digit is None else walk.starts[axis.digit]
+        if start.low < 0 and start.divisor % (axis.box // axis.unit):
+            return None
+    first = boxes.axes[0]
+    length = 0 if first.digit is None else tile.probe.element(tile.access.memory.sizes[first.digit]).divisor
+    if length * first.unit * tile.dtype.bits % 128:
+        return None
+    return _mapped(tile, box, walk, Boxes(boxes.axes, others))
+
+
+def coordinates(context: Context, transfer: Transfer, corner: Sequence[Affine | int]) -> tuple[Reg, list[Reg]]:
+    """Whether the box at a corner of the tile touches the tensor, and if so, where it starts in the map."""
+    scalars = context.scalars
+    boxes = transfer.copy.method
+    assert isinstance(boxes, Boxes)
+    indices = transfer.indices_at(corner)
+    touches = context.builder.truth(True)
+    starts = []
+    for number, axis in enumerate(boxes.axes):
+        start = Affine()
+        if axis.digit is not None:
+            size = transfer.sizes[axis.digit]
+            reach = axis.box // axis.unit - 1
+            touches &= scalars.inside(indices[axis.digit] + reach, size + reach) & scalars.less(Affine(), size)
+            start = indices[axis.digit] * axis.unit
+        starts.append(scalars.integer(start if number else start * transfer.tile.dtype.bits // 8))  # that is in bytes
+    return touches, starts
+
+
+def _row_bytes(layout: SharedLayout) -> int:
+    return _UNSWIZZLED << len(layout.swizzle)
+
+
+def _mapped(tile: AccessedTile, layout: SharedLayout, walk: _Walk, boxes: Boxes) -> EngineCopy | None:
+    access = tile.access
+    offset = tile.probe.element(access.memory.offset)
+    if access.memory.limit or offset.terms or access.buffer.alignment < 16:
+        return None
+    if not _suits_shared_memory(boxes, walk, layout) or not _is_aligned(tile, boxes, walk, offset.constant):
         return None
 
     first, *others = boxes.axes
@@ -80,16 +130,16 @@ def plan(tile: StagedTile, layout: SharedLayout) -> EngineCopy | None:
     ]
     sizes[0] = sizes[0].scaled(layout.bits, 8)
     for size in sizes:
-        fits_32_bits = size.times // size.over < 1 << 31 if size.parameter is None else load.buffer.max_bytes
+        fits_32_bits = size.times // size.over < 1 << 31 if size.parameter is None else access.buffer.max_bytes
         if not fits_32_bits:
             return None
     tensor_map = TensorMap(
-        parameter=load.buffer.number,
+        parameter=access.buffer.number,
         offset=offset.constant * layout.bits // 8,
         sizes=tuple(sizes),
         strides=tuple(axis.stride.scaled(layout.bits, 8) for axis in others),
         box=(first.box * layout.bits // 8, *(axis.box for axis in others)),
-        swizzle=row_bytes,
+        swizzle=_row_bytes(layout),
     )
     return EngineCopy(tensor_map, boxes)
 
@@ -109,9 +159,9 @@ def _quantity(value: Value) -> Quantity | None:
     return None
 
 
-def _walk(tile: StagedTile, modes: Sequence[Mode]) -> _Walk | None:
+def _walk(tile: AccessedTile, modes: Sequence[Mode]) -> _Walk | None:
     """There is one if each mode moves just one digit, the modes of a digit leave no gaps, and the start is uniform."""
-    view = tile.load.memory
+    view = tile.access.memory
     sizes = [each for each in map(_quantity, view.sizes) if each]
     strides = [each for each in map(_quantity, view.strides) if each]
     if not len(sizes) == len(strides) == len(view.sizes):
@@ -120,7 +170,7 @@ def _walk(tile: StagedTile, modes: Sequence[Mode]) -> _Walk | None:
     position = [Affine()] * len(tile.shape)
     for mode, atom in atoms.items():
         position[mode.axis] += atom * mode.worth
-    starts = tile.probe.indices(tile.load, position)
+    starts = tile.probe.indices(tile.access, position)
     steps = {}
     for mode, atom in atoms.items():
         terms = ((digit, *term) for digit, index in enumerate(starts) for term in index.terms)
@@ -131,7 +181,7 @@ def _walk(tile: StagedTile, modes: Sequence[Mode]) -> _Walk | None:
         starts[step.digit] -= atom * step.length
     if any(map(tile.probe.varies, starts)):
         return None
-    first_indices = Probe(is_exact=True).indices(tile.load, [0] * len(tile.shape))
+    first_indices = Probe(is_exact=True).indices(tile.access, [0] * len(tile.shape))
     whole = set()
     for digit, size in enumerate(sizes):
         covered = 1
@@ -144,8 +194,9 @@ def _walk(tile: StagedTile, modes: Sequence[Mode]) -> _Walk | None:
     return _Walk(sizes, strides, starts, steps, whole)
 
 
-def _boxes(layout: SharedLayout, walk: _Walk, row_bytes: int) -> Boxes:
+def _boxes(layout: SharedLayout, walk: _Walk) -> Boxes:
     """Takes as many modes into one box as it can."""
+    row_bytes = _row_bytes(layout)
     longest_row = (_MAX_BOX if row_bytes == _UNSWIZZLED else row_bytes) * 8 // layout.bits
     axes: list[Axis] = []
     left_over = list(layout.modes)
@@ -179,10 +230,11 @@ def _extend(axes: list[Axis], mode: Mode, walk: _Walk, longest_row: int) -> bool
     return True
 
 
-def _suits_shared_memory(boxes: Boxes, walk: _Walk, layout: SharedLayout, row_bytes: int) -> bool:
+def _suits_shared_memory(boxes: Boxes, walk: _Walk, layout: SharedLayout) -> bool:
+    row_bytes = _row_bytes(layout)
     if any(walk.steps[mode].digit in walk.whole for mode in boxes.left_over):
         return False
-    if not 0 < len(boxes.axes) <= _MAX_AXES or math.prod(mode.size for mode in boxes.left_over) > _MAX_BOXES:
+    if not 0 < len(boxes.axes) <= _MAX_AXES:
         return False
     first = boxes.axes[0]
     fills_rows = row_bytes == _UNSWIZZLED or first.box * layout.bits == 8 * row_bytes
@@ -191,7 +243,7 @@ def _suits_shared_memory(boxes: Boxes, walk: _Walk, layout: SharedLayout, row_by
     return first.stride == Quantity(None) and fills_rows and ends_with_swizzle and box_bits >= 8 * _LEAST_BYTES
 
 
-def _is_aligned(tile: StagedTile, boxes: Boxes, walk: _Walk, offset: int) -> bool:
+def _is_aligned(tile: AccessedTile, boxes: Boxes, walk: _Walk, offset: int) -> bool:
     """Everything that moves the address must move it forwards, by multiples of 16 bytes."""
     first, *others = boxes.axes
     moves = [offset, first.box]
@@ -201,6 +253,6 @@ def _is_aligned(tile: StagedTile, boxes: Boxes, walk: _Walk, offset: int) -> boo
         if axis.digit is None or axis.unit > 1:
             moves.append(axis.stride.times)
         else:
-            moves.append(tile.probe.element(tile.load.memory.strides[axis.digit]).divisor)
+            moves.append(tile.probe.element(tile.access.memory.strides[axis.digit]).divisor)
     goes_forwards = all(axis.stride.times >= 0 for axis in boxes.axes)
     return goes_forwards and all(move * tile.dtype.bits % 128 == 0 for move in moves)

@@ -67,6 +67,7 @@ class Coalescing:
     probe: Probe
     threads: int
     wave: int
+    suits_engine: Callable[[ops.Access, Layout], object]  # which then makes the access
 
     def best_vector(self, access: ops.Access) -> Vector:
         options = (Vector(self.probe.vector(access, axis), axis) for axis in range(len(access.shape)))
@@ -89,7 +90,7 @@ class Coalescing:
         if _least_run(access) > 1 and layout.run(self.best_vector(access).axis) % _least_run(access):
             return False
         held_bits = math.prod(layout.registers) * access.dtype.bits
-        if access.buffer.space == "shared" or held_bits <= VECTOR_BITS:
+        if access.buffer.space == "shared" or held_bits <= VECTOR_BITS or self.suits_engine(access, layout):
             return True
         bits, efficiency = self._quality(access, layout)
         # A load finds the rest of a sector in the cache a moment later. A large write is better gathered first.

@@ -13,13 +13,14 @@ from flydsl.ir import Op, Value, ops
 from flydsl.layouts import Factor, Layout, Shape, divide, fit
 from flydsl.lowering.plan.dots import DotPlan
 from flydsl.lowering.plan.scatter import plan_scatter
+from flydsl.lowering.rewrite.ring_ops import Share
 from flydsl.lowering.target import Target
 
 
 def space(op: Op) -> Shape:
     if isinstance(op, ops.Addressing | ops.Combining):
         return op.shape
-    if isinstance(op, ops.Reduce | ops.Unpack):
+    if isinstance(op, ops.Reduce | ops.Unpack | Share):
         return op.x.shape
     return op.result.shape if op.results else ()
 

@@ -19,9 +19,7 @@ def plan_rings(
     program: Program, stageable: Mapping[ops.Loop, Sequence[StagedTile]], target: Target, most_stages: int | None
 ) -> tuple[Ring, ...]:
     """A loop with nothing to stage, or with no room for two stages, gets no ring."""
-    shared_tiles = {op.buffer for op in program.body.find(ops.View) if op.buffer.space == "shared"}
-    room = target.shared_bytes // (program.options.blocks_per_sm or 1) - _SPARE_BYTES
-    room -= sum(buffer.max_bytes or 0 for buffer in shared_tiles)
+    room = ring_room(program, target)
     is_asynchronous = "async_copy" in target.features
     rings: list[Ring] = []
     for loop, tiles in stageable.items():
@@ -39,6 +37,13 @@ def plan_rings(
             in_order = tuple(sorted(tiles, key=lambda tile: -tile.alignment))
             rings.append(Ring(loop, in_order, trips.constant if is_whole else stages, is_whole, _accumulating(loop)))
     return tuple(rings)
+
+
+def ring_room(program: Program, target: Target) -> int:
+    """The bytes of a block's shared memory that the author's own tiles leave."""
+    shared_tiles = {op.buffer for op in program.body.find(ops.View) if op.buffer.space == "shared"}
+    room = target.shared_bytes // (program.options.blocks_per_sm or 1) - _SPARE_BYTES
+    return room - sum(buffer.max_bytes or 0 for buffer in shared_tiles)
 
 
 def with_overlaps(rings: Sequence[Ring], overlapping: Sequence[ops.Dot]) -> tuple[Ring, ...]:

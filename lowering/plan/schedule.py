@@ -11,14 +11,18 @@ from dataclasses import dataclass
 from flydsl.errors import Location
 from flydsl.ir import Buffer, Op, Program, ops
 from flydsl.layouts import Layout
-from flydsl.lowering.analysis.staged_tiles import StagedTile
+from flydsl.lowering.analysis.staged_tiles import CopiedTile, StagedTile
 from flydsl.lowering.plan.accesses import AccessPlan
+from flydsl.lowering.plan.clusters import Cluster
 from flydsl.lowering.plan.conversions import Conversions
 from flydsl.lowering.plan.dots import DotPlan
+from flydsl.lowering.plan.engine_stores import EngineStore
 from flydsl.lowering.plan.layouts import Layouts
+from flydsl.lowering.plan.overlaps import Overlaps
+from flydsl.lowering.plan.producers import ProducerPlan
 from flydsl.lowering.plan.shared_memory import Barriers, Owner, SharedMemory
 from flydsl.lowering.plan.storage import Storage
-from flydsl.lowering.rewrite.ring_ops import Ring
+from flydsl.lowering.rewrite.ring_ops import Ring, Share
 from flydsl.lowering.target import Target
 from flydsl.lowering.thread.program import TensorMap
 
@@ -27,13 +31,17 @@ from flydsl.lowering.thread.program import TensorMap
 class Schedule:
     program: Program  # as rewritten
     target: Target
-    threads: int
+    threads: int  # the author's, without a producer's
     rings: Mapping[ops.Loop, Ring]
     dots: Mapping[ops.Dot, DotPlan]
     layouts: Layouts
     storage: Mapping[StagedTile, Storage]
     conversions: Conversions
     accesses: Mapping[tuple[ops.Access, Layout], AccessPlan]
+    overlaps: Overlaps
+    engine_stores: Mapping[ops.Store, EngineStore]
+    producer: ProducerPlan | None
+    cluster: Cluster
     shared_memory: SharedMemory
 
     @property
@@ -44,8 +52,9 @@ class Schedule:
     @property
     def tensor_maps(self) -> tuple[TensorMap, ...]:
         """They are the kernel's last parameters."""
-        maps = (each.engine_copy.map for each in self.storage.values() if each.engine_copy)
-        return tuple(dict.fromkeys(maps))
+        loads = (each.engine_copy.map for each in self.storage.values() if each.engine_copy)
+        stores = (each.copy.map for each in self.engine_stores.values())
+        return tuple(dict.fromkeys([*loads, *stores]))
 
     def ring_of(self, tile: StagedTile) -> Ring:
         return next(ring for ring in self.rings.values() if tile in ring.tiles)
@@ -81,7 +90,9 @@ class Schedule:
         if isinstance(op, ops.Loop) and op in self.rings:
             ring = self.rings[op]
             overlap = ", and its products run on into the next iteration" if ring.overlapped else ""
-            yield f"has {ring.stages} stages, and copies {ring.ahead} ahead{overlap}"
+            yield f"{ring.summary}{overlap}"
+        if isinstance(op, Share):
+            yield f"copies {op.tile} to shared memory"
         if op.block_fields:
             tiles = (value for value in op.results if value.shape)
             yield from (f"carries {value.type} in '{self.layouts.of_carried(value)}'" for value in tiles)
@@ -89,7 +100,8 @@ class Schedule:
             if isinstance(op, ops.Dot):
                 yield f"dot by {self.dots[op].description}, into {op.result.type} in '{placement.layout}'"
             elif isinstance(op, ops.Access):
-                yield f"{op.name} {op.dtype}{list(op.shape)} of {op.buffer.name} in '{placement.layout}'"
+                engine = ", by the copy engine" if op in self.engine_stores else ""
+                yield f"{op.name} {op.dtype}{list(op.shape)} of {op.buffer.name} in '{placement.layout}'{engine}"
             elif isinstance(op, ops.Reduce | ops.Combining):
                 types = ", ".join(str(value.type) for value in op.operands if value.shape)
                 yield f"{op.name} axis {op.axis} of {types} in '{placement.layout}'"
@@ -97,6 +109,8 @@ class Schedule:
     def _about_staged(self, tile: StagedTile) -> str:
         storage = self.storage[tile]
         copier = "the copy engine" if storage.engine_copy else "the threads"
+        if tile in self.cluster.tiles:
+            copier += f", for {self.cluster.blocks} blocks at once"
         return f"stages {tile.dtype}{list(tile.shape)} of {tile} by {copier}, as {storage.layout}"
 
 
@@ -105,4 +119,8 @@ def _purpose(owner: Owner) -> str:
         return owner.name
     if isinstance(owner, Barriers):
         return "a ring's barriers"
+    if isinstance(owner, CopiedTile):
+        return "a dot's operand"
+    if isinstance(owner, ops.Store):
+        return "a store"
     return "a ring" if isinstance(owner, Ring) else "a change of layout"

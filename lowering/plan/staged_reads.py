@@ -14,7 +14,7 @@ from flydsl.lowering.analysis.coordinates import source_coordinates
 from flydsl.lowering.analysis.probe import VECTOR_BITS
 from flydsl.lowering.analysis.staged_tiles import StagedTile
 from flydsl.lowering.plan.accesses import spread
-from flydsl.lowering.rewrite import ring_ops
+from flydsl.lowering.rewrite.ring_ops import ReadStaged
 
 Coordinates = Sequence[Any]  # for each axis, an integer or an array
 
@@ -22,16 +22,19 @@ Coordinates = Sequence[Any]  # for each axis, an integer or an array
 class StagedReads:
     def __init__(self, rematerialised: frozenset[Value]) -> None:
         self._rematerialised = rematerialised
-        self._tiles: dict[Value, frozenset[StagedTile]] = {}
+        self._reads: dict[Value, frozenset[ReadStaged]] = {}
 
-    def tiles_of(self, value: Value) -> frozenset[StagedTile]:
+    def reads_of(self, value: Value) -> frozenset[ReadStaged]:
         if value.op is None or value not in self._rematerialised:
             return frozenset()
-        if isinstance(value.op, ring_ops.ReadStaged):
-            return frozenset({value.op.tile})
-        if value not in self._tiles:
-            self._tiles[value] = frozenset().union(*map(self.tiles_of, value.op.operands))
-        return self._tiles[value]
+        if isinstance(value.op, ReadStaged):
+            return frozenset({value.op})
+        if value not in self._reads:
+            self._reads[value] = frozenset().union(*map(self.reads_of, value.op.operands))
+        return self._reads[value]
+
+    def tiles_of(self, value: Value) -> frozenset[StagedTile]:
+        return frozenset(read.tile for read in self.reads_of(value))
 
     def follow(self, value: Value, where: Coordinates, seen: set[Value]) -> Iterator[tuple[StagedTile, Coordinates]]:
         """Each tile that the value's elements at some coordinates come from, and where in it."""
@@ -39,7 +42,7 @@ class StagedReads:
         if op is None or value in seen or not self.tiles_of(value):
             return
         seen.add(value)
-        if isinstance(op, ring_ops.ReadStaged):
+        if isinstance(op, ReadStaged):
             yield op.tile, where
         for operand in op.operands:
             yield from self.follow(operand, source_coordinates(op, operand, where), seen)

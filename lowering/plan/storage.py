@@ -14,6 +14,7 @@ from flydsl.ir import Program, ops
 from flydsl.lowering.analysis.banks import cycles
 from flydsl.lowering.analysis.coordinates import first_threads, numeric_coordinates
 from flydsl.lowering.analysis.dataflow import all_blocks, written_buffers
+from flydsl.lowering.analysis.masks import small_parts
 from flydsl.lowering.analysis.shared_layouts import SharedLayout
 from flydsl.lowering.analysis.staged_tiles import StagedTile
 from flydsl.lowering.plan.dots import DotPlan, Setting
@@ -25,6 +26,7 @@ from flydsl.lowering.thread.program import TensorMap
 _BANK_BITS = (6, 5, 4)  # of a byte's address; the lower ones must stay, or 16-byte vectors would come apart
 _FIRST_ROW_BIT = 7
 _MAX_READERS = 8  # that are considered for one tile
+_LARGE_BYTES = 4096  # the threads copy a smaller tile about as well as the engine
 _BARRIER_CYCLES = 8  # of bank conflicts, worth paying where the engine's copy spares the loop its barrier
 
 _Cost = Callable[[SharedLayout], float]
@@ -45,6 +47,7 @@ class Storage:
     engine_copy: EngineCopy | None  # None if the threads copy it
     is_read_by_threads: bool
     is_read_by_matrix_unit: bool
+    advice: str  # on why the copy engine cannot take it
 
 
 def plan_storage(
@@ -64,14 +67,25 @@ def plan_storage(
             cost = functools.partial(_cost, readers[tile][:_MAX_READERS], setting.target.wave)
             layout = dictated.get(tile) or _swizzled(tile, cost)
             copy = None
+            advice = ""
             if engine and tile not in unsuitable:
-                affordable = cost(layout) + (_BARRIER_CYCLES if ring.is_whole else 0)
-                for option in [layout] if tile in dictated else _engine_layouts(tile):
+                affordable = cost(layout) + (_BARRIER_CYCLES if ring.is_whole or ring.has_producer else 0)
+                options = [layout] if tile in dictated else _engine_layouts(tile)
+                for option in options:
                     if cost(option) <= affordable and (copy := engine(tile, option)):
                         layout = option
                         break
-            storage[tile] = Storage(layout, copy, tile in read_by_threads, tile in read_by_unit)
+                if not copy and tile.bytes >= _LARGE_BYTES and not any(engine(tile, each) for each in options):
+                    advice = _advice(tile)
+            storage[tile] = Storage(layout, copy, tile in read_by_threads, tile in read_by_unit, advice)
     return storage
+
+
+def _advice(tile: StagedTile) -> str:
+    if small_parts(tile.load.mask) is None:
+        remedy = "make it of comparisons on the rows alone and on the columns alone, or apply it after the load"
+        return f"its mask keeps the copy engine from this load: {remedy}"
+    return "the copy engine cannot make this load: it needs a range or a scalar on each axis, and rows of 16 bytes"
 
 
 def _not_for_engine(program: Program, layouts: Layouts) -> set[StagedTile]:
@@ -119,7 +133,7 @@ class _Sources:
         for op in program.body.walk():
             if isinstance(op, ops.Dot) and dots[op].bypasses_threads:
                 held += [value for value, layout in zip(op.operands, dots[op].inputs) if layout is not None]
-            elif self._layouts.rematerialised.isdisjoint(op.results):
+            elif self._layouts.rematerialised.isdisjoint(op.results) and not isinstance(op, ring_ops.Blank):
                 held += op.operands
         return frozenset().union(*map(self._reads.tiles_of, held))
 

@@ -12,12 +12,13 @@ from collections.abc import Callable, Sequence
 from flydsl.ir import Block, Op, Program, Value, ops
 from flydsl.lowering.analysis.dataflow import all_blocks
 from flydsl.lowering.analysis.probe import Probe
+from flydsl.lowering.rewrite.ring_ops import Share
 from flydsl.lowering.rewrite.stageable import is_pure
 
 _MOST_HELD = 64  # registers, for the loads that have moved in one stretch
-_FEW_REGISTERS = 4  # a load that needs more does not pass a dot
+_FEW_REGISTERS = 4  # a load that needs more passes a dot only on its way to shared memory
 
-_Obstacle = ops.Store | ops.Reduce | ops.Combining | ops.Dot
+_Obstacle = ops.Store | ops.Reduce | ops.Combining | ops.Dot | Share
 _Passable = _Obstacle | ops.Load | ops.Accessible | ops.WithLayout | ops.View
 
 
@@ -35,6 +36,7 @@ class _Hoister:
         self._probe = Probe(is_exact=True)
 
     def rewrite(self, block: Block) -> None:
+        shares = {op.x.op: op for op in block.ops if isinstance(op, Share)}
         done: list[Op] = []
         passed: dict[Op, None] = {}  # the ops since the last load that has its place, in order
         obstacles: list[Op] = []  # among those
@@ -47,10 +49,14 @@ class _Hoister:
                 passed = {}
                 obstacles = []
                 room = room if is_passable else self._registers
-            elif is_load and (moving := self._with_its_addresses(op, passed)) and self._may_pass(op, obstacles, room):
+                continue
+            passes_dot = any(isinstance(other, ops.Dot) for other in obstacles)
+            most = min(room, _FEW_REGISTERS) if passes_dot and op not in shares else room
+            if is_load and (moving := self._with_its_addresses(op, passed)) and self._may_pass(op, obstacles, most):
                 room -= self._size(op)
                 done += moving
-                passed = {other: None for other in passed if other not in moving}
+                following = [shares[op]] if op in shares else []  # which frees its registers
+                passed = dict.fromkeys([*following, *(other for other in passed if other not in moving)])
             else:
                 passed[op] = None
                 obstacles += [op] if isinstance(op, _Obstacle) else []
@@ -75,7 +81,5 @@ class _Hoister:
 
     def _may_pass(self, load: Op, obstacles: Sequence[Op], room: int) -> bool:
         assert isinstance(load, ops.Load)
-        if any(isinstance(op, ops.Dot) for op in obstacles):
-            room = min(room, _FEW_REGISTERS)
         stores = (op for op in obstacles if isinstance(op, ops.Store))
         return self._size(load) <= room and not any(self._probe.may_meet(load, store) for store in stores)

@@ -17,6 +17,7 @@ from flydsl import dtypes
 from flydsl.dtypes import DType, u32
 from flydsl.ir import Block, Op, Program, Value, ops
 from flydsl.lowering.analysis.dataflow import all_blocks, is_global_access
+from flydsl.lowering.analysis.masks import is_always_true, small_parts
 from flydsl.lowering.analysis.staged_tiles import StagedTile
 from flydsl.lowering.rewrite import ring_ops
 from flydsl.lowering.rewrite.dead_code import remove_dead
@@ -51,7 +52,7 @@ def _has_waited(program: Program, loop: ops.Loop) -> bool:
     return False
 
 
-class _Writer:
+class Writer:
     """Makes ops for a block, in a list of their own."""
 
     def __init__(self, ring: Ring, block: Block) -> None:
@@ -107,8 +108,8 @@ class _Writer:
         return copies
 
 
-def _prologue(ring: Ring, outer: Block, will_wait: bool) -> _Writer:
-    writer = _Writer(ring, outer)
+def _prologue(ring: Ring, outer: Block, will_wait: bool) -> Writer:
+    writer = Writer(ring, outer)
     writer.append(ring_ops.OpenRing(ring))
     early = [tile for tile in ring.tiles if tile.load.early]
     late = [tile for tile in ring.tiles if not tile.load.early]
@@ -127,12 +128,12 @@ def _prologue(ring: Ring, outer: Block, will_wait: bool) -> _Writer:
     return writer
 
 
-class _Position(NamedTuple):
+class Position(NamedTuple):
     stage: Value
     parity: Value
 
 
-def _count_stages(prologue: _Writer, inside: _Writer, first: int) -> _Position:
+def count_stages(inside: Writer, start: Position) -> Position:
     """Has the loop carry a stage's number, and the parity of its turns round the ring: that spares it a division."""
     ring = inside.ring
     stage = Value(u32, (), inside.block)
@@ -141,30 +142,38 @@ def _count_stages(prologue: _Writer, inside: _Writer, first: int) -> _Position:
     following = inside.value(ops.Binary("add", stage, inside.number(1, u32)))
     next_stage = inside.value(ops.Select(wraps, inside.number(0, u32), following))
     next_parity = inside.value(ops.Binary("xor", parity, inside.value(ops.Cast(wraps, u32))))
-    ring.loop.carry(prologue.number(first, u32), stage, next_stage)
-    ring.loop.carry(prologue.number(0, u32), parity, next_parity)
-    return _Position(stage, parity)
+    ring.loop.carry(start.stage, stage, next_stage)
+    ring.loop.carry(start.parity, parity, next_parity)
+    return Position(stage, parity)
 
 
-def _rewrite_body(ring: Ring, prologue: _Writer) -> None:
+def _rewrite_body(ring: Ring, prologue: Writer) -> None:
     loop = ring.loop
-    inside = _Writer(ring, loop.body)
+    inside = Writer(ring, loop.body)
     inside.append(ring_ops.NextStage(ring))
     later = inside.value(ops.Binary("add", loop.iteration, inside.number(ring.ahead)))
     if ring.is_whole:
-        reading = _Position(loop.iteration, inside.number(0))
+        reading = Position(loop.iteration, inside.number(0))
         refilled = later
     else:
-        reading = _count_stages(prologue, inside, 0)
-        refilled = _count_stages(prologue, inside, ring.ahead).stage
+        zero = prologue.number(0, u32)
+        reading = count_stages(inside, Position(zero, zero))
+        refilled = count_stages(inside, Position(prologue.number(ring.ahead, u32), zero)).stage
     if ring.ahead < ring.stages:
         inside.fetch(ring.tiles, later, refilled)
+    read_stages(inside, reading)
 
+
+def read_stages(inside: Writer, position: Position) -> None:
+    """Makes the loop's body of the writer's ops so far and then its own, which now find their tiles in the ring."""
+    ring = inside.ring
     staged: dict[Op, StagedTile] = {tile.load: tile for tile in ring.tiles}
-    for op in loop.body.ops:
-        if op in staged:
-            inside.ops.append(ring_ops.ReadStaged(*reading, staged[op]).take_over(op.result, op.location))
-        else:
+    for op in ring.loop.body.ops:
+        if not isinstance(op, ops.Load) or op not in staged:
             inside.ops.append(op)
+            continue
+        inside.ops.append(ring_ops.ReadStaged(*position, staged[op]).take_over(op.result, op.location))
+        if not is_always_true(op.mask) and (parts := small_parts(op.mask)):
+            inside.ops.append(ring_ops.Blank(op.result, op.mask, parts, staged[op]).place(inside.block, op.location))
     inside.append(ring_ops.Commit(ring, in_loop=True))
-    loop.body.ops = inside.ops
+    ring.loop.body.ops = inside.ops

@@ -1,4 +1,4 @@
-"""A pipelined loop's *ring*, and the ops that `pipelining` adds to work it.
+"""A pipelined loop's *ring*, and the ops that the rewrites add to work it and other tiles in shared memory.
 
 A ring is shared memory with room for each staged tile of a few iterations. Each iteration's part is a *stage*, and the
 iterations use the stages in turn.
@@ -9,8 +9,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import ClassVar
 
-from flydsl.ir import Op, Type, Value, ops
-from flydsl.lowering.analysis.staged_tiles import StagedTile
+from flydsl.ir import Block, Op, Type, Value, ops
+from flydsl.lowering.analysis.staged_tiles import CopiedTile, StagedTile
 
 
 @dataclass(frozen=True, eq=False)
@@ -21,6 +21,7 @@ class Ring:
     is_whole: bool  # every iteration has a stage of its own, so none is refilled
     accumulating: tuple[ops.Dot, ...]  # the dots whose results only their next iteration reads
     overlapped: tuple[ops.Dot, ...] = ()  # those of them that may still be running when that iteration begins
+    has_producer: bool = False
 
     @property
     def bytes(self) -> int:
@@ -29,10 +30,21 @@ class Ring:
     @property
     def ahead(self) -> int:
         """How many iterations' copies are under way."""
+        if self.has_producer:
+            return self.stages
         if self.is_whole:
             return min(self.stages, self.loop.ahead)
         being_read = 2 if self.overlapped else 1
         return min(self.stages - being_read, self.loop.ahead)
+
+    @property
+    def barriers(self) -> int:
+        return self.stages * (2 * len(self.tiles) if self.has_producer else 1)
+
+    @property
+    def summary(self) -> str:
+        filling = "a producer wave fills them" if self.has_producer else f"copies {self.ahead} ahead"
+        return f"has {self.stages} stages, and {filling}"
 
     def start_of(self, tile: StagedTile) -> int:
         """The byte at which its first stage begins. A tile's stages lie side by side."""
@@ -42,11 +54,13 @@ class Ring:
         return f"line {self.loop.location.line}"
 
 
-class RingOp(Op):
-    """One step in working a ring."""
+class Step(Op):
+    """One in getting tiles into shared memory, and out again."""
 
     has_effects: ClassVar[bool] = True
 
+
+class RingOp(Step):
     ring: Ring
 
 
@@ -88,10 +102,8 @@ class Prefetch(Fetch):
     """A hint that a `Copy` with the same operands will follow."""
 
 
-class ReadStaged(Op):
-    """The tile that was copied for this iteration."""
-
-    has_effects: ClassVar[bool] = True  # it waits for the copy
+class ReadStaged(Step):
+    """The tile that was copied for this iteration. It waits for the copy."""
 
     stage: Value
     parity: Value  # of the number of turns that the loop has made round the ring
@@ -99,3 +111,35 @@ class ReadStaged(Op):
 
     def result_types(self) -> list[Type]:
         return [Type(self.tile.dtype, self.tile.shape)]
+
+
+class Blank(Step):
+    """Where a staged tile's mask is false, puts zeros in its stage. The copy engine knows nothing of masks."""
+
+    x: Value  # the tile, as `ReadStaged` gives it
+    mask: Value
+    parts: list[Value]  # if all of these are true throughout, so is the mask
+    tile: StagedTile
+
+
+class Roles(Step):
+    """Runs its blocks side by side: the first in the producer, and the second in the author's threads."""
+
+    producer: Block
+    consumers: Block
+
+
+class AwaitRoom(Step):
+    """Has the producer wait until the consumers have released a tile's stage from the turn before this one."""
+
+    stage: Value
+    parity: Value
+    tile: StagedTile
+
+
+class Share(Step):
+    """Copies a tile that the threads hold to shared memory, where it stays until its last dot has read it."""
+
+    x: Value
+    tile: CopiedTile
+    is_for_block: bool  # its readers are inside an `if` or a loop, and need no barrier there if one comes first

@@ -152,6 +152,7 @@ class Builder:
         self.known: ChainMap[Any, Any] = ChainMap()  # what has been built, in the blocks that enclose this one
         self._types = {name: ir.Type.parse(text, context) for name, text in REGISTER_TYPES.items()}
         self._constants: dict[tuple[int, str], Reg] = {}
+        self._barrier: Callable[[], Any] = lambda: self.create("gpu.barrier")
         self.at(source)
         with context, ir.Location.file(source.file, source.line, source.column):
             self._module = ir.Module.create()
@@ -212,7 +213,15 @@ class Builder:
         return found
 
     def barrier(self) -> Any:
-        return self.create("gpu.barrier")
+        return self._barrier()
+
+    @contextlib.contextmanager
+    def barriers_as(self, create: Callable[[], Any]) -> Iterator[None]:
+        """For code that only some of the block's waves run."""
+        outer = self._barrier
+        self._barrier = create
+        yield
+        self._barrier = outer
 
     def constant(self, bits: int, type: str = "i32") -> Reg:
         width = int(type[1:])

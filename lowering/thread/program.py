@@ -7,7 +7,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from flydsl.errors import Location
+
 SPARE_BYTES = 256
+SLOW = "slow: "
 
 
 class Quantity(NamedTuple):
@@ -52,6 +55,11 @@ class Note(NamedTuple):
     line: int
     text: str
 
+    @staticmethod
+    def advising(location: Location, text: str) -> Note:
+        """One that says what costs speed there, and what to do about it."""
+        return Note(location.file, location.line, f"{SLOW}{text}")
+
 
 class SlowBuild(NamedTuple):
     """Why a kernel takes long to build, and the line that is most to blame."""
@@ -77,6 +85,8 @@ class ThreadProgram:
     cooperative: bool = False
     notes: Sequence[Note] = ()
     slow: SlowBuild | None = None
+    producer_threads: int = 0  # the last of the `threads`
+    cluster: int = 1  # blocks
     schedule: str = ""  # as it prints
 
     @property

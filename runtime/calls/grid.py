@@ -6,21 +6,24 @@ import math
 import operator
 from typing import Any
 
+from flydsl.ir import Options
 from flydsl.lowering.target import Target
 from flydsl.lowering.thread.program import ThreadProgram
 
 Grid = tuple[int, int, int]
 
 
-def check_grid(grid: Any, target: Target, threads: int) -> Grid:
+def check_grid(grid: Any, target: Target, options: Options) -> Grid:
     """Returns it with all three axes."""
     sizes = _sizes(grid)
     x, y, z = [*sizes, 1, 1][:3]
     is_empty = 0 in sizes
     most_x, most_y, most_z = target.max_grid
-    limits = min(most_x, target.max_grid_threads // threads), most_y, most_z
+    limits = min(most_x, target.max_grid_threads // options.threads), most_y, most_z
     if not is_empty and any(size > limit for size, limit in zip(sizes, limits)):
         raise ValueError(f"the grid {grid!r} is past the limit of {limits} on {target.name}")
+    if not is_empty and x % options.cluster:
+        raise ValueError(f"with cluster={options.cluster}, the grid's first size must be a multiple of that, got {x}")
     return x, y, z
 
 

@@ -12,7 +12,7 @@ from flydsl.ir import Program
 from flydsl.lowering.analysis import occupancy
 from flydsl.lowering.binary.tools import Resources
 from flydsl.lowering.target import Target
-from flydsl.lowering.thread.program import ThreadProgram
+from flydsl.lowering.thread.program import SLOW, ThreadProgram
 from flydsl.lowering.vendors import vendor_of
 from flydsl.runtime import settings
 from flydsl.runtime.compiling import cache, keys, locks
@@ -89,6 +89,8 @@ class CompiledKernel:
         needs = f"{self.registers} registers, {self.spilled_bytes:,} bytes spilled, {self.shared_bytes:,} bytes shared"
         lines = [f"{self.name} for {self.target}: {self.threads} threads, {needs}"]
         lines += [f"  warning: {warning}" for warning in self._resources.warnings]
+        if self.spilled_bytes:
+            lines.append(f"  {SLOW}registers spill: use smaller tiles, more threads, or a lower blocks_per_sm")
         by_line: dict[tuple[str, int], Counter[str]] = defaultdict(Counter)
         for file, line, text in self._thread_program.notes:
             by_line[file, line][text] += 1

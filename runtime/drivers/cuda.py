@@ -11,7 +11,7 @@ from ctypes import byref, c_char_p, c_int, c_size_t, c_uint, c_uint64, c_void_p
 from typing import Any
 
 from flydsl.errors import ToolchainError
-from flydsl.lowering.nvidia import OLDEST_CUDA
+from flydsl.lowering.nvidia import OLDEST_CUDA, assembler
 from flydsl.lowering.target import Target
 from flydsl.lowering.thread.program import TensorMap, ThreadProgram
 from flydsl.runtime.calls.grid import Grid
@@ -91,6 +91,8 @@ class CudaDriver:
                 f"NVIDIA's driver is that of {_release(self._version())}, which is too old to read flydsl's PTX: "
                 f"install that of {_release(OLDEST_CUDA)} or later, or run from a bundle that `flydsl build` has made"
             )
+        if "setmaxnreg" in assembly:  # which the driver ignores, as it cannot know that nothing else will be linked in
+            return assembler.assemble(assembly, target)
         ptx = assembly.encode() + b"\0"
         log = ctypes.create_string_buffer(_LOG_BYTES)
         with self._current(), self._linker(log) as linker:

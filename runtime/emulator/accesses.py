@@ -35,7 +35,7 @@ class Accesses:
         blocks.watch_tensors = self._check_read
         self.handlers: dict[str, Handler] = {
             "fly.load": self.load,
-            "fly.store": self._store,
+            "fly.store": self.store,
             "fly.atomic": self._update,
             "fly.atomic_load": self._atomic_load,
             "fly.atomic_store": self._atomic_store,
@@ -58,7 +58,7 @@ class Accesses:
         enabled, positions = self._positions(op, pointer, offset, mask)
         return [scattered(word, enabled) for word in pointer.read(positions, op.attrs["bytes"]).T]
 
-    def _store(self, op: Instruction, pointer: Pointer, offset: Lanes, mask: Lanes, *words: Lanes) -> list[Any]:
+    def store(self, op: Instruction, pointer: Pointer, offset: Lanes, mask: Lanes, *words: Lanes) -> list[Any]:
         enabled, positions = self._positions(op, pointer, offset, mask)
         size = op.attrs["bytes"]
         stored = np.stack([chosen(word, enabled) for word in words], 1)

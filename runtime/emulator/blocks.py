@@ -41,7 +41,9 @@ class Blocks:
         self.numbers = numbers
         self.shape = len(numbers), program.threads
         self.ids = [axis.astype(np.uint32)[:, None] for axis in np.unravel_index(numbers, grid, order="F")]
+        self.cluster = program.cluster  # a batch has whole ones
         self.active: Lanes = np.ones((1, 1), bool)
+        self.consumers = np.arange(program.threads)[None] < program.threads - program.producer_threads
         self.waiting: Lanes = np.zeros((1, 1), bool)
         # A phase is the time between two barriers. No two blocks have one in common.
         self.phases = ((numbers.astype(np.int64) + 1) << _PHASE_BITS)[:, None]

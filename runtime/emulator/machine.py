@@ -13,11 +13,12 @@ from flydsl.lowering.target import Target
 from flydsl.lowering.thread.program import ThreadProgram
 from flydsl.runtime.emulator import amd, arithmetic, nvidia, polling, scheduler, waves
 from flydsl.runtime.emulator.accesses import Accesses, Launch
-from flydsl.runtime.emulator.asynchronous import AsynchronousUnits, MappedTensor
+from flydsl.runtime.emulator.asynchronous import AsynchronousUnits
 from flydsl.runtime.emulator.blocks import Blocks
 from flydsl.runtime.emulator.causality import Causality, guesses_in
 from flydsl.runtime.emulator.choices import with_fixed_pointers
 from flydsl.runtime.emulator.control import Threads, Wait
+from flydsl.runtime.emulator.copy_engine import CopyEngine, MappedTensor
 from flydsl.runtime.emulator.dataflow import Dataflow
 from flydsl.runtime.emulator.memory import HostTensor as HostTensor, Pointer
 from flydsl.runtime.emulator.overlap import Flight, Overlap
@@ -51,6 +52,7 @@ class Emulator:
         count = math.prod(grid)
         by_threads = (_WAITING_THREADS_AT_ONCE if self.waits else _THREADS_AT_ONCE) // self.program.threads
         at_once = min(by_threads, _SHARED_BYTES_AT_ONCE // (self.program.shared_bytes + 1))
+        at_once += -at_once % self.program.cluster
         batches = (np.arange(first, min(first + at_once, count)) for first in range(0, count, at_once))
         with np.errstate(all="ignore"):
             scheduler.run(self._start(launch, Blocks(self.program, grid, numbers), values) for numbers in batches)
@@ -102,7 +104,8 @@ class _Interpreter:
         if emulator.is_asynchronous:
             cell = min([4, *(op.attrs["bytes"] for op in shared_accesses if op.name not in READS)])
             races = RaceDetector(len(blocks.shared), cell)
-            units_handlers = AsynchronousUnits(blocks, races).handlers
+            units = AsynchronousUnits(blocks, races)
+            units_handlers = units.handlers | CopyEngine(units, overlap.note_box).handlers
             units_handlers["nv.tensor_copy"] = overlap.watching_boxes(units_handlers["nv.tensor_copy"])
             self.shared_races: RaceDetector | None = races
         else:
@@ -119,6 +122,11 @@ class _Interpreter:
             "fly.check_overflow": self._check_overflow,
             "fly.shared": self._shared,
             "nv.ldmatrix": self._load_matrices,
+            "nv.stmatrix": self._store_matrices,
+            "nv.named_barrier": self._consumers_barrier,
+            "nv.elect": lambda op: np.arange(self.shape[1])[None] % self.wave == 0,
+            "nv.sync_wave": lambda op: [],  # its lanes run in step
+            "nv.set_registers": lambda op: [],
             **units_handlers,
         }
 
@@ -138,6 +146,16 @@ class _Interpreter:
         arrivals += blocks.active
         blocks.phases = blocks.phases + (arrivals.min(1, keepdims=True) > before)
         return Wait(complaint, lambda: arrivals.min(1, keepdims=True) >= own)
+
+    def _consumers_barrier(self, op: Instruction) -> list[Any]:
+        """They run in step, as they wait for the same things."""
+        blocks = self.blocks
+        present = blocks.present[:, None]
+        absent = present & (blocks.active != (np.arange(self.shape[1]) < op.attrs["threads"]))
+        if np.any(absent):
+            blocks.fail(op, absent, "only some of the threads that this barrier counts reach it")
+        blocks.phases = blocks.phases + present
+        return []
 
     def _across_wave(self, op: Instruction, *operands: Lanes) -> list[Lanes]:
         if self.blocks.active.shape[1] > 1:
@@ -168,3 +186,6 @@ class _Interpreter:
 
     def _load_matrices(self, op: Instruction, pointer: Pointer, offset: Lanes) -> list[Lanes]:
         return self._across_wave(op, *self.accesses.load(op, pointer, offset, np.ones((1, 1), bool)))
+
+    def _store_matrices(self, op: Instruction, pointer: Pointer, offset: Lanes, *words: Lanes) -> list[Any]:
+        return self.accesses.store(op, pointer, offset, np.ones((1, 1), bool), *self._across_wave(op, *words))

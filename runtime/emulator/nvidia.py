@@ -51,6 +51,13 @@ def _load_matrices(op: Instruction, *words: Lanes) -> list[Lanes]:
     return list(matrices.view(np.uint32).reshape(-1, 4, 32).swapaxes(0, 1)[: len(op.results)])
 
 
+def _store_matrices(op: Instruction, *words: Lanes) -> list[Lanes]:
+    """The other way round: what each lane is to write."""
+    matrices = np.stack(words, 1).view(np.uint16).reshape(-1, 4, 8, 8)
+    rows = np.ascontiguousarray(matrices.swapaxes(2, 3) if op.attrs["transposed"] else matrices)
+    return list(np.moveaxis(rows.view(np.uint32).reshape(-1, 32, 4), -1, 0))
+
+
 _QUAD_PAIR = MatrixModel(
     "f16",
     wave=8,
@@ -103,6 +110,7 @@ WAVE_MODELS: dict[str, Model] = {
     "nv.redux": _redux,
     "nv.mma_m8n8k4_f16": _quad_pair_mma,
     "nv.ldmatrix": _load_matrices,
+    "nv.stmatrix": _store_matrices,
     **{f"nv.mma_m16n8k16_{dtype}": _mma(dtype, 2) for dtype in ("f16", "bf16")},
     "nv.mma_m16n8k8_tf32": _mma("tf32", 1),
     "nv.mma_m16n8k32_i8": _mma("i8", 4),

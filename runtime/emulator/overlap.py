@@ -16,9 +16,10 @@ import numpy as np
 
 from flydsl.errors import KernelError, Location
 from flydsl.runtime.emulator.arithmetic import signed
-from flydsl.runtime.emulator.asynchronous import MappedTensor
+from flydsl.runtime.emulator.asynchronous import CHUNK
 from flydsl.runtime.emulator.blocks import Blocks
 from flydsl.runtime.emulator.control import Handler
+from flydsl.runtime.emulator.copy_engine import MappedTensor
 from flydsl.runtime.emulator.memory import Contents, Pointer
 from flydsl.runtime.emulator.program import Instruction, Lanes, chosen, expanded
 
@@ -86,7 +87,7 @@ def _marked(pointer: Pointer, writes: Sequence[_Write]) -> _Unfinished:
     found = _Unfinished(np.zeros(len(pointer.data), np.uint8), {})
     for write in writes:
         mark = found.writers.setdefault((write.kernel, write.op.location), min(len(found.writers) + 1, _MAX_LINES))
-        positions = write.addresses[:, None] - pointer.origin + np.arange(write.op.attrs["bytes"])
+        positions = write.addresses[:, None] - pointer.origin + np.arange(write.op.attrs.get("bytes", CHUNK))
         found.marks[positions[(positions >= 0) & (positions < len(found.marks))]] = mark
     return found
 
@@ -151,6 +152,11 @@ class Overlap:
             return made
 
         return watched
+
+    def note_box(self, op: Instruction, pointer: Pointer, positions: Lanes, rows: Lanes) -> None:
+        """What a copy engine stores, for the next kernel's early loads."""
+        if self._flight.releases and pointer.contents:
+            self._flight.note_write(op, pointer, positions, self._blocks.numbers[rows])
 
     def _check_box(self, op: Instruction, tensor: MappedTensor, corner: Sequence[Lanes]) -> None:
         pointer, layout, sizes, strides = tensor

@@ -21,7 +21,7 @@ Lanes = NDArray[Any]
 
 # The accesses, by what they do to the memory that their first operand names.
 READS = ("fly.load", "fly.atomic_load", "nv.copy", "nv.ldmatrix")
-STORES = ("fly.store", "fly.atomic_store")
+STORES = ("fly.store", "fly.atomic_store", "nv.stmatrix")
 WRITES = (*STORES, "fly.atomic")
 ATOMICS = ("fly.atomic", "fly.atomic_load", "fly.atomic_store")
 

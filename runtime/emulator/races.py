@@ -41,6 +41,11 @@ class RaceDetector:
         """Every thread has waited for the last writes here, so they race with nothing."""
         self._writes.phase[offsets[:, None] // self._cell_bytes + np.arange(size // self._cell_bytes)] = 0
 
+    def forget(self, offsets: Lanes, size: int) -> None:
+        """Something other than a barrier has ordered all the accesses here before whatever follows."""
+        cells = offsets[:, None] // self._cell_bytes + np.arange(size // self._cell_bytes)
+        self._reads.phase[cells] = self._writes.phase[cells] = 0
+
     def check(self, offsets: Lanes, size: int, threads: Lanes, phases: Lanes, writer: int | None) -> str | None:
         """Notes accesses, and says what they race with. Writes by one same `writer` may overlap; None is a read."""
         cells = offsets[:, None] // self._cell_bytes + np.arange(max(size // self._cell_bytes, 1))

@@ -182,7 +182,7 @@ class Kernel(Generic[P]):
         kinds = classify(self._roles, arguments)
         device = device_of(self._name, with_members(arguments))
         target = open_device(device).target()
-        sizes = check_grid(grid, target, self._options.threads)
+        sizes = check_grid(grid, target, self._options)
         return _Call(grid, sizes, arguments, kinds, device, target)
 
     def _leave_plan(self, call: _Call, dependencies: Dependencies, launch: Launch) -> None:
@@ -247,6 +247,7 @@ def kernel(
     max_registers: int | None = None,
     dependent_launch: bool = False,
     cooperative: bool = False,
+    cluster: int = 1,
 ) -> Callable[[Callable[P, None]], Kernel[P]]: ...
 def kernel(
     function: Callable[..., None] | None = None,
@@ -257,6 +258,7 @@ def kernel(
     max_registers: int | None = None,
     dependent_launch: bool = False,
     cooperative: bool = False,
+    cluster: int = 1,
     **unknown: Any,
 ) -> Any:
     """Makes a function a kernel.
@@ -264,7 +266,7 @@ def kernel(
     `threads` is the size of a block, rounded up to whole waves. `blocks_per_sm` limits registers so that this many
     blocks fit on a multiprocessor, and `max_registers` limits them outright. With `dependent_launch`, the kernel runs
     up to its first access to a tensor before it waits for the previous one to end. The blocks of a `cooperative` kernel
-    all run at once, so that they can wait for each other.
+    all run at once, so that they can wait for each other. Each `cluster` of neighbouring blocks may share its loads.
     """
     check_names(unknown)
     options = Options(
@@ -273,6 +275,7 @@ def kernel(
         max_registers=max_registers,
         dependent_launch=dependent_launch,
         cooperative=cooperative,
+        cluster=cluster,
     )
 
     def decorate(function: Callable[..., None]) -> Kernel:

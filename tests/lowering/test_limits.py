@@ -34,7 +34,7 @@ def test_large_tiles_times_long_unrolls_are_refused(layout):
         columns = fly.arange(1024 * (32 if "t" in layout else 1))
         v = fly.with_layout(x[0, columns], layout)
         for _ in fly.static_range(100):
-            v = v * v
+            v = fly.with_layout(v * v, layout)
         x[0, columns] = v
 
     with pytest.raises(fly.CompileError, match=r"more than 100,000 operations on elements(.|\n)*v \* v"):

@@ -18,7 +18,7 @@ from flydsl.lowering.emit.context import Context, Elements, Fragment
 from flydsl.lowering.emit.memory import Address
 from flydsl.lowering.emit.stages import UNTRACKED, Stages
 from flydsl.lowering.nvidia import primitives
-from flydsl.lowering.nvidia.dots.shared_operands import SharedOperand, shared_operand
+from flydsl.lowering.nvidia.dots.shared_operands import SharedOperand, staged_operand
 from flydsl.lowering.plan.dots import DotPlan, Setting
 from flydsl.lowering.plan.products import Product, plan_product
 
@@ -38,7 +38,7 @@ def plan(dot: ops.Dot, setting: Setting) -> DotPlan | None:
         return None
     if dot.compute.bits != 16 or any(value.dtype is not dot.compute for value in dot.sides):
         return None
-    a, b = (shared_operand(value, setting.rings) for value in dot.sides)
+    a, b = (staged_operand(value, setting.rings) for value in dot.sides)
     if not a or not b:
         return None
     product = plan_product(dot, setting.target, setting.threads, _STEP)

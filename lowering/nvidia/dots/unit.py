@@ -2,21 +2,29 @@
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
 from collections.abc import Sequence
 
 from flydsl.ir import ops
+from flydsl.lowering.analysis.affine import Affine
 from flydsl.lowering.emit.context import Context, Fragment
+from flydsl.lowering.emit.memory import Address
 from flydsl.lowering.emit.stages import Stages
-from flydsl.lowering.nvidia import primitives
+from flydsl.lowering.emit.units import Destination
+from flydsl.lowering.nvidia import primitives, stmatrix
 from flydsl.lowering.nvidia.dots import fp4_vectors, ldmatrix, wgmma, wgmma_plans
-from flydsl.lowering.plan.dots import DotPlan, Setting
+from flydsl.lowering.plan.dots import DotPlan, Setting, in_registers
 from flydsl.lowering.thread.builder import Builder, Reg
 
 
 class TensorCores:
     def plan(self, dot: ops.Dot, setting: Setting) -> DotPlan | None:
-        return wgmma_plans.plan(dot, setting) or fp4_vectors.plan(dot, setting) or ldmatrix.plan(dot, setting)
+        fastest = wgmma_plans.plan(dot, setting)
+        if isinstance(fastest, DotPlan):
+            return fastest
+        other = fp4_vectors.plan(dot, setting) or ldmatrix.plan(dot, setting) or in_registers(dot, setting)
+        return dataclasses.replace(other, advice=f"this is not wgmma, {fastest}") if fastest else other
 
     def multiply(self, context: Context, stages: Stages, dot: ops.Dot, inputs: Sequence[Fragment]) -> Fragment:
         match method := context.schedule.dots[dot].method:
@@ -28,14 +36,24 @@ class TensorCores:
                 return ldmatrix.multiply(context, stages, dot, method, inputs)
         raise AssertionError(f"{method} is not one of this unit's plans")
 
+    def write(self, context: Context, tile: Fragment, to: Destination, site: int) -> bool:
+        is_whole = tile.layout.extents == tile.shape and not tile.layout.replicas(context.threads)
+        if tile.dtype.bits != 16 or not is_whole or stmatrix.line_axis(tile.layout) is None:
+            return False
+
+        def locate(position: Sequence[Affine]) -> Address:
+            offset = to.layout.offset(position) * 2
+            return Address(to.pointer, context.scalars.integer(offset.variable), offset.constant, signed=True)
+
+        stmatrix.write(context, tile, to.layout.modes[0].axis, locate, site)
+        return True
+
     def see_writes(self, builder: Builder) -> None:
         builder.create(primitives.FENCE_PROXY)
 
-    def end_iteration(self, builder: Builder) -> None:
-        builder.create(primitives.WGMMA_COMMIT)
-        builder.create(primitives.WGMMA_WAIT, pending=1)
+    def wait(self, builder: Builder, pending: int) -> None:
+        builder.create(primitives.WGMMA_WAIT, pending=pending)
 
-    def end_loop(self, builder: Builder, carried: Sequence[Reg]) -> list[Reg]:
-        builder.create(primitives.WGMMA_WAIT, pending=0)
-        alike = itertools.groupby(carried, key=lambda reg: reg.type)
+    def finished(self, builder: Builder, sums: Sequence[Reg]) -> list[Reg]:
+        alike = itertools.groupby(sums, key=lambda reg: reg.type)
         return [reg for _, regs in alike for reg in wgmma.pin(builder, list(regs))]

@@ -40,8 +40,7 @@ def multiply(context: Context, stages: Stages, dot: ops.Dot, plan: Wgmma, inputs
     multiplier = _Multiplier(context, stages, plan, None if plan.a else inputs[0], dict(zip(plan.scales, scales)))
     sums = each(context.scalars.register, start.elements, start.dtype)
     if plan.chain is None:
-        stays_in_place = context.schedule.layouts.of_carried(dot.start) == plan.result
-        multiplier.accumulate(sums, dot.depth, waits=not (planned.overlaps and stays_in_place))
+        multiplier.accumulate(sums, dot.depth)
     else:
         multiplier.accumulate_chains(sums, dot.depth, plan.chain)
     return dataclasses.replace(start, elements=each(context.scalars.element, sums, start.dtype))
@@ -77,12 +76,14 @@ class _Multiplier:
             _Place(top, left): [_Place(top + row, left + column) for row, column in within] for top, left in corners
         }
 
-    def accumulate(self, sums: Elements, depth: int, waits: bool) -> None:
-        """The unit holds the totals."""
+    def accumulate(self, sums: Elements, depth: int) -> None:
+        """The unit holds the totals. They are not ready until the schedule has the dot finished."""
         places = self._places(sums)
         starts = {corner: [sums[place] for place in own] for corner, own in places.items()}
+        if all(reg.constant == 0 for reg in sums.flat):
+            starts = {corner: [] for corner in starts}
         running = self._issue(starts, range(0, depth, self._step))
-        for corner, regs in (self._wait(running) if waits else running).items():
+        for corner, regs in running.items():
             for place, reg in zip(places[corner], regs):
                 sums[place] = reg
 
@@ -120,17 +121,18 @@ class _Multiplier:
         }
         sum_type = "i32" if plan.types[0].is_integer else "f32"
         sums = {corner: pin(builder, regs) for corner, regs in starts.items()}
-        for depth in depths:
-            a = {row: self._a_operand(row, depth) for row in dict.fromkeys(corner.row for corner in sums)}
-            if depth == depths[0] or not plan.a:
-                builder.create(primitives.WGMMA_FENCE)
-            for corner, regs in sums.items():
-                operands = [*a[corner.row], self._descriptor(plan.b, 1, corner.column, depth), *regs]
+        rows = dict.fromkeys(corner.row for corner in sums)
+        is_decoded = self._a is not None and self._a.dtype is not plan.types[0]  # while the last step's products run
+        for steps in [[depth] for depth in depths] if is_decoded else [list(depths)]:
+            a = {(row, depth): self._a_operand(row, depth) for depth in steps for row in rows}
+            builder.create(primitives.WGMMA_FENCE)
+            for depth, corner in itertools.product(steps, sums):
+                operands = [*a[corner.row, depth], self._descriptor(plan.b, 1, corner.column, depth), *sums[corner]]
                 sums[corner] = builder.effect(primitive, operands, [sum_type] * (plan.columns // 2), **attributes)
+        builder.create(primitives.WGMMA_COMMIT)
         return sums
 
     def _wait(self, running: _Sums) -> _Sums:
-        self._builder.create(primitives.WGMMA_COMMIT)
         self._builder.create(primitives.WGMMA_WAIT, pending=0)
         return {corner: pin(self._builder, regs) for corner, regs in running.items()}
 

@@ -1,7 +1,7 @@
 """Chooses the dots that run as `wgmma`, and how.
 
-Four waves, a *warpgroup*, multiply 64 rows by up to 256 columns. B is read from shared memory, so it must be a staged
-tile. So is A if it can be; otherwise it comes from registers, where it may first be decoded.
+Four waves, a *warpgroup*, multiply 64 rows by up to 256 columns. B is read from shared memory: it is a staged tile,
+or the threads copy it there. So is A where that is better; otherwise it comes from registers, where it may be decoded.
 """
 
 from __future__ import annotations
@@ -12,9 +12,15 @@ from dataclasses import dataclass
 
 from flydsl import dtypes
 from flydsl.dtypes import DType
-from flydsl.ir import ops
+from flydsl.ir import Value, ops
 from flydsl.layouts import Factor, Layout
-from flydsl.lowering.nvidia.dots.shared_operands import SharedOperand, shared_operand
+from flydsl.lowering.nvidia.dots.shared_operands import (
+    SharedOperand,
+    copied_operand,
+    origin_of,
+    source_of,
+    staged_operand,
+)
 from flydsl.lowering.plan.dots import DotPlan, Setting
 from flydsl.lowering.plan.products import Scale, scaled_while_decoded
 
@@ -25,6 +31,7 @@ _MAX_COLUMNS = 256
 _FP8 = (dtypes.f8e4m3fn, dtypes.f8e5m2)
 _FP8_CHAIN = 128  # FP8 products are summed with fewer bits than f32 has, so longer sums are made outside the unit
 _LEAST_FP4_COLUMNS = 64  # below this, `mma.sync` wins: its operands can be decoded in the order that they are stored
+_LEAST_COPIED_COLUMNS = 32  # a narrower B is better read straight into registers, for `mma.sync`
 _REGISTER_FILE = 1 << 16
 _MAX_REGISTERS = 255
 _OTHER_REGISTERS = 24  # that a thread needs beside its sums
@@ -41,15 +48,28 @@ class Wgmma:
     chain: int | None  # the depth after which the unit's sum is added to the total, if it does not hold the total
 
 
-def plan(dot: ops.Dot, setting: Setting) -> DotPlan | None:
-    if "wgmma" not in setting.target.features or len(dot.result.shape) != 2 or setting.threads % THREADS:
+def plan(dot: ops.Dot, setting: Setting) -> DotPlan | str | None:
+    """Or else what is in the way, if the dot is large enough for that to matter."""
+    if "wgmma" not in setting.target.features:
         return None
+    found = _plan(dot, setting)
+    is_large = len(dot.result.shape) > 1 and min(dot.result.shape[-2:]) >= _LEAST_COPIED_COLUMNS
+    return found if isinstance(found, DotPlan) or (is_large and max(dot.result.shape[-2:]) >= ROWS) else None
+
+
+def _plan(dot: ops.Dot, setting: Setting) -> DotPlan | str | None:
+    if len(dot.result.shape) != 2:
+        return "which takes matrices: loop over the leading axes"
+    if setting.threads % THREADS:
+        return f"which needs a multiple of {THREADS} threads"
     is_fp8 = dot.a.dtype in _FP8 and dot.b.dtype in _FP8
     types = (dot.a.dtype, dot.b.dtype) if is_fp8 else (dot.compute, dot.compute)
     if dot.compute.is_integer:
         types = dot.a.dtype, dot.a.dtype  # mixing signs would take a newer driver
-    if dot.b.dtype is not types[1] or (dot.b.dtype.is_wide_float and dot.precision == "exact"):
-        return None
+    if dot.b.dtype is not types[1]:
+        return f"which reads b as it is: convert that to {types[1]} first, or transpose the product so that it is a"
+    if dot.b.dtype.is_wide_float and dot.precision == "exact":
+        return f'which has no exact {dot.b.dtype}: use 16-bit operands, or f32 with precision="tf32"'
 
     rows, columns = dot.result.shape
     step = DEPTH_BITS // dot.b.dtype.bits
@@ -60,16 +80,26 @@ def plan(dot: ops.Dot, setting: Setting) -> DotPlan | None:
     if is_fp8:
         chains.append(_FP8_CHAIN)
     if rows % ROWS or columns % (8 * across) or any(size % step for size in (dot.depth, *chains)):
-        return None
+        return f"which needs multiples of {ROWS} rows, {8 * across} columns and a depth of {step}"
 
     own_columns = columns // across
     widest = _widest_beside(rows * columns, setting) if chains else _MAX_COLUMNS
     widths = [*range(8, 32, 8), *range(32, widest + 1, 16 if dot.compute.is_integer else 8)]
     width = max(count for count in widths if own_columns % count == 0)
-    a = shared_operand(dot.a, setting.rings, ROWS) if dot.a.dtype is types[0] else None
-    b = shared_operand(dot.b, setting.rings, width)
-    if not b or (dot.a.dtype is dtypes.f4e2m1 and width < _LEAST_FP4_COLUMNS):
+    is_ready = dot.a.dtype is types[0]
+    a = staged_operand(dot.a, setting.rings, ROWS) if is_ready else None
+    b = staged_operand(dot.b, setting.rings, width)
+    if setting.may_copy and is_ready and not dot.scales:
+        if not b and (columns >= _LEAST_COPIED_COLUMNS or (a and _is_copied_cheaply(dot))):
+            b = copied_operand(dot.b, width)
+        if not a and _is_better_shared(dot.a, across):
+            a = copied_operand(dot.a, ROWS)
+    if dot.a.dtype is dtypes.f4e2m1 and width < _LEAST_FP4_COLUMNS:
         return None
+    if not b and not setting.may_copy:
+        return "as shared memory has no room for b: use smaller tiles, or a lower blocks_per_sm"
+    if not b:
+        return "which needs b in shared memory: load it in a fly.range loop with stages"
 
     quad = Factor(4, 1)
     sides = (
@@ -82,8 +112,8 @@ def plan(dot: ops.Dot, setting: Setting) -> DotPlan | None:
         side: Scale(group, Layout.of([sides[side], [Factor(dot.depth // group)]]), on_operand=side in decoded)
         for side, group in dot.groups.items()
     }
-    ring = next(ring for ring in setting.rings if b.tile in ring.tiles)
-    needs_no_threads = a is not None and a.tile in ring.tiles and not chains
+    ring = next((ring for ring in setting.rings if dot in ring.accumulating and ring.stages > 2), None)
+    needs_no_threads = ring is not None and a is not None and {a.tile, b.tile} <= set(ring.tiles)
     return DotPlan(
         f"wgmma.m64n{width}, with A in {'shared memory' if a else 'registers'}",
         Wgmma(a, b, types, scales, result, width, min(chains, default=None)),
@@ -91,8 +121,28 @@ def plan(dot: ops.Dot, setting: Setting) -> DotPlan | None:
         result=result,
         shared={operand.tile: operand.layout for operand in (a, b) if operand},
         bypasses_threads=True,
-        overlaps=needs_no_threads and dot in ring.accumulating and ring.stages > 2,
+        overlaps=needs_no_threads and not chains,
+        accumulator=None if chains else (result, width, dot.sum_dtype),
     )
+
+
+def _is_copied_cheaply(dot: ops.Dot) -> bool:
+    """Whether B is copied just once for a whole loop, or is a product's result, which must change lanes in any case."""
+    value = source_of(dot.b).value
+    origin = origin_of(value)
+    return value.block is not dot.result.block or (origin is not None and isinstance(origin.op, ops.Dot))
+
+
+def _is_better_shared(a: Value, warpgroups_across: int) -> bool:
+    """A tile that is only loaded need not take registers.
+
+    A product must move anyway, if it is transposed or several warpgroups need it.
+    """
+    source = source_of(a)
+    origin = origin_of(source.value)
+    if origin and isinstance(origin.op, ops.Dot):
+        return warpgroups_across > 1 or origin.axis == source.row_axis
+    return isinstance(source.value.op, ops.Load)
 
 
 def _widest_beside(totals: int, setting: Setting) -> int:

@@ -1,0 +1,24 @@
+"""Puts a copy of a tile in shared memory, for the dots whose plans read it there."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+from flydsl.ir import Op, ops
+from flydsl.lowering.analysis.staged_tiles import CopiedTile
+from flydsl.lowering.rewrite.ring_ops import Share
+
+
+def share_operands(readers: Mapping[CopiedTile, Sequence[ops.Dot]]) -> None:
+    """A loaded tile is copied at once, which frees its registers. Any other waits for its first reader."""
+    for tile, dots in readers.items():
+        block = tile.value.block
+        first = next(op for op in block.ops if op in dots or any(_holds(op, dot) for dot in dots))
+        source = tile.value.op
+        position = block.ops.index(source) + 1 if isinstance(source, ops.Load) else block.ops.index(first)
+        share = Share(tile.value, tile, is_for_block=first not in dots)
+        block.ops.insert(position, share.place(block, dots[0].location))
+
+
+def _holds(op: Op, dot: ops.Dot) -> bool:
+    return any(dot in block.walk() for block in op.blocks)
