@@ -26,7 +26,7 @@ $(BACKLOG)/.complete: $(VENV)/.installed $(TESTED)
 	$(MAKE) test
 
 bench: $(VENV)/.benchmarks
-	$(BIN)/python benchmarks/run.py
+	$(BIN)/python benchmarks/run.py $(ARGS)
 
 lint: $(VENV)/.installed
 	$(BIN)/ruff check .

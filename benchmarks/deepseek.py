@@ -14,15 +14,18 @@ HEADS = 16
 WINDOW = 128
 TOKENS = 1, 16, 64
 CALLS = 32
+LEAST_SLOTS = 1 << 20  # in a cache, so that the rows that are read are seldom neighbours
 # The compressed list's length, its width, and its cache's block size.
 LAYERS = {"C4": (320, 512, 64), "C128": (10, 32, 2), "SWA": None, "C128 at 256K": (2048, 2048, 2)}
 GPU = torch.device("cuda")
 
 
 def listed_rows(tokens: int, length: int, width: int, block_size: int) -> list[tuple[torch.Tensor, ...]]:
-    """For each call a cache, indices and lengths. Each token of each call has its own run of slots."""
-    cache = tuning.random_cache(GPU, CALLS * tokens * length, block_size)
-    slots = torch.arange(CALLS * tokens * length, dtype=torch.int32, device=GPU).view(CALLS, tokens, length)
+    """For each call a cache, indices and lengths. The rows are scattered over the cache, and none is read twice."""
+    wanted = CALLS * tokens * length
+    size = max(wanted, LEAST_SLOTS)
+    cache = tuning.random_cache(GPU, size, block_size)
+    slots = torch.randperm(size, dtype=torch.int32, device=GPU)[:wanted].view(CALLS, tokens, length)
     lengths = torch.full((CALLS, tokens), length, dtype=torch.int32, device=GPU)
     indices = torch.nn.functional.pad(slots, (0, width - length), value=-1)
     return [(cache, a.clone(), b.clone()) for a, b in zip(indices, lengths)]
@@ -53,7 +56,7 @@ def compare(name: str, ours, theirs, inputs, check) -> None:
     timed("flydsl", lambda i: ours(*inputs[i]))
     for column, overlap in (("Triton", False), ("Triton with dependent launch", True)):
         with optional(column):
-            function, settings = theirs(importlib.import_module("triton_deepseek"))
+            function, settings = theirs(importlib.import_module("baselines.deepseek"))
             make = in_triton(function, inputs, overlap)
             timed(column, make(fastest(settings, make, CALLS, cold=True)))
 

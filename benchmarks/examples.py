@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-import triton_examples
+from baselines import examples as triton_examples
 from figures import optional, record
 from timing import microseconds, relative_error
 from torch.nn import functional

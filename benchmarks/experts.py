@@ -1,111 +1,110 @@
-"""`fused_moe` from top-k ids, for three models. Arguments, if any, are the token counts."""
+"""`fused_moe` from top-k ids, beside Triton and the time to read the weights."""
 
-import functools
-import sys
-from pathlib import Path
+import argparse
+from collections.abc import Callable, Sequence
 
+import checkpoints
+import models
 import torch
 from figures import optional, record
-from timing import fastest, microseconds, read_floor, relative_error
+from models import Model
+from timing import microseconds, read_floor, relative_error
 
+import flydsl as fly
 from flydsl import kernels
 
-sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
-from references import kimi_k3 as reference
+Inputs = Sequence[torch.Tensor]  # tokens, their routes' weights, and their ids
 
-SILU = kernels.SiLU(), reference.silu
-SITU = kernels.SiTU(), reference.situ
-LIMITED = kernels.SiLU(10), functools.partial(reference.silu, limit=10)
-CURVE = 1, 4, 16, 64, 256, 512, 1024, 4096, 16384
-# Experts, routes for each token, the two widths, the tokens' type, the activation and its formula, and token counts.
-MODELS = {
-    "Kimi-K3 MXFP4": (896, 16, 3584, 384, torch.bfloat16, SITU, CURVE),
-    "MiniMax-M2.5 FP8": (256, 8, 3072, 768, torch.bfloat16, SILU, CURVE),
-    "DeepSeek-V4 MXFP4, f16": (256, 6, 4096, 512, torch.float16, LIMITED, (1, 16, 64)),
-    "DeepSeek-V4 MXFP4, bf16": (256, 6, 4096, 512, torch.bfloat16, LIMITED, (1, 16, 64)),
-}
-FP8 = torch.float8_e4m3fn
+ACTIVATIONS = {"limited_silu": kernels.SiLU(10), "swiglu": kernels.SwiGLU()}  # the others have these names there too
+COLD_BYTES = 1 << 30  # of weights, among which the calls take turns
+CHECKED = 4  # tokens
+MOST_CALLS = 64
 
 
-def random_weights(name):
-    """w1, w2 and their scales, as a checkpoint has them."""
-    experts, _, width, inner, *_ = MODELS[name]
-    matrices = []
-    scales = []
-    for rows, depth in ((2 * inner, width), (width, inner)):
-        if "FP8" in name:
-            matrices.append(torch.stack([(torch.randn(rows, depth) * 60).to(FP8) for _ in range(experts)]))
-            scales.append((torch.rand(experts, rows // 128, depth // 128) + 0.5) / 60 / depth**0.5)
-        else:
-            matrices.append(torch.randint(0, 256, (experts, rows, depth // 2), dtype=torch.uint8))
-            scales.append(torch.randint(118, 123, (experts, rows, depth // 32), dtype=torch.uint8))
-    return [*matrices, *scales]
+def random_inputs(model: Model, tokens: int, skewed: bool) -> Inputs:
+    scores = torch.rand(tokens, model.experts)
+    if skewed:
+        scores[::2] = scores[0].clone()
+    x = torch.randn(tokens, model.width).to(getattr(torch, model.dtype))
+    return x, torch.rand(tokens, model.routes), scores.topk(model.routes).indices.int()
 
 
-def random_inputs(name, tokens):
-    experts, topk, width, _, dtype, *_ = MODELS[name]
-    ids = torch.rand(tokens, experts).topk(topk).indices.int()
-    return torch.randn(tokens, width).to(dtype), torch.rand(tokens, topk), ids
+def prepared(model: Model, layer: checkpoints.Layer) -> kernels.PreparedExperts:
+    tensors = layer.gate_up.weights, layer.down.weights, layer.gate_up.scales, layer.down.scales
+    return kernels.prepare_experts(*tensors, **({} if model.gated else {"gated": False}))
 
 
-def tuned_for_one_token(inputs, w1, w2, w1_scale, w2_scale):
-    import triton_batch1
+class Comparison:
+    """One model's table. A small model has several layers, so that no call finds its weights in a cache."""
 
-    def gate_up(x, _, ids, setting, overlap=False):
-        return triton_batch1.gate_up(x, ids, w1, w1_scale, setting, overlap, limit=10.0)
+    def __init__(self, name: str, model: Model, has_baseline: bool) -> None:
+        self.table = f"{name}: tokens"
+        self.model = model
+        self.layers = [checkpoints.random_layer(model)]
+        count = min(fly.cdiv(COLD_BYTES, model.experts * self.layers[0].expert_bytes), MOST_CALLS)
+        self.layers += [checkpoints.random_layer(model) for _ in range(count - 1)]
+        self.ours = [prepared(model, layer) for layer in self.layers]
+        self.theirs = []
+        if has_baseline:
+            with optional("Triton"):
+                from baselines import experts as baseline
 
-    def down(hidden, weights, ids, setting, overlap=False):
-        return triton_batch1.down(hidden, ids, weights, w2, w2_scale, setting, overlap)
+                self.theirs = [baseline.prepare(*layer, model.activation) for layer in self.layers]
 
-    def both(x, *routes, overlap):
-        return down(gate_up(x, *routes, first, overlap), *routes, second, overlap)
+    def measure(self, tokens: int, skewed: bool) -> None:
+        calls = MOST_CALLS if tokens == 1 else 32 if tokens <= 64 else 4
+        inputs = [random_inputs(self.model, tokens, skewed) for _ in range(calls)]
+        self._ours("flydsl", inputs, "auto")
+        touched = sum(len(ids.unique()) for *_, ids in inputs) * self.layers[0].expert_bytes // calls
+        record(self.table, "Reading the weights", tokens, read_floor(touched, 4 if touched > 1 << 27 else 32))
+        for reduction in ("ordered", "atomic") if self.model.shows_reductions else ():
+            self._ours(f'`reduction="{reduction}"`', inputs, reduction)
+        if self.theirs:
+            with optional("Triton"):
+                self._triton(inputs)
 
-    first = fastest(triton_batch1.GATE_UP_SETTINGS, lambda setting: lambda i: gate_up(*inputs[i], setting))
-    hidden = gate_up(*inputs[0], first)
-    second = fastest(triton_batch1.DOWN_SETTINGS, lambda setting: lambda i: down(hidden, *inputs[i][1:], setting))
-    overlap = fastest((False, True), lambda overlap: lambda i: both(*inputs[i], overlap=overlap))
-    return functools.partial(both, overlap=overlap)
+    def _ours(self, row: str, inputs: list[Inputs], reduction: str) -> None:
+        activation = ACTIVATIONS.get(self.model.activation, self.model.activation)
+
+        def call(index: int) -> torch.Tensor:
+            x, weights, ids = inputs[index]
+            experts = self.ours[index % len(self.ours)]
+            return kernels.fused_moe(x, experts, weights, ids, activation=activation, reduction=reduction)
+
+        self._time(row, call, inputs, self.ours[0].w1.dtype)
+
+    def _triton(self, inputs: list[Inputs]) -> None:
+        from baselines import experts as baseline
+
+        if self.model.format in models.FOUR_BITS:
+            inputs = [(x.bfloat16(), *routes) for x, *routes in inputs]
+        calls = [(self.theirs[index % len(self.theirs)], given) for index, given in enumerate(inputs)]
+        setting = baseline.best_setting(calls[:16])
+        self._time("Triton", lambda i: baseline.experts(calls[i][0], setting, *calls[i][1]), inputs, checkpoints.FP8)
+
+    def _time(self, row: str, call: Callable[[int], torch.Tensor], inputs: list[Inputs], fp8: torch.dtype) -> None:
+        time, out = microseconds(call, len(inputs), replays=9, cold=len(self.layers) > 1)
+        layer = self.layers[(len(inputs) - 1) % len(self.layers)]
+        expected = checkpoints.expected(self.model, layer, [part[-CHECKED:] for part in inputs[-1]], fp8)
+        error = relative_error(out[-CHECKED:], expected)
+        assert error < (0.03 if self.model.format == "fp8" else 0.01), f"{row} has an error of {error}"
+        record(self.table, row, len(inputs[0][0]), time)
 
 
-def measure(name, weights, experts, tokens):
-    calls = 64 if tokens == 1 else 32 if tokens <= 64 else 4
-    activation, formula = MODELS[name][5]
-    inputs = [random_inputs(name, tokens) for _ in range(calls)]
-    checked = [part[-4:] for part in inputs[-1]]
-    is_fp8 = "FP8" in name
-    expected = functools.cache(lambda fp8: reference.moe(*checked, formula, *weights, fp8=fp8 if is_fp8 else None))
-
-    def timed(row, function, tolerance, fp8=FP8):
-        time, out = microseconds(lambda i: function(*inputs[i]), calls, replays=9)
-        error = relative_error(out[-4:], expected(fp8))
-        assert error < tolerance, f"an error of {error}"
-        record(f"{name}: tokens", row, tokens, time)
-
-    def ours(row, reduction):
-        options = {"activation": activation, "reduction": reduction}
-        tolerance = 0.03 if is_fp8 else 0.01
-        timed(row, lambda x, *routes: kernels.fused_moe(x, experts, *routes, **options), tolerance, experts.w1.dtype)
-
-    touched = sum(len(ids.unique()) for *_, ids in inputs) / calls * sum(tensor[0].nbytes for tensor in weights)
-    ours("flydsl", "auto")
-    record(f"{name}: tokens", "Reading the weights", tokens, read_floor(int(touched), 4 if tokens > 4 else 32))
-    for reduction in () if "DeepSeek" in name else ("ordered", "atomic"):
-        ours(f'`reduction="{reduction}"`', reduction)
-    with optional("Triton"):
-        if tokens >= 4096:
-            import triton_experts
-
-            choice = triton_experts.tuned(inputs[0], weights)
-            timed("Triton", lambda *given: triton_experts.experts(*given, weights, *choice), 0.05)
-        elif tokens == 1 and "DeepSeek" in name:
-            timed("Triton", tuned_for_one_token(inputs, *weights), 0.01)
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("counts", nargs="*", type=models.positive, metavar="COUNT", help="the same as --tokens")
+    models.add_options(parser)
+    options = parser.parse_args()
+    chosen = models.chosen(parser, options)
+    torch.set_default_device("cuda")
+    torch.manual_seed(0)
+    for name, model in chosen.items():
+        comparison = Comparison(name, model, has_baseline=not options.no_baseline)
+        for tokens in options.counts or model.tokens:
+            comparison.measure(tokens, options.skewed)
+        del comparison  # so that the next has its memory
 
 
 if __name__ == "__main__":
-    torch.set_default_device("cuda")
-    torch.manual_seed(0)
-    for name in MODELS:
-        weights = random_weights(name)
-        experts = kernels.prepare_experts(*weights)
-        for tokens in map(int, sys.argv[1:] or MODELS[name][6]):
-            measure(name, weights, experts, tokens)
+    main()

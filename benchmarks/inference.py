@@ -36,7 +36,7 @@ class Case(NamedTuple):
     ours: Function
     reference: Function
     inputs: Sequence[torch.Tensor]
-    twin: str  # its module and its name
+    twin: str  # its module among the baselines, and its name
     settings: Mapping[str, Sequence[int]]  # of the twin, which takes the best of all their combinations
     tolerance: float = 4e-3
 
@@ -45,7 +45,7 @@ def kda_cases() -> Iterator[Case]:
     for tokens in (1, 64):
         inputs = kda_decode.random_inputs(tokens, 12, "cuda")
         name = f"KDA, batch {tokens}, 12 heads"
-        yield Case(name, kda_decode.kda_decode, kda_decode.reference, inputs, "triton_decoding.kda_decode", WARPS)
+        yield Case(name, kda_decode.kda_decode, kda_decode.reference, inputs, "decoding.kda_decode", WARPS)
 
 
 def mla_cases() -> Iterator[Case]:
@@ -59,27 +59,27 @@ def mla_cases() -> Iterator[Case]:
             "num_warps": [4, 8],
             "num_stages": [2, 3, 5],
         }
-        yield Case(name, mla_decode.mla_decode, mla_decode.reference, inputs, "triton_decoding.mla_decode", settings)
+        yield Case(name, mla_decode.mla_decode, mla_decode.reference, inputs, "decoding.mla_decode", settings)
 
 
 def int4_cases() -> Iterator[Case]:
     inputs = int4_matmul.random_inputs(16, 8192, 8192, "cuda")
     functions = int4_matmul.int4_matmul, int4_matmul.reference
     settings = {"splits": [2, 4, 8], "OUTPUTS": [32, 64, 128], "num_warps": [2, 4], "num_stages": [3, 4]}
-    yield Case("int4 16x8192x8192", *functions, inputs, "triton_quantized.int4_matmul", settings)
+    yield Case("int4 16x8192x8192", *functions, inputs, "quantized.int4_matmul", settings)
 
 
 def int8_cases() -> Iterator[Case]:
     inputs = int8_matmul.random_inputs(4096, 4096, 4096, "cuda")
     functions = int8_matmul.int8_matmul, int8_matmul.reference
     settings = {"M": [128, 256], "N": [128, 256], "K": [128], "num_warps": [8], "num_stages": [2, 3, 4]}
-    yield Case("int8 4096³", *functions, inputs, "triton_quantized.int8_matmul", settings)
+    yield Case("int8 4096³", *functions, inputs, "quantized.int8_matmul", settings)
 
 
 def recurrence_cases() -> Iterator[Case]:
     inputs = [torch.rand(8192, 2048, device="cuda"), torch.randn(8192, 2048, device="cuda")]
     functions = linear_recurrence.linear_recurrence, linear_recurrence.reference
-    yield Case("recurrence 8192x2048", *functions, inputs, "triton_decoding.linear_recurrence", WARPS, 1e-6)
+    yield Case("recurrence 8192x2048", *functions, inputs, "decoding.linear_recurrence", WARPS, 1e-6)
 
 
 def philox(seed: int, low: torch.Tensor, high: torch.Tensor) -> torch.Tensor:
@@ -107,12 +107,12 @@ def sampling_cases() -> Iterator[Case]:
     logits = 4 * torch.randn(64, 163840, device="cuda")
     inputs = [logits, torch.rand(64, device="cuda") + 0.5, torch.tensor([7], device="cuda")]
     settings = {"part": [1024, 2048, 4096], **WARPS}
-    yield Case("sampling 64x163840", gumbel_sampling.sample, sampled, inputs, "triton_decoding.sample", settings, 0)
+    yield Case("sampling 64x163840", gumbel_sampling.sample, sampled, inputs, "decoding.sample", settings, 0)
 
 
 def twins_of(case: Case) -> list[Function]:
     module, name = case.twin.split(".")
-    twin = getattr(importlib.import_module(module), name)
+    twin = getattr(importlib.import_module(f"baselines.{module}"), name)
     combinations = itertools.product(*case.settings.values())
     return [partial(twin, **dict(zip(case.settings, values))) for values in combinations]
 

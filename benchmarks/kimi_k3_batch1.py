@@ -82,24 +82,19 @@ def main() -> None:
     time_routing("flydsl", lambda i: kernels.kimi_k3_b1_route_sort(logits[i], bias, model_dim=WIDTH))
     time_handoff("flydsl", fused)
     with optional("Triton"):
-        import triton_batch1 as baseline
+        from baselines import experts
+        from baselines.routing import WARPS, route_sort
 
-        warps = fastest(baseline.ROUTE_SETTINGS, lambda warps: lambda i: baseline.route_sort(logits[i], bias, warps))
-        weights, routes = zip(*(baseline.route_sort(row, bias, warps)[:2] for row in logits))
-        hidden = torch.randn(TOPK, INNER).bfloat16().cuda()
-        first = fastest(baseline.GATE_UP_SETTINGS, lambda s: lambda i: baseline.gate_up(x, routes[i], w1, s1, s))
-        second = fastest(
-            baseline.DOWN_SETTINGS, lambda s: lambda i: baseline.down(hidden, routes[i], weights[i], w2, s2, s)
-        )
+        warps = fastest(WARPS, lambda warps: lambda i: route_sort(logits[i], bias, warps))
+        layer = experts.prepare(("mxfp4", 2, w1, s1), ("mxfp4", 1, w2, s2), "situ")
 
-        def in_triton(i: int, overlap: bool) -> torch.Tensor:
-            weights, ids, *_ = baseline.route_sort(logits[i], bias, warps, overlap)
-            hidden = baseline.gate_up(x, ids, w1, s1, first, overlap)
-            return baseline.down(hidden, ids, weights, w2, s2, second, overlap)
+        def routed(i: int, overlap: bool = False) -> tuple[torch.Tensor, ...]:
+            weights, ids, *_ = route_sort(logits[i], bias, warps, overlap)
+            return x, weights[None], ids[None]
 
-        route = with_or_without_overlap(lambda overlap: lambda i: baseline.route_sort(logits[i], bias, warps, overlap))
-        time_routing("Triton", route)
-        time_handoff("Triton", with_or_without_overlap(lambda overlap: lambda i: in_triton(i, overlap)))
+        setting = experts.best_setting([(layer, routed(i)) for i in range(CALLS)])
+        time_routing("Triton", with_or_without_overlap(lambda on: lambda i: route_sort(logits[i], bias, warps, on)))
+        time_handoff("Triton", lambda i: experts.experts(layer, setting, *routed(i, setting.overlap)))
     with optional("torch routing"):
         time_routing("torch routing", lambda i: torch_route_sort(logits[i], bias))
         time_handoff("torch routing", unfused)

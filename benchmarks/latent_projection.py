@@ -1,10 +1,10 @@
-"""Kimi-K3's latent projection, 3584 → 7168, beside torch and the read floor. Arguments, if any, are token counts."""
+"""Kimi-K3's latent projection, 3584 → 7168, beside torch and the read floor. Any arguments are token counts."""
 
 import sys
 from pathlib import Path
 
 import torch
-from figures import record
+from figures import optional, record
 from timing import microseconds, read_floor, relative_error
 
 from flydsl.kernels import kimi3_latent_projection_add3
@@ -18,10 +18,15 @@ EPS = 1e-5
 COPIES = 16  # of the weights, taken in turn so that they come from HBM
 TOKENS = 1, 2, 4, 8, 16, 64, 256, 4096
 TABLE = "3584 → 7168: tokens"
+COMPILED = {"`torch.compile`": "default", "`torch.compile`, autotuned": "max-autotune-no-cudagraphs"}
 
 
 def random(*shape):
     return torch.randn(shape, dtype=torch.bfloat16, device="cuda")
+
+
+def in_torch(x, weight, prefix, shared, gamma):
+    return torch.nn.functional.rms_norm(x, [WIDTH], gamma, EPS) @ weight.T + prefix + shared
 
 
 def measure(weights, gamma, tokens):
@@ -35,8 +40,8 @@ def measure(weights, gamma, tokens):
             x, w, prefix, shared, norm_weight=gamma, eps=EPS, solution=solution
         )
 
-    def in_torch(weight):
-        return torch.nn.functional.rms_norm(x, [WIDTH], gamma, EPS) @ weight.T + prefix + shared
+    def theirs(function):
+        return lambda w: function(x, w, prefix, shared, gamma)
 
     def timed(row, function):
         time, out = microseconds(lambda i: function(weights[i % COPIES]), COPIES * (4 if tokens <= 64 else 1), 15)
@@ -46,7 +51,11 @@ def measure(weights, gamma, tokens):
 
     for path in ("auto", "fused", "composed") if tokens <= 16 else ("auto",):
         timed(f'`"{path}"`', ours(path))
-    timed("torch: `rms_norm`, a product and two adds", in_torch)
+    timed("torch: `rms_norm`, a product and two adds", theirs(in_torch))
+    for row, mode in COMPILED.items():
+        with optional(row):
+            torch.compiler.reset()  # or it would stop compiling after eight token counts and modes
+            timed(row, theirs(torch.compile(in_torch, mode=mode, dynamic=False, fullgraph=True)))
 
 
 def main(counts):

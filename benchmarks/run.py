@@ -9,6 +9,7 @@ import sys
 from pathlib import Path
 
 import figures
+import models
 
 HERE = Path(__file__).parent
 BENCHMARKS = (
@@ -18,13 +19,14 @@ BENCHMARKS = (
 _DESCRIBE = "import torch; print(f'{torch.cuda.get_device_name()}, torch {torch.__version__}')"
 
 
-def measure(name: str, folder: Path) -> bool:
+def measure(name: str, folder: Path, arguments: list[str]) -> bool:
     """Each has a process of its own, and so all of the GPU's memory. One that fails leaves no table."""
     log = folder / f"{name}.jsonl"
     partial = folder / f"{name}.partial"
     log.unlink(missing_ok=True)
     partial.write_text("")
-    if subprocess.run([sys.executable, HERE / f"{name}.py"], env=os.environ | {figures.LOG: str(partial)}).returncode:
+    command = [sys.executable, HERE / f"{name}.py", *(arguments if name == "experts" else [])]
+    if subprocess.run(command, env=os.environ | {figures.LOG: str(partial)}).returncode:
         return False
     partial.replace(log)
     return True
@@ -66,7 +68,11 @@ def main() -> int:
     parser.add_argument("--output", type=Path, default=HERE.parent / "build" / "bench", metavar="FOLDER")
     parser.add_argument("--report-only", action="store_true", help="use the figures that the folder has")
     parser.add_argument("--docs", action="store_true", help="also put the tables and the plot in docs/")
+    models.add_options(parser)
     options = parser.parse_args()
+    models.chosen(parser, options)
+    for_experts = models.arguments(options)
+    names = options.names or (["experts"] if for_experts else BENCHMARKS)
     failed = []
     if unknown := set(options.names) - set(BENCHMARKS):
         parser.error(f"there is no benchmark called {min(unknown)}: there are {', '.join(BENCHMARKS)}")
@@ -75,7 +81,7 @@ def main() -> int:
         if machine.returncode:
             parser.error(f"the benchmarks need torch and a GPU: {machine.stderr.strip().splitlines()[-1]}")
         claim(options.output, machine.stdout)
-        failed = [name for name in options.names or BENCHMARKS if not measure(name, options.output)]
+        failed = [name for name in names if not measure(name, options.output, for_experts)]
     elif not (options.output / "machine.txt").exists():
         parser.error(f"{options.output} has no figures")
     report(options.output, options.docs)

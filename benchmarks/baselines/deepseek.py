@@ -10,7 +10,8 @@ from typing import NamedTuple
 import torch
 import triton
 import triton.language as tl
-from triton_overlap import launched, start
+
+from baselines.overlap import launched, start
 
 
 class Config(NamedTuple):
