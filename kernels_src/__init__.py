@@ -2,12 +2,19 @@
 
 import sys as _sys
 
-from flydsl.kernels.activations import SiLU, SiTU, SwiGLU
+from flydsl.kernels.activations import GELU, ReLU2, SiLU, SiTU, SwiGLU
 from flydsl.kernels.deepseek.decode import sparse_mla_decode
 from flydsl.kernels.deepseek.insert import qnorm_rope_kv_insert
 from flydsl.kernels.dense.latent_projection import kimi3_latent_projection_add3
-from flydsl.kernels.experts.moe import fused_moe
+from flydsl.kernels.experts.moe import batched_moe, fused_moe
 from flydsl.kernels.experts.prepared import PreparedExperts, prepare_experts
+from flydsl.kernels.formats.checkpoints import (
+    QuantizedWeights,
+    from_awq,
+    from_compressed_tensors,
+    from_gptq,
+    from_modelopt,
+)
 from flydsl.kernels.formats.mxfp4 import mxfp4_dequantize, mxfp4_quantize
 from flydsl.kernels.formats.shuffles import e8m0_shuffle, shuffle_scale_a16w4, shuffle_weight, shuffle_weight_a16w4
 from flydsl.kernels.kimi_k3.config import KimiK3MoEConfig
@@ -30,6 +37,7 @@ from flydsl.kernels.kimi_k3.route import (
 from flydsl.kernels.routing.ops import moe_route, moe_route_sort, moe_sorting
 
 __all__ = [
+    "GELU",
     "KimiK3MXFP4ExpertMode",
     "KimiK3MXFP4ExpertRequest",
     "KimiK3MXFP4ExpertResult",
@@ -38,10 +46,17 @@ __all__ = [
     "KimiK3MoEConfig",
     "KimiK3RouteSortDispatch",
     "PreparedExperts",
+    "QuantizedWeights",
+    "ReLU2",
     "SiLU",
     "SiTU",
     "SwiGLU",
+    "batched_moe",
     "e8m0_shuffle",
+    "from_awq",
+    "from_compressed_tensors",
+    "from_gptq",
+    "from_modelopt",
     "fused_moe",
     "kimi3_latent_projection_add3",
     "kimi_k3_b1_route_sort",

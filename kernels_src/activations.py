@@ -1,4 +1,8 @@
-"""Gated activations. Each is a frozen value, which a kernel calls on f32 tiles of the gate and up products."""
+"""Activations. Each is a frozen value, which a kernel calls on f32 tiles of the gate and up products.
+
+Experts that are not gated have a single product, which takes the gate's place, with 1 for the other. Users' bundles
+hold a hash of the code of any activation that their kernels call, so an existing one must not be edited.
+"""
 
 from __future__ import annotations
 
@@ -68,24 +72,75 @@ class SiTU:
         return self.beta * fly.tanh(gate * (1 / self.beta)) * fly.sigmoid(gate) * linear
 
 
-Activation = SiLU | SwiGLU | SiTU
+@dataclass(frozen=True)
+class GELU:
+    """g·Φ(g)·u, where Φ is the normal distribution's integral, or with `tanh` the usual approximation of it."""
+
+    tanh: bool = False
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.tanh, bool):
+            raise TypeError(f"tanh must be True or False, got {self.tanh!r}")
+
+    def __call__(self, gate: fly.Tile, up: fly.Tile) -> fly.Tile:
+        if self.tanh:  # (1 + tanh(t)) / 2 is σ(2t)
+            share = fly.sigmoid(math.sqrt(8 / math.pi) * (gate + 0.044715 * gate**3))
+        else:
+            share = 0.5 + 0.5 * fly.erf(gate * math.sqrt(0.5))
+        return gate * share * up
+
+
+@dataclass(frozen=True)
+class ReLU2:
+    """max(g, 0)²·u."""
+
+    def __call__(self, gate: fly.Tile, up: fly.Tile) -> fly.Tile:
+        return fly.maximum(gate, 0) ** 2 * up
+
+
+Activation = SiLU | SwiGLU | SiTU | GELU | ReLU2
 Flat = tuple[str, float, float, float | None]  # as an op can take it: a name, two settings and the limit
 
+NAMED: dict[str, Activation] = {
+    "silu": SiLU(),
+    "situ": SiTU(),
+    "gelu": GELU(),
+    "gelu_tanh": GELU(tanh=True),
+    "relu2": ReLU2(),
+}
+_CLASSES = "SiLU, SwiGLU, SiTU, GELU or ReLU2"
 
-def flatten(activation: Activation | str) -> Flat:
+
+def flatten(activation: Activation | str, *, gated: bool = True) -> Flat:
     """A subclass is refused, as its own formula would be lost."""
     if isinstance(activation, str):
-        if activation not in ("silu", "situ"):
-            raise ValueError(f"activation must be 'silu', 'situ', or a SiLU, SwiGLU or SiTU value, got {activation!r}")
-        activation = SiLU() if activation == "silu" else SiTU()
+        if activation not in NAMED:
+            names = ", ".join(map(repr, NAMED))
+            raise ValueError(f"activation must be {names}, or a {_CLASSES} value, got {activation!r}")
+        activation = NAMED[activation]
+    if not gated and (type(activation) in (SwiGLU, SiTU) or getattr(activation, "limit", None)):
+        raise ValueError(
+            f"activation must be SiLU with no limit, GELU or ReLU2 for experts that are not gated, got {activation}"
+        )
     if type(activation) is SiLU:
         return "silu", 0.0, 0.0, activation.limit
     if type(activation) is SwiGLU:
         return "swiglu", activation.alpha, 0.0, activation.limit
     if type(activation) is SiTU:
         return "situ", activation.beta, activation.linear_beta, activation.limit
-    raise TypeError(f"activation must be a name, or a SiLU, SwiGLU or SiTU value, got {type(activation).__name__}")
+    if type(activation) is GELU:
+        return "gelu_tanh" if activation.tanh else "gelu", 0.0, 0.0, None
+    if type(activation) is ReLU2:
+        return "relu2", 0.0, 0.0, None
+    raise TypeError(f"activation must be a name, or a {_CLASSES} value, got {type(activation).__name__}")
 
 
 def rebuild(name: str, first: float, second: float, limit: float | None) -> Activation:
-    return SiLU(limit) if name == "silu" else SwiGLU(first, limit) if name == "swiglu" else SiTU(first, second, limit)
+    match name:
+        case "silu":
+            return SiLU(limit)
+        case "swiglu":
+            return SwiGLU(first, limit)
+        case "situ":
+            return SiTU(first, second, limit)
+    return NAMED[name]

@@ -11,6 +11,7 @@ from typing import Any, Literal
 
 import torch
 
+import flydsl as fly
 from flydsl import kernels
 from flydsl.runtime import settings
 
@@ -18,6 +19,9 @@ Step = Callable[[int], object]
 Half = Literal["bfloat16", "float16"]
 Float = Literal["float32", "bfloat16", "float16"]
 Index = Literal["int32", "int64"]
+Format = Literal["mxfp4", "nvfp4", "int4", "fp8", "bf16", "f16"]
+
+_HALVES = {"bf16": "bfloat16", "f16": "float16"}
 
 # Kimi-K3's sizes, on one of eight ranks.
 _K3_EXPERTS = 896
@@ -29,7 +33,7 @@ _HEAD_DIM = 512
 _ROPE_DIM = 64
 _CACHE_ROW_BYTES = 584
 # The elements that share a scale.
-_MXFP4_GROUP = 32
+_FP4_SCALES = {"mxfp4": ("uint8", 32), "nvfp4": ("float8_e4m3fn", 16)}  # and their type
 _FP8_BLOCK = 128
 _SHUFFLE_LANES = 16
 
@@ -73,7 +77,6 @@ def kimi_k3_handoff() -> Step:
     bias = empty("bfloat16", _K3_EXPERTS)
     w1, w1_scale = kernels.mxfp4_quantize(empty("bfloat16", _K3_EXPERTS, 2 * _K3_INNER, _K3_WIDTH))
     w2, w2_scale = kernels.mxfp4_quantize(empty("bfloat16", _K3_EXPERTS, _K3_WIDTH, _K3_INNER))
-    kernels.prepare_experts(w1, w2, w1_scale, w2_scale)
     for scale in (w1_scale, w2_scale):
         kernels.e8m0_shuffle(scale.flatten(0, 1))
     for a8w4, reduction in itertools.product((False, True), ("ordered", "atomic")):
@@ -92,20 +95,21 @@ def kimi_k3_handoff() -> Step:
     return lambda tokens: None
 
 
-def _checkpoint(weights: str, experts: int, rows: int, depth: int) -> tuple[torch.Tensor, Any]:
-    """One projection's values and scales."""
-    if weights == "mxfp4":
-        return empty("uint8", experts, rows, depth // 2), empty("uint8", experts, rows, depth // _MXFP4_GROUP)
+def _checkpoint(
+    weights: Format, experts: int, parts: int, rows: int, depth: int, group: int
+) -> dict[str, torch.Tensor]:
+    """One projection's tensors, by the endings of their names."""
+    if weights in _HALVES:
+        return {"": empty(_HALVES[weights], experts, parts * rows, depth)}
     if weights == "fp8":
-        scales = empty("float32", experts, rows // _FP8_BLOCK, depth // _FP8_BLOCK)
-        return empty("float8_e4m3fn", experts, rows, depth), scales
-    return empty("bfloat16", experts, rows, depth), None
-
-
-def _prepared(weights: str, experts: int, width: int, inner: int) -> kernels.PreparedExperts:
-    w1, w1_scale = _checkpoint(weights, experts, 2 * inner, width)
-    w2, w2_scale = _checkpoint(weights, experts, width, inner)
-    return kernels.prepare_experts(w1, w2, w1_scale, w2_scale)
+        scales = empty("float32", experts, parts * fly.cdiv(rows, _FP8_BLOCK), fly.cdiv(depth, _FP8_BLOCK))
+        return {"": empty("float8_e4m3fn", experts, parts * rows, depth), "_scale": scales}
+    scale_type, group = _FP4_SCALES.get(weights, ("float16", group))
+    made = {
+        "": empty("uint8", experts, parts * rows, depth // 2),
+        "_scale": empty(scale_type, experts, parts * rows, fly.cdiv(depth, group)),
+    }
+    return made | {"_global_scale": empty("float32", experts, parts)} if weights == "nvfp4" else made
 
 
 def fused_moe(
@@ -114,18 +118,27 @@ def fused_moe(
     topk: int,
     width: int,
     inner: int,
-    weights: Literal["mxfp4", "fp8", "bf16"],
+    weights: Format,
+    group: int = 128,
+    gated: bool = True,
     dtype: Half = "bfloat16",
-    activation: Literal["silu", "situ", "swiglu"] = "silu",
+    activation: Literal["silu", "situ", "swiglu", "gelu", "gelu_tanh", "relu2"] = "silu",
     limit: float | None = None,
-    reduction: Literal["auto", "ordered", "atomic"] = "auto",
+    reduction: Literal["auto", "ordered", "atomic", "none"] = "auto",
     ids: Index = "int32",
     all_experts: int | None = None,
 ) -> Step:
-    """With `all_experts`, there is an `expert_map` of that length."""
-    prepared = _prepared(weights, experts, width, inner)
-    kind = {"silu": kernels.SiLU, "situ": kernels.SiTU, "swiglu": kernels.SwiGLU}[activation]
-    function = kind() if limit is None else kind(limit=limit)
+    """`group` is int4's. With `all_experts`, there is an `expert_map` of that length."""
+    w1 = _checkpoint(weights, experts, 2 if gated else 1, inner, width, group)
+    w2 = _checkpoint(weights, experts, 1, width, inner, group)
+    tensors: dict[str, Any] = {
+        name + ending: made[ending] for name, made in (("w1", w1), ("w2", w2)) for ending in made
+    }
+    prepared = kernels.prepare_experts(**tensors, gated=gated)
+    kind = {"silu": kernels.SiLU, "situ": kernels.SiTU, "swiglu": kernels.SwiGLU}.get(activation)
+    if kind is None and limit is not None:
+        raise ValueError(f"the activation {activation} takes no limit")
+    function = activation if kind is None else kind() if limit is None else kind(limit=limit)
     expert_map = None if all_experts is None else empty("int32", all_experts)
 
     def step(tokens: int) -> None:
@@ -179,7 +192,6 @@ def kimi_k3_layer(*, ranks: int) -> Step:
     inner = whole.intermediate_dim // ranks
     shared = whole.shared_intermediate_dim // ranks
     config = kernels.KimiK3MoEConfig(intermediate_dim=inner, shared_intermediate_dim=shared)
-    _prepared("mxfp4", config.num_experts, config.latent_dim, inner)
     layer = kernels.KimiK3MoE(config, device="meta")
 
     def step(tokens: int) -> None:

@@ -1,29 +1,28 @@
 """Experts for many tokens: the routes are sorted by expert, so that a tile of weights serves several of them.
 
 The activations between the projections stay in sorted order. With FP8 weights, they and the input are quantised to FP8
-too. The launches are: the sort, unless the caller has sorted; for FP8 `quantize_rows`; `gate_up`; `down`; and
-`sum_routes`, unless `down` adds atomically.
+too. The launches are: the sort, unless the caller has sorted; `convert_rows`, unless the input is as the weights need
+it; `gate_up`; `down`; and `sum_routes`, unless `down` adds atomically or the routes are left unsummed.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import torch
 
 import flydsl as fly
 from flydsl.kernels.activations import Activation
-from flydsl.kernels.experts.grouped_tiles import Cut, Inputs, find_work, multiply
-from flydsl.kernels.experts.projections import Experts, Projection, local_expert
+from flydsl.kernels.experts import summing
+from flydsl.kernels.experts.grouped_tiles import Cut, Inputs, Work, for_own_tiles, multiply
+from flydsl.kernels.experts.projections import Experts, Result, gates_and_ups
 from flydsl.kernels.experts.tilings import Tiling, tile_rows
+from flydsl.kernels.experts.tokens import Tokens, as_multiplied
 from flydsl.kernels.formats import fp8
-from flydsl.kernels.formats.preshuffled import Matrices
-from flydsl.kernels.routing.routes import Routing, Sorting
+from flydsl.kernels.formats.matrices import Cache, Matrices, projection_of
+from flydsl.kernels.routing.routes import Routing, SortedRoutes, Sorting, most_blocks
 from flydsl.kernels.routing.sorting import sort_routes
-
-_SUMMED_COLUMNS = 512  # by one block
-_ZEROED_COLUMNS = 2048  # at once
 
 
 class GroupedPlan(NamedTuple):
@@ -33,16 +32,20 @@ class GroupedPlan(NamedTuple):
     atomic: bool  # each route is added to the result as it comes
 
 
+class SortedWork(NamedTuple):
+    sorting: Sorting
+    topk: int
+    most_routes: int
+    likely_routes: int  # fewer, if only some are this rank's
+    counts: torch.Tensor | None = None  # of each expert's tokens, if they come in batches
+
+
 @fly.kernel(dependent_launch=True)
 def gate_up(
     x: fly.Tensor,
     x_scales: fly.Tensor | None,
-    weights: fly.Tensor,
-    scales: fly.Tensor | None,
-    bias: fly.Tensor | None,
-    entries: fly.Tensor,
-    block_experts: fly.Tensor,
-    counts: fly.Tensor,
+    w1: tuple[fly.Tensor, ...],
+    routes: tuple[fly.Tensor, ...],
     hidden: fly.Tensor,
     hidden_scales: fly.Tensor | None,
     matrices: fly.Constexpr[Matrices],
@@ -50,139 +53,103 @@ def gate_up(
     activation: fly.Constexpr[Activation],
     rounded_to: fly.Constexpr[fly.DType],
 ) -> None:
-    early = x_scales is not None  # then the kernel before this one is not the sort, and has waited for it
-    work = find_work(entries, block_experts, counts, matrices, cut, early=early)
-    fly.release_dependents(before_wait=early)  # `down` reads the routing early, which by now is complete
-    if work.is_real:
-        projection = Projection(matrices, weights, scales, bias)
-        gate, up = multiply(Inputs(x, x_scales, work.tokens), projection, work, cut)
-        result = activation(gate, up).to(rounded_to)
-        columns = work.first_column + fly.arange(cut.tiling.columns)
+    def run(work: Work) -> None:
+        rows = (work.expert, work.tokens) if cut.is_batched else (work.tokens,)
+        parts = multiply(Inputs(x, x_scales, rows), projection_of(matrices, w1), work, cut)
+        result = activation(*gates_and_ups(matrices, parts)).to(rounded_to)
         if hidden_scales is not None:
             result, scale = fp8.quantize_blocks(result, hidden.dtype)
             hidden_scales[work.rows, work.first_column // fp8.BLOCK] = scale
-        hidden[work.rows, columns] = result
+        hidden[work.rows, work.first_column + fly.arange(cut.tiling.columns)] = result
+
+    for_own_tiles(SortedRoutes(*routes), matrices, cut, run)
 
 
 @fly.kernel(dependent_launch=True)
 def down(
     hidden: fly.Tensor,
     hidden_scales: fly.Tensor | None,
-    weights: fly.Tensor,
-    scales: fly.Tensor | None,
-    bias: fly.Tensor | None,
-    entries: fly.Tensor,
-    route_weights: fly.Tensor,
-    block_experts: fly.Tensor,
-    counts: fly.Tensor,
+    w2: tuple[fly.Tensor, ...],
+    routes: tuple[fly.Tensor, ...],
     out: fly.Tensor,
+    scale: float,
     matrices: fly.Constexpr[Matrices],
     cut: fly.Constexpr[Cut],
 ) -> None:
-    """Adds each weighted route to `out` [tokens, width], or stores it in `out` [tokens, choices, width]."""
-    atomic = out.ndim == 2
-    fly.release_dependents(before_wait=not atomic)  # `sum_routes` then follows, and reads nothing early
-    work = find_work(entries, block_experts, counts, matrices, cut, early=True)
-    route_weight = fly.load(route_weights, work.rows, early=True)
-    if work.is_real:
-        projection = Projection(matrices, weights, scales, bias)
-        (total,) = multiply(Inputs(hidden, hidden_scales, work.rows), projection, work, cut)
-        result = (total * route_weight).to(out.dtype)
+    """Adds each weighted route to `out` [tokens, width], or stores it in [tokens, choices, width] or in its batch."""
+
+    def run(work: Work) -> None:
+        (total,) = multiply(Inputs(hidden, hidden_scales, (work.rows,)), projection_of(matrices, w2), work, cut)
+        result = (total * (work.weights * scale)).to(out.dtype)
         columns = work.first_column + fly.arange(cut.tiling.columns)
-        if atomic:
-            fly.atomic_add(out, (work.tokens, columns), result)
-        else:
+        if cut.is_batched:
+            out[work.expert, work.tokens, columns] = result
+        elif out.ndim == 3:
             out[work.tokens, work.choices, columns] = result
+        else:
+            fly.atomic_add(out, (work.tokens, columns), result)
 
-
-@fly.kernel(threads=64, dependent_launch=True)
-def sum_routes(
-    results: fly.Tensor,
-    ids: fly.Tensor | None,
-    expert_map: fly.Tensor | None,
-    out: fly.Tensor,
-    experts: fly.Constexpr[int],
-    topk: fly.Constexpr[int],
-    token_blocks: fly.Constexpr[int],
-) -> None:
-    """Sums `results` [tokens, choices, width] in order. The routes that `ids` drops were never stored."""
-    fly.release_dependents()
-    token = fly.block_id(0) // token_blocks
-    columns = fly.block_id(0) % token_blocks * _SUMMED_COLUMNS + fly.arange(_SUMMED_COLUMNS)
-    total = fly.zeros(_SUMMED_COLUMNS)
-    for choice in fly.static_range(topk):
-        is_kept: fly.Tile | bool = True
-        if ids is not None:
-            _, is_kept = local_expert(ids[token, choice], expert_map, experts)
-        result = fly.load(results, (token, choice, columns), cache="stream")
-        total += fly.where(is_kept, result, 0).to(fly.f32)
-    out[token, columns] = total.to(out.dtype)
-
-
-@fly.kernel(threads=256)
-def _zero_rows(out: fly.Tensor) -> None:
-    for start in range(0, out.shape[1], _ZEROED_COLUMNS):
-        out[fly.block_id(0), start + fly.arange(_ZEROED_COLUMNS)] = 0
+    for_own_tiles(SortedRoutes(*routes), matrices, cut, run)
 
 
 def run_grouped_experts(
-    x: torch.Tensor,
-    experts: Experts,
-    routing: Routing,
-    plan: GroupedPlan,
-    out: torch.Tensor,
-    given: Sorting | None = None,
+    x: Tokens, experts: Experts, routing: Routing, plan: GroupedPlan, result: Result, given: Sorting | None = None
 ) -> None:
     """If a sorting is `given`, its routes are the ones that count."""
-    tokens, width = x.shape
-    topk = routing.ids.shape[1]
-    results = out if plan.atomic else x.new_empty(tokens, topk, width)
+    out = result.out
+    tokens, topk = routing.ids.shape
+    needs_sum = not plan.atomic and not result.is_unsummed
+    stored = out.new_empty(tokens, topk, experts.width) if needs_sum else out
     if given:  # only its entries know which routes are dropped, so theirs must read as zeros
-        rows = results.flatten(0, -2)
-        _zero_rows[len(rows)](rows)
-        sorting = given
-    else:
-        sorting = sort_routes(routing, experts.number, plan.block_size, zeroed=out if plan.atomic else None)
+        summing.zero_routes[tokens](stored[:, None] if plan.atomic else stored, None, None, experts.number)
+    elif result.is_unsummed:
+        summing.zero_routes[tokens](stored, routing.ids, routing.expert_map, experts.number)
+    sorting = given or sort_routes(routing, experts.number, plan.block_size, zeroed=out if plan.atomic else None)
 
-    _launch_projections(x, experts, sorting, topk, plan, results)
-
-    if not plan.atomic:
-        ids = None if given else routing.ids
-        token_blocks = fly.cdiv(width, _SUMMED_COLUMNS)
-        sum_routes[tokens * token_blocks](results, ids, routing.expert_map, out, experts.number, topk, token_blocks)
+    work = SortedWork(sorting, topk, tokens * topk, routing.local_tokens(experts.number) * topk)
+    launch_projections(x, experts, work, plan, result._replace(out=stored), is_summed_next=needs_sum)
+    if needs_sum:
+        summing.launch_sum(stored, None if given else routing, experts.number, out)
 
 
-def _launch_projections(
-    x: torch.Tensor, experts: Experts, sorting: Sorting, topk: int, plan: GroupedPlan, results: torch.Tensor
+def launch_projections(
+    x: Tokens, experts: Experts, work: SortedWork, plan: GroupedPlan, result: Result, *, is_summed_next: bool = False
 ) -> None:
-    entries, route_weights, block_experts, counts = sorting.routes
-    w1_matrices, w1, w1_scale, w1_bias = experts.gate_up
-    w2_matrices, w2, w2_scale, w2_bias = experts.down
-    inner = w1_matrices.rows
-    routes = x.shape[0] * topk
-    sorted_rows = min(block_experts.shape[0], routes) * sorting.block_size  # a block has one route or more
-
-    inputs = x
-    input_scales = None
+    routes, block_size = work.sorting
+    blocks = min(len(routes.experts), work.most_routes)  # a block has one route or more
+    inputs = as_multiplied(x, experts, result.out.dtype, work.counts)
+    hidden = inputs.values.new_empty(blocks * block_size, experts.inner)
     hidden_scales = None
     if experts.format == "fp8":
-        inputs, input_scales = fp8.quantized_rows(x, w1.dtype)
-        hidden_scales = x.new_empty(sorted_rows, inner // fp8.BLOCK, dtype=torch.float32)
-    hidden = inputs.new_empty(sorted_rows, inner)
+        hidden = hidden.view(experts.down.weights.dtype)
+        hidden_scales = hidden.new_empty(len(hidden), fly.cdiv(experts.inner, fp8.BLOCK), dtype=torch.float32)
 
     gpu = fly.properties(x.device)
-    rows = tile_rows(sorting.block_size, experts.format, gpu.target)
-    is_read_once = routes <= rows * w1_matrices.experts  # an expert's routes fill no more than one tile, on average
-    cache: Literal["default", "stream"] = "stream" if is_read_once else "default"
+    rows = tile_rows(block_size, experts.format, gpu.target)
+    is_read_once = work.likely_routes <= rows * experts.number  # an expert's routes fill one tile at most, on average
+    cache: Cache = "stream" if is_read_once else "default"
+    # Even a block with no tile takes a multiprocessor's time, so where most would have none, fewer are launched.
+    is_looped = work.counts is not None or 2 * work.likely_routes <= work.most_routes
+    if is_looped:
+        blocks = min(blocks, most_blocks(work.likely_routes, experts.number, block_size))
 
-    def on_every_tile(kernel: fly.Kernel, matrices: Matrices, tiling: Tiling) -> Callable[..., None]:
-        tiles = sorted_rows // rows * fly.cdiv(matrices.rows, tiling.columns)
-        return kernel.options(threads=tiling.waves * gpu.wave, blocks_per_sm=tiling.blocks_per_sm)[tiles]
+    def cut_for(tiling: Tiling, *, early: bool, releases_early: bool) -> Cut:
+        return Cut(
+            tiling, rows, block_size, work.topk, cache, early, releases_early, work.counts is not None, is_looped
+        )
 
-    cut = Cut(plan.gate_up, rows, sorting.block_size, topk, cache)
-    tensors = inputs, input_scales, w1, w1_scale, w1_bias, entries, block_experts, counts, hidden, hidden_scales
-    on_every_tile(gate_up, w1_matrices, plan.gate_up)(*tensors, w1_matrices, cut, experts.activation, x.dtype)
+    def on_every_tile(kernel: fly.Kernel, matrices: Matrices, cut: Cut) -> Callable[..., None]:
+        tiles = blocks * block_size // rows * cut.column_tiles(matrices)
+        return kernel.options(threads=cut.tiling.waves * gpu.wave, blocks_per_sm=cut.tiling.blocks_per_sm)[tiles]
 
-    cut = Cut(plan.down, rows, sorting.block_size, topk, cache)
-    tensors = hidden, hidden_scales, w2, w2_scale, w2_bias, entries, route_weights, block_experts, counts, results
-    on_every_tile(down, w2_matrices, plan.down)(*tensors, w2_matrices, cut)
+    is_converted = inputs is not x  # then the kernel before gate_up is not the sort, and has waited for it
+    matrices = experts.gate_up.matrices
+    cut = cut_for(plan.gate_up, early=is_converted, releases_early=is_converted)
+    tensors = *inputs, experts.gate_up.tensors, tuple(routes), hidden, hidden_scales
+    on_every_tile(gate_up, matrices, cut)(*tensors, matrices, cut, experts.activation, result.out.dtype)
+
+    matrices = experts.down.matrices
+    cut = cut_for(plan.down, early=True, releases_early=is_summed_next)  # `sum_routes` reads nothing early
+    on_every_tile(down, matrices, cut)(
+        hidden, hidden_scales, experts.down.tensors, tuple(routes), *result, matrices, cut
+    )

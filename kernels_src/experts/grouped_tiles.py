@@ -2,14 +2,24 @@
 
 from __future__ import annotations
 
-from typing import Literal, NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple
 
 import flydsl as fly
-from flydsl.kernels.experts.projections import Projection, local_expert
+from flydsl.kernels.experts.projections import local_expert
 from flydsl.kernels.experts.tilings import Tiling
-from flydsl.kernels.formats import fp8
-from flydsl.kernels.formats.preshuffled import Matrices, Window
-from flydsl.kernels.routing.routes import TOKEN_LIMIT, choice_of, token_of
+from flydsl.kernels.formats import catalogue, fp8
+from flydsl.kernels.formats.matrices import (
+    Cache,
+    Matrices,
+    Operand,
+    Projection,
+    Window,
+    load_correction,
+    load_window,
+    product,
+)
+from flydsl.kernels.routing.routes import TOKEN_LIMIT, SortedRoutes, choice_of, token_of
 
 
 class Cut(NamedTuple):
@@ -19,91 +29,91 @@ class Cut(NamedTuple):
     rows: int  # in a tile
     block_size: int  # of the sort, which `rows` divides
     topk: int
-    cache: Literal["default", "stream"]  # for the weights
+    cache: Cache  # for the weights
+    early: bool  # the routing and the weights are read while the previous kernel still runs
+    releases_early: bool  # the next kernel may start before the previous one has ended
+    is_batched: bool  # each expert has a batch of tokens of its own
+    is_looped: bool  # there may be fewer blocks than tiles
+
+    def column_tiles(self, matrices: Matrices) -> int:
+        return fly.cdiv(matrices.outputs, self.tiling.columns)
 
 
 class Work(NamedTuple):
-    """One block's tile."""
+    """One tile."""
 
     is_real: fly.Tile  # a tile past the end of the sorted rows is not
     expert: fly.Tile
-    rows: fly.Tile  # [rows, 1], as are the next two
+    rows: fly.Tile  # [rows, 1], as are the next three
     tokens: fly.Tile  # past the last token in the padding
     choices: fly.Tile
+    weights: fly.Tile
     first_column: fly.Tile
-    early: bool  # the routing and the weights are read while the previous kernel still runs
 
 
 class Inputs(NamedTuple):
-    """Some rows of a matrix, and of its scales if it is FP8."""
+    """Some rows of a tensor, and of its scales if it is FP8."""
 
     values: fly.Tensor
     scales: fly.Tensor | None
-    rows: fly.Tile
+    rows: tuple[fly.Tile, ...]  # an index for each axis but the last
 
 
-def find_work(
-    entries: fly.Tensor, block_experts: fly.Tensor, counts: fly.Tensor, matrices: Matrices, cut: Cut, *, early: bool
-) -> Work:
-    column_tiles = fly.cdiv(matrices.rows, cut.tiling.columns)
-    first_row = fly.block_id(0) // column_tiles * cut.rows
-    first_column = fly.block_id(0) % column_tiles * cut.tiling.columns
+@fly.func
+def for_own_tiles(routes: SortedRoutes[fly.Tensor], matrices: Matrices, cut: Cut, run: Callable[[Work], None]) -> None:
+    if cut.is_looped:
+        tiles = routes.counts[0] // cut.rows * cut.column_tiles(matrices)
+        fly.release_dependents()
+        for tile in fly.range(fly.block_id(0), tiles, fly.num_blocks(0)):
+            run(_find_work(routes, matrices, cut, tile))
+        return
+    work = _find_work(routes, matrices, cut, fly.block_id(0))
+    fly.release_dependents(before_wait=cut.releases_early)
+    if work.is_real:
+        run(work)
+
+
+def _find_work(routes: SortedRoutes[fly.Tensor], matrices: Matrices, cut: Cut, tile: fly.Tile) -> Work:
+    first_row = tile // cut.column_tiles(matrices) * cut.rows
+    first_column = tile % cut.column_tiles(matrices) * cut.tiling.columns
     rows = first_row + fly.arange(cut.rows)[:, None]
-    chosen = fly.load(block_experts, first_row // cut.block_size, early=early)
-    entry = fly.load(entries, rows, early=early)
-    end = fly.load(counts, 0, early=early)
+    chosen = fly.load(routes.experts, first_row // cut.block_size, early=cut.early)
+    entry = fly.load(routes.entries, rows, early=cut.early)
+    weights = fly.load(routes.weights, rows, early=cut.early)
+    end = fly.load(routes.counts, 0, early=cut.early)
     expert, exists = local_expert(chosen, None, matrices.experts)
     choices = choice_of(entry.view(fly.u32))
     tokens = fly.where(choices < cut.topk, token_of(entry), TOKEN_LIMIT)
-    is_real = exists & (first_row < end)
-    return Work(is_real, expert, rows, tokens, choices, first_column, early)
+    return Work(exists & (first_row < end), expert, rows, tokens, choices, weights, first_column)
 
 
 @fly.func
 def multiply(inputs: Inputs, projection: Projection[fly.Tensor], work: Work, cut: Cut) -> list[fly.Tile]:
     """The inputs times each part of the expert's matrix, plus its bias."""
     matrices = projection.matrices
-    tiling = cut.tiling
-    view = matrices.view(projection.weights)
-    columns = work.first_column + fly.arange(tiling.columns)
+    depth = cut.tiling.depth
+    height = cut.tiling.columns * matrices.rows_per_output
+    first_row = work.first_column * matrices.rows_per_output
+    # Matrix units take their first operand from registers, which is where these weights are decoded.
+    is_transposed = matrices.layout == catalogue.PAIRED
 
-    def add_product(total: fly.Tile, part: int, start: fly.Tile, values: fly.Tile, scales: fly.Tile | None) -> fly.Tile:
-        where = work.expert, part, columns[:, None], start + fly.arange(tiling.depth)
-        weights = fly.load(view, where, early=work.early, cache=cut.cache)
-        window = Window(work.expert, part, work.first_column, start, tiling.columns, tiling.depth)
-        weight_scales = _weight_scales(projection, window, work.early)
-        return fly.dot(values, weights.T, total, a_scale=scales, b_scale=weight_scales)
+    def add_product(total: fly.Tile, part: int, start: fly.Tile, tokens: Operand) -> fly.Tile:
+        window = Window(work.expert, part, first_row, start, height, depth, early=cut.early, cache=cut.cache)
+        weights = load_window(projection, window, inputs.values.dtype)
+        first, second = (weights, tokens) if is_transposed else (tokens, weights)
+        return product(first, second.transposed(), total)
 
-    zeros = fly.zeros((cut.rows, tiling.columns))
+    zeros = fly.zeros((height, cut.rows) if is_transposed else (cut.rows, height))
     totals = [zeros for _ in range(matrices.parts)]
-    for start in fly.range(0, matrices.depth, tiling.depth, stages=tiling.stages):
-        values = inputs.values[inputs.rows, start + fly.arange(tiling.depth)]
+    for start in fly.range(0, matrices.depth, depth, stages=cut.tiling.stages):
+        values = inputs.values[(*inputs.rows, start + fly.arange(depth))]
         scales = None
         if inputs.scales is not None:
-            scales = inputs.scales[inputs.rows, start // fp8.BLOCK + fly.arange(tiling.depth // fp8.BLOCK)]
-        totals = [add_product(total, part, start, values, scales) for part, total in enumerate(totals)]
+            scales = inputs.scales[(*inputs.rows, start // fp8.BLOCK + fly.arange(depth // fp8.BLOCK))]
+        totals = [add_product(total, part, start, Operand(values, scales)) for part, total in enumerate(totals)]
 
-    bias = projection.bias
-    if bias is None:
-        return totals
-    return [total + bias[work.expert, part * matrices.rows + columns] for part, total in enumerate(totals)]
-
-
-def _weight_scales(projection: Projection[fly.Tensor], window: Window, early: bool) -> fly.Tile | None:
-    """As `fly.dot` takes them for the window's transpose."""
-    matrices, _, scales, _ = projection
-    if scales is None:
-        return None
-    if matrices.dtype is fly.f4e2m1:
-        return matrices.mx_scales(scales, window, early).T
-
-    # FP8 has a scale for each square of 128 by 128.
-    first_row = window.part * matrices.rows + window.first_row
-    along_depth = window.depth // fp8.BLOCK
-    along_rows = fly.cdiv(window.rows, fp8.BLOCK)
-    rows = first_row // fp8.BLOCK + fly.arange(along_rows)
-    steps = window.start // fp8.BLOCK + fly.arange(along_depth)[:, None]
-    squares = fly.load(scales, (window.expert, rows, steps), early=early)
-    if along_rows == 1:
-        return squares
-    return fly.broadcast_to(squares[..., None], (along_depth, along_rows, fp8.BLOCK)).reshape(along_depth, -1)
+    results = []
+    for part, total in enumerate(totals):
+        correction = load_correction(projection, work.expert, part, first_row + fly.arange(height))
+        results.append(correction.apply(total.T if is_transposed else total))
+    return results

@@ -1,102 +1,30 @@
-"""A layer's expert weights, in the layouts that the kernels read."""
+"""A layer's expert weights, in a layout that the kernels read."""
 
 from __future__ import annotations
 
+import functools
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 import torch
 
 import flydsl as fly
-from flydsl.kernels.formats import fp8, mxfp4
-from flydsl.kernels.formats.preshuffled import INTERLEAVED, SEPARATED, padded_groups
-from flydsl.kernels.formats.shuffles import repack_scales, repack_weights
+from flydsl.kernels.experts import checks
+from flydsl.kernels.formats import catalogue, mxfp4, repacking
+from flydsl.kernels.formats.catalogue import ALTERNATING, PLAIN, Format
+from flydsl.kernels.formats.checkpoints import QuantizedWeights
+from flydsl.kernels.formats.preshuffled import INTERLEAVED, SEPARATED
 
-_BYTES = (torch.uint8, torch.int8)
-_MXFP4_TYPES = (torch.float4_e2m1fn_x2, *_BYTES)
-_BIAS_TYPES = (torch.float32, torch.bfloat16, torch.float16)
-_SCALE_TYPES = {"mxfp4": (torch.float8_e8m0fnu, *_BYTES), "fp8": (torch.float32, torch.float8_e8m0fnu), "bf16": ()}
-_FORMATS = {
-    **dict.fromkeys(_MXFP4_TYPES, "mxfp4"),
-    **dict.fromkeys(fp8.TYPES, "fp8"),
-    torch.bfloat16: "bf16",
-}
-_NAMES = ("w1", "w2", "w1_scale", "w2_scale", "w1_bias", "w2_bias")
+_NAMES = tuple(
+    f"{matrix}{suffix}" for suffix in ("", "_scale", "_bias", "_zero", "_global_scale") for matrix in ("w1", "w2")
+)
 _PADDED_ROWS = 256  # `e8m0_shuffle` pads all the experts' rows together to a multiple of this
 
 
-def _check_types(tensors: dict[str, Any]) -> str:
-    """Returns the format."""
-    w1 = tensors["w1"]
-    for name, tensor in tensors.items():
-        if tensor is None and name not in ("w1", "w2"):
-            continue
-        if not isinstance(tensor, torch.Tensor):
-            raise TypeError(f"{name} must be a torch.Tensor, got {type(tensor).__name__}")
-        if tensor.device != w1.device:
-            raise ValueError(f"{name} is on {tensor.device}, but w1 is on {w1.device}")
-    if w1.dtype not in _FORMATS:
-        raise TypeError(f"w1 must have one of the types {', '.join(map(str, _FORMATS))}, got {w1.dtype}")
-
-    form = _FORMATS[w1.dtype]
-    allowed_types = {
-        "w2": _MXFP4_TYPES if form == "mxfp4" else (w1.dtype,),
-        "w1_scale": _SCALE_TYPES[form],
-        "w2_scale": _SCALE_TYPES[form],
-        "w1_bias": _BIAS_TYPES,
-        "w2_bias": _BIAS_TYPES,
-    }
-    for name, allowed in allowed_types.items():
-        tensor = tensors[name]
-        if tensor is None and allowed and name in ("w1_scale", "w2_scale"):
-            raise TypeError(f"{form} experts need {name}")
-        if tensor is not None and tensor.dtype not in allowed:
-            wanted = " or ".join(map(str, allowed)) if allowed else "None"
-            raise TypeError(f"{name} must be {wanted} for {form}, got {tensor.dtype}")
-    return form
-
-
-def _scale_shape(form: str, rows: int, depth: int, shuffled: bool) -> tuple[int, int]:
-    """For one expert's matrix."""
-    if form == "fp8":
-        return rows // fp8.BLOCK, depth // fp8.BLOCK
-    return rows, padded_groups(depth) if shuffled else depth // mxfp4.GROUP
-
-
-def _check_shapes(tensors: dict[str, Any], form: str, *, shuffled: bool) -> None:
-    w1 = tensors["w1"]
-    per_item = mxfp4.PER_BYTE if form == "mxfp4" else 1
-    multiple = fp8.BLOCK if form == "fp8" else mxfp4.GROUP
-    if w1.ndim != 3 or not w1.numel() or w1.shape[1] % (2 * multiple) or w1.shape[2] * per_item % multiple:
-        last_axis = "width / 2" if form == "mxfp4" else "width"
-        raise ValueError(
-            f"w1 must be [experts, 2 * inner, {last_axis}], with both widths positive multiples of "
-            f"{multiple} for {form}, got shape {tuple(w1.shape)}"
-        )
-
-    experts = w1.shape[0]
-    inner = w1.shape[1] // 2
-    width = w1.shape[2] * per_item
-    wanted_shapes = {
-        "w2": (experts, width, inner // per_item),
-        "w1_scale": (experts, *_scale_shape(form, 2 * inner, width, shuffled)),
-        "w2_scale": (experts, *_scale_shape(form, width, inner, shuffled)),
-        "w1_bias": (experts, 2 * inner),
-        "w2_bias": (experts, width),
-    }
-    for name, shape in wanted_shapes.items():
-        tensor = tensors[name]
-        if tensor is not None and tensor.shape != shape:
-            raise ValueError(
-                f"{name} must have shape {shape}, as w1 is {form} of shape {tuple(w1.shape)}, got {tuple(tensor.shape)}"
-            )
-
-
-def _check_layout(layout: object, form: str, w1: torch.Tensor) -> None:
-    allowed = (SEPARATED,) if form == "fp8" else (SEPARATED, INTERLEAVED)
-    if layout not in allowed:
-        wanted = " or ".join(map(repr, allowed))
-        raise ValueError(f"layout must be {wanted} for {form}, got {layout!r}: see prepare_experts")
+def _check_layout(layout: object, form: Format, w1: torch.Tensor) -> None:
+    if layout not in form.layouts:
+        wanted = " or ".join(map(repr, form.layouts))
+        raise ValueError(f"layout must be {wanted} for {form.name}, got {layout!r}: see prepare_experts")
     marked = getattr(w1, "kimi_k3_w13_layout", layout)
     marked = getattr(marked, "value", marked)
     if marked != layout:
@@ -116,10 +44,10 @@ def _by_expert(scales: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
 
 @dataclass(frozen=True, eq=False)
 class PreparedExperts:
-    """Preshuffled weights, each tensor with the expert axis first. Making one copies nothing.
+    """Weights that are in the stated `layout` already, each tensor with the expert axis first. Nothing is copied.
 
-    `layout` names the order of w1's rows: "gate_up_separated_preshuffled" or "gate_up_interleaved_preshuffled".
-    Scales of MXFP4 may also be given as aiter has them, [experts * rows, groups].
+    The tensors' types tell the format, and their shapes whether the experts are gated. Scales of MXFP4 may also be
+    given as aiter has them, [experts * rows, groups].
     """
 
     w1: torch.Tensor
@@ -128,22 +56,29 @@ class PreparedExperts:
     w2_scale: torch.Tensor | None = None
     _: KW_ONLY
     layout: str
-    w1_bias: torch.Tensor | None = None  # the gate's and then the up projection's, in either layout
+    w1_bias: torch.Tensor | None = None  # the gate's and then the up projection's, unless their rows alternate
     w2_bias: torch.Tensor | None = None
+    w1_zero: torch.Tensor | None = None
+    w2_zero: torch.Tensor | None = None
+    w1_global_scale: torch.Tensor | None = None
+    w2_global_scale: torch.Tensor | None = None
 
     def __post_init__(self) -> None:
         layout = getattr(self.layout, "value", self.layout)  # of a KimiK3MXFP4W13Layout
-        form = _check_types(self._everything())
+        form = checks.check_types(self._everything())
         _check_layout(layout, form, self.w1)
         object.__setattr__(self, "layout", layout)
-        if form == "mxfp4":
+        if form.name == "mxfp4":
             for name, weights in (("w1_scale", self.w1), ("w2_scale", self.w2)):
                 object.__setattr__(self, name, _by_expert(getattr(self, name), weights))
-        _check_shapes(self._everything(), form, shuffled=True)
+        must_be_gated = layout in (ALTERNATING, INTERLEAVED) or self.w1.ndim != 3 or self.w2.ndim != 3
+        checks.check_shapes(self._everything(), form, gated=must_be_gated or self.gated, layout=layout)
+        is_shuffled = layout not in (PLAIN, ALTERNATING)
         for name, tensor in self.tensors().items():
-            if name in ("w1", "w2") and not getattr(tensor, "is_shuffled", True):
-                raise ValueError(f"{name} is marked as not preshuffled: see prepare_experts")
-            if not tensor.is_contiguous():
+            if name in ("w1", "w2") and bool(getattr(tensor, "is_shuffled", is_shuffled)) != is_shuffled:
+                marked = "not preshuffled" if is_shuffled else "preshuffled"
+                raise ValueError(f"{name} is marked as {marked}, but layout is {layout!r}: see prepare_experts")
+            if is_shuffled and not tensor.is_contiguous():
                 raise ValueError(f"{name} must be contiguous, got strides {tensor.stride()}")
 
     def _everything(self) -> dict[str, Any]:
@@ -155,8 +90,14 @@ class PreparedExperts:
 
     @property
     def format(self) -> str:
-        """One of "mxfp4", "fp8" and "bf16"."""
-        return _FORMATS[self.w1.dtype]
+        """One of "mxfp4", "nvfp4", "int4", "fp8", "bf16" and "f16"."""
+        form = catalogue.format_of(self.w1.dtype, None if self.w1_scale is None else self.w1_scale.dtype)
+        assert form is not None
+        return form.name
+
+    @property
+    def gated(self) -> bool:
+        return self.w1.shape[1] != self.intermediate_dim
 
     @property
     def num_experts(self) -> int:
@@ -168,64 +109,171 @@ class PreparedExperts:
 
     @property
     def intermediate_dim(self) -> int:
-        return self.w1.shape[1] // 2
+        return self.w2.shape[2] * catalogue.FORMATS[self.format].per_item
+
+    def unpack(self) -> dict[str, torch.Tensor]:
+        """The tensors in a checkpoint's layout, as `prepare_experts` takes them. Only what was repacked is copied."""
+        plain = self.tensors()
+        if self.layout in (PLAIN, ALTERNATING):
+            return plain
+        for matrix, depth in (("w1", self.model_dim), ("w2", self.intermediate_dim)):
+            layout = SEPARATED if self.layout == INTERLEAVED and matrix == "w2" else self.layout
+            packed = plain[matrix].view(torch.uint8)
+            weights = torch.empty_like(packed)
+            repacking.in_chunks(functools.partial(repacking.unpack_weights, layout=layout), packed, weights)
+            plain[matrix] = weights.view(plain[matrix].dtype)
+            for name in (f"{matrix}_scale", f"{matrix}_zero"):
+                if name in plain and self.format != "fp8":
+                    scales = repacking.unpack_scales(_movable(plain[name]), layout, depth // mxfp4.GROUP)
+                    plain[name] = scales.view(plain[name].dtype)
+        return plain
 
 
-def _prepared_scales(
-    scales: torch.Tensor | None, form: str, *, alternating: bool, to_fnuz: bool
-) -> torch.Tensor | None:
-    if scales is None:
-        return None
-    if form == "mxfp4":
-        return repack_scales(scales.detach(), alternating=alternating)
-    factor = 2 if to_fnuz else 1  # the weights' bytes mean half as much in e4m3fnuz
-    return (scales.detach().float() * factor).contiguous()
+def _movable(tensor: torch.Tensor) -> torch.Tensor:
+    """Much of torch cannot handle the 4- and 8-bit floats."""
+    return tensor.detach().view(torch.uint8) if tensor.element_size() == 1 else tensor.detach()
 
 
-def _prepared_bias(bias: torch.Tensor | None, *, alternating: bool) -> torch.Tensor | None:
-    if bias is None:
-        return None
-    if alternating:
-        bias = bias.reshape(len(bias), -1, 2).mT.flatten(1)
-    return bias.detach().contiguous()
-
-
-@fly.always_run()
 def prepare_experts(
-    w1: torch.Tensor,
-    w2: torch.Tensor,
+    w1: torch.Tensor | QuantizedWeights,
+    w2: torch.Tensor | QuantizedWeights,
     w1_scale: torch.Tensor | None = None,
     w2_scale: torch.Tensor | None = None,
     *,
+    format: str | None = None,
+    gated: bool = True,
     w1_bias: torch.Tensor | None = None,
     w2_bias: torch.Tensor | None = None,
+    w1_zero: torch.Tensor | None = None,
+    w2_zero: torch.Tensor | None = None,
+    w1_global_scale: torch.Tensor | None = None,
+    w2_global_scale: torch.Tensor | None = None,
     alternating: bool = False,
     inplace: bool = False,
+    into: PreparedExperts | None = None,
 ) -> PreparedExperts:
-    """Repacks a checkpoint's w1 [E, 2I, D] and w2 [E, D, I], with their scales, for `fused_moe`.
+    """Readies a checkpoint's w1 [E, 2I, D] and w2 [E, D, I] for `fused_moe`. Unless `gated`, w1 is [E, I, D].
 
     w1 has the gate's rows and then the up projection's, or with `alternating` one of each in turn, as do its scales
-    and bias. With `inplace`, w1 and w2 are overwritten, a few experts at a time, and the result shares their memory.
+    and bias. Weights of 8 and 16 bits are used where they lie. Those of 4 bits are repacked: with `inplace`, over w1
+    and w2 themselves. With `into`, everything goes to the memory of an earlier result, which is returned.
     """
-    given = dict(zip(_NAMES, (w1, w2, w1_scale, w2_scale, w1_bias, w2_bias)))
-    form = _check_types(given)
-    _check_shapes(given, form, shuffled=False)
-    for name, weights in (("w1", w1), ("w2", w2)):
-        if getattr(weights, "is_shuffled", False):
-            raise ValueError(
-                f"{name} is already preshuffled: adopt it with PreparedExperts(..., layout=...), "
-                f"or `del {name}.is_shuffled` if plain weights have since been copied into it"
-            )
-        if inplace and not weights.is_contiguous():
-            raise ValueError(f"to be repacked in place, {name} must be contiguous, got strides {weights.stride()}")
-    if alternating and form == "fp8":
-        raise ValueError("alternating rows cannot be FP8: the gate and up rows of a block would share one scale")
+    tensors = w1, w2, w1_scale, w2_scale, w1_bias, w2_bias, w1_zero, w2_zero, w1_global_scale, w2_global_scale
+    given = _spread_out(dict(zip(_NAMES, tensors)))
+    form = checks.check_types(given, format)
+    if alternating and not gated:
+        raise ValueError("alternating must be False with gated=False: there are no gate rows to alternate with")
+    plain_layout = ALTERNATING if alternating else PLAIN
+    checks.check_shapes(given, form, gated=bool(gated), layout=plain_layout)
+    checks.check_zero_points(given)
+    _check_not_repacked(given, form, into)
+    present = {name: tensor for name, tensor in given.items() if tensor is not None}
 
-    to_fnuz = w1.dtype is torch.float8_e4m3fn and fly.properties(w1.device).native_fp8 is torch.float8_e4m3fnuz
-    w1_scale = _prepared_scales(w1_scale, form, alternating=alternating, to_fnuz=to_fnuz)
-    w2_scale = _prepared_scales(w2_scale, form, alternating=False, to_fnuz=to_fnuz)
-    w1_bias = _prepared_bias(w1_bias, alternating=alternating)
-    w2_bias = _prepared_bias(w2_bias, alternating=False)
+    if not form.is_repacked:
+        made = PreparedExperts(**_marked(present, is_shuffled=False), layout=plain_layout)
+        return made if into is None else _copied(made, _checked_destination(into, made))
+
+    layout = form.layouts[0]
+    repacked = {name: _repacked(name, present, form, alternating) for name in present if name not in ("w1", "w2")}
+    for name in ("w1", "w2"):
+        repacked[name] = _room_for(name, present[name], inplace, into)
+    made = PreparedExperts(**_marked(repacked, is_shuffled=True), layout=layout)
+    if into is not None:
+        made = _copied(made, _checked_destination(into, made))
     # Last, when nothing is left that could fail.
-    w1, w2 = repack_weights([w1, w2], alternating=alternating, to_fnuz=to_fnuz, inplace=inplace)
-    return PreparedExperts(w1, w2, w1_scale, w2_scale, layout=SEPARATED, w1_bias=w1_bias, w2_bias=w2_bias)
+    for name in ("w1", "w2"):
+        out = _movable(getattr(made, name))
+        repacking.repack_weights(_movable(present[name]), out, layout, alternating=alternating and name == "w1")
+        if _is_same_memory(present[name], out):
+            present[name].is_shuffled = True
+    return made
+
+
+def _spread_out(given: dict[str, Any]) -> dict[str, Any]:
+    """With the tensors of a converter's results in their own places."""
+    for matrix in ("w1", "w2"):
+        if isinstance(converted := given[matrix], QuantizedWeights):
+            given[matrix] = converted.weight
+            for field in ("scale", "zero", "global_scale"):
+                if given[f"{matrix}_{field}"] is not None:
+                    raise TypeError(f"{matrix}_{field} must be None, as {matrix} comes from a converter with its own")
+                given[f"{matrix}_{field}"] = getattr(converted, field)
+    return given
+
+
+def _is_same_memory(a: torch.Tensor, b: torch.Tensor) -> bool:
+    return not a.is_meta and (a.data_ptr(), a.shape, a.stride()) == (b.data_ptr(), b.shape, b.stride())
+
+
+def _check_not_repacked(given: checks.Tensors, form: Format, into: PreparedExperts | None) -> None:
+    """The mark on a tensor outlasts a reload, so for memory that is prepared again only the contents count."""
+    if into is not None and not isinstance(into, PreparedExperts):
+        raise TypeError(f"into must be an earlier result of prepare_experts, got {type(into).__name__}")
+    for name in ("w1", "w2"):
+        weights = given[name]
+        is_reloaded = into is not None and _is_same_memory(weights, getattr(into, name))
+        if getattr(weights, "is_shuffled", False) and not is_reloaded:
+            raise ValueError(
+                f"{name} is already preshuffled: adopt it with PreparedExperts(..., layout=...), or if plain weights "
+                "have since been copied into it, pass the earlier result as `into`"
+            )
+        expert = repacking.first_repacked(_movable(weights)) if form.is_repacked else None
+        if expert is not None:
+            raise ValueError(
+                f"{name} is already preshuffled, as expert {expert} shows, and repacking twice would scramble "
+                "it: load every expert's plain weights first, or get them back with PreparedExperts.unpack()"
+            )
+
+
+def _marked(tensors: dict[str, torch.Tensor], *, is_shuffled: bool) -> dict[str, torch.Tensor]:
+    """Views of them. The weights' have aiter's attribute, so that they are not adopted in another layout."""
+    views = {name: tensor.detach() for name, tensor in tensors.items()}
+    for name in ("w1", "w2"):
+        views[name].is_shuffled = is_shuffled  # type: ignore[attr-defined]
+    return views
+
+
+def _repacked(name: str, given: checks.Tensors, form: Format, alternating: bool) -> torch.Tensor:
+    """One of the tensors that go with 4-bit weights."""
+    tensor: torch.Tensor = given[name].detach()
+    if name.endswith("global_scale"):
+        return tensor.reshape(len(tensor), -1).contiguous()
+    moved = _movable(tensor)
+    if alternating and name.startswith("w1"):
+        moved = repacking.separate(moved)
+    if name.endswith("bias"):
+        return moved.contiguous()
+    dtype = torch.float8_e8m0fnu if form.name == "mxfp4" else tensor.dtype
+    return repacking.pack_scales(moved, form.layouts[0]).view(dtype)
+
+
+def _room_for(name: str, weights: torch.Tensor, inplace: bool, into: PreparedExperts | None) -> torch.Tensor:
+    if into is not None and getattr(into, name).shape == weights.shape:
+        earlier: torch.Tensor = getattr(into, name)
+        return earlier.view(weights.dtype) if earlier.element_size() == 1 else weights
+    if not inplace:
+        return torch.empty(weights.shape, dtype=weights.dtype, device=weights.device)
+    if not weights.is_contiguous():
+        raise ValueError(f"to be repacked in place, {name} must be contiguous, got strides {weights.stride()}")
+    return weights
+
+
+def _checked_destination(into: PreparedExperts, made: PreparedExperts) -> PreparedExperts:
+    def described(experts: PreparedExperts) -> dict[str, str]:
+        facts = {"the format": experts.format, "the layout": experts.layout, "the device": str(experts.w1.device)}
+        for name, tensor in experts._everything().items():
+            is_bytes = tensor is not None and tensor.element_size() == 1 and experts.format != "fp8"
+            facts[name] = "None" if tensor is None else f"{'bytes' if is_bytes else tensor.dtype} {list(tensor.shape)}"
+        return facts
+
+    for (what, held), needed in zip(described(into).items(), described(made).values()):
+        if held != needed:
+            raise ValueError(f"into must come from weights like these, with {needed} for {what}, but it has {held}")
+    return into
+
+
+def _copied(made: PreparedExperts, into: PreparedExperts) -> PreparedExperts:
+    for source, destination in zip(made.tensors().values(), into.tensors().values()):
+        if not _is_same_memory(source, destination):
+            _movable(destination).copy_(_movable(source))
+    return into

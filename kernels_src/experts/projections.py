@@ -2,23 +2,24 @@
 
 from __future__ import annotations
 
-import functools
-from typing import Generic, NamedTuple
+from typing import NamedTuple
 
 import torch
 
 import flydsl as fly
 from flydsl.kernels.activations import Activation
-from flydsl.kernels.formats import fp8
-from flydsl.kernels.formats.preshuffled import Matrices
-from flydsl.kernels.routing.routes import AnyTensor
+from flydsl.kernels.formats import catalogue
+from flydsl.kernels.formats.catalogue import ALTERNATING, PLAIN, Format
+from flydsl.kernels.formats.matrices import Matrices, Projection
+from flydsl.kernels.formats.preshuffled import INTERLEAVED, SEPARATED
 
-_FORMATS = {4: "mxfp4", 8: "fp8", 16: "bf16"}  # by the bits of a weight
-_TYPES = {torch.bfloat16: fly.bf16, **fp8.TYPES}  # any other holds MXFP4
+REDUCTIONS = "auto", "ordered", "atomic"
+
+_LAYOUT_OF_W2 = {INTERLEAVED: SEPARATED, ALTERNATING: PLAIN}  # where it is not w1's
 
 
 class Weights(NamedTuple):
-    """A layer's preshuffled tensors, as the ops take them. w1 is gate_up's, and w2 is down's."""
+    """A layer's prepared tensors, as the ops take them. w1 is gate_up's, and w2 is down's."""
 
     w1: torch.Tensor
     w2: torch.Tensor
@@ -26,15 +27,10 @@ class Weights(NamedTuple):
     w2_scale: torch.Tensor | None
     w1_bias: torch.Tensor | None = None
     w2_bias: torch.Tensor | None = None
-
-
-class Projection(NamedTuple, Generic[AnyTensor]):
-    """One of an expert's two products, for all the experts."""
-
-    matrices: Matrices
-    weights: AnyTensor
-    scales: AnyTensor | None
-    bias: AnyTensor | None
+    w1_zero: torch.Tensor | None = None
+    w2_zero: torch.Tensor | None = None
+    w1_global_scale: torch.Tensor | None = None
+    w2_global_scale: torch.Tensor | None = None
 
 
 class Experts(NamedTuple):
@@ -44,34 +40,82 @@ class Experts(NamedTuple):
 
     @property
     def number(self) -> int:
-        return self.gate_up.matrices.experts
+        return self.down.matrices.experts
 
     @property
     def format(self) -> str:
-        return _FORMATS[self.gate_up.matrices.dtype.bits]
+        return self.down.matrices.format
+
+    @property
+    def width(self) -> int:
+        return self.down.matrices.rows
+
+    @property
+    def inner(self) -> int:
+        return self.down.matrices.depth
+
+    @property
+    def is_gated(self) -> bool:
+        matrices = self.gate_up.matrices
+        return matrices.parts * matrices.rows > self.inner
 
 
-@functools.lru_cache(maxsize=256)
-def _matrices(dtype: fly.DType, experts: int, width: int, inner: int, interleaved: bool) -> tuple[Matrices, Matrices]:
-    gate_up = Matrices(dtype, experts, parts=2, rows=inner, depth=width, interleaved=interleaved)
-    down = Matrices(dtype, experts, parts=1, rows=width, depth=inner)
-    return gate_up, down
+class Result(NamedTuple):
+    out: torch.Tensor  # [tokens, width], or with an axis for the choices or the experts
+    scale: float = 1.0
+
+    @property
+    def is_unsummed(self) -> bool:
+        return self.out.ndim == 3
 
 
-def experts_of(weights: Weights, activation: Activation, *, interleaved: bool = False) -> Experts:
-    w1, w2, w1_scale, w2_scale, w1_bias, w2_bias = weights
-    dtype = _TYPES.get(w1.dtype, fly.f4e2m1)
-    if dtype is fly.f4e2m1:
-        _check_aligned("w1_scale", w1_scale)
-        _check_aligned("w2_scale", w2_scale)
-    experts, w1_rows, _ = w1.shape
-    gate_up, down = _matrices(dtype, experts, w2.shape[1], w1_rows // 2, interleaved)
-    return Experts(Projection(gate_up, w1, w1_scale, w1_bias), Projection(down, w2, w2_scale, w2_bias), activation)
+def experts_of(weights: Weights, activation: Activation, layout: str = SEPARATED) -> Experts:
+    """`layout` is w1's."""
+    form = catalogue.format_of(weights.w1.dtype, None if weights.w1_scale is None else weights.w1_scale.dtype)
+    assert form is not None, "prepared experts have a format"
+    inner = weights.w2.shape[2] * form.per_item
+    parts = 1 if layout == ALTERNATING else weights.w1.shape[1] // inner
+    gate_up = _projection("w1", form, layout, parts, weights[0::2])
+    down = _projection("w2", form, _LAYOUT_OF_W2.get(layout, layout), 1, weights[1::2])
+    return Experts(gate_up, down, activation)
 
 
-def _check_aligned(name: str, scales: torch.Tensor | None) -> None:
-    if scales is not None and scales.data_ptr() % 16:
+def _projection(
+    name: str, form: Format, layout: str, parts: int, tensors: tuple[torch.Tensor | None, ...]
+) -> Projection[torch.Tensor]:
+    weights, scales, bias, zeros, global_scales = tensors
+    assert weights is not None
+    experts, all_rows, items = weights.shape
+    rows = all_rows // parts
+    depth = items * form.per_item
+    blocks = None
+    if scales is not None:
+        blocks = catalogue.Blocks(1, form.group, rows) if form.group else _blocks(parts, rows, depth, scales)
+    if form.is_repacked:
+        _check_aligned(name, weights)
+        _check_aligned(f"{name}_scale", scales)
+    present = tuple(field for field, tensor in zip(Projection._fields[1:], tensors) if tensor is not None)
+    matrices = Matrices(form.name, layout, experts, parts, rows, depth, blocks, present)
+    if matrices.is_plain:
+        weights = weights.unflatten(1, (parts, rows))  # type: ignore[no-untyped-call]
+    return Projection(matrices, weights, scales, bias, zeros, global_scales)
+
+
+def _blocks(parts: int, rows: int, depth: int, scales: torch.Tensor) -> catalogue.Blocks | None:
+    return catalogue.blocks_of(parts, rows, depth, tuple(scales.shape[1:]))
+
+
+def _check_aligned(name: str, tensor: torch.Tensor | None) -> None:
+    if tensor is not None and tensor.data_ptr() % 16:
         raise ValueError(f"{name} must start at a multiple of 16 bytes: clone it")
+
+
+def gates_and_ups(matrices: Matrices, parts: list[fly.Tile]) -> list[fly.Tile]:
+    """From the results of each of gate_up's parts, whose last axis has its rows."""
+    if matrices.parts == 2:
+        return parts
+    (only,) = parts
+    return [only, fly.full((), 1.0)] if matrices.rows_per_output == 1 else [only[..., 0::2], only[..., 1::2]]
 
 
 def local_expert(
@@ -84,9 +128,10 @@ def local_expert(
     return expert, expert == ids
 
 
-def check_reduction(reduction: str) -> None:
-    if reduction not in ("auto", "ordered", "atomic"):
-        raise ValueError(f"reduction must be 'auto', 'ordered' or 'atomic', got {reduction!r}")
+def check_reduction(reduction: str, allowed: tuple[str, ...] = REDUCTIONS) -> None:
+    if reduction not in allowed:
+        *others, last = map(repr, allowed)
+        raise ValueError(f"reduction must be {', '.join(others)} or {last}, got {reduction!r}")
 
 
 def required_reduction(asked: str) -> str | None:

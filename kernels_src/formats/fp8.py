@@ -12,10 +12,10 @@ from flydsl.kernels.formats.mxfp4 import GROUP
 
 BLOCK = 128  # elements that share an f32 scale
 TYPES = {torch.float8_e4m3fn: fly.f8e4m3fn, torch.float8_e4m3fnuz: fly.f8e4m3fnuz}
+MxRule = Literal["fit", "nearest"]
 
 _LARGEST = {fly.f8e4m3fn: 448.0, fly.f8e4m3fnuz: 240.0}
 _LARGEST_EXPONENT = {fly.f8e4m3fn: 8, fly.f8e4m3fnuz: 7}
-_BLOCKS_AT_ONCE = 16
 
 
 def quantize_blocks(x: fly.Tile, dtype: fly.DType) -> tuple[fly.Tile, fly.Tile]:
@@ -26,7 +26,7 @@ def quantize_blocks(x: fly.Tile, dtype: fly.DType) -> tuple[fly.Tile, fly.Tile]:
     return (x / scale).to(dtype), scale
 
 
-def quantize_mx(x: fly.Tile, dtype: fly.DType, rule: Literal["fit", "nearest"]) -> tuple[fly.Tile, fly.Tile]:
+def quantize_mx(x: fly.Tile, dtype: fly.DType, rule: MxRule) -> tuple[fly.Tile, fly.Tile]:
     """[..., K] as MXFP8, and its e8m0 scales [..., K / 32].
 
     aiter has two rules. With a group's largest magnitude m·2^n, both start from 2^(n - 8), or 2^(n - 7) for a type
@@ -43,28 +43,3 @@ def quantize_mx(x: fly.Tile, dtype: fly.DType, rule: Literal["fit", "nearest"]) 
     is_not_finite = e8m0.exponent_of(largest) == e8m0.NAN
     scales = e8m0.from_code(fly.where(is_not_finite, e8m0.NAN, code))
     return values.reshape(x.shape), scales.reshape(groups.shape[:-1])
-
-
-@fly.kernel(threads=256, dependent_launch=True)
-def quantize_rows(x: fly.Tensor, values: fly.Tensor, scales: fly.Tensor, row_blocks: fly.Constexpr[int]) -> None:
-    """Takes 16 blocks of 128 elements, which may lie in several rows."""
-    first = (fly.block_id(0) * _BLOCKS_AT_ONCE).to(fly.u32)
-    numbers = first + fly.arange(_BLOCKS_AT_ONCE)[:, None].to(fly.u32)
-    tokens = numbers // row_blocks
-    blocks = numbers % row_blocks
-    columns = blocks * BLOCK + fly.arange(BLOCK).to(fly.u32)
-    loaded = x[tokens, columns]
-    fly.release_dependents()
-    quantized, scale = quantize_blocks(loaded, values.dtype)
-    values[tokens, columns] = quantized
-    scales[tokens, blocks] = scale
-
-
-def quantized_rows(x: torch.Tensor, dtype: torch.dtype) -> tuple[torch.Tensor, torch.Tensor]:
-    """A matrix as FP8, and its f32 scales, one for each 128 along a row."""
-    tokens, width = x.shape
-    row_blocks = width // BLOCK
-    values = torch.empty(x.shape, dtype=dtype, device=x.device)
-    scales = x.new_empty(tokens, row_blocks, dtype=torch.float32)
-    quantize_rows[fly.cdiv(tokens * row_blocks, _BLOCKS_AT_ONCE)](x, values, scales, row_blocks)
-    return values, scales

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
 import torch
 
 import flydsl as fly
@@ -13,41 +11,24 @@ from flydsl.kernels.formats.preshuffled import BAND, INTERLEAVED, PAIR, scale_vi
 
 _WEIGHT_COLUMNS = 256  # bytes of each row that a block moves at once
 _SCALE_COLUMNS = 32
-_CHUNK_BYTES = 64 << 20  # of weights that are repacked at once
-
-_E4M3FN_NAN = 0x7F  # with either sign
-_SIGN_ALONE = 0x80  # -0 in e4m3fn, and the one NaN of e4m3fnuz
 
 
 def _source_rows(rows: fly.Tile, count: int, order: str) -> fly.Tile:
     """Which plain rows go to these, if each expert has `count`.
 
-    "keep" leaves them be, "interleave" takes a band from each half in turn, and "separate" the even rows first.
+    "keep" leaves them be, and "interleave" takes a band from each half in turn.
     """
     if order == "keep":
         return rows
     within = rows % count
     first = rows - within
     half = count // 2
-    if order == "interleave":
-        return first + within // BAND % 2 * half + within // PAIR * BAND + within % BAND
-    return first + within % half * 2 + within // half
-
-
-def _as_fnuz(codes: fly.Tile) -> fly.Tile:
-    """From e4m3fn. Every other byte stays, and means half as much."""
-    is_nan = (codes & _E4M3FN_NAN) == _E4M3FN_NAN
-    without_negative_zero = fly.where(codes == _SIGN_ALONE, 0, codes)
-    return fly.where(is_nan, _SIGN_ALONE, without_negative_zero)
+    return first + within // BAND % 2 * half + within // PAIR * BAND + within % BAND
 
 
 @fly.kernel(threads=256)
 def to_layout_w(
-    plain: fly.Tensor,
-    out: fly.Tensor,
-    shape: fly.Constexpr[tuple[int, int, int]],
-    order: fly.Constexpr[str],
-    to_fnuz: fly.Constexpr[bool] = False,
+    plain: fly.Tensor, out: fly.Tensor, shape: fly.Constexpr[tuple[int, int, int]], order: fly.Constexpr[str]
 ) -> None:
     """One block for each band."""
     experts, expert_rows, row_bytes = shape
@@ -55,8 +36,6 @@ def to_layout_w(
     for start in range(0, row_bytes, _WEIGHT_COLUMNS):
         columns = start + fly.arange(min(row_bytes, _WEIGHT_COLUMNS))
         codes = plain[_source_rows(rows, expert_rows, order), columns]
-        if to_fnuz:
-            codes = _as_fnuz(codes)
         weight_view(out, 1, experts * expert_rows, row_bytes)[0, rows, columns] = codes
 
 
@@ -147,46 +126,3 @@ def e8m0_shuffle(scale: torch.Tensor) -> torch.Tensor:
     """A copy of [R, C] scales in layout S, with R padded to a multiple of 256 and C to a multiple of 8."""
     out: torch.Tensor = _scale_op(_scale_bytes("scale", scale), count=PAIR, order="keep", unit=256)
     return out.view(scale.dtype)
-
-
-def repack_scales(scales: torch.Tensor, *, alternating: bool) -> torch.Tensor:
-    """[E, N, C] scales in layout S."""
-    experts, rows, _ = scales.shape
-    raw = as_bytes("scales", scales).flatten(0, 1)
-    order = "separate" if alternating else "keep"
-    out: torch.Tensor = _scale_op(raw, count=rows, order=order, unit=PAIR)
-    return out.view(experts, rows, -1).view(torch.float8_e8m0fnu)
-
-
-def repack_weights(
-    tensors: Sequence[torch.Tensor], *, alternating: bool, to_fnuz: bool, inplace: bool
-) -> list[torch.Tensor]:
-    """[E, N, K] matrices in layout W, through a small buffer. Only the first may have `alternating` rows."""
-    if inplace:
-        outs = [tensor.detach() for tensor in tensors]
-    else:
-        outs = [torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device) for tensor in tensors]
-    expert_bytes = max(out[0].nbytes for out in outs)
-    experts_at_once = max(min(_CHUNK_BYTES // expert_bytes, len(outs[0])), 1)
-    buffer = torch.empty(experts_at_once * expert_bytes, dtype=torch.uint8, device=outs[0].device)
-
-    for index, (tensor, out) in enumerate(zip(tensors, outs)):
-        order = "separate" if alternating and index == 0 else "keep"
-        plain = tensor.detach()
-        if plain.element_size() == 1:  # torch cannot copy FP4
-            plain = plain.view(torch.uint8)
-        sources = torch.split(plain, experts_at_once)
-        destinations = torch.split(out.view(torch.uint8), experts_at_once)
-        for source, destination in zip(sources, destinations):
-            held = buffer[: destination.numel()].view(destination.shape)
-            held.view(plain.dtype).copy_(source)
-            rows = held.flatten(0, 1)
-            experts, expert_rows, row_bytes = destination.shape
-            to_layout_w[len(rows) // BAND](rows, destination, (experts, expert_rows, row_bytes), order, to_fnuz)
-
-    if to_fnuz:
-        outs = [out.view(torch.float8_e4m3fnuz) for out in outs]
-    changed = [*outs, *tensors] if inplace else outs
-    for tensor in changed:
-        tensor.is_shuffled = True  # type: ignore[attr-defined]
-    return outs

@@ -8,10 +8,12 @@ import flydsl as fly
 from flydsl.kernels.activations import SiTU
 from flydsl.kernels.admission import TensorRule
 from flydsl.kernels.experts.direct import DirectPlan, PendingRouting, run_direct_experts
-from flydsl.kernels.experts.moe import run_experts
-from flydsl.kernels.experts.projections import Weights, check_reduction, experts_of, required_reduction
+from flydsl.kernels.experts.dispatch import run_experts
+from flydsl.kernels.experts.projections import Result, Weights, check_reduction, experts_of, required_reduction
+from flydsl.kernels.experts.tokens import Tokens
 from flydsl.kernels.formats import fp8
 from flydsl.kernels.formats.mxfp4 import GROUP, PER_BYTE
+from flydsl.kernels.formats.preshuffled import INTERLEAVED, SEPARATED
 from flydsl.kernels.kimi_k3.request import (
     A16W4,
     BETAS,
@@ -53,14 +55,14 @@ def _run(
     inner = PER_BYTE * inner_bytes
     if width % GROUP or inner % GROUP:
         raise ValueError(f"the experts' widths must be multiples of {GROUP}, got {width} and {inner}")
-    experts = experts_of(weights, _ACTIVATION, interleaved=a8w4)
+    experts = experts_of(weights, _ACTIVATION, INTERLEAVED if a8w4 else SEPARATED)
     reduction = required_reduction(reduction) or "ordered"  # which at one token is also the faster
     if a8w4:  # only the direct kernels take MXFP8, so there is nothing to tune
         quantized = fp8.TYPES[fly.properties(x.device).native_fp8]
         plan = DirectPlan(atomic=reduction == "atomic", quantized=quantized)
-        run_direct_experts(x, experts, routing, plan, out, pending)
+        run_direct_experts(Tokens(x), experts, routing, plan, Result(out), pending)
     else:
-        run_experts(x, experts, routing, out, pending=pending, reduction=reduction)
+        run_experts(Tokens(x), experts, routing, out, pending=pending, reduction=reduction)
 
 
 @fly.op(

@@ -14,8 +14,8 @@ import torch
 import flydsl as fly
 from flydsl.kernels.admission import TensorRule, refuse_tensors
 from flydsl.kernels.experts.direct import PendingRouting
-from flydsl.kernels.experts.direct_gate_up import GateUp, Share
-from flydsl.kernels.experts.projections import Projection
+from flydsl.kernels.experts.direct_products import GateUp, Share
+from flydsl.kernels.formats.matrices import projection_of
 from flydsl.kernels.routing.given_sorting import SortSizes, note_sizes
 from flydsl.kernels.routing.picking import normalised
 from flydsl.kernels.routing.routes import entry_of
@@ -104,15 +104,13 @@ def route_gate_up(
     sorted_expert_ids: fly.Tensor,
     num_valid_ids: fly.Tensor,
     x: fly.Tensor,
-    w1: fly.Tensor,
-    w1_scale: fly.Tensor,
+    w1: tuple[fly.Tensor, ...],
     hidden: fly.Tensor,
     work: fly.Constexpr[GateUp],
 ) -> None:
     """Every block routes for itself, which is quicker than waiting for a kernel that does. One more has the results."""
     logit_row = logits.reshape(EXPERTS)[:]
     bias_row = bias.reshape(EXPERTS)[:]
-    inputs = work.load_inputs(x, 0)
     scores, ids = _choose(logit_row, bias_row)
     route = fly.block_id(0) // work.blocks
     piece = fly.block_id(0) % work.blocks
@@ -124,7 +122,9 @@ def route_gate_up(
     else:
         own_id = fly.max(fly.where(fly.arange(TOPK) == route, ids, 0))
         expert = fly.clamp(own_id, 0, EXPERTS - 1)  # changes nothing, but tells the compiler that the expert exists
-        work.run(inputs, Projection(work.matrices, w1, w1_scale, bias=None), Share(expert, piece, route), hidden)
+        token = x.reshape(1, work.matrices.depth)
+        activations = hidden.reshape(TOPK, work.matrices.rows)
+        work.run(token, None, projection_of(work.matrices, w1), Share(expert, piece, 0, route), activations)
 
 
 def pending_routing(

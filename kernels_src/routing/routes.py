@@ -33,6 +33,11 @@ class Routing(NamedTuple):
     ids: torch.Tensor  # [tokens, K]
     expert_map: torch.Tensor | None = None  # each id's local expert, if that is not the id itself
 
+    def local_tokens(self, experts: int) -> int:
+        """How many tokens' routes are likely to be those of a rank with so many experts."""
+        all_experts = experts if self.expert_map is None else max(len(self.expert_map), experts)
+        return fly.cdiv(len(self.ids) * experts, all_experts)
+
 
 class SortedRoutes(NamedTuple, Generic[AnyTensor]):
     """aiter calls these sorted_token_ids, sorted_weights, sorted_expert_ids and num_valid_ids."""

@@ -29,6 +29,7 @@ def autotune(
     example: Example | None = None,
     models: Models | None = None,
     table: str | os.PathLike[str] | None = None,
+    table_serves_other_shapes: bool = True,
     tune_on_first_call: bool = True,
 ) -> Callable[[Callable[..., None]], Tuned]:
     """Gives a function that launches kernels one variant for each stage, as keywords, from a table or by measuring.
@@ -67,6 +68,7 @@ def autotune(
             example=example,
             models=models or {},
             table=table,
+            table_serves_other_shapes=table_serves_other_shapes,
             tuner=_tune_for_call if tune_on_first_call else None,
         )
         return OPERATORS[name]

@@ -7,6 +7,7 @@ import inspect
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -56,6 +57,7 @@ class Tuned:
     example: Example | None
     models: Models
     table: str | os.PathLike[str] | None
+    table_serves_other_shapes: bool
     # What tunes on a first call, if anything does. It returns whether it has recorded a row.
     tuner: Callable[[Tuned, Key, torch.device, Arguments], bool] | None
 
@@ -163,11 +165,18 @@ class Tuned:
         rows = []
         if "tuning_tables" not in admission.disabled:
             self._review_tables(key.shape)
-            rows = self.rows(key.tokens)
+            rows = [row for row in self.rows(key.tokens) if self._may_serve(row, key)]
         found = look_up(rows, device, admission)
         variants = found.variants or self.fallback(admission)
         passed_over = why_not_the_others(admission, variants)
         return Decision(self.name, key, variants, found.source, passed_over, found.rows_passed_over)
+
+    def _may_serve(self, row: Row, key: Key) -> bool:
+        return self.table_serves_other_shapes or row.key.meaning == key.meaning or row.path != self._table_path
+
+    @functools.cached_property
+    def _table_path(self) -> Path | None:
+        return None if self.table is None else Path(self.table)
 
     def _respelled(self, pinned: Pins) -> Pins:
         pinned = tuple((stage, spelled_as(name, self.stages[stage])) for stage, name in pinned)

@@ -8,15 +8,17 @@ from references.mxfp4_experts import preshuffled, random_experts, typed
 
 from flydsl import kernels
 from flydsl.kernels.experts.direct import DirectPlan, run_direct_experts
-from flydsl.kernels.experts.projections import Weights, experts_of
+from flydsl.kernels.experts.projections import Result, Weights, experts_of
 from flydsl.kernels.experts.tilings import Direct
+from flydsl.kernels.experts.tokens import Tokens
 from flydsl.kernels.routing.routes import Routing
 
 
 def small_experts(x, ids, weights, plain, device, **plan):
     out = poisoned(x.shape, torch.bfloat16, device)
     experts = experts_of(Weights(*typed(*(part.to(device) for part in preshuffled(plain)))), kernels.SiTU())
-    run_direct_experts(x.to(device), experts, Routing(weights.to(device), ids.to(device)), DirectPlan(**plan), out)
+    routing = Routing(weights.to(device), ids.to(device))
+    run_direct_experts(Tokens(x.to(device)), experts, routing, DirectPlan(**plan), Result(out))
     return out.cpu()
 
 

@@ -8,7 +8,7 @@ from references import kimi_k3 as reference
 import flydsl as fly
 from flydsl import kernels
 from flydsl.kernels import PreparedExperts, SiLU, SiTU, SwiGLU, fused_moe, prepare_experts
-from flydsl.kernels.formats import fp8, shuffles
+from flydsl.kernels.formats import fp8, repacking
 
 FP8 = torch.float8_e4m3fn
 E8M0 = torch.float8_e8m0fnu
@@ -359,10 +359,9 @@ def test_aiters_tensors_are_adopted_without_a_copy(device, layout, tokens):
     check(experts, weights, torch.randn(tokens, 384).bfloat16(), *routing(tokens, 20))
 
 
-@pytest.mark.parametrize("form", ["mxfp4", "fp8", "bf16"])
-def test_repacking_in_place(monkeypatch, form):
-    monkeypatch.setattr(shuffles, "_CHUNK_BYTES", 150_000)
-    weights = checkpoint(form)
+def test_repacking_in_place(monkeypatch):
+    monkeypatch.setattr(repacking, "_CHUNK_BYTES", 70_000)
+    weights = checkpoint("mxfp4")
     expected = {name: reference.layout_w(weights[name].view(torch.uint8)) for name in ("w1", "w2")}
     experts = prepare_experts(**weights, inplace=True)
     for name, tensor in expected.items():
@@ -452,7 +451,7 @@ def test_a_graph_follows_its_inputs(form):
         ("mxfp4", lambda w: {"w1": w["w1"][:, :, :8]}, "multiples of 32"),
         ("mxfp4", lambda w: {"w1_bias": torch.zeros(5, 128)}, r"w1_bias must have shape \(5, 256\)"),
         ("mxfp4", lambda w: {"w2_scale": w["w2_scale"].to("meta")}, "w2_scale is on meta"),
-        ("fp8", lambda w: {"w1": w["w1"][:, :128]}, "multiples of 128"),
+        ("fp8", lambda w: {"w1": w["w1"][:, :127]}, r"w1 must be \[experts, 2 \* inner, width\]"),
         ("fp8", lambda w: {"w1_scale": w["w1_scale"][:, 0, 0]}, r"w1_scale must have shape \(5, 2, 2\)"),
         ("fp8", lambda w: {"alternating": True}, "alternating rows cannot be FP8"),
         ("bf16", lambda w: {"w1_scale": torch.ones(5)}, "w1_scale must be None for bf16"),
@@ -485,9 +484,9 @@ def test_a_layout_is_never_guessed():
         ({"experts": torch.zeros(3)}, "experts must come from prepare_experts"),
         ({"topk_ids": torch.zeros(4, 2)}, "topk_ids must be torch.int32 or torch.int64"),
         ({"topk_ids": torch.zeros(4, 3).int()}, "topk_ids must have shape"),
-        ({"activation": "gelu"}, "activation must be 'silu'"),
+        ({"activation": "mish"}, "activation must be 'silu'"),
         ({"activation": torch.relu}, "activation must be a name"),
-        ({"activation": type("ReLU", (kernels.SiLU,), {})()}, "SiTU value, got ReLU"),
+        ({"activation": type("ReLU", (kernels.SiLU,), {})()}, "ReLU2 value, got ReLU"),
         ({"out": torch.zeros(4, 256)}, "out must be torch.bfloat16"),
         ({"expert_map": torch.zeros(5)}, "expert_map must be torch.int32"),
         ({"reduction": "fast"}, "reduction must be"),

@@ -7,9 +7,10 @@ import torch
 
 import flydsl as fly
 from flydsl.kernels import PreparedExperts, SiTU, fused_moe
-from flydsl.kernels.experts.direct import down, gate_up
-from flydsl.kernels.experts.direct_gate_up import GateUp
-from flydsl.kernels.formats.preshuffled import Matrices
+from flydsl.kernels.experts.direct import Down, down, gate_up
+from flydsl.kernels.experts.direct_products import GateUp, Quantizing, Turns
+from flydsl.kernels.formats.matrices import Matrices
+from flydsl.kernels.formats.preshuffled import INTERLEAVED, SEPARATED
 from flydsl.kernels.kimi_k3.route import route_sort
 
 
@@ -22,34 +23,25 @@ W1 = meta(torch.uint8, 896, 768, 1792), meta(torch.uint8, 896, 768, 112)
 W2 = meta(torch.uint8, 896, 3584, 192), meta(torch.uint8, 896, 3584, 16)
 
 
+def mxfp4(parts, rows, depth, layout=SEPARATED):
+    return Matrices("mxfp4", layout, 896, parts, rows, depth, present=("weights", "scales"))
+
+
 def shipped(target):
     f32 = torch.float32
     i32 = torch.int32
     bf16 = torch.bfloat16
     ids = meta(i32, 1, 16)
     weights = meta(f32, 1, 16)
-    hidden = meta(bf16, 16 * 384)
+    hidden = meta(bf16, 16, 384)
     x = meta(bf16, 1, 3584)
     sorting = meta(i32, 512), meta(f32, 512), meta(i32, 16), meta(i32, 2)
-    first = Matrices(fly.f4e2m1, 896, 2, 384, 3584)
+    first = GateUp(mxfp4(2, 384, 3584), SiTU(), None, Turns(3584, 0))
+    second = Down(mxfp4(1, 3584, 384), None, Turns(384, 0), 16, 16, one_token=True)
     calls = [
         (route_sort, meta(f32, 1, 896), meta(bf16, 896), weights, ids, *sorting, x),
-        (GATE_UP, x, ids, None, None, None, *W1, None, hidden, None, GateUp(first, SiTU(), None, 0)),
-        (
-            down,
-            hidden,
-            ids,
-            None,
-            weights,
-            *W2,
-            None,
-            x,
-            Matrices(fly.f4e2m1, 896, 1, 3584, 384),
-            None,
-            16,
-            False,
-            True,
-        ),
+        (GATE_UP, x, None, ids, None, None, None, W1, hidden, None, first),
+        (down.options(threads=512, blocks_per_sm=2), hidden, ids, None, weights, W2, x, 1.0, second),
     ]
     return [fly.compile(*call, target=target) for call in calls]
 
@@ -137,17 +129,9 @@ def test_grouped_experts_use_the_matrix_units_and_no_scratch(target, dtype, inst
 
 
 def test_mxfp8_by_mxfp4_takes_gfx950s_scaled_instruction():
-    inputs = (
-        meta(torch.bfloat16, 1, 3584),
-        meta(torch.int32, 1, 16),
-        None,
-        None,
-        None,
-        *W1,
-        None,
-        meta(torch.float32, 16 * 384),
-    )
-    work = GateUp(Matrices(fly.f4e2m1, 896, 2, 384, 3584, True), SiTU(), fly.f8e4m3fn, 0)
+    x = meta(torch.bfloat16, 1, 3584)
+    inputs = x, None, meta(torch.int32, 1, 16), None, None, None, W1, meta(torch.float32, 16, 384)
+    work = GateUp(mxfp4(2, 384, 3584, INTERLEAVED), SiTU(), Quantizing(fly.f8e4m3fn, "fit"), Turns(3584, 0))
     asm = fly.compile(GATE_UP, *inputs, None, work, target="gfx950").asm
     assert "v_mfma_scale_f32_16x16x128_f8f6f4" in asm and "scratch_" not in asm
 

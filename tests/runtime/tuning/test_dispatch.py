@@ -9,7 +9,7 @@ import torch
 import flydsl as fly
 from flydsl import cli, kernels
 from flydsl.kernels.experts import tuning as moe_tuning
-from flydsl.kernels.experts.moe import run_experts
+from flydsl.kernels.experts.dispatch import run_experts
 from flydsl.runtime.tuning import checks
 from flydsl.runtime.tuning.dispatch import OPERATORS, Arguments
 from flydsl.runtime.tuning.spelling import shape_of
@@ -41,12 +41,12 @@ def test_the_models_have_rows_on_hopper_and_the_heuristic_on_amd():
 
 
 @pytest.mark.sampled
-@pytest.mark.parametrize("weights", ["mxfp4", "fp8", "bf16"])
+@pytest.mark.parametrize("weights", ["mxfp4", "nvfp4", "int4", "fp8", "bf16"])
 def test_the_tuners_reference_agrees_with_the_kernels_on_both_sides_of_a_switch(device, weights):
     fields = {"experts": 8, "topk": 2, "width": 128, "inner": 128, "weights": weights, "dtype": "bfloat16"}
     trial = Trial(run_experts, device, [Arguments(moe_tuning.example(device, 2, **fields)[0], {})])
     admission = Admission(run_experts.stages, Key(fly.target_of(device), shape_of(fields), 2))
-    for sort in ("none", "8") if weights == "mxfp4" else ("8",):
+    for sort in ("none", "8"):
         assert trial.error(next(admission.completions({"sort": sort}, run_experts.heuristic))) < 0.02
 
 
@@ -54,6 +54,7 @@ def test_the_tuners_reference_agrees_with_the_kernels_on_both_sides_of_a_switch(
 def test_every_call_of_fused_moe_has_a_variant(target):
     layers = [(1, 1, 128, 128), (8, 2, 16384, 6144), (2048, 127, 384, 128), (256, 33, 8192, 128)]
     types = [("mxfp4", "bfloat16"), ("mxfp4", "float16"), ("fp8", "bfloat16"), ("bf16", "bfloat16")]
+    types += [("nvfp4", "bfloat16"), ("int4", "float16"), ("f16", "float16")]
     calls = [(tokens, {}) for tokens in (1, 7, 300, 1 << 20)] + [
         (9, {"block_size": size}) for size in (1, 7, 160, 251, 256)
     ]
@@ -80,7 +81,9 @@ def test_fused_moe_explains_itself_and_rolls_back(monkeypatch, capsys):
     assert "FLYDSL_DISABLE names direct_experts" in str(decision())
     monkeypatch.delenv("FLYDSL_DISABLE")
     assert cli.main(["explain", "fused_moe", "--shape", SHAPE, "--tokens", "16", "--target", "gfx942"]) == 0
-    assert "from the heuristic" in (out := capsys.readouterr().out) and "not sort=none, 1: it takes only MXFP4" in out
+    assert (
+        "from the heuristic" in (out := capsys.readouterr().out) and "not sort=given: the routes are not already" in out
+    )
 
 
 def test_aiters_tables_are_lists_of_shapes(golden_folder, capsys):
@@ -111,10 +114,10 @@ def test_a_row_of_aiters_with_no_routes_is_skipped_with_a_word(tmp_path, capsys)
         (["tune", "--shapes", "absent.csv"], "absent.csv: cannot be read"),
         (["explain", "fused_moe", "--shape", "width=8"], "has the fields dtype, experts"),
         (
-            ["explain", "fused_moe", "--shape", SHAPE.replace("fp8", "int4")],
-            "weights must be one of mxfp4, fp8, bf16, got int4",
+            ["explain", "fused_moe", "--shape", SHAPE.replace("fp8", "int8")],
+            "weights must be one of mxfp4, nvfp4, int4, fp8, bf16, f16, got int8",
         ),
-        (["explain", "fused_moe", "--shape", SHAPE.replace("3072", "96")], "fp8 experts are multiples of 128"),
+        (["explain", "fused_moe", "--shape", SHAPE.replace("fp8 width=3072", "int4 width=48")], "multiples of 32"),
         (["explain", "fused_moe", "--shape", SHAPE.replace("bfloat16", "f16").replace("fp8", "bf16")], "only bfloat16"),
         (["explain", "fused_moe", "--shape", SHAPE.replace("256", "256.5")], "experts must be a whole number"),
         (["explain", "mine", "--import", "absent"], "cannot import absent"),

@@ -5,7 +5,7 @@ import torch
 
 import flydsl as fly
 from flydsl import cli
-from flydsl.kernels.experts.moe import run_experts
+from flydsl.kernels.experts.dispatch import run_experts
 from flydsl.runtime.tuning import dispatch, tables
 from flydsl.runtime.tuning.spelling import shape_of
 from flydsl.runtime.tuning.variants import Key
@@ -61,7 +61,7 @@ def test_a_row_may_be_spelled_as_on_the_command_line(folder, capsys, old, new):
         (" topk=8", "", "shape: a shape of flydsl::fused_moe has the fields"),
         ("topk=8", "topk=8 heads=2", "shape: a shape of flydsl::fused_moe has the fields"),
         ("experts=256", "experts=2.560", "shape: experts must be a whole number"),
-        ("weights=bf16", "weights=int4", "shape: weights must be one of"),
+        ("weights=bf16", "weights=int8", "shape: weights must be one of"),
         ("sort=8", "sort=9", "variants: sort=9: there is no such variant"),
         ("sort=8 ", "", "variants: the stages are"),
     ],
