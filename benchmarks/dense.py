@@ -1,5 +1,6 @@
-"""`examples/gemm.py` beside cuBLAS, in bf16 at 4096³."""
+"""`examples/gemm.py` beside cuBLAS, in bf16 at shapes that are square, shallow, flat and ragged."""
 
+import statistics
 import sys
 from pathlib import Path
 
@@ -10,17 +11,25 @@ from timing import microseconds, relative_error
 sys.path.insert(0, str(Path(__file__).parents[1] / "examples"))
 from gemm import matmul
 
-SIZE = 4096
+SHAPES = (4096, 4096, 4096), (8192, 8192, 512), (16384, 3584, 384), (256, 7168, 7168), (4000, 5000, 3000)  # M, N, K
 SETS = 4
 
+
+def compare(row: str, a: torch.Tensor, b: torch.Tensor) -> None:
+    expected = a[-1].double() @ b[-1].double()
+    times = {matmul: [], torch.matmul: []}
+    for function in [*times] * 3:  # in turn, as the clock drops when the card warms up
+        time, out = microseconds(lambda i: function(a[i % SETS], b[i % SETS]), 16, 5)  # noqa: B023
+        assert relative_error(out, expected) < 3e-3
+        times[function].append(time)
+    for column, each in zip(("flydsl", "torch"), times.values()):
+        record("bf16: M × N × K", row, column, statistics.median(each))
+
+
 if __name__ == "__main__":
-    a, b = torch.randn(2, SETS, SIZE, SIZE, device="cuda").bfloat16()
-    for name, right in (("a @ b", b), ("a @ b.T", b.mT)):
-        expected = a[-1].double() @ right[-1].double()
-        times = {matmul: [], torch.matmul: []}
-        for function in [*times] * 3:  # in turn, as the clock drops when the card warms up
-            time, out = microseconds(lambda i: function(a[i % SETS], right[i % SETS]), 16, 9)  # noqa: B023
-            assert relative_error(out, expected) < 3e-3
-            times[function].append(time)
-        for column, each in zip(("flydsl", "torch"), times.values()):
-            record(f"bf16 at {SIZE}³", f"`{name}`", column, sorted(each)[1])
+    for m, n, k in SHAPES:
+        a = torch.randn(SETS, m, k, device="cuda").bfloat16()
+        b = torch.randn(SETS, k, n, device="cuda").bfloat16()
+        compare(f"{m} × {n} × {k}", a, b)
+        if m == n == k:
+            compare("The same, with `b` transposed", a, b.mT)

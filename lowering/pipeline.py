@@ -25,7 +25,7 @@ from flydsl.lowering.plan.engine_stores import EngineStores
 from flydsl.lowering.plan.layout_rules import Rules
 from flydsl.lowering.plan.layouts import infer_layouts
 from flydsl.lowering.plan.overlaps import plan_overlaps
-from flydsl.lowering.plan.producers import gains_from_producer, overlap_iterations
+from flydsl.lowering.plan.producers import gains_from_producer, is_small, overlap_iterations
 from flydsl.lowering.plan.rings import plan_rings, with_overlaps
 from flydsl.lowering.plan.schedule import Schedule
 from flydsl.lowering.plan.shared_memory import Needs, plan_shared_memory, shared_room
@@ -67,6 +67,7 @@ class _Means:
     most_stages: int | None = None
     operand_copies: bool = True
     producer: bool = True
+    small_tiles: bool = True  # in rings
 
 
 def plan(program: Program, target: Target, units: Units, build_time: BuildTime) -> Schedule:
@@ -74,6 +75,8 @@ def plan(program: Program, target: Target, units: Units, build_time: BuildTime) 
 
     Rings get their stages before the layouts are known, and so before it is known what else will need room. If that is
     more than they have left, the deepest give up a stage. Before any loses its second, dots give up their copies.
+
+    A producer can fill a ring only through the copy engine. It is worth leaving small tiles out of the ring for that.
     """
     means = _Means()
     while True:
@@ -82,12 +85,15 @@ def plan(program: Program, target: Target, units: Units, build_time: BuildTime) 
         deepest = max((ring.stages for ring in schedule.rings.values()), default=0)
         has_copies = bool(copied_operands(schedule.dots))
         room = shared_room(program, target) if has_copies else target.shared_bytes
-        if schedule.producer and not all(each.engine_copy for each in schedule.storage.values()):
-            means = dataclasses.replace(means, producer=False)
+        by_threads = [tile for tile, storage in schedule.storage.items() if not storage.engine_copy]
+        if schedule.producer and by_threads and means.small_tiles and all(map(is_small, by_threads)):
+            means = dataclasses.replace(means, small_tiles=False)
+        elif (schedule.producer and by_threads) or not (schedule.producer or means.small_tiles):
+            means = dataclasses.replace(means, producer=False, small_tiles=True)
         elif schedule.shared_memory.size <= room:
             return schedule
         elif has_copies and deepest <= 2:
-            means = _Means(operand_copies=False, producer=means.producer)
+            means = dataclasses.replace(means, operand_copies=False, most_stages=None)
         elif deepest:
             means = dataclasses.replace(means, most_stages=deepest - 1)
         else:
@@ -102,6 +108,8 @@ def _plan(program: Program, target: Target, units: Units, means: _Means) -> Sche
     pair_up(program, target)
     adapt_dots(program, target)
     stageable = expose_stageable_tiles(program)
+    if not means.small_tiles:
+        stageable = {loop: [tile for tile in tiles if not is_small(tile)] for loop, tiles in stageable.items()}
 
     # Rings come before dots, as some matrix units read what is staged. Each then leaves its mark on the program.
     rings = plan_rings(program, stageable, target, means.most_stages)

@@ -182,6 +182,8 @@ class Rings:
         stage = self._stages.current[op.tile] = self._tiles.scalar(op.stage)
         if not self._storage[op.tile].engine_copy:
             return
+        if self._context.schedule.producer:  # so that the consumers, too, wait for the previous kernel by now
+            self._context.ordering.access(op.tile.load.buffer, "read")
         barrier = self._barriers_of(op.tile).full(op.tile, stage)
         parity = self._context.scalars.integer(self._tiles.scalar(op.parity))
         key = "arrived", barrier, op.stage

@@ -7,11 +7,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from flydsl.ir import Program, ops
+from flydsl.lowering.analysis.staged_tiles import StagedTile
 from flydsl.lowering.plan.dots import DotPlan, Setting
 from flydsl.lowering.plan.rings import ring_room
 from flydsl.lowering.rewrite import rotation
 
 _OTHER_REGISTERS = 48  # that a consumer needs beside a dot's sums
+_SMALL_BYTES = 2048
 
 
 @dataclass(frozen=True)
@@ -22,14 +24,22 @@ class ProducerPlan:
     consumer_registers: int
 
 
+def is_small(tile: StagedTile) -> bool:
+    """Such as a row of scales, which the consumers can load for themselves while they wait for a product."""
+    return tile.bytes <= _SMALL_BYTES
+
+
 def gains_from_producer(
     program: Program, setting: Setting, dots: Mapping[ops.Dot, DotPlan], plan: ProducerPlan
 ) -> bool:
     """It does if a block has a multiprocessor to itself. Otherwise the blocks hide each other's waits."""
     options = program.options
     rings = setting.rings
-    if options.dependent_launch or options.max_registers or plan.threads > setting.target.max_threads:
+    if options.max_registers or plan.threads > setting.target.max_threads:
         return False
+    loads = [tile.load for ring in rings for tile in ring.tiles]
+    if options.dependent_launch and any(load.early or load.cache == "stream" for load in loads):
+        return False  # a prologue starts on those before the wait
     if all(ring.is_whole for ring in rings) or any(ring.loop.ahead < ring.stages - 1 for ring in rings):
         return False
     size = sum(ring.bytes for ring in rings)  # none shares its place with another, as the producer runs ahead

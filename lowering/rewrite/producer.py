@@ -58,7 +58,7 @@ def _keeps_no_order(op: Op) -> bool:
     """Whether it leaves the producer free to run ahead of it."""
     if isinstance(op, ops.Atomic):
         return op.order == "relaxed"
-    return not op.has_effects or isinstance(op, ops.Store | ops.Assume | ring_ops.Share)
+    return not op.has_effects or isinstance(op, ops.Store | ops.Assume | ops.ReleaseDependents | ring_ops.Share)
 
 
 def _fill(producer: Block, ring: Ring, copies: dict[Value, Value]) -> None:

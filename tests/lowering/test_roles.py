@@ -92,6 +92,24 @@ def test_the_emulator_catches_a_missing_step(removed, message):
         emulate_without(removed, fly.compile(persistent, *tensors.values(), 3, target="sm_90"), tensors)
 
 
+def test_a_dependent_kernel_with_scales_in_its_loop_has_a_producer(device):
+    @fly.kernel(blocks_per_sm=1, dependent_launch=True)
+    def scaled(a, b, scales, out):
+        fly.release_dependents()
+        i = fly.arange(64)
+        total = fly.zeros((64, 64))
+        for group in fly.range(scales.shape[1], stages=3):
+            depth = group * 64 + i
+            total += fly.dot(a[i[:, None], depth], b[depth[:, None], i]) * scales[i, group][:, None]
+        out[i[:, None], i] = total
+
+    a, b, scales = matrix(64, 320, device), matrix(320, 64, device), torch.randn(64, 5, device=device)
+    out = poisoned((64, 64), torch.float32, device)
+    scaled[1](a, b, scales, out)
+    assert relative_error(out, a.double() * scales.repeat_interleave(64, 1) @ b.double()) < 1e-5
+    assert "has a producer wave" in report_of(scaled, a, b, scales, out)
+
+
 @fly.kernel(threads=128, blocks_per_sm=1)
 def attend(q, k, v, lengths, out, stages: fly.Constexpr, masks_values: fly.Constexpr):
     rows = fly.arange(64)[:, None]
