@@ -4,7 +4,7 @@ import importlib
 
 import torch
 from figures import optional, record
-from timing import fastest, microseconds, relative_error
+from timing import fastest, microseconds, relative_error, replayed_once
 
 from flydsl import kernels
 from flydsl.kernels.deepseek import tuning
@@ -50,7 +50,7 @@ def compare(name: str, ours, theirs, inputs, check) -> None:
 
     def timed(column: str, call) -> None:
         time = microseconds(call, CALLS, cold=True)[0]
-        check(lambda: microseconds(call, CALLS, replays=1)[1])
+        check(lambda: replayed_once(call, CALLS))
         record("DeepSeek-V4", row, column, time)
 
     timed("flydsl", lambda i: ours(*inputs[i]))

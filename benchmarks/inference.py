@@ -29,6 +29,7 @@ REPLAYS = 9
 ROUNDS = 3
 WARPS = {"num_warps": [2, 4, 8, 16]}
 WORD = (1 << 32) - 1
+UNIT = (1 - 2**-24) / 2**31  # so that the largest word stays below 1
 
 
 class Case(NamedTuple):
@@ -99,7 +100,7 @@ def sampled(logits: torch.Tensor, temperatures: torch.Tensor, seed: torch.Tensor
     rows, vocabulary = logits.shape
     offsets = torch.arange(vocabulary // 4, device=logits.device)
     words = philox(int(seed), offsets, torch.arange(rows, device=logits.device)[:, None]).flatten(1)
-    uniform = torch.minimum(words, WORD - words).double() / 2**31
+    uniform = (torch.minimum(words, WORD - words).float() * UNIT).double()  # which is defined in f32
     return (logits.double() / temperatures[:, None] - (-uniform.log()).log()).argmax(1).double()
 
 

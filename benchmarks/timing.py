@@ -20,6 +20,15 @@ def microseconds(call: Call, calls: int = 64, replays: int = 31, cold: bool = Fa
     return timing.microseconds, timing.result
 
 
+def replayed_once(call: Call, calls: int) -> Any:
+    """What the last call of such a graph returns, where a second replay would change that."""
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        results = [call(index) for index in range(calls)]
+    graph.replay()
+    return results[-1]
+
+
 def least(candidates: Iterable[Any], launch: Callable[[Any], Any], time_of: Callable[[Any], float]) -> Any:
     """The candidate that takes least time. One that cannot be compiled or launched is passed over."""
     times = []

@@ -93,8 +93,9 @@ def _running_sum(counts: fly.Tile) -> fly.Tile:
 
     Unlike in `fly.cumsum`, a row's threads share the work of adding up the earlier rows, one row each.
     """
-    rows = counts.shape[0]
+    rows, columns = counts.shape
     lane = fly.arange(_LANES)
+    counts = fly.with_layout(counts, f"t{rows}, t{_LANES} r{columns // _LANES}")
     row_sums = fly.shared(rows, fly.i32)
     row_sums[:] = fly.sum(counts, axis=1)
     within_row = fly.cumsum(counts, axis=1)
