@@ -54,8 +54,9 @@ from flydsl.runtime.calls.tensors import overlaps as overlaps
 from flydsl.runtime.launch.devices import target_of as target_of
 from flydsl.runtime.launch.kernel import Kernel as Kernel, compile as compile, kernel as kernel
 from flydsl.runtime.launch.properties import Properties as Properties, properties as properties
+from flydsl.runtime.replay.precompile import precompile as precompile
+from flydsl.runtime.replay.replayed import on_every_call as on_every_call, replayed as replayed
 from flydsl.runtime.torch_ops.ops import op as op
-from flydsl.runtime.torch_ops.replay import replayed as replayed
 from flydsl.runtime.tuning.autotune import autotune as autotune, explain as explain
 from flydsl.runtime.tuning.bench import Timing as Timing, bench as bench
 from flydsl.runtime.tuning.variants import Call as Call, Variant as Variant

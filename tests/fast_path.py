@@ -26,10 +26,10 @@ def launch_by_the_fast_path(patch):
         if isinstance(call.grid, int | tuple):
             raise _Planned
 
-    def plan_and_try_again(kernel, grid, arguments, watcher):
+    def plan_and_try_again(kernel, grid, arguments):
         assert not _is_second_attempt.get(), f"the fast path of {kernel} missed the plan that was just left for it"
         try:
-            return launch(kernel, grid, arguments, watcher)
+            return launch(kernel, grid, arguments)
         except _Planned:
             bound = inspect.BoundArguments(kernel._signature, arguments)
         token = _is_second_attempt.set(True)

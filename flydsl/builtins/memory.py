@@ -182,7 +182,12 @@ def atomic_cas(
 
 
 def atomic_load(
-    tensor: Tensor, indices: Any, *, mask: Operand | None = True, order: LoadOrder = "relaxed", scope: Scope = "device"
+    tensor: TensorLike,
+    indices: Any,
+    *,
+    mask: Operand | None = True,
+    order: LoadOrder = "relaxed",
+    scope: Scope = "device",
 ) -> Tile:
     """Reads `tensor[indices]` afresh, and each element whole, though other blocks may be updating it."""
     view = _atomic_view("load", tensor)
@@ -191,7 +196,7 @@ def atomic_load(
 
 
 def atomic_store(
-    tensor: Tensor,
+    tensor: TensorLike,
     indices: Any,
     value: Operand,
     *,

@@ -5,7 +5,6 @@ from __future__ import annotations
 import argparse
 import itertools
 import os
-import sys
 from collections import Counter
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -19,14 +18,12 @@ from flydsl.cli.wording import BYTES_PER_MB, counted
 from flydsl.runtime import settings
 from flydsl.runtime.bundles import archive
 from flydsl.runtime.bundles.entries import Entry
+from flydsl.runtime.compiling.progress import progress_bar
 from flydsl.runtime.launch.devices import target_of
 from flydsl.runtime.launch.recording import Recorder, compile_entries
 from flydsl.runtime.tuning.spelling import read_target
 
 _USUAL_TOKENS = "1-256"
-# Between two updates of a progress bar.
-_TERMINAL_SECONDS = 0.1
-_LOG_SECONDS = 10
 
 
 class Request(NamedTuple):
@@ -95,13 +92,6 @@ def _request(options: argparse.Namespace) -> Request:
     )
 
 
-def _progress(title: str, unit: str, total: int) -> Any:
-    from tqdm import tqdm
-
-    interval = _TERMINAL_SECONDS if sys.stderr.isatty() else _LOG_SECONDS
-    return tqdm(desc=title, unit=unit, total=total, dynamic_ncols=True, mininterval=interval)
-
-
 def _record(request: Request) -> Recorder:
     from flydsl.cli.subjects import expand, record, resolve  # which imports the operators
 
@@ -111,7 +101,7 @@ def _record(request: Request) -> Recorder:
     for subject in subjects:  # a mistake in the last should not wait for the others
         resolve(subject)
     recorder = Recorder()
-    with _progress("finding kernels", "call", len(request.targets) * len(subjects) * len(counts)) as bar:
+    with progress_bar("finding kernels", "call", len(request.targets) * len(subjects) * len(counts)) as bar:
         for target, subject in itertools.product(request.targets, subjects):
             record(recorder, subject, target, counts, bar.update)
     return recorder
@@ -121,7 +111,7 @@ def _compile(request: Request) -> list[Entry]:
     entries = []
     with settings.overridden(FLYDSL_DISABLE=",".join(request.disable), FLYDSL_RUN_ONLY=""):
         noted = list(_record(request).noted.values())
-        with _progress("compiling", "kernel", len(noted)) as bar:
+        with progress_bar("compiling", "kernel", len(noted)) as bar:
             for entry in compile_entries(noted):
                 entries.append(entry)
                 bar.update()

@@ -114,6 +114,7 @@ def _list_arguments(main: RowList, extra: RowList | None) -> tuple[*_List, *_Opt
         ]
     },
     tune_on_first_call=False,
+    monotonic=True,
 )
 def run_decode(
     q: torch.Tensor,
@@ -160,6 +161,7 @@ def run_decode(
     f"""(q: f16|bf16[T, H, {DIM}], main_cache: u8[N, B, {ROW_BYTES}], main_indices: i32[T, W], main_lengths: i32[T],
         scale: float, attn_sink: f32[H], mut out: q.dtype[T, H, {DIM}],
         extra_cache: u8[M, C, {ROW_BYTES}]?, extra_indices: i32[T, X]?, extra_lengths: i32[T]?) -> ()""",
+    replayed=True,
 )
 def _decode_op(
     q: torch.Tensor,
@@ -191,6 +193,7 @@ def _without_kv_head(indices: Any) -> Any:
     return indices.squeeze(1) if isinstance(indices, torch.Tensor) and indices.ndim == 3 else indices
 
 
+@fly.replayed
 def sparse_mla_decode(
     q: torch.Tensor,
     main_cache: torch.Tensor,

@@ -92,6 +92,7 @@ def _key(q: torch.Tensor, *rest: Any) -> dict[str, Any]:
     example=tuning.insert_examples,
     models={"deepseek_v4": [({"heads": 16, "dtype": "float16"}, (1, 16, 64))]},
     tune_on_first_call=False,
+    monotonic=True,
 )
 def run_insert(
     q: torch.Tensor,
@@ -121,6 +122,7 @@ def run_insert(
     f"""(mut q: f16|bf16[T, H, {DIM}], kv: q.dtype[T, {DIM}], mut cache: u8[N, block_size, {ROW_BYTES}],
         slot_mapping: i64|i32[S], positions: i64|i32[T], cos_sin: f32[P, {GROUP}],
         eps: float, block_size: int) -> ()""",
+    replayed=True,
 )
 def _insert_op(
     q: torch.Tensor,
@@ -135,6 +137,7 @@ def _insert_op(
     run_insert(q, kv, cache, slot_mapping, positions, cos_sin, eps)
 
 
+@fly.replayed
 def qnorm_rope_kv_insert(
     q: torch.Tensor,
     kv: torch.Tensor,

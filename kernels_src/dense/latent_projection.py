@@ -148,6 +148,7 @@ def _example(device: torch.device, tokens: int, *, width: int, columns: int, nor
     models={"kimi_k3": [({"width": 3584, "columns": 7168, "norm": True}, (1, 2, 4, 8, 16, 64))]},
     table=Path(__file__).parents[1] / "tables" / "latent_projection.csv",
     tune_on_first_call=False,
+    monotonic=True,
 )
 def _run(x: torch.Tensor, operands: _Operands, out: torch.Tensor, *, path: str, tiling: Tiling) -> None:
     weight, prefix, shared, gamma, eps = operands
@@ -179,6 +180,7 @@ def _forced_path(name: str, tokens: int, device: torch.device) -> str | None:
     """(hidden_states: bf16|f16[M, D], weight: hidden_states.dtype[N, D], prefix: hidden_states.dtype[M, N],
         shared_output: hidden_states.dtype[M, N], norm_weight: hidden_states.dtype[D]?, eps: float, solution: str)
         -> (out: hidden_states.dtype[M, N])""",
+    replayed=True,
 )
 def _latent_projection_op(
     hidden_states: torch.Tensor,
@@ -214,6 +216,7 @@ def _check(name: str, tensor: torch.Tensor, like: torch.Tensor, shape: tuple[int
         raise ValueError(f"{name} must have an inner stride of 1, got strides {tensor.stride()}")
 
 
+@fly.replayed
 def kimi3_latent_projection_add3(
     hidden_states: torch.Tensor,
     weight: torch.Tensor,

@@ -115,6 +115,7 @@ def _example(device: torch.device, tokens: int, *, width: int, inner: int, laten
     models={"kimi_k3": [({"width": 7168, "inner": 768, "latent": 3584, "experts": 896}, (1, 2, 4, 8, 16))]},
     table=Path(__file__).parents[1] / "tables" / "layer_inputs.csv",
     tune_on_first_call=False,
+    monotonic=True,
 )
 def _run(x: torch.Tensor, weights: _Weights, activation: SiTU, out: _Outputs, *, first: Tiling, second: Tiling) -> None:
     stacked, shared_down = weights
@@ -129,6 +130,7 @@ def _run(x: torch.Tensor, weights: _Weights, activation: SiTU, out: _Outputs, *,
     """(hidden_states: bf16[M, H], stacked: bf16[2 * S + width + experts, H], shared_down: bf16[H, S], width: int,
         experts: int, beta: float, linear_beta: float)
         -> (sums: bf16[M, width + H], latent: bf16[M, width], logits: f32[M, experts])""",
+    replayed=True,
 )
 def layer_inputs(
     hidden_states: torch.Tensor,

@@ -58,6 +58,7 @@ def _key(
     table=Path(__file__).parents[1] / "tables" / "fused_moe.csv",
     table_serves_other_shapes=False,
     tune_on_first_call=False,
+    monotonic=True,
 )
 def run_experts(
     x: Tokens,

@@ -116,13 +116,13 @@ def launch_projections(
     x: Tokens, experts: Experts, work: SortedWork, plan: GroupedPlan, result: Result, *, is_summed_next: bool = False
 ) -> None:
     routes, block_size = work.sorting
-    blocks = min(len(routes.experts), work.most_routes)  # a block has one route or more
+    blocks = min(fly.cdiv(routes.entries.shape[0], block_size), work.most_routes)  # each has a route or more
     inputs = as_multiplied(x, experts, result.out.dtype, work.counts)
     hidden = inputs.values.new_empty(blocks * block_size, experts.inner)
     hidden_scales = None
     if experts.format == "fp8":
         hidden = hidden.view(experts.down.weights.dtype)
-        hidden_scales = hidden.new_empty(len(hidden), fly.cdiv(experts.inner, fp8.BLOCK), dtype=torch.float32)
+        hidden_scales = hidden.new_empty(hidden.shape[0], fly.cdiv(experts.inner, fp8.BLOCK), dtype=torch.float32)
 
     gpu = fly.properties(x.device)
     rows = tile_rows(block_size, experts.format, gpu.target)

@@ -40,6 +40,7 @@ def _apart_from(out: torch.Tensor, *tensors: torch.Tensor | None) -> list[Any]:
         block_size: int, activation: str, first: float, second: float, limit: float?, reduction: str,
         mut out: bf16|f16[..., D], layout: str = '', {_MORE_WEIGHTS}, x_scale: any[R, S] = None,
         output_scale: float = 1.0) -> ()""",
+    replayed=True,
 )
 def _fused_moe_op(
     x: torch.Tensor,
@@ -110,6 +111,7 @@ def _fused_moe_op(
     f"""(x: {_TOKEN_TYPES}[E, T, D], counts: i32|i64[E], {_WEIGHTS}, expected_count: int,
         activation: str, first: float, second: float, limit: float?, mut out: bf16|f16[E, T, D],
         layout: str, {_MORE_WEIGHTS}, x_scale: any[Q, R, S] = None, output_scale: float = 1.0) -> ()""",
+    replayed=True,
 )
 def _batched_moe_op(
     x: torch.Tensor,
@@ -168,6 +170,7 @@ def _check_experts(experts: object) -> None:
         raise TypeError(f"experts must come from prepare_experts or PreparedExperts, got {type(experts).__name__}")
 
 
+@fly.replayed
 def fused_moe(
     x: torch.Tensor,
     experts: PreparedExperts,
@@ -224,6 +227,7 @@ def fused_moe(
     return out
 
 
+@fly.replayed
 def batched_moe(
     x: torch.Tensor,
     experts: PreparedExperts,

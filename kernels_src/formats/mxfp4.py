@@ -44,15 +44,21 @@ def dequantize(values: fly.Tensor, scales: fly.Tensor, out: fly.Tensor) -> None:
     out[groups, members] = (elements * scale).to(out.dtype)
 
 
-@fly.op("flydsl::mxfp4_quantize", "(x: f32|f16|bf16[G, 32], threshold: float) -> (values: u8[G, 16], scales: u8[G])")
+@fly.op(
+    "flydsl::mxfp4_quantize",
+    "(x: f32|f16|bf16[G, 32], threshold: float) -> (values: u8[G, 16], scales: u8[G])",
+    replayed=True,
+)
 def _quantize_op(x: torch.Tensor, threshold: float, values: torch.Tensor, scales: torch.Tensor) -> None:
-    blocks = fly.cdiv(len(x), _GROUPS_PER_BLOCK)
+    blocks = fly.cdiv(x.shape[0], _GROUPS_PER_BLOCK)
     quantize[blocks](x, values.view(torch.float4_e2m1fn_x2), scales.view(torch.float8_e8m0fnu), threshold)
 
 
-@fly.op("flydsl::mxfp4_dequantize", "(values: u8[G, 16], scales: u8[G], mut out: f32|f16|bf16[G, 32]) -> ()")
+@fly.op(
+    "flydsl::mxfp4_dequantize", "(values: u8[G, 16], scales: u8[G], mut out: f32|f16|bf16[G, 32]) -> ()", replayed=True
+)
 def _dequantize_op(values: torch.Tensor, scales: torch.Tensor, out: torch.Tensor) -> None:
-    dequantize[fly.cdiv(len(out), _GROUPS_PER_BLOCK)](values, scales, out)
+    dequantize[fly.cdiv(out.shape[0], _GROUPS_PER_BLOCK)](values, scales, out)
 
 
 def as_bytes(name: str, tensor: torch.Tensor, *dtypes: torch.dtype) -> torch.Tensor:
@@ -68,6 +74,7 @@ def as_bytes(name: str, tensor: torch.Tensor, *dtypes: torch.dtype) -> torch.Ten
     return tensor.contiguous().view(torch.uint8)
 
 
+@fly.replayed
 def mxfp4_quantize(x: torch.Tensor, round_mode: str = "roundup") -> tuple[torch.Tensor, torch.Tensor]:
     """[..., K] floats as `float4_e2m1fn_x2` [..., K / 2] and `float8_e8m0fnu` scales [..., K / 32].
 

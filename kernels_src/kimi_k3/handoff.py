@@ -69,6 +69,7 @@ def _run(
     "flydsl::kimi_k3_mxfp4_expert_handoff",
     f"(hidden_states: bf16[1, D], router_logits: f32[1, {EXPERTS}], correction_bias: bf16[{EXPERTS}],"
     f" {_WEIGHT_INPUTS}) -> ({PACKED_ROUTING}, out: bf16[1, D])",
+    replayed=True,
 )
 def _handoff_op(
     hidden_states: torch.Tensor,
@@ -85,17 +86,18 @@ def _handoff_op(
     out: torch.Tensor,
 ) -> None:
     results = [view(integers, floats) for view in ROUTING.values()]
-    topk_weights, topk_ids, sorted_token_ids, *_ = results
+    topk_weights, topk_ids, *_ = results
     pending = pending_routing(router_logits, correction_bias, results, hidden=room_in(floats))
     weights = Weights(w1, w2, w1_scale, w2_scale)
     _run(hidden_states, weights, Routing(topk_weights, topk_ids), out, pending, a8w4=a8w4, reduction=reduction)
-    note_sizes(sorted_token_ids, SORT_SIZES)
+    note_sizes(integers, SORT_SIZES)  # whose storage the sorted entries share
 
 
 @fly.op(
     "flydsl::kimi_k3_mxfp4_expert_stages",
     f"(hidden_states: bf16[1, D], topk_weights: f32[1, {TOPK}], topk_ids: i32[1, {TOPK}], {_WEIGHT_INPUTS})"
     " -> (out: bf16[1, D])",
+    replayed=True,
 )
 def _experts_op(
     hidden_states: torch.Tensor,

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
 
+import flydsl as fly
 from flydsl.kernels.activations import SiTU
 from flydsl.kernels.dense.latent_projection import kimi3_latent_projection_add3
 from flydsl.kernels.dense.layer_inputs import layer_inputs
@@ -18,6 +19,39 @@ from flydsl.kernels.formats.preshuffled import SEPARATED, padded_groups
 from flydsl.kernels.kimi_k3 import checkpoint
 from flydsl.kernels.kimi_k3.config import KimiK3MoEConfig, Shard, shard_of
 from flydsl.kernels.routing.ops import moe_route
+
+
+@fly.replayed
+def _run_experts(
+    hidden_states: torch.Tensor,
+    weights: tuple[torch.Tensor, ...],
+    expert_map: torch.Tensor | None,
+    config: KimiK3MoEConfig,
+) -> torch.Tensor:
+    """The routed and the shared experts' outputs lie side by side, so that one collective adds up both."""
+    stacked, shared_down, router_bias, *routed = weights
+    width = config.latent_dim
+    activation = SiTU(config.situ_beta, config.situ_linear_beta)
+    x = hidden_states.reshape(-1, config.hidden_dim)
+    sums, latent, logits = layer_inputs(
+        x, stacked, shared_down, width, config.num_experts, activation.beta, activation.linear_beta
+    )
+    route_weights, ids = moe_route(logits, router_bias, topk=config.topk, scale=config.routed_scale)
+    experts = PreparedExperts(*routed, layout=SEPARATED)
+    fused_moe(latent, experts, route_weights, ids, activation=activation, expert_map=expert_map, out=sums[:, :width])
+    return cast(torch.Tensor, sums)
+
+
+@fly.replayed
+def _add_up(
+    sums: torch.Tensor, residual: torch.Tensor, latent_up: torch.Tensor, norm_weight: torch.Tensor, eps: float
+) -> torch.Tensor:
+    hidden, width = latent_up.shape
+    routed = sums[:, :width]
+    shared = sums[:, width:]
+    rows = residual.view(-1, hidden)
+    out = kimi3_latent_projection_add3(routed, latent_up, rows, shared, norm_weight=norm_weight, eps=eps)
+    return out.view(residual.shape)
 
 
 class KimiK3MoE(torch.nn.Module):
@@ -108,28 +142,11 @@ class KimiK3MoE(torch.nn.Module):
     def forward(self, hidden_states: torch.Tensor, residual: torch.Tensor) -> torch.Tensor:
         """Both are bf16 [..., hidden_dim]. `hidden_states` is already normalised."""
         self._check_inputs(hidden_states, residual)
-        config = self.config
-        width = config.latent_dim
-        activation = SiTU(config.situ_beta, config.situ_linear_beta)
-        x = hidden_states.reshape(-1, config.hidden_dim)
-        residual = residual.reshape(-1, config.hidden_dim).contiguous()
-
-        # The routed and the shared experts' outputs lie side by side in `sums`, so that one collective adds up both.
-        sums, latent, logits = layer_inputs(
-            x, self.stacked, self.shared_down, width, config.num_experts, activation.beta, activation.linear_beta
-        )
-        weights, ids = moe_route(logits, self.router_bias, topk=config.topk, scale=config.routed_scale)
-        experts = PreparedExperts(self.w1, self.w2, self.w1_scale, self.w2_scale, layout=SEPARATED)
-        fused_moe(latent, experts, weights, ids, activation=activation, expert_map=self.expert_map, out=sums[:, :width])
+        weights = self.stacked, self.shared_down, self.router_bias, self.w1, self.w2, self.w1_scale, self.w2_scale
+        sums = _run_experts(hidden_states, weights, self.expert_map, self.config)
         if self.ranks > 1:  # before the norm, which is not linear
             dist.all_reduce(sums, group=self.group)
-
-        routed = sums[:, :width]
-        shared = sums[:, width:]
-        out = kimi3_latent_projection_add3(
-            routed, self.latent_up, residual, shared, norm_weight=self.norm_weight, eps=config.eps
-        )
-        return out.view(hidden_states.shape)
+        return _add_up(sums, residual.contiguous(), self.latent_up, self.norm_weight, self.config.eps)
 
     def _check_inputs(self, hidden_states: torch.Tensor, residual: torch.Tensor) -> None:
         for name, tensor in (("hidden_states", hidden_states), ("residual", residual)):

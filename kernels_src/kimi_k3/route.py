@@ -142,6 +142,7 @@ def pending_routing(
         topk_weights: f32[1, {TOPK}], topk_ids: i32[1, {TOPK}],
         sorted_token_ids: i32[{TOPK * BLOCK_M}], sorted_weights: f32[{TOPK * BLOCK_M}],
         sorted_expert_ids: i32[{TOPK}], num_valid_ids: i32[2], moe_buf: bf16[1, model_dim])""",
+    replayed=True,
 )
 def _route_sort_op(
     logits: torch.Tensor,

@@ -32,6 +32,7 @@ class SortSizes(NamedTuple):
     block_size: int
 
 
+@fly.on_every_call
 def note_sizes(sorted_token_ids: torch.Tensor, sizes: SortSizes) -> None:
     """The note is on the storage, which views share and `torch.save` writes without it."""
     vars(sorted_token_ids.untyped_storage())["sort_sizes"] = sizes
@@ -57,6 +58,7 @@ def check_form(sorting: Sequence[torch.Tensor], block_size: int | None, tokens: 
         raise ValueError(f"sorting has {rows} rows in {blocks} blocks, so its block_size is not {block_size}")
 
 
+@fly.on_every_call
 def check_sizes(sorted_token_ids: torch.Tensor, call: SortSizes, experts: int) -> None:
     rows = len(sorted_token_ids)
     if rows < call.tokens * call.topk:
@@ -110,5 +112,5 @@ def spoil_mismatch(
 
 def spoil_if_mismatched(routes: SortedRoutes[torch.Tensor], call: SortSizes, out: torch.Tensor) -> None:
     """Fills `out` with NaN if the experts' kernels, given the call's sizes, have left out some of the routes."""
-    blocks = fly.cdiv(len(routes.entries), _CHECKED_ROWS)
+    blocks = fly.cdiv(routes.entries.shape[0], _CHECKED_ROWS)
     spoil_mismatch[blocks](routes.entries, routes.weights, routes.counts, out, call.topk, call.block_size)

@@ -82,7 +82,7 @@ def _detached(tensor: torch.Tensor | None) -> torch.Tensor | None:
     return tensor.detach() if isinstance(tensor, torch.Tensor) and tensor.requires_grad else tensor
 
 
-@fly.op("flydsl::moe_route", f"({_ROUTER}) -> ({_ROUTED})")
+@fly.op("flydsl::moe_route", f"({_ROUTER}) -> ({_ROUTED})", replayed=True)
 def _route_op(
     logits: torch.Tensor,
     bias: torch.Tensor | None,
@@ -99,6 +99,7 @@ def _route_op(
     launch_route(logits, Router(bias, scale, rule), weights, ids)
 
 
+@fly.replayed
 def moe_route(
     logits: torch.Tensor,
     bias: torch.Tensor | None = None,
@@ -120,7 +121,7 @@ def moe_route(
     return weights, ids
 
 
-@fly.op("flydsl::moe_route_sort", f"({_ROUTER}, block_size: int, rows: int) -> ({_ROUTED}, {_SORTED})")
+@fly.op("flydsl::moe_route_sort", f"({_ROUTER}, block_size: int, rows: int) -> ({_ROUTED}, {_SORTED})", replayed=True)
 def _route_sort_op(
     logits: torch.Tensor,
     bias: torch.Tensor | None,
@@ -147,6 +148,7 @@ def _route_sort_op(
     note_sizes(sorted_token_ids, SortSizes(tokens, topk, block_size))
 
 
+@fly.replayed
 def moe_route_sort(
     logits: torch.Tensor,
     bias: torch.Tensor | None = None,
@@ -174,6 +176,7 @@ def moe_route_sort(
     "flydsl::moe_sorting",
     f"""(topk_ids: i32|i64[M, K], topk_weights: {_FLOAT}[M, K], num_experts: int, block_size: int, rows: int,
     expert_mask: i32|i64|bool[num_experts]?, num_local_tokens: i32|i64[1]?, mut moe_buf: any[R, D]) -> ({_SORTED})""",
+    replayed=True,
 )
 def _sorting_op(
     topk_ids: torch.Tensor,
@@ -202,6 +205,7 @@ def _sorting_op(
     note_sizes(sorted_token_ids, SortSizes(tokens, topk, block_size))
 
 
+@fly.replayed
 def moe_sorting(
     topk_ids: torch.Tensor,
     topk_weights: torch.Tensor,

@@ -107,6 +107,7 @@ def _refuse_fused(call: fly.Call) -> str | None:
     },
     key=lambda logits, *rest: {"tokens": logits.shape[0]},
     tune_on_first_call=False,
+    monotonic=True,
 )
 def launch_route_and_sort(
     logits: torch.Tensor, router: Router, routing: Routing, sorting: Sorting, *, fused: bool

@@ -36,7 +36,7 @@ class Routing(NamedTuple):
     def local_tokens(self, experts: int) -> int:
         """How many tokens' routes are likely to be those of a rank with so many experts."""
         all_experts = experts if self.expert_map is None else max(len(self.expert_map), experts)
-        return fly.cdiv(len(self.ids) * experts, all_experts)
+        return fly.cdiv(self.ids.shape[0] * experts, all_experts)
 
 
 class SortedRoutes(NamedTuple, Generic[AnyTensor]):

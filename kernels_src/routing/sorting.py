@@ -6,8 +6,6 @@ count each chunk and sum the counts.
 
 from __future__ import annotations
 
-import functools
-
 import torch
 
 import flydsl as fly
@@ -31,7 +29,6 @@ _ONE_LAUNCH = (
 )
 
 
-@functools.lru_cache(maxsize=1024)
 def plan_sort(tokens: int, topk: int, experts: int, block_size: int) -> Plan:
     for span, threads, groups, group_size in _ONE_LAUNCH:
         if tokens * topk <= span:
@@ -140,7 +137,8 @@ def sort_routes(routing: Routing, experts: int, block_size: int, *, zeroed: torc
     blocks = most_blocks(ids.numel(), experts, block_size)
     entries = ids.new_empty(blocks * block_size, dtype=torch.int32)
     weights = ids.new_empty(blocks * block_size, dtype=torch.float32)
-    block_experts = ids.new_empty(blocks, dtype=torch.int32)
+    # In whole vectors, or every kernel that takes it would be compiled for either case.
+    block_experts = ids.new_empty(fly.cdiv(blocks, 4) * 4, dtype=torch.int32)
     counts = ids.new_empty(2, dtype=torch.int32)
     out = Sorting(SortedRoutes(entries, weights, block_experts, counts), block_size)
     launch_sort(routing, experts, out, zeroed=zeroed)

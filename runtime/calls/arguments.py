@@ -17,7 +17,7 @@ from flydsl.builtins.tensor import Tensor
 from flydsl.dtypes import DType
 from flydsl.ir import Parameter
 from flydsl.runtime.calls.constants import identity
-from flydsl.runtime.calls.tensors import address_of, geometry_of, span_bytes
+from flydsl.runtime.calls.tensors import Strided, address_of, geometry_of, span_bytes
 from flydsl.runtime.calls.tuples import members_of
 from flydsl.tracing.trace import Constant, Kind, ScalarKind, TensorKind, TupleKind
 
@@ -104,13 +104,13 @@ def _scalar_kind(name: str, role: Role, value: Any) -> ScalarKind:
     if isinstance(value, bool | np.bool_) and role in ("bool", "any"):
         return ScalarKind(dtypes.bool)
     if isinstance(value, numbers.Integral) and role in ("int", "any"):
-        return _integer_kind(name, int(value))
+        return integer_kind(name, int(value))
     if isinstance(value, numbers.Real) and role in ("float", "any"):
         return ScalarKind(dtypes.f32)
     raise TypeError(f"{name} must be {_EXPECTED[role]}, got {type(value).__name__}")
 
 
-def _integer_kind(name: str, number: int) -> ScalarKind:
+def integer_kind(name: str, number: Any) -> ScalarKind:
     if not -_I64_LIMIT <= number < _I64_LIMIT:
         raise ValueError(f"{name} must fit in 64 bits, got {number}")
     passed_as = dtypes.i32 if -I32_LIMIT <= number < I32_LIMIT else dtypes.i64
@@ -155,6 +155,16 @@ def _tensor_kind(name: str, tensor: torch.Tensor, first_at: dict[int, str]) -> T
     dtype = _element_type(name, tensor)
     _check_memory(name, tensor)
     address = address_of(tensor)
+    return TensorKind(
+        dtype,
+        aligned=address % VECTOR_BYTES == 0,
+        aliases=first_at.setdefault(address, name) if address else name,
+        **geometry_kind(tensor, dtype),
+    )
+
+
+def geometry_kind(tensor: Strided, dtype: DType) -> dict[str, Any]:
+    """The fields of a `TensorKind` that follow from the sizes and strides."""
     sizes, strides = geometry_of(tensor)
     in_a_vector = 8 * VECTOR_BYTES // dtype.bits
     in_a_byte = max(8 // dtype.bits, 1)
@@ -162,15 +172,12 @@ def _tensor_kind(name: str, tensor: torch.Tensor, first_at: dict[int, str]) -> T
     def divisor(number: int) -> int:
         return in_a_vector if number % in_a_vector == 0 else in_a_byte
 
-    return TensorKind(
-        dtype,
+    return {
         # Only along a stride of 1 can a size make or break a vector. Other sizes, such as token counts, may be any.
-        size_divisors=tuple(divisor(size) if stride == 1 else 1 for size, stride in zip(sizes, strides)),
-        stride_divisors=tuple(None if stride == 1 else divisor(stride) for stride in strides),
-        aligned=address % VECTOR_BYTES == 0,
-        small=max([span_bytes(tensor), *sizes, *strides]) < I32_LIMIT,
-        aliases=first_at.setdefault(address, name) if address else name,
-    )
+        "size_divisors": tuple(divisor(size) if stride == 1 else 1 for size, stride in zip(sizes, strides)),
+        "stride_divisors": tuple(None if stride == 1 else divisor(stride) for stride in strides),
+        "small": all(number < I32_LIMIT for number in (span_bytes(tensor), *sizes, *strides)),
+    }
 
 
 def device_of(kernel: str, arguments: Mapping[str, Any]) -> torch.device:

@@ -10,6 +10,7 @@ import torch
 from flydsl.dtypes import DType
 from flydsl.errors import CompileError
 from flydsl.objects import anatomy, holders
+from flydsl.runtime.calls.symbols import Symbol
 
 OWN_IDENTITY = frozenset({int, bool, str, type(None), DType})  # equal values of these types are the same
 
@@ -36,6 +37,8 @@ def identity(value: Any, within: tuple[int, ...] = ()) -> Any:
         return kind, value.hex()
     if issubclass(kind, tuple) and not kind.__dictoffset__:  # first, as every warm launch asks
         return kind, *[identity(item, within) for item in value]
+    if kind is Symbol:
+        return int, int(value)
     if anatomy.is_value(value):
         return kind, repr(value)
     if isinstance(value, torch.Tensor):

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from flydsl.ir import Message, Parameter, Program, ops
-from flydsl.runtime.calls.tensors import span_bytes
+from flydsl.runtime.calls.tensors import Strided, span_bytes
 
 
 @dataclass(frozen=True)
@@ -34,11 +34,11 @@ class Contract:
         """What the kernel needs of its tensors, beyond what it was specialised on."""
         for name, tensor in arguments.items():
             if isinstance(tensor, torch.Tensor):
-                self._check_tensor(kernel, name, tensor)
+                if tensor.numel() and tensor.untyped_storage().nbytes() < span_bytes(tensor):
+                    raise ValueError(f"{name} has no memory behind it: its storage was freed or shrunk")
+                self.check_geometry(kernel, name, tensor)
 
-    def _check_tensor(self, kernel: str, name: str, tensor: torch.Tensor) -> None:
-        if tensor.numel() and tensor.untyped_storage().nbytes() < span_bytes(tensor):
-            raise ValueError(f"{name} has no memory behind it: its storage was freed or shrunk")
+    def check_geometry(self, kernel: str, name: str, tensor: Strided) -> None:
         if name in self.written and _is_expanded(tensor):
             raise ValueError(
                 f"{name} is written to, but several of its elements share memory: strides {tensor.stride()}"
@@ -51,6 +51,6 @@ class Contract:
             )
 
 
-def _is_expanded(tensor: torch.Tensor) -> bool:
+def _is_expanded(tensor: Strided) -> bool:
     axes = zip(tensor.shape, tensor.stride())
-    return tensor.numel() > 0 and any(size > 1 and stride == 0 for size, stride in axes)
+    return tensor.numel() > 0 and any(stride == 0 and size > 1 for size, stride in axes)

@@ -1,7 +1,7 @@
 """Runs host code with its launches left out, to learn what it would launch and which variants it would get.
 
 `fly.explain` and the tuner make plain dry runs. A replay's tape and an op's first call use the same hook to watch
-launches that do run.
+launches that do run, and `fly.precompile` to collect those that would.
 """
 
 from __future__ import annotations
@@ -24,10 +24,12 @@ class SkippedLaunch(NamedTuple):
 @dataclass
 class Notes:
     launcher: Launcher | None  # if there is one, it gets each launch, and none is skipped
-    may_tune: bool  # for a call that is only watched, and otherwise like any other
+    may_tune: bool = False  # for a call that is only watched, and otherwise like any other
     skipped: list[SkippedLaunch] = field(default_factory=list)
     decisions: list[Any] = field(default_factory=list)  # of the tuned operators
     unrepeatable: str | None = None  # why the call must not be replayed
+    tape: Any = None  # if the call is being taped
+    understudy: Callable[[Any], Any] | None = None  # under `fly.precompile`, what takes each replayer's place
 
 
 current: ContextVar[Notes | None] = ContextVar("dry_run", default=None)
@@ -37,13 +39,19 @@ recorder: Callable[..., None] | None = None
 
 
 @contextlib.contextmanager
-def taking_notes(launcher: Launcher | None = None, *, may_tune: bool = False) -> Iterator[Notes]:
-    notes = Notes(launcher, may_tune)
+def using(notes: Notes | None) -> Iterator[None]:
     token = current.set(notes)
     try:
-        yield notes
+        yield
     finally:
         current.reset(token)
+
+
+@contextlib.contextmanager
+def taking_notes(launcher: Launcher | None = None, *, may_tune: bool = False) -> Iterator[Notes]:
+    notes = Notes(launcher, may_tune)
+    with using(notes):
+        yield notes
 
 
 def forbid_replay(reason: str) -> None:
@@ -55,8 +63,5 @@ def forbid_replay(reason: str) -> None:
 def always_run() -> Iterator[None]:
     """Launches inside it run even under `fly.explain`. It is for results that outlive the call."""
     forbid_replay("it has results that outlive the call")
-    token = current.set(None)
-    try:
+    with using(None):
         yield
-    finally:
-        current.reset(token)

@@ -9,6 +9,7 @@ from typing import Any
 from flydsl.ir import Options
 from flydsl.lowering.target import Target
 from flydsl.lowering.thread.program import ThreadProgram
+from flydsl.runtime.calls.symbols import Symbol
 
 Grid = tuple[int, int, int]
 
@@ -38,14 +39,14 @@ def check_resident(grid: Grid, program: ThreadProgram, blocks_per_sm: int, multi
         )
 
 
-def _sizes(grid: Any) -> list[int]:
+def _sizes(grid: Any) -> list[Any]:
     if callable(grid):
         raise TypeError("the grid must be an int or a tuple of ints, not a function: work it out before the launch")
     given = grid if isinstance(grid, tuple | list) else [grid]
     try:
-        sizes = [operator.index(size) for size in given]
+        sizes = [size if isinstance(size, Symbol) else operator.index(size) for size in given]
     except TypeError:
         raise TypeError(f"the grid must be an int or a tuple of up to three ints, got {grid!r}") from None
-    if not 1 <= len(sizes) <= 3 or min(sizes) < 0:
+    if not 1 <= len(sizes) <= 3 or any(size < 0 for size in sizes):
         raise ValueError(f"the grid must have one to three sizes, none negative, got {grid!r}")
     return sizes

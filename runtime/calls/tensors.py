@@ -2,13 +2,26 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 
 from flydsl.runtime.calls import dry_run
 
 _ADDRESS_BITS = 64
+
+
+class Strided(Protocol):
+    """A tensor, or a replay's description of one."""
+
+    @property
+    def shape(self) -> torch.Size: ...
+    @property
+    def dtype(self) -> torch.dtype: ...
+    def stride(self) -> Any: ...
+    def numel(self) -> int: ...
+    def element_size(self) -> int: ...
+    def is_contiguous(self) -> bool: ...
 
 
 class Geometry(NamedTuple):
@@ -18,7 +31,7 @@ class Geometry(NamedTuple):
     strides: list[int]
 
 
-def geometry_of(tensor: torch.Tensor) -> Geometry:
+def geometry_of(tensor: Strided) -> Geometry:
     """One of torch's FP4 elements is two of ours."""
     sizes = list(tensor.shape)
     strides = list(tensor.stride())
@@ -28,7 +41,7 @@ def geometry_of(tensor: torch.Tensor) -> Geometry:
     return Geometry(sizes, strides)
 
 
-def span_bytes(tensor: torch.Tensor) -> int:
+def span_bytes(tensor: Strided) -> int:
     """From the start of its first element to the end of its last."""
     if not tensor.numel():
         return 0
@@ -46,7 +59,11 @@ def address_of(tensor: torch.Tensor) -> int:
 
 def overlaps(a: torch.Tensor, b: torch.Tensor) -> bool:
     """Whether the stretches of memory from each tensor's first element to its last have a byte in common."""
-    dry_run.forbid_replay("it asks whether tensors overlap")
+    notes = dry_run.current.get()
+    if notes and notes.tape and notes.tape.tensors.are_apart(a, b):
+        return False
+    if a.device != b.device or not a.numel() or not b.numel():
+        return False
     distance = address_of(b) - address_of(a)
-    lower, upper = (a, b) if distance >= 0 else (b, a)
-    return abs(distance) < span_bytes(lower) and upper.numel() > 0 and a.device == b.device
+    # Neither is negative. As one test, it does not make a replay depend on which tensor lies first.
+    return (span_bytes(a) - 1 - distance | span_bytes(b) - 1 + distance) >= 0

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 
@@ -12,14 +12,48 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 _guards: Any = torch._C._dynamo.guards
 
 
-def same_geometry(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
-    """Whether distinct tensors have these ones' classes, types, devices, sizes, strides and dispatch keys.
+class Extent(NamedTuple):
+    """One size or stride among those of a call's tensors."""
+
+    tensor: int
+    part: str  # "size" or "stride"
+    axis: int
+
+
+def same_geometry(tensors: Sequence[torch.Tensor], varying: Collection[Extent] = ()) -> Callable[..., bool]:
+    """Whether other tensors have these ones' classes, types, devices, dispatch keys, and all extents that do not vary.
 
     The keys include the thread's own, so a dispatch mode, a trace or autocast makes a difference. No tensor is kept.
     """
-    guards = _guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
-    check: Callable[..., bool] = guards.check
-    return check
+    identities = list(map(id, tensors))
+    firsts = list(map(identities.index, identities))
+    distinct = sorted(set(firsts))
+
+    def fixed(index: int, part: str) -> list[int | None]:
+        values = getattr(tensors[index], part)()
+        return [None if Extent(index, part, axis) in varying else value for axis, value in enumerate(values)]
+
+    check: Callable[..., bool] = _guards.TensorGuards(
+        *(tensors[index] for index in distinct),
+        dynamic_dims_sizes=[fixed(index, "size") for index in distinct] if varying else None,
+        dynamic_dims_strides=[fixed(index, "stride") for index in distinct] if varying else None,
+    ).check
+    if len(distinct) == len(tensors):
+        return check
+    # torch's guard refuses a tensor that it is given twice.
+    names = [f"tensor{index}" for index in range(len(tensors))]
+    repeats = "".join(f"{name} is {names[first]} and " for name, first in zip(names, firsts) if name != names[first])
+    once_each = ", ".join(names[index] for index in distinct)
+    with_repeats: Callable[..., bool] = eval(
+        f"lambda {', '.join(names)}: {repeats}check({once_each})", {"check": check}
+    )
+    return with_repeats
+
+
+def function_modes() -> list[Any]:
+    """Those that torch's functions now go through."""
+    count = torch._C._len_torch_function_stack() if torch._C._is_torch_function_mode_enabled() else 0
+    return list(map(torch._C._get_function_stack_at, range(count)))
 
 
 def allocator(device: torch.device) -> Callable[..., torch.Tensor]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -29,6 +30,24 @@ def with_members(arguments: Mapping[str, Any]) -> dict[str, Any]:
         found[name] = value
         if is_tensor_tuple(value):
             found |= members_of(name, value)
+    return found
+
+
+def is_record(value: Any) -> bool:
+    """Whether it is an instance of a frozen dataclass that has fields."""
+    options = vars(type(value)).get("__dataclass_params__")
+    return bool(options and options.frozen and dataclasses.fields(value))
+
+
+def with_fields(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """As `with_members`, and with each record followed by its fields."""
+    found = {}
+    for name, value in with_members(arguments).items():
+        found[name] = value
+        if is_record(value):
+            found |= with_fields(
+                {f"{name}.{each.name}": getattr(value, each.name) for each in dataclasses.fields(value)}
+            )
     return found
 
 

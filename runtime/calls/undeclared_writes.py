@@ -31,17 +31,17 @@ _watched: ContextVar[tuple[OpCall, ...]] = ContextVar("watched", default=())  # 
 
 
 def can_watch() -> bool:
-    """Not while launches are left out, or taped for a replay."""
+    """Not while launches are left out."""
     notes = dry_run.current.get()
-    return notes is None or notes.launcher is _launch_slowly
+    return notes is None or notes.may_tune
 
 
 @contextlib.contextmanager
 def watching(call: OpCall) -> Iterator[None]:
     token = _watched.set((*_watched.get(), call))
     try:
-        with dry_run.taking_notes(_launch_slowly, may_tune=True):
-            yield
+        with dry_run.using(dry_run.current.get() or dry_run.Notes(_launch_slowly, may_tune=True)):
+            yield  # a tape's launches take the slow path as it is
     finally:
         _watched.reset(token)
 

@@ -6,8 +6,9 @@ import contextlib
 import ctypes
 import functools
 import operator
+import struct
 from collections.abc import Callable, Iterator, Sequence
-from ctypes import byref, c_char_p, c_int, c_size_t, c_uint, c_uint64, c_void_p
+from ctypes import byref, c_char_p, c_int, c_size_t, c_uint, c_void_p
 from typing import Any
 
 from flydsl.errors import ToolchainError
@@ -17,13 +18,15 @@ from flydsl.lowering.thread.program import TensorMap, ThreadProgram
 from flydsl.runtime.calls.grid import Grid
 from flydsl.runtime.drivers import cuda_api, interface
 from flydsl.runtime.drivers.cuda_api import DeviceAttribute, JitOption, MapSwizzle, Status
-from flydsl.runtime.drivers.interface import ParameterBlock
+from flydsl.runtime.drivers.interface import ParameterBlock, Shape
 
 LIBRARY = "libcuda.so.1"
 
 _WRONG_CONTEXT = (Status.INVALID_CONTEXT, Status.INVALID_HANDLE)
 _LOG_BYTES = 8192  # for the assembler's errors
-_KEPT_MAPS = 256  # for each plan
+_KEPT_MAPS = 1024  # for each plan
+_pack_grid = struct.Struct("3I").pack_into  # which a launch's configuration starts with
+_MapMemory = ctypes.c_char * (2 * cuda_api.TENSOR_MAP_BYTES)  # room to align a map to its size
 # By the width of a swizzled row.
 _SWIZZLES = {16: MapSwizzle.NONE, 32: MapSwizzle.BYTES_32, 64: MapSwizzle.BYTES_64, 128: MapSwizzle.BYTES_128}
 
@@ -151,27 +154,36 @@ class CudaDriver:
         _, current_stream = interface.torch_hooks()
         function = c_void_p.from_param(function.value)  # or ctypes converts it on every call
         maps = _TensorMaps(self, program.tensor_maps, parameters) if program.tensor_maps else None
-        idle: list[tuple[Any, ...]] = []  # a launch has its structures to itself, as other threads may be launching
 
-        def new_frame() -> tuple[Any, ...]:
+        def new_frame() -> list[Any]:
             config = _launch_config(program, grid)
             data, extra = parameters.allocate(cuda_api.END_OF_EXTRA)
             pack = functools.partial(parameters.changing.pack_into, data, 0)
+            handover: tuple[Any, Any]
             if maps:
-                return config, byref(config), pack, maps.listings(data), None
-            if program.cooperative:  # which the driver documents only with a list
-                return config, byref(config), pack, parameters.listing(data), None
-            return config, byref(config), pack, None, byref(extra)
+                handover = maps.listings(data), None
+            elif program.cooperative:  # which the driver documents only with a list
+                handover = parameters.listing(data), None
+            else:
+                handover = None, byref(extra)
+            return [None, config, byref(config), data, pack, *handover]  # first, the shape that it holds
 
-        def launch(*values: Any) -> None:
+        idle = [new_frame()]  # a launch has its structures to itself, as other threads may be launching
+
+        def launch(*values: Any, shape: Shape | None = None) -> None:
             try:
                 frame = idle.pop()
             except IndexError:
                 frame = new_frame()
-            config, reference, pack, listing, extra = frame
-            pack(*values)
+            held, config, reference, data, pack, listing, extra = frame
+            if shape and shape is not held:
+                frame[0] = shape
+                _pack_grid(config, 0, *shape[0])
+                parameters.rewrite(data, values, shape[1])
+            else:
+                pack(*values)
             if maps:  # the list depends on them
-                listing = listing(maps.addresses(values))
+                listing = listing(maps.addresses(values), shape)
             config.stream = current_stream(index)
             if status := launch_kernel(reference, function, listing, extra):
                 if status in _WRONG_CONTEXT:  # another GPU is current, or this thread has yet to use one
@@ -204,56 +216,63 @@ class _TensorMaps:
     """A plan's tensor maps. Only the driver knows where it aligns them, so it gets a list of the parameters."""
 
     def __init__(self, driver: CudaDriver, maps: Sequence[TensorMap], parameters: ParameterBlock) -> None:
-        self._driver = driver
-        self._maps = maps
         self._parameters = parameters
+        self._encoders = [_MapEncoder(driver, each) for each in maps]
         # From a launch's values to each map's tensor. The repeat makes the result a tuple even for one map.
         self.addresses = operator.itemgetter(*(each.parameter for each in maps), maps[0].parameter)
 
-    def listings(self, data: Any) -> Callable[[tuple[int, ...]], Any]:
-        """From a launch's `addresses` to its list. A model's layers share a plan, and each has its own weights."""
+    def listings(self, data: Any) -> Callable[[tuple[int, ...], Shape | None], Any]:
+        """From a launch's `addresses` and shape to its list. A model's layers share a plan, but not their weights."""
         others = [ctypes.addressof(data) + offset for offset in self._parameters.offsets]
-        encode = functools.lru_cache(_KEPT_MAPS)(self._encode)
+        blank = _array(c_void_p, [*others, *[0] * len(self._encoders)])
+        first = tuple(self._parameters.values)
 
         @functools.lru_cache(_KEPT_MAPS)
-        def listing(starts: tuple[int, ...]) -> Any:
-            encoded = [encode(index, starts[index]) for index in range(len(self._maps))]
-            listed = _array(c_void_p, [*others, *map(ctypes.addressof, encoded)])
-            listed.referents = encoded  # which must live as long as their addresses do
+        def listing(starts: tuple[int, ...], shape: Shape | None) -> Any:
+            values = first[: len(first) - len(shape[1])] + shape[1] if shape else first
+            listed = type(blank).from_buffer_copy(blank)
+            listed.referents = [each.encode(start, each.read(values)) for each, start in zip(self._encoders, starts)]
+            listed[len(others) :] = [address for address, _ in listed.referents]
             return byref(listed)
 
         return listing
 
-    def _encode(self, index: int, start: int) -> Any:
-        tensor_map = self._maps[index]
-        if tensor_map.is_empty(self._parameters.values):
-            address = interface.spare_memory(self._driver.index).data_ptr()
-        else:
-            address = start + tensor_map.offset
-        sizes, strides = tensor_map.geometry(self._parameters.values)
+
+class _MapEncoder:
+    """A new token count has new maps, so all that can be is made beforehand."""
+
+    def __init__(self, driver: CudaDriver, tensor_map: TensorMap) -> None:
+        self._driver = driver
+        self._map = tensor_map
+        quantities = *tensor_map.sizes, *tensor_map.strides
+        self._numbers = [number for number, _, _ in quantities if number is not None]  # of the parameters that it reads
         rank = len(tensor_map.box)
-        encoded = _aligned_buffer(cuda_api.TENSOR_MAP_BYTES)
-        with self._driver._current():
-            self._driver._call(
-                "cuTensorMapEncodeTiled",
-                encoded,
-                cuda_api.MapDataType.UINT8,
-                rank,
-                c_void_p(address),
-                (c_uint64 * rank)(*sizes),
-                (c_uint64 * rank)(*strides),  # one fewer, as the first axis has none
-                _array(c_uint, tensor_map.box),
-                _array(c_uint, [1] * rank),  # the steps between the elements that are copied
-                cuda_api.MapInterleave.NONE,
-                _SWIZZLES[tensor_map.swizzle],
-                cuda_api.MapL2Promotion.BYTES_128,
-                cuda_api.MapFill.ZEROS,
-            )
-        return encoded
+        self._pack_sizes = struct.Struct(f"{rank}Q").pack
+        self._format = (
+            _array(c_uint, tensor_map.box),
+            _array(c_uint, [1] * rank),  # the steps between the elements that are copied
+            int(cuda_api.MapInterleave.NONE),
+            int(_SWIZZLES[tensor_map.swizzle]),
+            int(cuda_api.MapL2Promotion.BYTES_128),
+            int(cuda_api.MapFill.ZEROS),
+        )
+        self.encode = functools.lru_cache(_KEPT_MAPS)(self._encode)
 
+    def read(self, values: Sequence[int]) -> tuple[int, ...]:
+        return tuple([values[number] for number in self._numbers])
 
-def _aligned_buffer(size: int) -> Any:
-    """Its address is a multiple of its size."""
-    storage = ctypes.create_string_buffer(2 * size)
-    padding = -ctypes.addressof(storage) % size
-    return (ctypes.c_char * size).from_buffer(storage, padding)
+    def _encode(self, tensor_start: int, extents: tuple[int, ...]) -> tuple[int, Any]:
+        """The map's address, and the memory that it lies in, which must outlive that."""
+        driver = self._driver
+        values: Any = dict(zip(self._numbers, extents))  # which the map indexes as it would the whole list
+        sizes, strides = self._map.geometry(values)
+        is_empty = self._map.is_empty(values)
+        start = interface.spare_memory(driver.index).data_ptr() if is_empty else tensor_start + self._map.offset
+        memory = _MapMemory()
+        address = ctypes.addressof(memory) + -ctypes.addressof(memory) % cuda_api.TENSOR_MAP_BYTES
+        tensor = len(sizes), c_void_p(start), self._pack_sizes(*sizes), self._pack_sizes(*strides, 0)
+        arguments = c_void_p(address), cuda_api.MapDataType.UINT8, *tensor, *self._format
+        if driver._cuda.cuTensorMapEncodeTiled(*arguments):  # most likely, this thread has yet to use a GPU
+            with driver._current():
+                driver._call("cuTensorMapEncodeTiled", *arguments)
+        return address, memory

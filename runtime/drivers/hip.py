@@ -16,7 +16,7 @@ from flydsl.lowering.target import Target
 from flydsl.lowering.thread.program import ThreadProgram
 from flydsl.runtime.calls.grid import Grid
 from flydsl.runtime.drivers import interface
-from flydsl.runtime.drivers.interface import ParameterBlock
+from flydsl.runtime.drivers.interface import ParameterBlock, Shape
 
 _END_OF_EXTRA = 3  # HIP_LAUNCH_PARAM_END
 _OLDEST_ROCM = ". The code object needs a torch that was built for ROCm 6.3 or later, or 7.0 or later on gfx950"
@@ -87,7 +87,7 @@ class HipDriver:
         hip = self._hip
         launch_kernel = hip.hipModuleLaunchCooperativeKernel if program.cooperative else hip.hipModuleLaunchKernel
         current_device, current_stream = interface.torch_hooks()
-        geometry = (*grid, program.threads, 1, 1, program.shared_bytes)
+        block = program.threads, 1, 1, program.shared_bytes
         idle: list[tuple[Any, Any]] = []  # a launch has its block to itself, as other threads may be launching
 
         def new_frame() -> tuple[Any, Any]:
@@ -95,18 +95,22 @@ class HipDriver:
             data, extra = parameters.allocate(_END_OF_EXTRA)
             return data, (parameters.listing(data),) if program.cooperative else (None, extra)
 
-        def launch(*values: Any) -> None:
+        def launch(*values: Any, shape: Shape | None = None) -> None:
             if current_device() != index:
                 with torch.cuda.device(index):
-                    launch(*values)
+                    launch(*values, shape=shape)
                 return
             try:
                 frame = idle.pop()
             except IndexError:
                 frame = new_frame()
             data, handover = frame
-            pack(data, 0, *values)
-            status = launch_kernel(function, *geometry, c_void_p(current_stream(index)), *handover)
+            if shape:
+                parameters.rewrite(data, values, shape[1])
+            else:
+                pack(data, 0, *values)
+            sizes = shape[0] if shape else grid
+            status = launch_kernel(function, *sizes, *block, c_void_p(current_stream(index)), *handover)
             idle.append(frame)
             if status:
                 self._check(f"launching {program.symbol}", status)

@@ -16,6 +16,8 @@ from flydsl.lowering.target import Target
 from flydsl.lowering.thread.program import SPARE_BYTES, ThreadProgram
 from flydsl.runtime.calls.grid import Grid
 
+Shape = tuple[Grid, tuple[int, ...]]  # a launch's grid, and the sizes and strides that follow its changing parameters
+
 
 class _ExtraKey(IntEnum):
     """In a launch's `extra` list. They are the same in CUDA and HIP, but the marker of its end is not."""
@@ -36,6 +38,9 @@ class ParameterBlock:
     def offsets(self) -> list[int]:
         """To `struct`, a count of zero means the padding before that type and nothing more."""
         return [struct.calcsize(f"{self.formats[:index]}0{kind}") for index, kind in enumerate(self.formats)]
+
+    def rewrite(self, data: Any, changing: Sequence[Any], geometry: Sequence[int]) -> None:
+        struct.pack_into(self.formats, data, 0, *changing, *geometry)
 
     def allocate(self, end_marker: int) -> tuple[Any, Any]:
         """A copy of the block, and the `extra` list that hands it to a launch."""
@@ -85,7 +90,10 @@ class Driver(Protocol):
     def launcher(
         self, function: Any, program: ThreadProgram, grid: Grid, parameters: ParameterBlock
     ) -> Callable[..., None]:
-        """Takes the changing parameters, and launches on torch's current stream for this GPU."""
+        """Takes the changing parameters, and launches on torch's current stream for this GPU.
+
+        Either every launch gives a `shape=` too, or none does.
+        """
 
 
 @functools.cache

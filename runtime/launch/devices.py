@@ -23,7 +23,7 @@ from flydsl.runtime.calls.grid import Grid, check_resident
 from flydsl.runtime.compiling import locks
 from flydsl.runtime.compiling.compiled import CompiledKernel
 from flydsl.runtime.drivers.interface import Driver, ParameterBlock
-from flydsl.runtime.launch.fast_launch import Launch
+from flydsl.runtime.launch.plans import Launch
 
 if TYPE_CHECKING:
     from flydsl.runtime.bundles.entries import Entry
@@ -100,7 +100,7 @@ class Gpu:
         if not compiled._ask_driver:
             compiled._ask_driver = ask
 
-    def load(self, compiled: CompiledKernel) -> _OnGpu:
+    def load(self, compiled: CompiledKernel) -> OnGpu:
         if compiled.shared_bytes > self.driver.shared_bytes:
             raise CompileError(
                 f"{compiled.name} needs {compiled.shared_bytes:,} bytes of shared memory, and this "
@@ -108,7 +108,7 @@ class Gpu:
                 compiled._program.location,
             )
         binary = compiled._assembled(self.driver)
-        return _OnGpu(self.driver, compiled._thread_program, binary)
+        return OnGpu(self.driver, compiled._thread_program, binary)
 
     def load_bundled(self, entry: Entry) -> Loaded:
         """Under `locks.compiling`."""
@@ -124,7 +124,7 @@ class Gpu:
         binary = entry.binary
         if entry.target != driver.architecture and entry.assembly is not None:
             binary = driver.assemble(entry.assembly.decode(), target_named(entry.target))
-        loaded = _OnGpu(driver, entry.program, binary)
+        loaded = OnGpu(driver, entry.program, binary)
         self._bundled[id(entry)] = entry, loaded  # while the entry is kept, no other gets its id
         return loaded
 
@@ -132,7 +132,7 @@ class Gpu:
         return unchanged
 
 
-class _OnGpu:
+class OnGpu:
     needs_tensors = False
 
     def __init__(self, driver: Driver, program: ThreadProgram, binary: bytes) -> None:
@@ -145,14 +145,17 @@ class _OnGpu:
         return self._driver.blocks_per_sm(self._function, self._program)
 
     def bind(self, grid: Grid, parameters: Sequence[Parameter], arguments: Mapping[str, Any]) -> Launch:
+        self.check_grid(grid)
+        return self.launcher(grid, parameters, [parameter_value(parameter, arguments) for parameter in parameters])
+
+    def check_grid(self, grid: Grid) -> None:
         if self._program.cooperative:
             check_resident(grid, self._program, self.blocks_per_sm, self._driver.multiprocessors())
-        changing = [parameter for parameter in parameters if not parameter.is_geometry]
-        block = ParameterBlock(
-            formats="".join(map(parameter_format, parameters)),
-            values=[parameter_value(parameter, arguments) for parameter in parameters],
-            changing=struct.Struct("".join(map(parameter_format, changing))),
-        )
+
+    def launcher(self, grid: Grid, parameters: Sequence[Parameter], values: Sequence[Any]) -> Launch:
+        changing = sum(not parameter.is_geometry for parameter in parameters)
+        formats = "".join(map(parameter_format, parameters))
+        block = ParameterBlock(formats, values, struct.Struct(formats[:changing]))
         return self._driver.launcher(self._function, self._program, grid, block)
 
 

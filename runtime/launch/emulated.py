@@ -20,7 +20,7 @@ from flydsl.runtime.calls.tensors import span_bytes
 from flydsl.runtime.compiling.compiled import CompiledKernel
 from flydsl.runtime.emulator.machine import Emulator
 from flydsl.runtime.emulator.memory import Contents, HostTensor
-from flydsl.runtime.launch.fast_launch import Launch
+from flydsl.runtime.launch.plans import Launch
 
 
 class Emulated:

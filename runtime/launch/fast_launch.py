@@ -1,16 +1,16 @@
-"""The host's path for a warm launch: straight-line code, generated for one kernel and one set of argument types.
+"""The host's path for a warm launch or replay: straight-line code, generated for one set of argument types.
 
-It reads what could change a launch's plan, looks the plan up, and passes on the pointers and scalars. Whatever it
+It reads what could change a call's plan, looks the plan up, and passes on the pointers and scalars. Whatever it
 does not recognise goes to the function behind it, and in the end to the slow path, which has all the checks.
 
 For `scale[grid](x, n, SIZE)`, with a tensor, an integer and a constant, it is in outline:
 
     def scale(grid, x, n, SIZE):
         if type(x) is Tensor and type(n) is int and type(SIZE) is int:
-            rest = grid, n % 16 == 0, n fits in i32, SIZE       # and more, if an address is unusual
-            fits, is_valid, launch = latest[rest]
+            key = grid, n % 16 == 0, n fits in i32, SIZE       # and more, if an address is unusual
+            fits, is_valid, launch = plans.latest[key]
             if not fits(x):
-                fits, is_valid, launch = latest[rest] = plans[rest, x.dtype, x.shape, x.stride(), x.device]
+                fits, is_valid, launch = plans.find(key, x)
             if is_valid():
                 return launch(x.data_ptr(), n)
         return behind(grid, x, n, SIZE)
@@ -33,18 +33,15 @@ import torch
 from flydsl.runtime.calls.arguments import I32_LIMIT, INTEGER_DIVISOR, VECTOR_BYTES
 from flydsl.runtime.calls.constants import OWN_IDENTITY, identity
 from flydsl.runtime.calls.torch_hooks import same_geometry
-from flydsl.runtime.calls.tuples import is_tensor_tuple, with_members
+from flydsl.runtime.calls.tuples import is_record, is_tensor_tuple, with_fields, with_members
 from flydsl.runtime.compiling import locks
 from flydsl.runtime.launch.options import HINTS
+from flydsl.runtime.launch.plans import Launch, Place, Plans, size_of
 from flydsl.tracing.trace import Kind, ScalarKind
 
-Launch = Callable[..., Any]
 Slow = Callable[[Any, dict[str, Any]], Any]  # takes the grid, and the arguments by name
-_Plan = tuple[Callable[..., bool], Callable[[], bool], Launch]  # whether it fits and is still valid, and what to call
 
-_MAX_PLANS = 4096
 _MAX_PAIRED = 4  # addresses, up to which comparing every pair is quicker than making a set
-_GEOMETRY = "dtype", "shape", "stride()", "device", "is_neg()"
 _MISALIGNMENT = VECTOR_BYTES - 1  # the bits of an address that show it
 
 
@@ -102,15 +99,14 @@ class _Text:
     """The pieces of a fast path's code."""
 
     tests: list[str] = field(default_factory=lambda: ["not _fly_unknown"])  # that the call is for this path
-    rest: list[str] = field(default_factory=lambda: ["_fly_grid"])  # of the key
-    geometry: list[str] = field(default_factory=list)  # the key's other part
+    keyed: list[str] = field(default_factory=lambda: ["_fly_grid"])
     tensors: list[str] = field(default_factory=list)
     pointers: list[str] = field(default_factory=list)  # the variables that get the tensors' addresses
     passed: list[str] = field(default_factory=list)  # to the plan's launch
     classes: dict[str, type] = field(default_factory=dict)  # that the tests name
 
-    def add(self, name: str, value: Any, kind: Kind | None) -> None:
-        """The name is that of a parameter, or of a member, such as `xs[0]`."""
+    def add(self, name: str, value: Any, kind: Kind | None, is_opened: bool) -> None:
+        """The name is that of a parameter, or of a part, such as `xs[0]`. An opened record's fields follow it."""
         expected = f"_fly_class_{len(self.classes)}"
         self.classes[expected] = type(value)
         self.tests.append(f"_fly_type({name}) is {expected}")
@@ -121,20 +117,19 @@ class _Text:
             self.tensors.append(name)
             self.pointers.append(pointer)
             self.passed.append(pointer)
-            self.geometry += [f"{name}.{part}" for part in _GEOMETRY]
         elif isinstance(kind, ScalarKind):
             self.passed.append(name)
             if kind.passed_as.is_integer:
                 is_multiple = f"not {name} & {INTEGER_DIVISOR - 1}"
                 width = f"-{I32_LIMIT} <= {name} < {I32_LIMIT} or ({name} >> 63,)"  # another for what passes 64 bits
-                self.rest += [is_multiple, width]
-        elif value is not None:
+                self.keyed += [is_multiple, width]
+        elif value is not None and not is_opened:
             is_own_identity = type(value) in OWN_IDENTITY or isinstance(value, enum.Enum)
-            self.rest.append(name if is_own_identity else f"_fly_identity({name})")
+            self.keyed.append(name if is_own_identity else f"_fly_identity({name})")
 
-    def rest_of_key(self) -> str:
+    def key(self) -> str:
         """Evaluating it also sets the pointers."""
-        usual = ", ".join(self.rest)
+        usual = ", ".join(self.keyed)
         unusual = f"{usual}, _fly_unusual({', '.join(self.pointers)})"
         return f"(({usual}) if {self._addresses_are_usual()} else ({unusual}))"
 
@@ -150,19 +145,13 @@ class _Text:
 
     def body(self, signature: inspect.Signature, replays: bool) -> str:
         tensors = ", ".join(self.tensors)
-        passed = self.passed
-        recheck = ""
-        if replays:
-            passed = [*self.passed, *self.tensors]
-            # A replay passes the dispatcher by, so it needs the same dispatch keys too. A launch does not.
-            recheck = f"if not _fly_fits({tensors}): raise LookupError"
+        passed = [*self.passed, *self.tensors] if replays else self.passed
         return f"""
  if {" and ".join(self.tests)}:
   try:
-   _fly_fits, _fly_valid, _fly_launch = _fly_latest[_fly_rest := {self.rest_of_key()}]
+   _fly_fits, _fly_valid, _fly_launch = _fly_latest[_fly_key := {self.key()}]
    if not _fly_fits({tensors}):
-    _fly_fits, _fly_valid, _fly_launch = _fly_latest[_fly_rest] = _fly_plans[_fly_rest, {", ".join(self.geometry)}]
-    {recheck}
+    _fly_fits, _fly_valid, _fly_launch = _fly_find(_fly_key, {tensors})
   except Exception:
    pass
   else:
@@ -172,18 +161,12 @@ class _Text:
 
 
 class FastPath:
-    """A plan's key has two parts: the tensors' geometry, which is slow to read from Python, and the rest.
-
-    So the rest alone gives the plan that last served it, and one call into torch says whether that still fits.
-    """
-
     def __init__(self, chain: FastPaths, arguments: Mapping[str, Any], kinds: Mapping[str, Kind]) -> None:
         """It goes in front of what the chain has so far."""
-        self._plans: dict[Hashable, _Plan] = {}
-        self._latest: dict[Hashable, _Plan] = {}
+        self.plans = Plans()
         scope: dict[str, Any] = {
-            "_fly_plans": self._plans,
-            "_fly_latest": self._latest,
+            "_fly_find": self.plans.find,
+            "_fly_latest": self.plans.latest,
             "_fly_behind": chain.launch,
             "_fly_type": type,
             "_fly_len": len,
@@ -191,31 +174,23 @@ class FastPath:
             "_fly_unusual": _unusual,
         }
         text = _Text()
-        for name, value in with_members(arguments).items():
-            text.add(name, value, kinds.get(name))
+        for name, value in chain.parts_of(arguments).items():
+            text.add(name, value, kinds.get(name), is_opened=chain.replays and is_record(value))
         scope |= text.classes
-        self._tensors = text.tensors
         body = text.body(chain.signature, chain.replays)
         self.launch: Launch = define(chain.name, _as_launch(chain.signature), body, dict(scope))
-        key = f"({text.rest_of_key()}, {', '.join(text.geometry)})"
-        self._key = eval(f"lambda _fly_grid, {', '.join(arguments)}: {key}", dict(scope))
+        both = f"{text.key()}, [{', '.join(text.tensors)}]"
+        self._key_and_tensors = eval(f"lambda _fly_grid, {', '.join(arguments)}: ({both})", dict(scope))
 
-    def key(self, grid: Any, arguments: Mapping[str, Any]) -> Any:
-        return self._key(grid, *arguments.values())
+    def place(self, grid: Any, arguments: Mapping[str, Any]) -> Place:
+        key, tensors = self._key_and_tensors(grid, *arguments.values())
+        return Place(key, size_of(tensors))
 
     def remember(self, grid: Any, arguments: Mapping[str, Any], is_valid: Callable[[], bool], launch: Launch) -> None:
-        if not isinstance(grid, int | tuple):  # such as a list, which cannot be part of a key
-            return
-        if len(self._plans) >= _MAX_PLANS:
-            self._plans.clear()
-            self._latest.clear()
-        flat = with_members(arguments)
-        fits = same_geometry([flat[name] for name in self._tensors])
-        plan = fits, is_valid, launch
-        key = self.key(grid, arguments)
-        rest = key[0]
-        self._plans[key] = plan
-        self._latest[rest] = plan
+        """A plan for just this geometry."""
+        if isinstance(grid, int | tuple):  # a list cannot be part of a key
+            key, tensors = self._key_and_tensors(grid, *arguments.values())
+            self.plans.add(Place(key, size_of(tensors)), (same_geometry(tensors), is_valid, launch))
 
 
 class FastPaths:
@@ -225,12 +200,13 @@ class FastPaths:
         self.name = name
         self.signature = signature
         self.replays = replays
+        self.parts_of = with_fields if replays else with_members
         self._paths: dict[Hashable, FastPath] = {}
         self.launch = binder(name, signature, slow)
 
     def path(self, arguments: Mapping[str, Any], kinds: Mapping[str, Kind] | None = None) -> FastPath:
         """An argument that is no tensor, tuple of tensors or, by its kind, scalar is part of the key."""
-        classes: tuple[Any, ...] = tuple((name, type(value)) for name, value in with_members(arguments).items())
+        classes: tuple[Any, ...] = tuple((name, type(value)) for name, value in self.parts_of(arguments).items())
         if classes not in self._paths:
             with locks.compiling:
                 if classes not in self._paths:  # still, now that no other thread can add it

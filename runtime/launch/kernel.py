@@ -31,8 +31,9 @@ from flydsl.runtime.compiling.compiled import CompiledKernel
 from flydsl.runtime.launch import messages
 from flydsl.runtime.launch.dependencies import Dependencies
 from flydsl.runtime.launch.devices import Cpu, Gpu, Loaded, open_device
-from flydsl.runtime.launch.fast_launch import FastPaths, Launch, binder, is_variadic
+from flydsl.runtime.launch.fast_launch import FastPaths, binder, is_variadic
 from flydsl.runtime.launch.options import check_names, check_options
+from flydsl.runtime.launch.plans import Launch
 from flydsl.runtime.launch.specialisations import Specialisation, Specialisations
 from flydsl.tracing.source import Source
 from flydsl.tracing.trace import Kind, places_of
@@ -48,7 +49,7 @@ class Ready(NamedTuple):
     loaded: Loaded
 
 
-class _Call(NamedTuple):
+class Call(NamedTuple):
     """A launch whose grid and arguments are of sound kinds."""
 
     grid: Any  # as it was written, which is how the fast path meets it
@@ -58,8 +59,9 @@ class _Call(NamedTuple):
     device: torch.device
     target: Target
 
-
-Watcher = Callable[[Ready, Launch], None]  # is told what was launched
+    def without_arguments(self) -> Call:
+        """Enough to find its compiled kernel, and it keeps no tensor alive."""
+        return self._replace(arguments={})
 
 
 class Kernel(Generic[P]):
@@ -147,13 +149,13 @@ class Kernel(Generic[P]):
         if builder.is_tracing():
             raise CompileError(f"a kernel cannot call the kernel {self._name}: make it a @fly.func")
 
-    def _launch_slowly(self, grid: Any, arguments: dict[str, Any], watcher: Watcher | None = None) -> None:
+    def _launch_slowly(self, grid: Any, arguments: dict[str, Any]) -> None:
         try:
-            self._launch(grid, arguments, watcher)
+            self._launch(grid, arguments)
         except CompileError as error:
             raise error.with_traceback(None) from None
 
-    def _launch(self, grid: Any, arguments: dict[str, Any], watcher: Watcher | None) -> None:
+    def _launch(self, grid: Any, arguments: dict[str, Any]) -> None:
         call = self._classify(grid, arguments)
         if 0 in call.sizes:
             return
@@ -174,24 +176,22 @@ class Kernel(Generic[P]):
             if not (log or is_watched or ready.loaded.needs_tensors):
                 self._leave_plan(call, ready.dependencies, launch)
             launch(*(parameter_value(parameter, with_log) for parameter in contract.changing_parameters))
-        if watcher:
-            watcher(ready, launch)
 
-    def _classify(self, grid: Any, arguments: dict[str, Any]) -> _Call:
+    def _classify(self, grid: Any, arguments: dict[str, Any]) -> Call:
         self._check_is_on_the_host()
         kinds = classify(self._roles, arguments)
         device = device_of(self._name, with_members(arguments))
         target = open_device(device).target()
         sizes = check_grid(grid, target, self._options)
-        return _Call(grid, sizes, arguments, kinds, device, target)
+        return Call(grid, sizes, arguments, kinds, device, target)
 
-    def _leave_plan(self, call: _Call, dependencies: Dependencies, launch: Launch) -> None:
+    def _leave_plan(self, call: Call, dependencies: Dependencies, launch: Launch) -> None:
         """So that the next call like this one takes the fast path."""
         is_valid = open_device(call.device).while_valid(dependencies.unchanged)
         path = self._paths.path(call.arguments, call.kinds)
         path.remember(call.grid, call.arguments, is_valid, launch)
 
-    def _prepare(self, call: _Call) -> Ready:
+    def _prepare(self, call: Call) -> Ready:
         target = call.target.without(settings.disabled())
         key = call.device, target.identity, *call.kinds.values()
         known = self._ready.get(key)
@@ -202,7 +202,16 @@ class Kernel(Generic[P]):
             self._ready[key] = ready
         return ready
 
-    def _load_bundled(self, call: _Call, target: Target) -> Ready | None:
+    def _unloaded(self, call: Call) -> Specialisation | None:
+        """What `_prepare` would have to compile or load, if anything. It is traced here."""
+        target = call.target.without(settings.disabled())
+        with locks.compiling:
+            if self._load_bundled(call, target):
+                return None
+            found = self._specialisations.get(call.kinds, target)
+        return None if call.device in found.loaded else found
+
+    def _load_bundled(self, call: Call, target: Target) -> Ready | None:
         gpu = open_device(call.device)
         if not isinstance(gpu, Gpu) or not settings.bundles():
             return None
@@ -214,7 +223,7 @@ class Kernel(Generic[P]):
             return None
         return Ready(entry.contract, dependencies, gpu.load_bundled(entry))
 
-    def _compile_and_load(self, call: _Call, target: Target) -> Ready:
+    def _compile_and_load(self, call: Call, target: Target) -> Ready:
         found = self._specialisations.get(call.kinds, target)
         if call.device not in found.loaded:
             with self._specialisations.dropping_on_failure(found):

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Hashable, Iterator, Mapping
+import itertools
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
 import torch
@@ -13,8 +15,9 @@ from flydsl.lowering.target import Target
 from flydsl.runtime import settings
 from flydsl.runtime.calls.contract import Contract
 from flydsl.runtime.compiling.compiled import CompiledKernel
+from flydsl.runtime.compiling.workers import side_by_side
 from flydsl.runtime.launch.dependencies import Dependencies
-from flydsl.runtime.launch.devices import Loaded
+from flydsl.runtime.launch.devices import Gpu, Loaded, open_device
 from flydsl.tracing.source import Source
 from flydsl.tracing.trace import Kind, places_of, trace
 
@@ -73,3 +76,20 @@ class Specialisations:
 
         fewest = min(map(differences, earlier), key=len)
         return f"a new specialisation of {', '.join(fewest)}"
+
+
+def load_side_by_side(
+    missing: Sequence[Specialisation], device: torch.device, on_built: Callable[[], object] = bool
+) -> None:
+    """On all cores. Whatever fails here is left unloaded, and fails again when it is launched."""
+    opened = open_device(device)
+    stage = "asm" if isinstance(opened, Gpu) else "mlir"
+    loads = []
+    outcomes = side_by_side(lambda each: getattr(each.compiled, stage), missing)
+    with ThreadPoolExecutor() as threads, contextlib.closing(outcomes):  # the driver's assembler needs no Python
+        for each in itertools.compress(missing, outcomes):
+            loads.append((each, threads.submit(opened.load, each.compiled)))
+            on_built()
+    for each, load in loads:
+        if not load.exception():
+            each.loaded[device] = load.result()

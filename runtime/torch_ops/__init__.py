@@ -1,1 +1,1 @@
-"""Host functions as torch ops: their signatures, their checks, and replaying their launches."""
+"""Host functions as torch ops: their signatures and their checks."""

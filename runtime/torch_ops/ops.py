@@ -6,23 +6,25 @@ import contextlib
 import functools
 import inspect
 import re
-from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Protocol, cast
 
 import torch
 from torch._subclasses.fake_tensor import is_fake
 
 from flydsl.runtime.calls import dry_run, undeclared_writes
-from flydsl.runtime.calls.tuples import named_tensors, tensors_in
+from flydsl.runtime.calls.symbols import Symbol
+from flydsl.runtime.calls.tuples import is_tensor_tuple, named_tensors, tensors_in
+from flydsl.runtime.replay import tape
+from flydsl.runtime.replay.replayed import replaying
 from flydsl.runtime.torch_ops import gradients
-from flydsl.runtime.torch_ops.checks import Checked, Output, check_call, check_kinds
+from flydsl.runtime.torch_ops.checks import Output, check_call, check_kinds
 from flydsl.runtime.torch_ops.signature import Parameter, Signature, parse_signature
 
 DEFINITIONS: dict[str, Definition] = {}  # of every op, by its name
 
 _registrations: dict[str, _Registration] = {}
-_MAX_CHECKED = 4096
+_MAX_GEOMETRIES = 4096
 _MAX_WATCHED = 32  # calls that differ only in their scalars: one that counts steps must not keep launches slow
 
 
@@ -35,23 +37,27 @@ class Op(Protocol):
         """As `torch.library.register_autograd`. Without it, a backward pass through the op raises."""
 
 
-def op(name: str, signature: str) -> Callable[[Callable[..., None]], Op]:
+def op(name: str, signature: str, *, replayed: bool = False) -> Callable[[Callable[..., None]], Op]:
     """Registers a function that launches kernels as the torch op `namespace::name`.
 
     The function takes the signature's inputs and then its outputs, already allocated, and fills the outputs. What
     the decorator returns takes just the inputs, and returns the outputs: one tensor, a tuple, or None.
+
+    A warm call skips the checks and torch's dispatcher. If the op is `replayed` it skips the function too, which must
+    then keep to the rules of `fly.replayed`.
     """
     if not re.fullmatch(r"[A-Za-z_]\w*::[A-Za-z_]\w*", name, re.ASCII):
         raise ValueError(f"an op's name must look like 'namespace::name', got {name!r}")
     parsed = parse_signature(signature)
 
     def decorate(function: Callable[..., None]) -> Op:
-        definition = Definition(name, parsed, function)
+        definition = Definition(name, parsed, function, replayed)
         if name in _registrations:  # defined again, as when a notebook's cell is run twice
             _registrations.pop(name).destroy()
         registration = _Registration(definition)
         _registrations[name] = registration
         DEFINITIONS[name] = definition
+        tape.OPS[name] = definition.bind
         return _public_function(definition, registration)
 
     return decorate
@@ -60,7 +66,7 @@ def op(name: str, signature: str) -> Callable[[Callable[..., None]], Op]:
 class Definition:
     """What torch's dispatcher calls."""
 
-    def __init__(self, name: str, signature: Signature, function: Callable[..., object]) -> None:
+    def __init__(self, name: str, signature: Signature, function: Callable[..., object], replayed: bool) -> None:
         expected = [parameter.name for parameter in (*signature.inputs, *signature.outputs)]
         if list(inspect.signature(function).parameters) != expected:
             raise TypeError(f"the function for {name} must take exactly ({', '.join(expected)})")
@@ -69,43 +75,60 @@ class Definition:
         self.function = function
         self.defaults = tuple(parameter.default for parameter in signature.inputs)
         self.mutated = [index for index, parameter in enumerate(signature.inputs) if parameter.mutated]
-        self._has_lists = any(parameter.is_list for parameter in signature.inputs)
-        self._checked: dict[Any, Checked] = {}
-        self._watched: Counter[Any] = Counter()  # calls, by their tensors' part of the key
+        skipped = function if replayed else None
+        self.code = tape.HostCode(name, _python_signature(signature), self._run_as_written, skipped, is_op=True)
+        self.run = replaying(self.code, in_profiles=True)  # its defaults serve too: the dispatcher drops trailing ones
+        self._watched: dict[Any, set[Any]] = {}  # for each geometry of the tensors, the scalars that came with it
 
-    def run(self, *given: Any) -> Any:
-        arguments = given + self.defaults[len(given) :]  # the dispatcher drops trailing defaults
-        key = _key_with_lists(arguments) if self._has_lists else _key(arguments)
-        if checked := self._checked.get(key):
-            outputs = _allocate(checked.outputs, checked.device)
-            returned = self.function(*arguments, *outputs)
-        else:
-            outputs, returned = self._run_first(key, arguments)
-        if returned is not None:
-            raise TypeError(f"the function for {self.name} must fill its outputs, and return nothing")
-        for index in self.mutated:
-            if arguments[index] is not None:
-                torch.autograd.graph.increment_version(arguments[index])
-        return _returned(outputs)
-
-    def _run_first(self, key: tuple[Any, ...], arguments: Sequence[Any]) -> tuple[list[torch.Tensor], object]:
-        """Checks a call unlike any before it, and what it writes. Returns the outputs and the function's result."""
+    def _run_as_written(self, *arguments: Any) -> Any:
         checked = check_call(self.name, self.signature, arguments)
         outputs = _allocate(checked.outputs, checked.device)
+        notes = dry_run.current.get()
+        taping: tape.Tape | None = notes.tape if notes else None
+        with self._watching(arguments):
+            if taping and not taping.code.skipped:
+                taping.call(self._call_function, (*arguments, *outputs))
+            else:
+                self._call_function(*arguments, *outputs)
+        mark_as_changed = taping.mark_as_changed if taping else torch.autograd.graph.increment_version
+        for tensor in tensors_in(arguments[index] for index in self.mutated):
+            mark_as_changed(tensor)
+        return _returned(outputs)
+
+    def _call_function(self, *arguments: Any) -> None:
+        with torch._C._AutoDispatchBelowAutograd():  # as under the dispatcher, which a replay passes by
+            returned = self.function(*arguments)
+        if returned is not None:
+            raise TypeError(f"the function for {self.name} must fill its outputs, and return nothing")
+
+    @contextlib.contextmanager
+    def _watching(self, arguments: Sequence[Any]) -> Iterator[None]:
+        """What a call writes, if it is unlike any before it."""
         if not undeclared_writes.can_watch():
-            return outputs, self.function(*arguments, *outputs)
-        if len(self._checked) > _MAX_CHECKED:
-            self._checked.clear()
-        if len(self._watched) > _MAX_CHECKED:
+            yield
+            return
+        geometry = tuple((tensor.shape, tensor.dtype, tensor.device) for tensor in tensors_in(arguments))
+        scalars = tuple(value for value in arguments if not isinstance(value, torch.Tensor | list))
+        if len(self._watched) > _MAX_GEOMETRIES:
             self._watched.clear()
-        tensors = tuple(part for parameter, part in zip(self.signature.inputs, key) if not parameter.scalar)
-        with contextlib.ExitStack() as stack:
-            if self._watched[tensors] < _MAX_WATCHED:
-                stack.enter_context(undeclared_writes.watching(self._call(arguments)))
-            returned = self.function(*arguments, *outputs)
-        self._watched[tensors] += 1
-        self._checked[key] = checked
-        return outputs, returned
+        earlier = self._watched.setdefault(geometry, set())
+        if scalars in earlier or len(earlier) >= _MAX_WATCHED:
+            yield
+            return
+        with undeclared_writes.watching(self._call(arguments)):
+            yield
+        earlier.add(scalars)
+
+    def bind(self, *args: Any, **kwargs: Any) -> Callable[[], Any] | None:
+        """The call that the dispatcher would make, for a tape. None if it would have more to do, or would refuse."""
+        try:
+            bound = self.code.signature.bind(*args, **kwargs)
+            bound.apply_defaults()
+            arguments = list(map(_as_dispatched, self.signature.inputs, bound.args))
+        except TypeError:
+            return None
+        needs_gradient = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors_in(arguments))
+        return None if needs_gradient else functools.partial(self._run_as_written, *arguments)
 
     def _call(self, arguments: Sequence[Any]) -> undeclared_writes.OpCall:
         read_only: dict[str, torch.Tensor] = {}
@@ -124,13 +147,18 @@ class Definition:
         return _returned(_allocate(checked.outputs, checked.device))
 
 
-def _key(arguments: Sequence[Any]) -> tuple[Any, ...]:
-    """All that the checks look at."""
-    return tuple([(a.shape, a.dtype, a.device) if isinstance(a, torch.Tensor) else a for a in arguments])
-
-
-def _key_with_lists(arguments: Sequence[Any]) -> tuple[Any, ...]:
-    return _key([_key(argument) if isinstance(argument, list) else argument for argument in arguments])
+def _as_dispatched(parameter: Parameter, value: Any) -> Any:
+    """Raises TypeError for a value that only the dispatcher knows how to convert."""
+    if value is None and parameter.optional:
+        return None
+    if parameter.is_list and is_tensor_tuple(value):
+        return list(value)
+    if parameter.scalar == "float" and type(value) in (int, float, Symbol):
+        return float(value)
+    is_scalar = type(value).__name__ == parameter.scalar or (parameter.scalar == "int" and type(value) is Symbol)
+    if is_scalar or (isinstance(value, torch.Tensor) and not parameter.scalar and not parameter.is_list):
+        return value
+    raise TypeError(parameter.name)
 
 
 def _allocate(outputs: Sequence[Output], device: torch.device) -> list[torch.Tensor]:
@@ -211,22 +239,23 @@ def _python_signature(signature: Signature) -> inspect.Signature:
 
 def _public_function(definition: Definition, registration: _Registration) -> Op:
     overload = registration.overload
-    public = _python_signature(definition.signature)
+    public = definition.code.signature
 
-    def call(*args: Any, **kwargs: Any) -> Any:
+    def dispatch(*args: Any) -> Any:
         if torch.compiler.is_compiling():
-            return overload(*args, **kwargs)
+            return overload(*args)
         try:
-            if torch.is_grad_enabled() and torch._C._any_requires_grad(*args, **kwargs):
-                return overload(*args, **kwargs)
+            if torch.is_grad_enabled() and torch._C._any_requires_grad(*args):
+                return overload(*args)
             with torch._C._AutoDispatchBelowAutograd():  # which has a kernel in Python, and nothing to do
-                return overload(*args, **kwargs)
+                return overload(*args)
         except RuntimeError:
             # The dispatcher refuses an argument of the wrong kind in its own terms.
-            check_kinds(definition.name, definition.signature, public.bind(*args, **kwargs).arguments)
+            check_kinds(definition.name, definition.signature, public.bind(*args).arguments)
             raise
 
+    call = replaying(definition.code._replace(run=dispatch))
     functools.update_wrapper(call, definition.function)
     del call.__wrapped__  # type: ignore[attr-defined]
-    vars(call).update(__signature__=public, register_autograd=registration.register_autograd)
+    vars(call).update(register_autograd=registration.register_autograd)
     return cast(Op, call)

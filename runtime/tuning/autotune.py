@@ -31,6 +31,7 @@ def autotune(
     table: str | os.PathLike[str] | None = None,
     table_serves_other_shapes: bool = True,
     tune_on_first_call: bool = True,
+    monotonic: bool = False,
 ) -> Callable[[Callable[..., None]], Tuned]:
     """Gives a function that launches kernels one variant for each stage, as keywords, from a table or by measuring.
 
@@ -69,6 +70,7 @@ def autotune(
             models=models or {},
             table=table,
             table_serves_other_shapes=table_serves_other_shapes,
+            monotonic=monotonic,
             tuner=_tune_for_call if tune_on_first_call else None,
         )
         return OPERATORS[name]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import inspect
 import os
@@ -17,10 +18,12 @@ from flydsl.runtime import settings
 from flydsl.runtime.calls import dry_run
 from flydsl.runtime.calls.descriptions import variables_in
 from flydsl.runtime.calls.effects import Effects
+from flydsl.runtime.calls.symbols import Symbol, decided_by
 from flydsl.runtime.compiling import locks
 from flydsl.runtime.launch.devices import is_capturing, target_of
 from flydsl.runtime.tuning import catalogue, reach
-from flydsl.runtime.tuning.decisions import Decision, look_up, why_not_the_others
+from flydsl.runtime.tuning.choices import Choices
+from flydsl.runtime.tuning.decisions import Decision, Lookup, look_up, why_not_the_others
 from flydsl.runtime.tuning.fields import Fields
 from flydsl.runtime.tuning.spelling import Names, Shape, shape_of, spelled_as
 from flydsl.runtime.tuning.tables import Row, warn_passed_over
@@ -31,7 +34,9 @@ OPERATORS: dict[str, Tuned] = {}
 Example = Callable[..., Sequence[Sequence[Any]]]  # gives the positional arguments of several calls
 Models = Mapping[str, Sequence[tuple[Mapping[str, Any], Sequence[int]]]]  # for each tag, fields and token counts
 
-_MAX_REMEMBERED = 4096  # choices
+_Pinned = tuple[tuple[str, str | None], ...]  # the stages that a caller names. With None, it forces nothing
+
+_MAX_SHAPES = 1024
 
 
 class Arguments(NamedTuple):
@@ -58,13 +63,14 @@ class Tuned:
     models: Models
     table: str | os.PathLike[str] | None
     table_serves_other_shapes: bool
+    monotonic: bool
     # What tunes on a first call, if anything does. It returns whether it has recorded a row.
     tuner: Callable[[Tuned, Key, torch.device, Arguments], bool] | None
 
     def __post_init__(self) -> None:
         self.__name__ = self.function.__name__
         functools.update_wrapper(self, self.function, updated=())
-        self._chosen: dict[Any, dict[str, Any]] = {}
+        self._known: dict[Any, Choices] = {}
         self._called: dict[tuple[str, ...], Shape] = {}  # a shape with each set of fields that calls have had
         self._reviewed: object = None  # the state of the tables when their faults were last reported
 
@@ -84,18 +90,19 @@ class Tuned:
         pinned = tuple((stage, _pin(kwargs.pop(stage))) for stage in self.stages if stage in kwargs)
         fields = self.key(*args, **kwargs)
         device = _device_of(self.name, args, kwargs)
-        memo = *fields.items(), device, pinned, settings.dispatch_state(), catalogue.generation
-        values = self._chosen.get(memo)
-        if values is None or dry_run.current.get():
-            key = _key_of(fields, device)
-            forced = tuple((stage, name) for stage, name in pinned if name is not None)
-            is_settled = bool(forced) or self._tune_if_new(key, device, Arguments(args, kwargs))
-            values = self._choose(key, device, forced)
-            if is_settled:
-                self._remember(memo, values)
+        tokens = fields.get("tokens", 1)
+        choices = self._choices(fields, device, pinned)
+        if self.tuner and not _forced(pinned) and tokens not in choices.tuned:
+            if self._tune_if_new(_key_of(fields, device), device, Arguments(args, kwargs)):
+                choices = self._choices(fields, device, pinned)  # by the tables as they now are
+                choices.tuned.add(int(tokens))
             else:
                 dry_run.forbid_replay(f"{self.name} has yet to tune")
-        self.function(*args, **kwargs, **values)
+        notes = dry_run.current.get()
+        if notes and not notes.launcher:  # as under `fly.explain`
+            notes.decisions.append(self.decide(device_name(device), _key_of(fields, device), _forced(pinned)))
+        names = decided_by(choices.names, tokens if isinstance(tokens, Symbol) else int(tokens))
+        self.function(*args, **kwargs, **self.values(names))
 
     _run = __call__
     _remedy = "name it in fly.autotune's `outputs` or `scratch`"
@@ -107,10 +114,29 @@ class Tuned:
         leaves = variables_in([given.get(name) for name in names])
         return Effects([leaf for leaf in leaves if isinstance(leaf, torch.Tensor)])
 
-    def _remember(self, memo: Any, values: dict[str, Any]) -> None:
-        if len(self._chosen) > _MAX_REMEMBERED:
-            self._chosen.clear()
-        self._chosen[memo] = values
+    def _choices(self, fields: Mapping[str, Any], device: torch.device, pinned: _Pinned) -> Choices:
+        shape = {**fields, "tokens": 0}
+        memo = *shape.items(), device, pinned, settings.dispatch_state(), catalogue.generation
+        choices = self._known.get(memo)
+        if choices is None:
+            if len(self._known) > _MAX_SHAPES:
+                self._known.clear()
+            choices = self._known[memo] = self._new_choices(
+                device_name(device), _key_of(shape, device), _forced(pinned)
+            )
+        return choices
+
+    def _new_choices(self, device: str, key: Key, pinned: Pins) -> Choices:
+        def names(tokens: int) -> Names:
+            found, admission = self._look_up(device, dataclasses.replace(key, tokens=tokens), pinned)
+            return found.variants or self.fallback(admission)
+
+        if not self.monotonic:
+            return Choices(names, landmarks=None)
+        rows = [] if "tuning_tables" in settings.disabled() else catalogue.rows(self.name, self.table, OPERATORS)
+        rows = [row for row in rows if row.key.target == key.target and self._may_serve(row, key)]
+        spans = [span for row in rows for span in row.ranges or [[row.key.tokens]]]
+        return Choices(names, landmarks=[count for span in spans for count in (span[0], span[-1])])
 
     def _tune_if_new(self, key: Key, device: torch.device, arguments: Arguments) -> bool:
         """Returns False if it wants to tune, but must leave that to a later call."""
@@ -125,12 +151,6 @@ class Tuned:
             if self.has_row(device_name(device), key):  # which another thread has found meanwhile
                 return True
             return self.tuner(self, key, device, arguments)
-
-    def _choose(self, key: Key, device: torch.device, pinned: Pins) -> dict[str, Any]:
-        decision = self.decide(device_name(device), key, pinned)
-        if notes := dry_run.current.get():
-            notes.decisions.append(decision)
-        return self.values(decision.variants)
 
     def values(self, names: Names) -> dict[str, Any]:
         return {stage: self.stages[stage][name].value for stage, name in names.items()}
@@ -161,15 +181,29 @@ class Tuned:
         return names
 
     def decide(self, device: str, key: Key, pinned: Pins = ()) -> Decision:
+        decision = self._decide_alone(device, key, pinned)
+        if not self.monotonic:
+            return decision
+        choices = self._new_choices(device, key, pinned)
+        if choices.names(key.tokens) == decision.variants:
+            return decision
+        other = dataclasses.replace(key, tokens=choices.deciding_count(key.tokens))
+        served = self._decide_alone(device, other, pinned)
+        return dataclasses.replace(served, key=key, source=f"what {other.tokens} tokens get, by {served.source}")
+
+    def _decide_alone(self, device: str, key: Key, pinned: Pins) -> Decision:
+        found, admission = self._look_up(device, key, pinned)
+        variants = found.variants or self.fallback(admission)
+        passed_over = why_not_the_others(admission, variants)
+        return Decision(self.name, key, variants, found.source, passed_over, found.rows_passed_over)
+
+    def _look_up(self, device: str, key: Key, pinned: Pins) -> tuple[Lookup, Admission]:
         admission = Admission(self.stages, key, settings.disabled(), self._respelled(pinned))
         rows = []
         if "tuning_tables" not in admission.disabled:
             self._review_tables(key.shape)
             rows = [row for row in self.rows(key.tokens) if self._may_serve(row, key)]
-        found = look_up(rows, device, admission)
-        variants = found.variants or self.fallback(admission)
-        passed_over = why_not_the_others(admission, variants)
-        return Decision(self.name, key, variants, found.source, passed_over, found.rows_passed_over)
+        return look_up(rows, device, admission), admission
 
     def _may_serve(self, row: Row, key: Key) -> bool:
         return self.table_serves_other_shapes or row.key.meaning == key.meaning or row.path != self._table_path
@@ -189,6 +223,10 @@ class Tuned:
 def _pin(given: Any) -> str | None:
     """The name of the variant that a caller forces."""
     return given if given is None or isinstance(given, str) else name_for(given)
+
+
+def _forced(pinned: _Pinned) -> Pins:
+    return tuple((stage, name) for stage, name in pinned if name is not None)
 
 
 def _key_of(fields: Mapping[str, Any], device: torch.device) -> Key:

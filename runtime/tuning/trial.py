@@ -4,10 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import inspect
-import itertools
 import math
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 import torch
@@ -15,9 +13,8 @@ from torch.utils._pytree import tree_leaves
 
 from flydsl.runtime.calls import dry_run
 from flydsl.runtime.calls.tensors import overlaps
-from flydsl.runtime.compiling.workers import side_by_side
 from flydsl.runtime.launch.devices import open_device
-from flydsl.runtime.launch.specialisations import Specialisation
+from flydsl.runtime.launch.specialisations import Specialisation, load_side_by_side
 from flydsl.runtime.tuning.copies import copy_of
 from flydsl.runtime.tuning.dispatch import Arguments, Tuned
 from flydsl.runtime.tuning.spelling import Names
@@ -146,12 +143,7 @@ class Trial:
     def compile(self, candidates: Sequence[Names]) -> None:
         """Side by side. Whatever fails here fails again, and is reported, when its candidate runs."""
         new = [each for each in self._launched_by(candidates) if self.device not in each.loaded]
-        successes = list(side_by_side(lambda each: each.compiled.asm, new))
-        built = list(itertools.compress(new, successes))
-        with contextlib.suppress(Exception), ThreadPoolExecutor() as threads:  # the driver's assembler needs no Python
-            loads = threads.map(open_device(self.device).load, [each.compiled for each in built])
-            for each, loaded in zip(built, loads):
-                each.loaded[self.device] = loaded
+        load_side_by_side(new, self.device)
 
     def _launched_by(self, candidates: Sequence[Names]) -> list[Specialisation]:
         found = {}

@@ -14,6 +14,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import flydsl as fly
 from flydsl.runtime.drivers import interface
 
+OUTSIDE = torch.zeros(8)
+
 
 @pytest.fixture
 def seen(library, monkeypatch):
@@ -76,6 +78,20 @@ class Listing(TorchDispatchMode):
         return function(*args, **kwargs or {})
 
 
+class Passing(torch.overrides.TorchFunctionMode):
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        return function(*args, **kwargs or {})
+
+
+def test_a_default_device_is_part_of_what_a_plan_is_for(seen):
+    run, runs, _ = define(lambda x, out: torch.empty(3))
+    x, count = torch.zeros(2, 8).unbind()
+    for device, expected_runs in (("cpu", 2), ("meta", 6), ("cpu", 6)):
+        with torch.device(device):
+            assert [run(x, count)[0].device.type for _ in range(4)] == [device] * 4
+            assert torch.empty(1).device.type == device and len(runs) == expected_runs
+
+
 def test_whatever_could_change_the_launches_runs_the_host_code_again(seen, monkeypatch):
     run, runs, settings = define()
     x = torch.zeros(8)
@@ -90,7 +106,7 @@ def test_whatever_could_change_the_launches_runs_the_host_code_again(seen, monke
     for other in (torch.zeros(9)[1:], torch.zeros(16)[::2], count, count[:], torch.zeros(8, requires_grad=True)):
         assert runs_again(other, count.detach() if other.requires_grad else count) and not runs_again(x, count)
     assert runs_again(x, count, factor=3.0) and last_launch(seen)[2] == 3.0
-    for mode in (Listing(), torch.device("cpu"), torch.autograd.profiler.profile()):
+    for mode in (Listing(), Passing(), torch.autograd.profiler.profile()):
         with mode:
             assert all(runs_again(x, count) for _ in range(3))
     with pytest.raises(ValueError, match="count must have shape"):
@@ -116,11 +132,10 @@ def test_nothing_is_replayed_while_another_gpu_is_current(seen, monkeypatch):
     ("also", "reason"),
     [
         (lambda x, out: out.zero_(), "it calls aten::zero_"),
-        (lambda x, out: out[1], "it returns something other than"),
+        (lambda x, out: x[1:], "it returns something other than"),
         (lambda x, out: [out], "it returns something other than"),
         (lambda x, out: setattr(out, "mark", 1) or out, "it returns something other than"),
-        (lambda x, out: fly.overlaps(x, out) or out, "it asks whether tensors overlap"),
-        (lambda x, out: fly.kernel(lambda t: fly.store(t, 0, 1.0))[1](x[4:]), "neither new nor at the start"),
+        (lambda x, out: fly.kernel(lambda t: fly.store(t, 0, 1.0))[1](OUTSIDE), "neither new nor a view"),
     ],
 )
 def test_a_call_that_does_more_is_never_replayed(seen, caplog, also, reason):

@@ -1,0 +1,65 @@
+"""What is kept of a call so that the next one like it is quick. Launches, ops and replayed functions all keep these."""
+
+from __future__ import annotations
+
+import bisect
+import itertools
+import operator
+from collections.abc import Callable, Hashable, Iterable
+from typing import Any, NamedTuple
+
+import torch
+
+Launch = Callable[..., Any]
+Plan = tuple[Callable[..., Any], Callable[[], bool], Launch]  # whether tensors fit, whether it is valid, what to call
+
+_MAX_PLANS = 4096
+_NEIGHBOURS = 8  # on each side, past which a plan is not looked for
+
+_first = operator.itemgetter(0)
+_nbytes = operator.attrgetter("nbytes")
+
+
+class Place(NamedTuple):
+    key: Hashable  # all that a plan depends on, but for its tensors' geometry
+    size: int
+
+
+def size_of(tensors: Iterable[torch.Tensor]) -> int:
+    return sum(map(_nbytes, tensors))
+
+
+class Plans:
+    """Geometry is slow to read from Python, so it is not in the key: each plan says for itself whether tensors fit.
+
+    The one that last served a key is asked first. The others are shelved by the size of the call that they were made
+    for, and asked from the nearest outwards, which also finds one that serves a range of sizes.
+    """
+
+    def __init__(self) -> None:
+        self.latest: dict[Hashable, Plan] = {}
+        self._shelves: dict[Hashable, list[tuple[int, Plan]]] = {}
+        self._count = 0
+
+    def find(self, key: Hashable, *tensors: torch.Tensor) -> Plan:
+        shelf = self._shelves[key]
+        size = size_of(tensors)
+        start = bisect.bisect_left(shelf, size, key=_first)
+        end = bisect.bisect_right(shelf, size, start, key=_first)
+        smaller = shelf[max(start - _NEIGHBOURS, 0) : start]
+        in_turn = itertools.zip_longest(reversed(smaller), shelf[end : end + _NEIGHBOURS])
+        for _, plan in filter(None, itertools.chain(shelf[start:end], *in_turn)):
+            fits, is_valid, _ = plan
+            if fits(*tensors) and is_valid():
+                self.latest[key] = plan
+                return plan
+        raise LookupError
+
+    def add(self, place: Place, plan: Plan) -> None:
+        if self._count >= _MAX_PLANS:
+            self._count = 0
+            self._shelves.clear()
+            self.latest.clear()
+        self._count += 1
+        bisect.insort_left(self._shelves.setdefault(place.key, []), (place.size, plan), key=_first)
+        self.latest[place.key] = plan

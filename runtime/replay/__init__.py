@@ -1,0 +1,1 @@
+"""`@fly.replayed` and `fly.precompile`: plans for whole calls of host code."""
