@@ -96,6 +96,9 @@ def plan(program: Program, target: Target, units: Units, build_time: BuildTime) 
             means = dataclasses.replace(means, operand_copies=False, most_stages=None)
         elif deepest:
             means = dataclasses.replace(means, most_stages=deepest - 1)
+        elif units.plan_dot and schedule.dots:  # whose layouts may need a conversion that the general ones do not
+            units = dataclasses.replace(units, plan_dot=None)
+            means = _Means()
         else:
             raise limits.out_of_shared_memory(schedule.shared_memory, target)
 
@@ -107,14 +110,14 @@ def _plan(program: Program, target: Target, units: Units, means: _Means) -> Sche
     simplify(program)  # first, so that nothing dead claims a layout
     pair_up(program, target)
     adapt_dots(program, target)
-    stageable = expose_stageable_tiles(program)
+    stageable = expose_stageable_tiles(program, target)
     if not means.small_tiles:
         stageable = {loop: [tile for tile in tiles if not is_small(tile)] for loop, tiles in stageable.items()}
 
     # Rings come before dots, as some matrix units read what is staged. Each then leaves its mark on the program.
     rings = plan_rings(program, stageable, target, means.most_stages)
     setting = Setting(target, threads, program.options.blocks_per_sm or 1, rings, means.operand_copies)
-    dots = plan_dots(program, setting, units.matrix_unit.plan if units.matrix_unit else None)
+    dots = plan_dots(program, setting, units.matrix_unit.plan if units.matrix_unit else units.plan_dot)
     rings = with_overlaps(rings, [dot for dot, each in dots.items() if each.overlaps])
     expose_partial_sums(program, {dot: each.result for dot, each in dots.items()})
     setting = dataclasses.replace(setting, rings=rings)
@@ -131,7 +134,7 @@ def _plan(program: Program, target: Target, units: Units, means: _Means) -> Sche
 
     # From here on the program keeps its ops. Dots and copies dictate some layouts, and the rest follow.
     candidates = EngineStores(program, engine.plan_store if engine else None)
-    coalescing = Coalescing(Probe("vector_atomics" in target.features), threads, target.wave, candidates.plan)
+    coalescing = Coalescing(Probe("vector_atomics" in target.features), threads, target, candidates.plan)
     layouts = infer_layouts(program, Rules(threads, target, dots), coalescing)
     limits.check_work(program, layouts, dots, threads)
     hoist_loads(program, layouts.elements_held, limits.spare_registers(program, layouts, threads))

@@ -74,6 +74,15 @@ class Capacity(NamedTuple):
     reserved_bytes: int = 0  # of shared memory, which the driver adds to each block's
 
 
+class Banks(NamedTuple):
+    """Shared memory serves a wave in *phases*, each of as many lanes as would fill the banks once."""
+
+    number: int = 32
+    # Lanes whose numbers differ by these bits, or by several of them XORed, make a phase of a 16-byte access.
+    # Without them, and for narrower accesses, neighbours do.
+    partners: tuple[int, ...] = ()
+
+
 @dataclass(frozen=True)
 class Target:
     """The compiler asks what a target has by name, and never which vendor's or how recent it is."""
@@ -95,6 +104,7 @@ class Target:
     features: frozenset[str] = frozenset()  # the same, but FLYDSL_DISABLE can roll each back, and bundles record them
     exclusive: frozenset[str] = frozenset()  # the features that later generations lack
     max_threads: int = 1024
+    read_banks: Banks = Banks()  # noqa: RUF009
 
     def without(self, features: Iterable[str]) -> Target:
         return dataclasses.replace(self, features=self.features.difference(features))

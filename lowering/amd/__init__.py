@@ -6,13 +6,15 @@ import dataclasses
 
 from flydsl.dtypes import DType, bf16, f4e2m1, f8e4m3fn, f8e4m3fnuz, f8e5m2, f16, f32, f64, i8
 from flydsl.layouts import Factor
-from flydsl.lowering.target import BuildRates, Capacity, MatrixInstruction, Target, scalar_fma
+from flydsl.lowering.target import Banks, BuildRates, Capacity, MatrixInstruction, Target, scalar_fma
 
 VENDOR = "amd"
 
 # A wave is four rows of 16 lanes.
 _ROW = Factor(16, 1)
 _QUARTER = Factor(4, 16)
+_TWO_ROWS = Factor(32, 1)
+_HALF = Factor(2, 32)
 
 
 def _mfma(dtype: DType, depth: int) -> MatrixInstruction:
@@ -29,7 +31,25 @@ def _mfma(dtype: DType, depth: int) -> MatrixInstruction:
     )
 
 
+def _wide_mfma(dtype: DType, depth: int) -> MatrixInstruction:
+    """It does twice the work of the other kind from the same registers."""
+    return MatrixInstruction(
+        f"amd.mfma.32x32x{depth}.{dtype}",
+        dtype,
+        run=depth // 2,
+        depth=(_HALF,),
+        a_rows=(_TWO_ROWS,),
+        b_columns=(_TWO_ROWS,),
+        c_rows=(Factor(4), _HALF, Factor(4)),
+        c_columns=(_TWO_ROWS,),
+    )
+
+
 _USUAL = (_mfma(bf16, 16), _mfma(f16, 16), _mfma(f32, 4), _mfma(i8, 32), scalar_fma(64, f64))
+_WIDE = (_wide_mfma(bf16, 8), _wide_mfma(f16, 8), _wide_mfma(i8, 16))
+_DEEP = (_mfma(bf16, 32), _mfma(f16, 32), _mfma(i8, 64))
+_WIDE_AND_DEEP = (_wide_mfma(bf16, 16), _wide_mfma(f16, 16), _wide_mfma(i8, 32))
+_EVERY_TARGETS = frozenset({"f16_pairs", "fused_butterflies", "buffer_loads", "turned_stages"})
 _TF32 = dataclasses.replace(_mfma(f32, 8), name="amd.mfma.16x16x8.xf32", precision="tf32")
 _SCALED = dataclasses.replace(
     _mfma(f8e4m3fn, 128),
@@ -51,9 +71,10 @@ _GFX942 = Target(
     capacity=Capacity(waves=32, blocks=32, shared_step=512),
     max_grid=((1 << 31) - 1, 65535, 65535),
     max_grid_threads=(1 << 32) - 1,
-    matrix_instructions=(*_USUAL, _mfma(f8e4m3fnuz, 32), _TF32),
+    matrix_instructions=(*_USUAL, _mfma(f8e4m3fnuz, 32), _TF32, *_WIDE),
     build_rates=BuildRates(linear=2.7e-4, quadratic=1.1e-9, live=1.1e-7),
-    instructions=frozenset({"f16_pairs", "fused_butterflies"}),
+    instructions=_EVERY_TARGETS | {"f8e4m3fnuz_conversions"},
+    read_banks=Banks(32, partners=(1, 2, 20)),  # lanes 0 to 3 with 20 to 23
 )
 _GFX950 = dataclasses.replace(
     _GFX942,
@@ -62,7 +83,17 @@ _GFX950 = dataclasses.replace(
     multiprocessors=256,  # MI355X
     shared_bytes=160 << 10,
     capacity=Capacity(waves=32, blocks=32, shared_step=1280),
-    matrix_instructions=(*_USUAL, _mfma(bf16, 32), _mfma(f16, 32), _mfma(i8, 64), _SCALED),
-    instructions=_GFX942.instructions | {"fp4_conversions", "permlane_swap"},
+    matrix_instructions=(*_USUAL, *_DEEP, _SCALED, *_WIDE, *_WIDE_AND_DEEP),
+    instructions=_EVERY_TARGETS
+    | {
+        "fp4_conversions",
+        "f8e4m3fn_conversions",
+        "f8e5m2_conversions",
+        "bf16_conversions",
+        "nan_extremes",
+        "permlane_swap",
+    },
+    features=frozenset({"direct_loads", "transposing_reads"}),
+    read_banks=Banks(64, partners=(1, 2, 12, 20)),  # lanes 0 to 3 with 12 to 15 and 20 to 27
 )
 TARGETS = (_GFX942, _GFX950)

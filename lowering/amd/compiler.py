@@ -17,8 +17,10 @@ _OPTIONS = (
 )
 _AUTHORS_CHOICE = ("-fno-slp-vectorize", "-fno-vectorize", "-fno-unroll-loops")
 _ALREADY_OPTIMISED = ("-Xclang", "-disable-llvm-passes")
+_LOADS_FIRST = ("-mllvm", "-amdgpu-sched-strategy=max-memory-clause")
 _BASIC_ALLOCATOR = ("-mllvm", "-vgpr-regalloc=basic", "-mllvm", "-sgpr-regalloc=basic")
 
+_EXPONENTIAL = "@llvm.amdgcn.exp2."
 _ARITHMETIC = re.compile(r"= (?:f?add|f?sub|f?mul|[if]cmp|select|tail call float) ")
 _MUCH_ARITHMETIC = 1000  # such instructions
 _HUGE = 8000  # lines of LLVM IR
@@ -28,6 +30,8 @@ _CROWDED = 384  # registers
 
 def optimise(llvm_ir: str, target: Target) -> str:
     options = [*_OPTIONS, *_AUTHORS_CHOICE, "-emit-llvm", "-fverify-intermediate-code", "-Wno-override-module"]
+    if "@llvm.amdgcn.mfma." in llvm_ir and _EXPONENTIAL in llvm_ir and llvm_ir.count("\n") < 4 * _HUGE:
+        options.append("-fslp-vectorize")  # a softmax between products takes f32 in pairs
     return toolchain.clang(options, llvm_ir, target).decode()
 
 
@@ -37,7 +41,18 @@ def to_assembly(llvm_ir: str, target: Target) -> str:
         # Of all the instructions that lanes execute together, LLVM 22 fails to mark only this one as convergent.
         # So it would sink it, and the arithmetic of its operands, into a branch that some lanes skip.
         options += ["-mllvm", "-disable-machine-sink"]
-    return _quickly_allocated(options, llvm_ir, target) or toolchain.clang(options, llvm_ir, target).decode()
+    if quick := _quickly_allocated(options, llvm_ir, target):
+        return quick
+    if _has_loop_of_products(llvm_ir):
+        eager = toolchain.clang([*options, *_LOADS_FIRST], llvm_ir, target).decode()
+        if not resources(eager, target).spilled_bytes:
+            return eager
+    return toolchain.clang(options, llvm_ir, target).decode()
+
+
+def _has_loop_of_products(llvm_ir: str) -> bool:
+    """In which LLVM's usual schedule, to save registers, reads each operand only just before it is needed."""
+    return "@llvm.amdgcn.mfma." in llvm_ir and " = phi " in llvm_ir
 
 
 def _quickly_allocated(options: list[str], llvm_ir: str, target: Target) -> str | None:

@@ -40,9 +40,17 @@ class AmdIntrinsics:
     def reduce_wave(self, kind: ops.Combiner, word: Reg, signed: bool) -> Reg | None:
         return None
 
+    def extreme(self, kind: ops.Combiner, values: Sequence[Reg]) -> Reg | None:
+        if "nan_extremes" in self._has or len(values) < 3:
+            return None
+        return self._builder.pure(primitives.EXTREME, values, "f32", kind=kind)
+
     def uniform(self, reg: Reg) -> Reg:
         """LLVM cannot tell that lanes agree on, say, a sum. It would branch by masking lanes, which MFMA ignores."""
         return reg if reg.constant is not None else reg.call(primitives.READ_FIRST_LANE)
+
+    def pinned(self, reg: Reg) -> Reg:
+        return reg.call(primitives.PIN)
 
     def release(self, scope: ops.Scope) -> None:
         """A fence waits only for its own wave's stores, so every wave makes one before any goes on."""
@@ -56,10 +64,31 @@ class AmdIntrinsics:
         return word & mask ^ flips
 
     def narrow_to_fp8(self, low: Reg, high: Reg, dtype: DType) -> Reg | None:
-        return None  # whether the hardware saturates depends on a mode bit
+        """Whether the instruction saturates depends on a mode bit, so it is given nothing that is out of range."""
+        if f"{dtype}_conversions" not in self._has:
+            return None
+        assert dtype.format is not None
+        largest = dtype.format.largest
+        clamped = [value.call(primitives.MEDIAN, -largest, largest) for value in (low, high)]
+        codes = self._builder.pure(primitives.NARROW_TO_FP8, clamped, "i32", dtype=dtype.name)
+        nans = low.compare("ne", low).select(codes.like(0xFF), 0) | high.compare("ne", high).select(
+            codes.like(0xFF00), 0
+        )
+        return codes & ~nans | nans & dtype.format.nan * 0x0101
 
     def widen_fp8(self, word: Reg) -> Reg | None:
-        return None
+        return word.call(primitives.FP8_TO_F16) if "f8e4m3fn_conversions" in self._has else None
+
+    def fp8_to_f32(self, word: Reg, byte: int, dtype: DType) -> Reg | None:
+        if f"{dtype}_conversions" not in self._has:
+            return None
+        half, which = divmod(byte, 2)
+        key = primitives.WIDEN_FP8, word, half, dtype
+        known = self._builder.known
+        if key not in known:
+            known[key] = self._builder.effect(primitives.WIDEN_FP8, [word], ["f32"] * 2, half=half, dtype=dtype.name)
+        found: Reg = known[key][which]
+        return found
 
     def decode_fp4(self, word: Reg, scale: Reg | None) -> list[Reg]:
         scale = scale or word.like(_UNIT_SCALE)

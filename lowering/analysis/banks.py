@@ -2,20 +2,63 @@
 
 from __future__ import annotations
 
-from typing import Any
+import functools
+from typing import Any, NamedTuple
 
 import numpy as np
 
-_BANKS = 32
+from flydsl.lowering.target import Banks, Target
+
+QUAD = 4  # elements that a transposing read takes from each lane's address, and gives to each lane
+
 _BANK_BYTES = 4
 _VECTOR_BYTES = 16
 
 
-def cycles(offsets: Any, bits: int, wave: int) -> float:
-    """Roughly how long one wave keeps shared memory busy: its instructions, times the conflicts in the first.
+class Cost(NamedTuple):
+    """Of one wave's access to a tile. The cycles are those of its first instruction."""
 
-    `offsets` counts elements of this many bits, and has the lanes on its first axis.
-    """
+    instructions: float
+    cycles: int
+    ideal_cycles: int  # with no conflicts
+
+    @property
+    def total(self) -> float:
+        """Roughly how long it keeps shared memory busy."""
+        return float(self.instructions * (self.cycles + 1))
+
+
+def writing(offsets: Any, bits: int, target: Target) -> Cost:
+    """`offsets` counts elements of this many bits, and has the lanes on its first axis."""
+    return _cost(offsets, bits, target.wave, Banks())
+
+
+def reading(offsets: Any, bits: int, target: Target) -> Cost:
+    return _cost(offsets, bits, target.wave, target.read_banks)
+
+
+def reading_stage(offsets: Any, bits: int, target: Target) -> Cost:
+    """The same, but by transposing reads where they serve."""
+    axis = transposing_axis(offsets) if bits == 16 and "transposing_reads" in target.features else None
+    if axis is None:
+        return reading(offsets, bits, target)
+    fours = np.moveaxis(offsets, axis + 1, -1).reshape(target.wave, -1, QUAD)
+    lane = np.arange(target.wave)
+    addressed = fours[lane // QUAD**2 * QUAD**2 + lane % QUAD * QUAD, 0, lane // QUAD % QUAD]
+    return Cost(fours.shape[1], *_cycles(addressed * bits // 8, QUAD * bits // 8, target.read_banks))
+
+
+def transposing_axis(offsets: Any) -> int | None:
+    """The axis of registers to read four at a time, if each four lanes want four aligned neighbours in memory."""
+    if np.ndim(offsets) < 2 or len(offsets) % QUAD:
+        return None
+    quads = offsets.reshape(len(offsets) // QUAD, QUAD, -1)
+    if np.any(quads[:, 0] % QUAD) or np.any(np.diff(quads, axis=1) != 1):
+        return None
+    return max((axis for axis, size in enumerate(offsets.shape[1:]) if size % QUAD == 0), default=None)
+
+
+def _cost(offsets: Any, bits: int, wave: int, banks: Banks) -> Cost:
     item_bytes = max(bits // 8, 1)
     addresses = np.asarray(offsets) * bits // 8
     addresses = addresses.reshape(wave if addresses.ndim else 1, -1)
@@ -24,8 +67,7 @@ def cycles(offsets: Any, bits: int, wave: int) -> float:
     width = _VECTOR_BYTES // item_bytes
     while width > 1 and not _are_vectors(addresses, width, item_bytes):
         width //= 2
-    instructions = addresses.shape[1] / width
-    return float(instructions * (_conflicts(addresses[:, 0], width * item_bytes) + 1))
+    return Cost(addresses.shape[1] / width, *_cycles(addresses[:, 0], width * item_bytes, banks))
 
 
 def _are_vectors(addresses: Any, width: int, item_bytes: int) -> bool:
@@ -36,9 +78,20 @@ def _are_vectors(addresses: Any, width: int, item_bytes: int) -> bool:
     return not np.any(firsts % (width * item_bytes)) and bool(np.all(lasts - firsts == (width - 1) * item_bytes))
 
 
-def _conflicts(addresses: Any, vector_bytes: int) -> int:
-    """The hardware serves as many lanes at a time as would fill the banks once."""
+def _cycles(addresses: Any, vector_bytes: int, banks: Banks) -> tuple[int, int]:
+    """Those that one instruction takes, and its phases."""
     words = max(vector_bytes // _BANK_BYTES, 1)
     vectors = addresses // _BANK_BYTES // words
-    phases = np.array_split(vectors, max(len(addresses) * words // _BANKS, 1))
-    return int(sum(np.bincount(np.unique(phase) % (_BANKS // words)).max() for phase in phases))
+    if vector_bytes == _VECTOR_BYTES and banks.partners and len(vectors) > 1:
+        vectors = vectors[_in_phases(len(vectors), banks.partners)]
+    phases = np.array_split(vectors, max(len(addresses) * words // banks.number, 1))
+    return int(sum(np.bincount(np.unique(phase) % (banks.number // words)).max() for phase in phases)), len(phases)
+
+
+@functools.cache
+def _in_phases(wave: int, partners: tuple[int, ...]) -> list[int]:
+    """The lanes, with those of each phase together."""
+    differences = [0]
+    for partner in partners:
+        differences += [each ^ partner for each in differences]
+    return sorted(range(wave), key=lambda lane: min(lane ^ each for each in differences))

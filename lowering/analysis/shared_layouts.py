@@ -10,6 +10,8 @@ row by row. With (1, 4) moved to the end it lies as two *panels*, each of four r
 from __future__ import annotations
 
 import dataclasses
+import itertools
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -59,6 +61,25 @@ class SharedLayout:
             flipped = (plain // source + plain // target) % 2
             total = total + (flipped - plain // target % 2) * target
         return total
+
+    def swizzled(self, coordinates: Sequence[Any]) -> list[Any] | None:
+        """Those of the element that the swizzle puts in this one's place. None unless it flips whole modes."""
+        *strides, _ = itertools.accumulate((mode.size for mode in self.modes), operator.mul, initial=1)
+        modes = dict(zip(strides, self.modes))
+        plain = self.unswizzled(coordinates)
+        flipped = {}
+        for pair in self.swizzle:
+            source, target = ((8 << bit) // self.bits for bit in pair)
+            if target not in modes or modes[target].size != 2:
+                return None
+            flipped[modes[target]] = (plain // source + plain // target) % 2
+        moved = list(coordinates)
+        for axis in sorted({mode.axis for mode in flipped}):
+            along = (mode for mode in self.modes if mode.axis == axis)
+            moved[axis] = sum(
+                flipped.get(mode, coordinates[axis] // mode.worth % mode.size) * mode.worth for mode in along
+            )
+        return moved
 
     def __str__(self) -> str:
         order = ", ".join(f"{mode.size} along axis {mode.axis}" for mode in self._merged_modes()) or "one element"

@@ -16,6 +16,8 @@ from flydsl.lowering.analysis.shared_layouts import Mode, SharedLayout
 
 MAX_ALIGNMENT = 1024  # in bytes: the hardware's swizzles repeat after eight rows
 _ROW_BITS = 1024  # of all the banks together
+_TURNED_BITS = 64  # that a thread writes at once, of a turned tile
+_WORD_BITS = 32
 
 
 class Panels(NamedTuple):
@@ -68,13 +70,17 @@ class SharedTile(ABC):
         """Up to 16 bytes in each thread, and neighbouring threads at neighbouring addresses."""
         modes = self._modes(tuple(1 << (size - 1).bit_length() for size in self.shape))
         thread_bits = (threads & -threads).bit_length() - 1
-        in_vector = self._contiguous(modes, VECTOR_BITS)
-        strides = {mode: 1 << bit for bit, mode in enumerate(modes[in_vector : in_vector + thread_bits])}
+        spread = self._among_threads(modes[self._contiguous(modes, VECTOR_BITS) :], thread_bits)
+        strides = {mode: 1 << bit for bit, mode in enumerate(spread)}
         axes = []
         for axis, size in enumerate(self.shape):
             factors = [Factor(2, strides.get(mode, 0)) for mode in sorted(modes) if mode.axis == axis]
             axes.append(fit(Layout.of([factors]).axes[0], size))
         return Layout.of(axes)
+
+    def _among_threads(self, modes: Sequence[Mode], thread_bits: int) -> Sequence[Mode]:
+        """Those of the modes beyond a vector that a copy spreads over the threads."""
+        return modes[:thread_bits]
 
     def _modes(self, shape: Shape) -> tuple[Mode, ...]:
         """One for each factor of 2, and one for what is left of an axis, with the shortest step in memory first."""
@@ -116,8 +122,33 @@ class AccessedTile(SharedTile):
         return self.probe.distance(self.access, mode.axis, mode.worth)
 
 
+@dataclass(frozen=True, eq=False)
 class StagedTile(AccessedTile):
-    """One that a pipelined loop loads."""
+    """One that a pipelined loop loads.
+
+    It is *turned* if its readers want neighbours along another axis than memory has them. Each thread then copies a few
+    rows, and transposes them in its registers.
+    """
+
+    turned_axis: int | None = None
+
+    def orders(self) -> list[SharedLayout]:
+        """The ways in which it might lie in its stage, before any swizzle."""
+        modes = self._modes(self.shape)
+        if self.turned_axis is None:
+            return [SharedLayout(self.dtype.bits, modes)]
+        runs = (self._run(modes, bits) for bits in (VECTOR_BITS, _TURNED_BITS))
+        return [SharedLayout(self.dtype.bits, (*run, *(mode for mode in modes if mode not in run))) for run in runs]
+
+    def _run(self, modes: Sequence[Mode], bits: int) -> list[Mode]:
+        """The modes of this many bits of neighbours along the turned axis."""
+        along = (mode for mode in modes if mode.axis == self.turned_axis and mode.size == 2)
+        return sorted(mode for mode in along if mode.worth * self.dtype.bits < bits)
+
+    def _among_threads(self, modes: Sequence[Mode], thread_bits: int) -> Sequence[Mode]:
+        is_large = len(modes) - len(self._run(modes, _TURNED_BITS)) >= thread_bits
+        held = self._run(modes, _TURNED_BITS if is_large else _WORD_BITS)
+        return [mode for mode in modes if mode not in held][:thread_bits]
 
     @property
     def load(self) -> ops.Load:

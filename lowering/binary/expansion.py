@@ -33,6 +33,7 @@ class Use:
     """One use of a primitive. New operations go where it stands."""
 
     def __init__(self, op: Any) -> None:
+        self.operation = op
         self.operands = list(op.operands)
         self.types = [result.type for result in op.results]
         named = (op.attributes[index] for index in range(len(op.attributes)))  # iterating costs a C++ exception
@@ -135,18 +136,28 @@ def _listed(made: Any) -> list[Any]:
     return made if isinstance(made, list) else [made]
 
 
+def _loaded_type(op: Use) -> Any:
+    return ir.VectorType.get([len(op.types)], integer(min(8 * op.attrs["bytes"], 32)))
+
+
 def load(op: Use) -> list[Any]:
-    size = op.attrs["bytes"]
-    count = len(op.types)
-    kind = ir.VectorType.get([count], integer(min(8 * size, 32)))
+    """A branch around each masked load would make it wait for the one before."""
     streams = op.attrs["cache"] == "stream"
-    if op.is_masked:  # a branch around each load would make it wait for the one before
-        one = vector([op.mask], "vector<1xi1>")
-        masks = llvm.shufflevector(ir.VectorType.get([count], op.mask.type), one, one, [0] * count)
-        address = op.address()
-        data = llvm.intr_masked_load(kind, address, masks, size, pass_thru=llvm.mlir_zero(kind), nontemporal=streams)
-    else:
-        data = llvm.load(kind, op.address(), alignment=size, nontemporal=streams)
+    if not op.is_masked:
+        return plain_load(op, nontemporal=streams)
+    count = len(op.types)
+    kind = _loaded_type(op)
+    one = vector([op.mask], "vector<1xi1>")
+    masks = llvm.shufflevector(ir.VectorType.get([count], op.mask.type), one, one, [0] * count)
+    address = op.address()
+    data = llvm.intr_masked_load(
+        kind, address, masks, op.attrs["bytes"], pass_thru=llvm.mlir_zero(kind), nontemporal=streams
+    )
+    return list(map(as_word, elements(data)))
+
+
+def plain_load(op: Use, **options: Any) -> list[Any]:
+    data = llvm.load(_loaded_type(op), op.address(), alignment=op.attrs["bytes"], **options)
     return list(map(as_word, elements(data)))
 
 
@@ -168,12 +179,12 @@ def where_enabled(op: Use, expansion: Expansion) -> list[Any]:
     return list(branch.results)
 
 
-def store(op: Use) -> list[Any]:
+def store(op: Use, **options: Any) -> list[Any]:
     """It takes "l2" to need nothing, which holds where stores write through the first-level cache."""
     size = op.attrs["bytes"]
     data = vector(op.data) if size >= 4 else truncated(op.data[0], 8 * size)
     streams = op.attrs["cache"] == "stream" and not op.is_shared
-    return where_enabled(op, lambda op: llvm.store(data, op.address(), alignment=size, nontemporal=streams))
+    return where_enabled(op, lambda op: llvm.store(data, op.address(), alignment=size, nontemporal=streams, **options))
 
 
 def atomic(op: Use, scope: str | None) -> list[Any]:

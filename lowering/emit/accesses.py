@@ -18,6 +18,7 @@ from flydsl.lowering.emit.context import Context, Elements, Fragment, each, sing
 from flydsl.lowering.emit.tiles import Tiles
 from flydsl.lowering.emit.units import Transfer
 from flydsl.lowering.plan.storage import EngineCopy
+from flydsl.lowering.rewrite import ring_ops
 from flydsl.lowering.thread import primitives
 from flydsl.lowering.thread.builder import Reg
 
@@ -80,7 +81,37 @@ class Accesses:
         mask = each(Reg.__and__, context.inside(context.coordinates(layout), op.shape), mask)
         if not isinstance(op, ops.Accessible):
             memory.check_overflow(context, indices, mask if is_made is None else each(Reg.__and__, mask, is_made))
-        return self.views[op.view].locate(context, indices, mask, op.check)
+        return self._in_view(op, indices, mask)
+
+    def _in_view(self, op: ops.Addressing, indices: Sequence[Elements], mask: Elements) -> memory.Places:
+        context = self._context
+        view = self.views[op.view]
+        load = op.tile.load if isinstance(op, ring_ops.Copy) else op
+        is_plain_load = isinstance(load, ops.Load) and load.cache != "l2" and load.buffer.space == "global"
+        is_repeated = bool(op.shape) and context.ordering.in_loop
+        if is_plain_load and is_repeated and "buffer_loads" in context.schedule.target.instructions:
+            return view.locate_in_parts(context, indices, mask, op.check)
+        return view.locate(context, indices, mask, op.check)
+
+    def locate_at(
+        self, op: ops.Addressing, layout: Layout, coordinates: Sequence[Elements], is_made: Reg
+    ) -> memory.Places | None:
+        """As `locate`, for other elements than the layout gives this thread. None if it lacks their indices."""
+        context = self._context
+        own = context.coordinates(layout)
+        moved = [axis for axis, along in enumerate(coordinates) if np.any(along != own[axis])]
+        position = [coordinates[axis] if axis in moved else along for axis, along in enumerate(own)]
+        operands = []
+        for value in (op.mask, *op.indices):
+            if value in context.schedule.layouts.rematerialised:
+                operands.append(self._tiles.evaluate(value, source_coordinates(op, value, position)))
+            elif not value.shape or all(value.shape[axis] == 1 for axis in moved):
+                operands.append(self._tiles.fragment(op, value, layout.project(value.shape)).elements)
+            else:
+                return None
+        mask, *indices = operands
+        memory.check_overflow(context, indices, each(Reg.__and__, mask, is_made))
+        return self._in_view(op, indices, mask)
 
     def transfer(self, op: ops.Addressing, tile: AccessedTile, copy: EngineCopy | None) -> Transfer:
         """The same, for the copy engine."""

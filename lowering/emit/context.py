@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from flydsl.dtypes import DType
 from flydsl.ir import Buffer
 from flydsl.layouts import Layout, Shape
-from flydsl.lowering.analysis.affine import Affine
+from flydsl.lowering.analysis.affine import Affine, Atom
 from flydsl.lowering.plan.schedule import Schedule
 from flydsl.lowering.plan.shared_memory import Owner
 from flydsl.lowering.plan.storage import EngineCopy
@@ -88,6 +88,7 @@ class Context:
         self.ordering = Ordering(builder, spans, starts_early)
         self.thread = symbol(builder.pure(primitives.THREAD_ID, [], "i32"), 0, self.threads - 1)
         self.notes: list[Note] = []
+        self.common_atoms: set[Atom] = set()  # known to be the same in every thread of a block
         self._is_alone = False
 
     def note(self, text: str) -> None:

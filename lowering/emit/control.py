@@ -99,6 +99,10 @@ class ControlFlow:
         elif op.stages > 1 and not op.body.find(ring_ops.Copy):  # as a producer's does
             context.note("stages nothing: no load qualifies, or two stages would not fit shared memory")
 
+        within = trips
+        if ring and ring.always_copies and trips.terms and bits == 32:  # its copies work out their iterations from this
+            within = symbol(context.intrinsics.pinned(limit), 1, max(trips.high, 1))
+
         def run() -> list[Reg]:
             loop = builder.create("scf.while", [first_iteration, *initial], types, regions=2)
             with builder.region(loop, 0, types) as (iteration, flag, *rest):
@@ -107,7 +111,8 @@ class ControlFlow:
             with builder.region(loop, 1, types) as (iteration, *carried), context.ordering.arm(control):
                 self._tiles.define_scalar(op.iteration, symbol(iteration, 0, max(trips.high - 1, 0)))
                 self._define(op.body.arguments[1:], carried)
-                self._emit_block(op.body)
+                with self._tiles.known_as(op.trips, within):
+                    self._emit_block(op.body)
                 passed = self._flatten(op.body, op.body.yields, op.results)
                 if ring and ring.has_producer:
                     self._rings.release(op.body, is_first_iteration=iteration.compare("eq", 0))

@@ -34,6 +34,8 @@ def widen(context: Context, element: Element, dtype: DType) -> Reg:
         return context.builder.pure(primitives.WIDEN_F16, [word >> shift], "f32")
     if dtype is dtypes.f8e5m2:  # the top byte of an f16
         return context.builder.pure(primitives.WIDEN_F16, [word >> shift << 8], "f32")
+    if dtype.bits == 8 and shift % 8 == 0 and (value := context.intrinsics.fp8_to_f32(word, shift // 8, dtype)):
+        return value
     if dtype is dtypes.f8e4m3fn and (pair := context.intrinsics.widen_fp8(word >> (shift & 16))):
         return widen(context, field(pair, 2 * (shift & 8), dtypes.f16), dtypes.f16)
     code = context.scalars.register(element, dtype)

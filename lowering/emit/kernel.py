@@ -45,7 +45,7 @@ class _Emitter:
         self._builder = context.builder
         self._schedule = context.schedule
         self._units = units
-        self._stages = Stages(context)
+        self._stages = Stages(context, units.read_transposed)
         self._tiles = Tiles(context, self._stages)
         self._accesses = Accesses(context, self._tiles)
         self._rings = Rings(context, units, self._stages, self._tiles, self._accesses)
@@ -131,7 +131,8 @@ class _Emitter:
 
     def _scalar(self, op: ops.Constant | ops.ReadParameter | ops.BlockId | ops.NumBlocks) -> Element:
         builder = self._builder
-        max_grid = self._schedule.target.max_grid
+        target = self._schedule.target
+        max_grid = min(target.max_grid[0], target.max_grid_threads // self._context.threads), *target.max_grid[1:]
         match op:
             case ops.Constant():
                 return self._context.scalars.constant(op.value, op.dtype)

@@ -53,6 +53,26 @@ class View:
                 mask = each(Reg.__and__, mask, context.inside([offsets], [self.limit]))
         return Places(self.memory, offsets, mask)
 
+    def locate_in_parts(self, context: Context, indices: Sequence[Elements], mask: Elements, check: bool) -> Places:
+        """The same, with what all threads add alike set apart. In a loop, that is often all that changes."""
+        whole = self.locate(context, indices, mask, check)
+        starts = [_common_start(context, index) for index in indices]
+        rest = [each(Affine.__sub__, index, start) for index, start in zip(indices, starts)]
+        never_negative = check or all(position.low >= 0 for index in rest for position in index.flat)
+        never_negative &= all(value.low >= 0 for value in (self.offset, *self.strides))
+        common = sum((start * stride for start, stride in zip(starts, self.strides)), Affine())
+        has_whole_bytes = common.divisor * self.memory.dtype.bits % 8 == 0
+        if not (common.terms and never_negative and has_whole_bytes and self.memory.buffer.max_bytes):
+            return whole
+        return Places(self.memory, self.locate(context, rest, mask, check=False).offsets, whole.masks, common)
+
+
+def _common_start(context: Context, index: Elements) -> Affine:
+    """A part of every element of an index that all threads share, and that leaves nothing negative."""
+    first: Affine = index.flat[0]
+    start = Affine(0, tuple(term for term in first.terms if term[0] in context.common_atoms))
+    return start if start.low >= 0 and all((position - start).low >= 0 for position in index.flat) else Affine()
+
 
 class Vector(NamedTuple):
     offset: Affine
@@ -67,6 +87,7 @@ class Address(NamedTuple):
     offset: Reg
     constant: int
     signed: bool  # whether the run-time offset may be negative
+    common: tuple[Reg, ...] = ()  # a further offset that all threads share, if there is one
 
     def operands(self, *others: Reg) -> list[Reg]:
         return [self.pointer, self.offset, *others]
@@ -82,6 +103,7 @@ class Places:
     memory: Memory
     offsets: Elements
     masks: Elements
+    common: Affine | None = None  # a further offset that all threads share
 
     def vectors(self, shape: Sequence[int], max_bits: int = VECTOR_BITS) -> Iterator[Vector]:
         """Groups registers that have one mask and consecutive, aligned addresses."""
@@ -92,7 +114,7 @@ class Places:
                 groups.setdefault((offset.terms, mask), {}).setdefault(offset.constant, []).append(register)
         widest = max(min(max_bits, 8 * self.memory.buffer.alignment) // self.memory.dtype.bits, 1)
         for (terms, mask), members in groups.items():
-            step = Affine(0, terms).step
+            step = math.gcd(Affine(0, terms).step, self.common.divisor if self.common else 0)
             for start in sorted(members):
                 if start not in members:  # an earlier vector has taken it
                     continue
@@ -101,16 +123,26 @@ class Places:
                     width //= 2
                 yield Vector(Affine(start, terms), mask, [members.pop(start + i) for i in range(width)])
 
+    def is_bounded(self, shape: Sequence[int]) -> bool:
+        return bool(shape) and self.memory.buffer.max_bytes is not None
+
     def address(self, context: Context, offset: Affine) -> Address:
         bits = self.memory.dtype.bits
-        position = offset * (bits // 8) if bits >= 8 else offset // (8 // bits)
+        position = _in_bytes(offset, bits)
         constant = position.constant if 0 <= position.constant < _MAX_IMMEDIATE else 0
         rest = position - constant
         # In a small buffer, every access that is made has an offset that fits.
         is_narrow = self.memory.buffer.max_bytes is not None or rest.fits(32)
-        return Address(
-            self.memory.pointer, context.scalars.integer(rest, 32 if is_narrow else 64), constant, rest.low < 0
-        )
+        own = context.scalars.integer(rest, 32 if is_narrow else 64)
+        common = (context.scalars.integer(_in_bytes(self.common, bits)),) if self.common else ()
+        if common and self.memory.buffer.space == "shared":
+            # The optimiser would merge a stage's start with each constant, which may then be too large to come free.
+            return Address(self.memory.pointer, own + context.intrinsics.pinned(*common), constant, rest.low < 0)
+        return Address(self.memory.pointer, own, constant, rest.low < 0, common)
+
+
+def _in_bytes(offset: Affine, bits: int) -> Affine:
+    return offset * (bits // 8) if bits >= 8 else offset // (8 // bits)
 
 
 class Caching(NamedTuple):
@@ -156,9 +188,9 @@ def load(context: Context, places: Places, shape: Sequence[int], site: int, cach
         size = max(bits // 8, 1)
         address = places.address(context, offset)
         _note(context, "loads", places, size)
-        attributes = address.attributes(size, site) | caching._asdict()
+        attributes = address.attributes(size, site) | caching._asdict() | {"bounded": places.is_bounded(shape)}
         words = context.builder.effect(
-            primitives.LOAD, address.operands(mask), ["i32"] * max(size // 4, 1), **attributes
+            primitives.LOAD, address.operands(mask, *address.common), ["i32"] * max(size // 4, 1), **attributes
         )
         if bits < 8:  # it may be the upper half of its byte
             words = [words[0] >> context.scalars.integer(offset % 2 * dtype.bits)]
@@ -189,9 +221,8 @@ def store(
             address = places.address(context, offset)
             size = len(members) * dtype.bits // 8
             _note(context, "stores", places, size)
-            builder.create(
-                primitives.STORE, address.operands(mask, *words), cache=cache, **address.attributes(size, site)
-            )
+            attributes: dict[str, Any] = address.attributes(size, site) | {"bounded": places.is_bounded(values.shape)}
+            builder.create(primitives.STORE, address.operands(mask, *words), cache=cache, **attributes)
 
     def write_all() -> None:
         for mask, vectors in by_mask.items():

@@ -21,6 +21,7 @@ from flydsl.lowering.emit.elementwise import ON_FLOATS
 from flydsl.lowering.plan.scatter import Scatter, plan_scatter
 from flydsl.lowering.thread import primitives
 from flydsl.lowering.thread.builder import Reg
+from flydsl.lowering.thread.intrinsics import Intrinsics
 from flydsl.lowering.thread.scalars import Element, symbol
 
 _MAX_BALLOTS = 4  # counting by ballots beats adding and shuffling for this many registers of zeros and ones
@@ -32,6 +33,7 @@ _EXTREME_SUFFIXES = {"int": "si", "uint": "ui"}
 class _Combiner:
     kind: ops.Combiner
     dtype: DType
+    intrinsics: Intrinsics
 
     def __call__(self, a: Reg, b: Reg) -> Reg:
         if self.dtype.is_float:
@@ -50,12 +52,18 @@ class _Combiner:
         return {"add": 0, "mul": 1, "min": high, "max": low}[self.kind]
 
     def tree(self, regs: Sequence[Reg]) -> Reg:
+        if (
+            self.dtype is dtypes.f32
+            and self.kind in ("min", "max")
+            and (found := self.intrinsics.extreme(self.kind, regs))
+        ):
+            return found
         half = len(regs) // 2
         return self(self.tree(regs[:half]), self.tree(regs[half:])) if half else regs[0]
 
 
 def emit(context: Context, op: ops.Reduce, source: Fragment) -> Fragment:
-    combine = _Combiner(op.kind, source.dtype)
+    combine = _Combiner(op.kind, source.dtype, context.intrinsics)
     scatter = plan_scatter(op, source.layout, context.schedule.target)
     shared_out = _share_out(context, source, op.axis, combine, scatter) if scatter.swaps else source
     result = _reduce_in_waves(context, shared_out, op.axis, combine)

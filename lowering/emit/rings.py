@@ -1,8 +1,8 @@
 """Emits the ops that work a ring.
 
 A tile reaches its stage in one of three ways: by the copy engine, where the schedule says so; else by asynchronous
-copies from every thread, where its addresses prove wide enough; else through registers, loaded as an iteration begins
-and stored as it ends.
+copies or direct loads from every thread, where its addresses prove wide enough; else through registers, loaded as an
+iteration begins and stored as it ends.
 """
 
 from __future__ import annotations
@@ -20,13 +20,13 @@ from flydsl.ir import Buffer, ops
 from flydsl.layouts import Layout
 from flydsl.lowering.analysis.affine import Affine
 from flydsl.lowering.analysis.staged_tiles import StagedTile
-from flydsl.lowering.emit import memory
+from flydsl.lowering.emit import direct_loads, memory
 from flydsl.lowering.emit.accesses import Accesses
 from flydsl.lowering.emit.context import Context, Fragment, each
 from flydsl.lowering.emit.ring_barriers import RingBarriers
 from flydsl.lowering.emit.stages import Stages
 from flydsl.lowering.emit.tiles import Tiles
-from flydsl.lowering.emit.units import AsyncCopies, CopyEngine, MatrixUnit, Transfer, Units
+from flydsl.lowering.emit.units import AsyncCopies, CopyEngine, DirectLoads, MatrixUnit, Transfer, Units
 from flydsl.lowering.plan.conversions import Site
 from flydsl.lowering.rewrite import ring_ops
 from flydsl.lowering.rewrite.ring_ops import Ring
@@ -42,6 +42,7 @@ class _Open:
     buffer: Buffer
     site: int  # of the writes to it
     stores: list[Callable[[], None]] = field(default_factory=list)  # that wait for the next commit
+    direct_loads: list[int] = field(default_factory=lambda: [0])  # that each group has made, with the open one last
 
 
 class _Piece(NamedTuple):
@@ -82,6 +83,10 @@ class Rings:
     def _async_copies(self, ring: Ring) -> AsyncCopies | None:
         return self._units.async_copies if self._copied_by_threads(ring) else None
 
+    def _direct_loads(self, ring: Ring) -> DirectLoads | None:
+        """A ring of one stage has no room to load into while it is read."""
+        return self._units.direct_loads if ring.stages > 1 else None
+
     def _runs_freely(self, ring: Ring) -> bool:
         """Whether waves need not wait for each other, as none writes a stage and none refills one."""
         return ring.has_producer or (ring.is_whole and not self._copied_by_threads(ring))
@@ -108,6 +113,9 @@ class Rings:
     def next_stage(self, ring: Ring) -> None:
         if copies := self._async_copies(ring):
             copies.wait(self._builder, pending=ring.ahead - 1)
+        if direct := self._direct_loads(ring):
+            smallest_group = min(self._open[ring].direct_loads[:-1])
+            direct.wait(self._builder, pending=(ring.ahead - 1) * smallest_group)
         threads_feed_unit = any(self._storage[tile].is_read_by_matrix_unit for tile in self._copied_by_threads(ring))
         if threads_feed_unit:
             self._matrix_unit.see_writes(self._builder)  # which also serves as the engine's fence
@@ -124,9 +132,13 @@ class Rings:
         if op.in_loop and ring.overlapped:
             self._matrix_unit.wait(self._builder, pending=len(ring.overlapped))  # for the last iteration's
         if op.in_loop and stores:  # they wait for their loads, so the products go first
-            products = (self._tiles.as_made(dot.result) for dot in ring.loop.body.ops if isinstance(dot, ops.Dot))
+            dots = [dot for dot in ring.loop.body.ops if isinstance(dot, ops.Dot)]
+            products = (self._tiles.as_made(dot.result) for dot in dots if dot in ring.accumulating or dot is dots[-1])
             sums = [reg for product in products for reg in _some_sums(self._context, product)]
             self._context.intrinsics.issue_now(sums)
+        if op.in_loop and ring.stages == 1 and stores:
+            self._builder.barrier()
+        self._open[ring].direct_loads.append(0)
         while stores:
             stores.pop()()
         if copies := self._async_copies(ring):
@@ -158,6 +170,8 @@ class Rings:
         return self._matrix_unit.finished(self._builder, carried)
 
     def close(self, ring: Ring, has_run: Reg) -> None:
+        if direct := self._direct_loads(ring):  # the last iterations have gone on loading, if only zeros
+            direct.wait(self._builder, pending=0)
         if ring.has_producer:
             self._release_last(ring, has_run)
         elif ring in self._barriers and self._context.ordering.in_loop:  # they will be prepared again
@@ -220,8 +234,11 @@ class Rings:
             self._tiles.convert(op)  # which later ops may count on
             return
         site = context.ordering.access(op.buffer, "read", early=op.early)
+        if context.schedule.ring_of(op.tile).always_copies:
+            wanted = context.intrinsics.uniform(wanted)
         if not self._storage[op.tile].engine_copy:
-            self._copy_by_threads(op, wanted, site)
+            if not self._load_directly(op, wanted):
+                self._copy_by_threads(op, wanted, site)
             return
         blocks = context.schedule.cluster.sharing(op.tile)
         self._note(op, f"by {self._engine.name}" + (f", for {blocks} blocks at once" if blocks > 1 else ""))
@@ -240,10 +257,27 @@ class Rings:
             is_turn = context.scalars.equal(stage % blocks, symbol(block, 0, (1 << 31) - 1) % blocks)
         self._builder.branch(is_turn, [], lambda: self._engine.copy(context, self._transfer(op), place, barrier))
 
+    def _load_directly(self, op: ring_ops.Copy, wanted: Reg) -> bool:
+        """Returns whether it could. A wait counts instructions, so they are made even where they are not wanted."""
+        ring = self._context.schedule.ring_of(op.tile)
+        unit = self._direct_loads(ring)
+        place = self._stages.place(op.tile, self._tiles.scalar(op.stage))
+        loads = direct_loads.loads_for(self._context, unit, self._accesses, op, wanted, place) if unit else None
+        if not unit or not loads:
+            return False
+        state = self._open[ring]
+        for load in loads:
+            unit.load(self._builder, load, state.site)
+        self._context.intrinsics.issue_now()
+        state.direct_loads[-1] += len(loads)
+        self._note(op, f"by {unit.name}, {loads[0].bytes} at a time")
+        return True
+
     def _copy_by_threads(self, op: ring_ops.Copy, wanted: Reg, site: int) -> None:
         context = self._context
         ((layout, _, _),) = context.schedule.layouts.of(op)
-        state = self._open[context.schedule.ring_of(op.tile)]
+        ring = context.schedule.ring_of(op.tile)
+        state = self._open[ring]
         source = self._accesses.locate(op, layout, wanted)
         destination = self._stages.elements(op.tile, context.coordinates(layout), self._tiles.scalar(op.stage))
         is_copier = wanted & context.is_first_replica(layout)
@@ -254,7 +288,8 @@ class Rings:
             source = dataclasses.replace(source, masks=each(Reg.__and__, source.masks, is_copier))
             values = memory.load(context, source, layout.registers, site, memory.Caching(op.tile.load.cache, op.early))
             context.intrinsics.issue_now()
-            state.stores.append(functools.partial(memory.store, context, destination, values, state.site, is_copier))
+            writer = context.is_first_replica(layout) if ring.always_copies else is_copier
+            state.stores.append(functools.partial(memory.store, context, destination, values, state.site, writer))
             return
 
         def copy_piece(piece: _Piece) -> None:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -28,12 +29,22 @@ class Tiles:
 
     def define(self, value: Value, fragment: Fragment) -> None:
         self._made.setdefault(value, []).append(fragment)
+        if not value.shape and isinstance(scalar := fragment.elements[()], Affine):
+            self._context.common_atoms.update(atom for atom, _ in scalar.terms)
 
     def redefine(self, value: Value, fragment: Fragment) -> None:
         self._made[value] = [fragment]
 
     def define_scalar(self, value: Value, element: Element) -> None:
         self.define(value, Fragment(value.dtype, (), SCALAR, single(element)))
+
+    @contextlib.contextmanager
+    def known_as(self, value: Value, element: Element) -> Iterator[None]:
+        """For a while, a scalar has another form, of which more is known."""
+        outer = self._made.pop(value)
+        self.define_scalar(value, element)
+        yield
+        self._made[value] = outer
 
     def as_made(self, value: Value) -> Fragment:
         return self._made[value][0]

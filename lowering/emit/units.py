@@ -13,8 +13,8 @@ from flydsl.lowering.analysis.shared_layouts import SharedLayout
 from flydsl.lowering.analysis.staged_tiles import AccessedTile, StagedTile
 from flydsl.lowering.emit.context import Context, Fragment
 from flydsl.lowering.emit.memory import Address
-from flydsl.lowering.emit.stages import Place, Stages
-from flydsl.lowering.plan.dots import DotPlan, Setting
+from flydsl.lowering.emit.stages import Place, Stages, TransposingRead
+from flydsl.lowering.plan.dots import DotPlan, DotPlanner, Setting
 from flydsl.lowering.plan.engine_stores import EngineStore
 from flydsl.lowering.plan.producers import ProducerPlan
 from flydsl.lowering.plan.storage import EngineCopy
@@ -137,9 +137,35 @@ class AsyncCopies(Protocol):
         """Until no more than this many of the thread's groups are under way."""
 
 
+class DirectLoad(NamedTuple):
+    source: Address
+    destination: Address  # of the wave's first lane
+    mask: Reg  # where this is false, it writes zeros
+    bytes: int
+    cache: ops.Cache
+
+
+class DirectLoads(Protocol):
+    """Loads into shared memory, where a wave's lanes land side by side. They arrive in order."""
+
+    name: str  # for the report
+
+    @property
+    def sizes(self) -> Sequence[int]:
+        """The bytes that a lane may load."""
+
+    def load(self, builder: Builder, load: DirectLoad, site: int) -> None: ...
+
+    def wait(self, builder: Builder, pending: int) -> None:
+        """Until no more than this many of the wave's loads are under way."""
+
+
 @dataclass(frozen=True)
 class Units:
     matrix_unit: MatrixUnit | None = None
     copy_engine: CopyEngine | None = None
     async_copies: AsyncCopies | None = None
     producers: Producers | None = None
+    direct_loads: DirectLoads | None = None
+    read_transposed: TransposingRead | None = None
+    plan_dot: DotPlanner | None = None  # for a vendor that has no matrix unit, but picks among `plan.products`

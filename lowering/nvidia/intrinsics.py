@@ -34,7 +34,13 @@ class NvidiaIntrinsics:
             return None
         return word.call(primitives.REDUX, kind=kind if signed or kind == "add" else f"u{kind}")
 
+    def extreme(self, kind: ops.Combiner, values: Sequence[Reg]) -> Reg | None:
+        return None
+
     def uniform(self, reg: Reg) -> Reg:
+        return reg
+
+    def pinned(self, reg: Reg) -> Reg:
         return reg
 
     def release(self, scope: ops.Scope) -> None:
@@ -55,6 +61,9 @@ class NvidiaIntrinsics:
 
     def widen_fp8(self, word: Reg) -> Reg | None:
         return word.call(primitives.WIDEN_FP8) if "fp8_conversions" in self._has else None
+
+    def fp8_to_f32(self, word: Reg, byte: int, dtype: DType) -> Reg | None:
+        return None
 
     def decode_fp4(self, word: Reg, scale: Reg | None) -> list[Reg]:
         return fp4.decode_word(word, scale)

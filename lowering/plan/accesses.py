@@ -10,6 +10,7 @@ from typing import NamedTuple
 from flydsl.ir import ops
 from flydsl.layouts import Factor, Layout, Shape, cover, extent, split_at_wave
 from flydsl.lowering.analysis.probe import VECTOR_BITS, Pattern, Probe
+from flydsl.lowering.target import Target
 
 _SECTOR_BITS = 256  # the unit in which caches move memory
 _MAX_GATHERED_BYTES = 64 << 10
@@ -66,8 +67,12 @@ class Coalescing:
 
     probe: Probe
     threads: int
-    wave: int
+    target: Target
     suits_engine: Callable[[ops.Access, Layout], object]  # which then makes the access
+
+    @property
+    def wave(self) -> int:
+        return self.target.wave
 
     def best_vector(self, access: ops.Access) -> Vector:
         options = (Vector(self.probe.vector(access, axis), axis) for axis in range(len(access.shape)))
@@ -94,7 +99,8 @@ class Coalescing:
             return True
         bits, efficiency = self._quality(access, layout)
         # A load finds the rest of a sector in the cache a moment later. A large write is better gathered first.
-        can_be_gathered = math.prod(access.shape) * access.dtype.bits <= 8 * _MAX_GATHERED_BYTES
+        room = min(_MAX_GATHERED_BYTES, self.target.shared_bytes / _OVERHANG)  # which allows for padding
+        can_be_gathered = math.prod(access.shape) * access.dtype.bits <= 8 * room
         is_large_write = not isinstance(access, ops.Load) and can_be_gathered and held_bits > _LARGE_WRITE_BITS
         enough = 1 if bits < 32 or is_large_write else 0.5
         return efficiency >= enough or efficiency >= self._quality(access, self.preferred_layout(access)).efficiency

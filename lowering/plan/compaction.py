@@ -131,7 +131,7 @@ class _Chooser:
         key = shape, held, wanted
         if key not in self._move_costs:
             request = Request(edge.value.dtype, Held(shape, held), Held(shape, wanted))
-            route = plan_move(request, rules.threads, rules.wave).route
+            route = plan_move(request, rules.threads, rules.target).route
             if isinstance(route, WithinWave):
                 self._move_costs[key] = sum(map(len, route.choices)) * (_SHUFFLE if route.shuffles else 1)
             else:

@@ -101,7 +101,7 @@ class _Planner:
         if layout is None or made is None or layout in made or (value, layout) in self._converted:
             return
         request = Request(value.dtype, Held(value.shape, made[0]), Held(value.shape, layout))
-        self.before[site].append(Conversion(value, plan_move(request, self._threads, self._wave), is_hoisted))
+        self.before[site].append(Conversion(value, plan_move(request, self._threads, self._target), is_hoisted))
         self._converted[value, layout] = None
 
     def _run(self, op: Op) -> None:
@@ -110,7 +110,7 @@ class _Planner:
             if not isinstance(op, ops.Rearrangement):  # which moves its operand in any case
                 for value, layout in zip(op.operands, placement.operands):
                     self._want(op, value, layout)
-            if moves := [plan_move(request, self._threads, self._wave) for request in self._requests(op, placement)]:
+            if moves := [plan_move(request, self._threads, self._target) for request in self._requests(op, placement)]:
                 self.within[op][placement.layout] = moves
         self._made.update((value, [each.result for each in placements]) for value in op.results if value.shape)
 

@@ -16,8 +16,9 @@ from flydsl import dtypes
 from flydsl.dtypes import DType
 from flydsl.ir import ops
 from flydsl.layouts import Layout, Shape
-from flydsl.lowering.analysis.banks import cycles
+from flydsl.lowering.analysis import banks
 from flydsl.lowering.analysis.coordinates import first_threads, numeric_coordinates, row_major, source_coordinates
+from flydsl.lowering.target import Target
 
 _FEW_SELECTS = 8
 
@@ -79,8 +80,8 @@ class Move:
         return f"{change} by shuffles" if self.route.shuffles else change
 
 
-def plan_move(request: Request, threads: int, wave: int) -> Move:
-    return Move(request, _within_wave(request, threads, wave) or _through_shared(request, wave))
+def plan_move(request: Request, threads: int, target: Target) -> Move:
+    return Move(request, _within_wave(request, threads, target.wave) or _through_shared(request, target))
 
 
 def _within_wave(request: Request, threads: int, wave: int) -> WithinWave | None:
@@ -110,14 +111,16 @@ def _distinct(numbers: Any, matters: Any) -> Iterator[tuple[int, ...]]:
         yield (low,) if low == high else tuple(np.unique(numbers[matters[:, column], column]).tolist())
 
 
-def _through_shared(request: Request, wave: int) -> ThroughShared:
+def _through_shared(request: Request, target: Target) -> ThroughShared:
+    wave = target.wave
     source, result = request.source, request.result
     dtype = dtypes.u8 if request.dtype.bits < 8 else request.dtype  # threads cannot share a byte
     written = numeric_coordinates(source.layout, first_threads(wave, len(source.shape)))
     read = request.source_coordinates(numeric_coordinates(result.layout, first_threads(wave, len(result.shape))))
 
     def cost(route: ThroughShared) -> float:
-        return cycles(route.offset(written), dtype.bits, wave) + cycles(route.offset(read), dtype.bits, wave)
+        writing = banks.writing(route.offset(written), dtype.bits, target)
+        return writing.total + banks.reading(route.offset(read), dtype.bits, target).total
 
     return min(_routes(source.shape, dtype), key=cost)
 

@@ -63,8 +63,13 @@ def scaled_while_decoded(dot: ops.Dot) -> list[int]:
     ]
 
 
-def plan_product(dot: ops.Dot, target: Target, threads: int, given_step: Factors = ()) -> Product:
-    """`given_step` dictates how both operands lie along the depth of one instruction."""
+def plan_product(
+    dot: ops.Dot, target: Target, threads: int, given_step: Factors = (), by_columns: bool = False
+) -> Product:
+    """`given_step` dictates how both operands lie along the depth of one instruction.
+
+    `by_columns` gives each wave whole columns of the result.
+    """
     instruction, run, on_operand = _choose(dot, target)
     if given_step:
         run = instruction.run
@@ -74,7 +79,8 @@ def plan_product(dot: ops.Dot, target: Target, threads: int, given_step: Factors
 
     *batch, rows, columns = dot.result.shape
     tiles = [*batch, _cdiv(rows, instruction.shape[0]), _cdiv(columns, instruction.shape[1])]
-    *batch_waves, row_waves, column_waves, split = _share_out([*tiles, _cdiv(dot.depth, extent(span))], threads, target)
+    counts = [*tiles[:-2], 1, tiles[-1], 1] if by_columns else [*tiles, _cdiv(dot.depth, extent(span))]
+    *batch_waves, row_waves, column_waves, split = _share_out(counts, threads, target)
     leading = Layout(tuple(cover(waves, size) for waves, size in zip(batch_waves, batch)))
     across = _across(instruction.a_rows, row_waves, rows), _across(instruction.b_columns, column_waves, columns)
     sums = _across(instruction.c_rows, row_waves, rows), _across(instruction.c_columns, column_waves, columns)

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 
 from flydsl.ir import Program, ops
 from flydsl.lowering.analysis.dataflow import count_uses
-from flydsl.lowering.analysis.probe import Probe
+from flydsl.lowering.analysis.probe import VECTOR_BITS, Probe
 from flydsl.lowering.analysis.staged_tiles import StagedTile
 from flydsl.lowering.rewrite.ring_ops import Ring
 from flydsl.lowering.target import Target
@@ -18,25 +18,36 @@ _SPARE_BYTES = 2048  # of each block's shared memory: for the hardware's own use
 def plan_rings(
     program: Program, stageable: Mapping[ops.Loop, Sequence[StagedTile]], target: Target, most_stages: int | None
 ) -> tuple[Ring, ...]:
-    """A loop with nothing to stage, or with no room for two stages, gets no ring."""
+    """A loop with nothing to stage, or with no room for the fewest stages, gets no ring."""
     room = ring_room(program, target)
     is_asynchronous = "async_copy" in target.features
+    always_copies = "buffer_loads" in target.instructions
+    fewest = 1 if always_copies else 2  # a lone stage's successor waits in registers
     rings: list[Ring] = []
     for loop, tiles in stageable.items():
         if not tiles:
             continue
         # Through registers, a copy is over within its iteration, so more than two stages would gain nothing.
-        wanted = loop.stages if is_asynchronous else 2
+        wanted = loop.stages if is_asynchronous or _loads_directly(tiles, target) else 2
         left = room - sum(outer.bytes for outer in rings if loop in outer.loop.body.walk())
         if most_stages is not None:
             wanted = min(wanted, most_stages)
         stages = min(wanted, left // sum(tile.stage_bytes for tile in tiles))
         trips = Probe(is_exact=True).element(loop.trips)
         is_whole = is_asynchronous and not trips.terms and 0 < trips.constant <= stages
-        if is_whole or stages > 1:
+        if is_whole or stages >= fewest:
             in_order = tuple(sorted(tiles, key=lambda tile: -tile.alignment))
-            rings.append(Ring(loop, in_order, trips.constant if is_whole else stages, is_whole, _accumulating(loop)))
+            stages = trips.constant if is_whole else stages
+            rings.append(Ring(loop, in_order, stages, is_whole, _accumulating(loop), always_copies=always_copies))
     return tuple(rings)
+
+
+def _loads_directly(tiles: Sequence[StagedTile], target: Target) -> bool:
+    """Whether the largest is likely to."""
+    tile = max(tiles, key=lambda tile: tile.bytes)
+    widest = max(tile.probe.vector(tile.load, axis) for axis in range(len(tile.shape)))
+    is_wide = widest * tile.dtype.bits == VECTOR_BITS and tile.load.buffer.max_bytes is not None
+    return "direct_loads" in target.features and is_wide and tile.turned_axis is None
 
 
 def ring_room(program: Program, target: Target) -> int:

@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
 from flydsl.ir import Program, ops
-from flydsl.lowering.analysis.banks import cycles
+from flydsl.lowering.analysis import banks
 from flydsl.lowering.analysis.coordinates import first_threads, numeric_coordinates
 from flydsl.lowering.analysis.dataflow import all_blocks, written_buffers
 from flydsl.lowering.analysis.masks import small_parts
@@ -21,15 +21,15 @@ from flydsl.lowering.plan.dots import DotPlan, Setting
 from flydsl.lowering.plan.layouts import Layouts
 from flydsl.lowering.plan.staged_reads import Coordinates, StagedReads
 from flydsl.lowering.rewrite import ring_ops
+from flydsl.lowering.target import Target
 from flydsl.lowering.thread.program import TensorMap
 
 _BANK_BITS = (6, 5, 4)  # of a byte's address; the lower ones must stay, or 16-byte vectors would come apart
-_FIRST_ROW_BIT = 7
+_HALF_VECTOR_BIT = 3
+_ROUNDS = 2
 _MAX_READERS = 8  # that are considered for one tile
 _LARGE_BYTES = 4096  # the threads copy a smaller tile about as well as the engine
 _BARRIER_CYCLES = 8  # of bank conflicts, worth paying where the engine's copy spares the loop its barrier
-
-_Cost = Callable[[SharedLayout], float]
 
 
 @dataclass(frozen=True)
@@ -48,6 +48,7 @@ class Storage:
     is_read_by_threads: bool
     is_read_by_matrix_unit: bool
     advice: str  # on why the copy engine cannot take it
+    conflicts: float  # the cycles of its slowest access by threads, over those that the access would take with none
 
 
 def plan_storage(
@@ -64,8 +65,9 @@ def plan_storage(
     storage = {}
     for ring in setting.rings:
         for tile in ring.tiles:
-            cost = functools.partial(_cost, readers[tile][:_MAX_READERS], setting.target.wave)
-            layout = dictated.get(tile) or _swizzled(tile, cost)
+            traffic = _traffic(tile, readers[tile], setting)
+            cost = traffic.cost
+            layout = dictated.get(tile) or _swizzled(tile, traffic)
             copy = None
             advice = ""
             if engine and tile not in unsuitable:
@@ -77,7 +79,8 @@ def plan_storage(
                         break
                 if not copy and tile.bytes >= _LARGE_BYTES and not any(engine(tile, each) for each in options):
                     advice = _advice(tile)
-            storage[tile] = Storage(layout, copy, tile in read_by_threads, tile in read_by_unit, advice)
+            conflicts = traffic.conflicts(layout)
+            storage[tile] = Storage(layout, copy, tile in read_by_threads, tile in read_by_unit, advice, conflicts)
     return storage
 
 
@@ -99,18 +102,48 @@ def _not_for_engine(program: Program, layouts: Layouts) -> set[StagedTile]:
     return found
 
 
-def _cost(readers: Sequence[Coordinates], wave: int, layout: SharedLayout) -> float:
-    offsets = (layout.offset(np.broadcast_arrays(*coordinates)) for coordinates in readers)
-    return sum(cycles(each, layout.bits, wave) for each in offsets)
+class _Traffic(NamedTuple):
+    """What the lanes of the first wave ask of a tile."""
+
+    target: Target
+    reads: Sequence[Coordinates]
+    writes: Sequence[Coordinates]  # only of a turned tile: others are written in order, which suits any swizzle
+
+    def costs(self, layout: SharedLayout) -> Iterator[banks.Cost]:
+        for model, accesses in ((banks.reading_stage, self.reads), (banks.writing, self.writes)):
+            for coordinates in accesses:
+                yield model(layout.offset(np.broadcast_arrays(*coordinates)), layout.bits, self.target)
+
+    def cost(self, layout: SharedLayout) -> float:
+        return sum(each.total for each in self.costs(layout))
+
+    def conflicts(self, layout: SharedLayout) -> float:
+        return max((each.cycles / each.ideal_cycles for each in self.costs(layout)), default=1)
 
 
-def _swizzled(tile: StagedTile, cost: _Cost) -> SharedLayout:
+def _traffic(tile: StagedTile, readers: Sequence[Coordinates], setting: Setting) -> _Traffic:
+    lanes = first_threads(setting.target.wave, len(tile.shape))
+    writes = [] if tile.turned_axis is None else [numeric_coordinates(tile.copy_layout(setting.threads), lanes)]
+    return _Traffic(setting.target, readers[:_MAX_READERS], [[lanes * 0 + along for along in each] for each in writes])
+
+
+def _swizzled(tile: StagedTile, traffic: _Traffic) -> SharedLayout:
+    row_bit = (4 * traffic.target.read_banks.number).bit_length() - 1  # the first that does not choose the bank
+    targets = [*_BANK_BITS, *range(_BANK_BITS[0] + 1, row_bit), *([_HALF_VECTOR_BIT] if traffic.writes else [])]
+    sources = range(row_bit, (tile.bytes - 1).bit_length())
+    # Where a phase's lanes are not neighbours, the best flip of one bit depends on those of the others.
+    rounds = _ROUNDS if traffic.target.read_banks.partners else 1
+    return min((_descend(order, targets * rounds, sources, traffic) for order in tile.orders()), key=traffic.cost)
+
+
+def _descend(best: SharedLayout, targets: Sequence[int], sources: range, traffic: _Traffic) -> SharedLayout:
     """Chooses, for one bit of the bank after another, the bit of the row that should flip it."""
-    best = tile.as_in_memory()
-    for target in _BANK_BITS:
-        sources = range(_FIRST_ROW_BIT, (tile.bytes - 1).bit_length())
-        options = [dataclasses.replace(best, swizzle=(*best.swizzle, (source, target))) for source in sources]
-        best = min([best, *options], key=cost)
+    for turn, target in enumerate(targets):
+        if target in targets[:turn] and traffic.conflicts(best) == 1:
+            break
+        others = [flip for flip in best.swizzle if flip[1] != target]
+        options = [dataclasses.replace(best, swizzle=(*others, (source, target))) for source in sources]
+        best = min([best, *options], key=traffic.cost)
     return best
 
 

@@ -152,14 +152,24 @@ def _rewrite_body(ring: Ring, prologue: Writer) -> None:
     inside = Writer(ring, loop.body)
     inside.append(ring_ops.NextStage(ring))
     later = inside.value(ops.Binary("add", loop.iteration, inside.number(ring.ahead)))
-    if ring.is_whole:
+    if ring.always_copies and ring.stages.bit_count() == 1:  # for which a remainder is one instruction
+        stage, refilled = (
+            inside.value(ops.Binary("mod", each, inside.number(ring.stages))) for each in (loop.iteration, later)
+        )
+        reading = Position(stage, inside.number(0))
+    elif ring.is_whole:
         reading = Position(loop.iteration, inside.number(0))
         refilled = later
     else:
         zero = prologue.number(0, u32)
         reading = count_stages(inside, Position(zero, zero))
-        refilled = count_stages(inside, Position(prologue.number(ring.ahead, u32), zero)).stage
-    if ring.ahead < ring.stages:
+        first_refilled = prologue.number(ring.ahead, u32)
+        if ring.always_copies and ring.ahead == ring.stages - 1:  # it is the one that was read last
+            refilled = Value(u32, (), inside.block)
+            loop.carry(first_refilled, refilled, reading.stage)
+        else:
+            refilled = count_stages(inside, Position(first_refilled, zero)).stage
+    if ring.ahead < ring.stages or not ring.is_whole:
         inside.fetch(ring.tiles, later, refilled)
     read_stages(inside, reading)
 

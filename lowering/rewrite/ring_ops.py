@@ -22,6 +22,7 @@ class Ring:
     accumulating: tuple[ops.Dot, ...]  # the dots whose results only their next iteration reads
     overlapped: tuple[ops.Dot, ...] = ()  # those of them that may still be running when that iteration begins
     has_producer: bool = False
+    always_copies: bool = False  # beyond the last iteration it copies zeros, as masked loads cost less than a branch
 
     @property
     def bytes(self) -> int:
@@ -35,7 +36,7 @@ class Ring:
         if self.is_whole:
             return min(self.stages, self.loop.ahead)
         being_read = 2 if self.overlapped else 1
-        return min(self.stages - being_read, self.loop.ahead)
+        return max(min(self.stages - being_read, self.loop.ahead), 1)  # with one stage, it waits in registers
 
     @property
     def barriers(self) -> int:
@@ -43,6 +44,8 @@ class Ring:
 
     @property
     def summary(self) -> str:
+        if self.stages == 1 and not self.is_whole:
+            return "has 1 stage, and loads 1 ahead into registers"
         filling = "a producer wave fills them" if self.has_producer else f"copies {self.ahead} ahead"
         return f"has {self.stages} stages, and {filling}"
 

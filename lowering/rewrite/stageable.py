@@ -10,22 +10,39 @@ from collections.abc import Collection, Iterable
 
 from flydsl.ir import Block, Op, Program, Value, ops
 from flydsl.lowering.analysis.dataflow import all_blocks, uses, written_buffers
+from flydsl.lowering.analysis.origins import depth_axes
 from flydsl.lowering.analysis.probe import Probe
 from flydsl.lowering.analysis.staged_tiles import StagedTile
+from flydsl.lowering.target import Target
 
 _Pure = ops.Elementwise | ops.Rearrangement | ops.Pack | ops.Unpack
 _Source = ops.Constant | ops.Iota | ops.BlockId | ops.NumBlocks
 
 
-def expose_stageable_tiles(program: Program) -> dict[ops.Loop, list[StagedTile]]:
+def expose_stageable_tiles(program: Program, target: Target) -> dict[ops.Loop, list[StagedTile]]:
     """For each loop that asks for stages, with outer loops first."""
     found = {}
     for block in all_blocks(program.body):
         for loop in [op for op in block.ops if isinstance(op, ops.Loop) and op.stages > 1]:
             _hoist_invariants(loop, block)
             probe = Probe()
-            found[loop] = [StagedTile(load, probe) for load in _stageable_loads(loop, probe)]
+            loads = _stageable_loads(loop, probe)
+            found[loop] = [StagedTile(load, probe, _turned_axis(load, loop, probe, target)) for load in loads]
     return found
+
+
+def _turned_axis(load: ops.Load, loop: ops.Loop, probe: Probe, target: Target) -> int | None:
+    """The depth of the dots that read a tile, if its rows run across that, and no read can transpose them."""
+    bits = load.dtype.bits
+    reads_transpose = bits == 16 and "transposing_reads" in target.features
+    if "turned_stages" not in target.instructions or bits not in (8, 16) or reads_transpose:
+        return None
+    depths = {axis for dot in loop.body.find(ops.Dot) for side in dot.sides for axis in depth_axes(side, load)}
+    if len(depths) != 1:
+        return None
+    (depth,) = depths
+    vectors = [probe.vector(load, axis) * bits for axis in range(len(load.shape))]
+    return depth if vectors[depth] == bits and max(vectors) >= 32 and load.shape[depth] % 8 == 0 else None
 
 
 def replayable(loop: ops.Loop) -> list[Op]:

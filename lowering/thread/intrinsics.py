@@ -26,8 +26,14 @@ class Intrinsics(Protocol):
     def reduce_wave(self, kind: ops.Combiner, word: Reg, signed: bool) -> Reg | None:
         """The reduction of an i32 over the wave, if one instruction does it."""
 
+    def extreme(self, kind: ops.Combiner, values: Sequence[Reg]) -> Reg | None:
+        """The "min" or "max" of a thread's f32 values, if there is a better way than two at a time."""
+
     def uniform(self, reg: Reg) -> Reg:
         """An integer or a truth that every lane has alike, in a form on which a whole wave branches."""
+
+    def pinned(self, reg: Reg) -> Reg:
+        """An i32 that every lane has alike, in a form that the optimiser does not take apart."""
 
     def release(self, scope: ops.Scope) -> None:
         """Orders all of the block's accesses so far before any thread's next atomic."""
@@ -43,6 +49,9 @@ class Intrinsics(Protocol):
 
     def widen_fp8(self, word: Reg) -> Reg | None:
         """The two e4m3fn values in the low bytes of a word as an f16 pair, if the hardware converts them."""
+
+    def fp8_to_f32(self, word: Reg, byte: int, dtype: DType) -> Reg | None:
+        """One byte of a word, in either e4m3 format, if the hardware converts it."""
 
     def decode_fp4(self, word: Reg, scale: Reg | None) -> list[Reg]:
         """A word of eight FP4 values, times their e8m0 scale, as four words of bf16 pairs."""

@@ -54,8 +54,8 @@ class Accesses:
         if self._knowledge.watches(pointer):
             self._knowledge.read(op, pointer, positions, enabled)
 
-    def load(self, op: Instruction, pointer: Pointer, offset: Lanes, mask: Lanes) -> list[Lanes]:
-        enabled, positions = self._positions(op, pointer, offset, mask)
+    def load(self, op: Instruction, pointer: Pointer, offset: Lanes, mask: Lanes, *common: Lanes) -> list[Lanes]:
+        enabled, positions = self._positions(op, pointer, sum(common, offset), mask)
         return [scattered(word, enabled) for word in pointer.read(positions, op.attrs["bytes"]).T]
 
     def store(self, op: Instruction, pointer: Pointer, offset: Lanes, mask: Lanes, *words: Lanes) -> list[Any]:

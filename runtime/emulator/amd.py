@@ -6,14 +6,15 @@ cover what is new in gfx950, which follows second-hand accounts of the CDNA4 ISA
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import ml_dtypes
 import numpy as np
 
-from flydsl.runtime.emulator.arithmetic import Model, pack_halves
+from flydsl.runtime.emulator.arithmetic import Model, extreme, pack_halves
 from flydsl.runtime.emulator.program import Instruction, Lanes
-from flydsl.runtime.emulator.waves import MatrixModel, from_lanes, unpack, values_by_code
+from flydsl.runtime.emulator.waves import NARROW, MatrixModel, from_lanes, unpack, values_by_code
 
 _E8M0 = np.arange(256, dtype=np.uint8).view(ml_dtypes.float8_e8m0fnu).astype(np.float32)
 
@@ -74,6 +75,62 @@ def _mfma(dtype: str, depth: int) -> MatrixModel:
     )
 
 
+def _wide_mfma(dtype: str, depth: int) -> MatrixModel:
+    """Each half of the wave holds half of the depth. Of the result, the halves take turns at four rows each."""
+    run = depth // 2
+    return MatrixModel(
+        dtype,
+        wave=64,
+        m=32,
+        n=32,
+        k=depth,
+        a=lambda lane, i: (lane % 32, lane // 32 * run + i),
+        b=lambda lane, i: (lane // 32 * run + i, lane % 32),
+        c=lambda lane, i: (i // 4 * 8 + lane // 32 * 4 + i % 4, lane % 32),
+    )
+
+
+def _transpose(op: Instruction, *words: Lanes) -> list[Lanes]:
+    """ds_read_b64_tr_b16, given what each lane's address holds.
+
+    Sixteen lanes' 64 elements are a matrix of four rows, and each lane receives a column. As Modular's documentation of
+    `ds_read_tr16_b64_row` has it.
+    """
+    matrices = np.stack(words, -1).view(np.uint16).reshape(-1, 4, 16)
+    columns = np.ascontiguousarray(matrices.swapaxes(1, 2)).view(np.uint32).reshape(-1, 64, 2)
+    return [columns[..., 0], columns[..., 1]]
+
+
+def _widen_fp8(op: Instruction, word: Lanes) -> list[Lanes]:
+    """v_cvt_pk_f32_fp8. The format is the target's own: fnuz on gfx942, and OCP's on gfx950."""
+    first = 2 * op.attrs["half"]
+    return unpack(word, op.attrs["dtype"])[first : first + 2]
+
+
+def _fp8_to_f16(op: Instruction, word: Lanes) -> Lanes:
+    """v_cvt_scalef32_pk_f16_fp8, of the lower half and with a scale of 1."""
+    low, high, *_ = unpack(word, "f8e4m3fn")
+    return pack_halves(low, high, "f16")
+
+
+def _narrow_to_fp8(op: Instruction, *pair: Lanes) -> Lanes:
+    """v_cvt_pk_fp8_f32 and v_cvt_pk_bf8_f32 round to nearest even, and by default do not saturate."""
+    low, high = (x.astype(NARROW[op.attrs["dtype"]]).view(np.uint8).astype(np.uint32) for x in pair)
+    both: Lanes = low | high << 8
+    return both
+
+
+def _extreme(op: Instruction, *values: Lanes) -> Any:
+    function = np.minimum if op.attrs["kind"] == "min" else np.maximum
+    return functools.reduce(functools.partial(extreme, function), values)
+
+
+def _median(op: Instruction, a: Lanes, b: Lanes, c: Lanes) -> Any:
+    """v_med3_f32. With a NaN among them, it gives the least of the others."""
+    middle = np.maximum(np.minimum(a, b), np.minimum(np.maximum(a, b), c))
+    return np.where(np.isnan(middle), np.fmin(np.fmin(a, b), c), middle)
+
+
 def _scaled_mfma(op: Instruction, *registers: Lanes) -> list[Lanes]:
     """v_mfma_scale_f32_16x16x128_f8f6f4. Lane 16q + r holds a part of row r, and the scale of its qth 32 values.
 
@@ -102,16 +159,25 @@ def _permute(op: Instruction, upper: Lanes, lower: Lanes, selector: Lanes) -> An
 
 MODELS: dict[str, Model] = {
     "amd.cvt_scalef32_pk_bf16_fp4": _decode_fp4,
+    "amd.cvt_pk_f32_fp8": _widen_fp8,
+    "amd.cvt_scalef32_pk_f16_fp8": _fp8_to_f16,
+    "amd.cvt_pk_fp8_f32": _narrow_to_fp8,
+    "amd.extreme": _extreme,
+    "amd.med3": _median,
     "amd.perm": _permute,
+    "amd.pin": _first_lane,
     "amd.readfirstlane": _first_lane,
     "amd.scheduling_barrier": lambda op, *values: [],
 }
 WAVE_MODELS: dict[str, Model] = {
     "amd.ds_bpermute": lambda op, address, word: from_lanes(word, address >> 2 & 63),
     "amd.dpp": _dpp,
+    "amd.ds_read_b64_tr_b16": _transpose,
     "amd.permlane_swap": _swap_rows,
     "amd.mfma_scale_16x16x128": _scaled_mfma,
     "amd.mfma_16x16x8_xf32": _mfma("tf32", 8),
+    **{f"amd.mfma_32x32x{depth}_i8": _wide_mfma("i8", depth) for depth in (16, 32)},
+    **{f"amd.mfma_32x32x{depth}_{dtype}": _wide_mfma(dtype, depth) for dtype in ("f16", "bf16") for depth in (8, 16)},
     **{f"amd.mfma_16x16x{depth}_i8": _mfma("i8", depth) for depth in (32, 64)},
     **{
         f"amd.mfma_16x16x{depth}_{dtype}": _mfma(dtype, depth)

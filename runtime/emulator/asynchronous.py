@@ -1,4 +1,4 @@
-"""NVIDIA's units that run beside the threads: `cp.async` and `wgmma`, and what `copy_engine` shares with them.
+"""The units that run beside the threads: `cp.async`, `wgmma`, loads to LDS, and what `copy_engine` shares with them.
 
 Each does its work as it is issued, but counts as busy with that shared memory until it is waited for. Touching the
 memory before then is a fault, however early a GPU might have finished.
@@ -22,6 +22,7 @@ from flydsl.runtime.emulator.races import RaceDetector
 
 _WORD = 4
 CHUNK = 16
+_AMD_WAVE = 64
 _MATRIX_UNIT = 2048  # it races like threads with numbers from here up, one for each warpgroup
 
 
@@ -50,7 +51,14 @@ def finish(queue: list[Work], is_done: Callable[[Work], Lanes]) -> list[Work]:
 
 
 class AsynchronousUnits:
-    STARTERS = ("nv.copy_commit", "nv.tensor_copy", "nv.tensor_store", "nv.wgmma", "nv.wgmma_registers")
+    STARTERS = (
+        "nv.copy_commit",
+        "nv.tensor_copy",
+        "nv.tensor_store",
+        "nv.wgmma",
+        "nv.wgmma_registers",
+        "amd.wait_for_loads",
+    )
 
     def __init__(self, blocks: Blocks, races: RaceDetector) -> None:
         self.blocks = blocks
@@ -67,6 +75,8 @@ class AsynchronousUnits:
         self.copy_groups, self.product_groups = np.zeros((2, *blocks.shape), np.int64)
         blocks.watch_shared = self._watch_threads
         self.handlers: dict[str, Callable[..., Any]] = {
+            "amd.buffer_load_lds": self._load_to_lds,
+            "amd.wait_for_loads": self._wait_for_copies,
             "nv.copy": self._copy,
             "nv.copy_commit": lambda op: self.commit(self.copy_groups),
             "nv.copy_wait": self._wait_for_copies,
@@ -160,6 +170,16 @@ class AsynchronousUnits:
         self.start_writing(op, work, data[active])
         self.copies.append(work)
         return []
+
+    def _load_to_lds(
+        self, op: Instruction, source: Pointer, offset: Lanes, mask: Lanes, ring: Pointer, to: Lanes, *common: Lanes
+    ) -> list[Any]:
+        """The address in M0 is the first lane's, and the others follow it. `vmcnt` counts each instruction."""
+        threads = np.arange(self.blocks.shape[1])
+        lane = (threads % _AMD_WAVE).astype(np.uint32)
+        first = np.broadcast_to(to, self.blocks.shape)[:, threads - lane]
+        self._copy(op, source, sum(common, offset), mask, ring, first + lane * op.attrs["bytes"])
+        return self.commit(self.copy_groups)
 
     def _wait_for_copies(self, op: Instruction) -> list[Any]:
         for work in self.older(self.copies, self.copy_groups, op.attrs["pending"]):

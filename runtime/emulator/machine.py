@@ -122,6 +122,7 @@ class _Interpreter:
             "fly.check_overflow": self._check_overflow,
             "fly.shared": self._shared,
             "nv.ldmatrix": self._load_matrices,
+            "amd.ds_read_b64_tr_b16": self._load_matrices,
             "nv.stmatrix": self._store_matrices,
             "nv.named_barrier": self._consumers_barrier,
             "nv.elect": lambda op: np.arange(self.shape[1])[None] % self.wave == 0,

@@ -20,7 +20,7 @@ from flydsl.lowering.thread.dialects import context_for
 Lanes = NDArray[Any]
 
 # The accesses, by what they do to the memory that their first operand names.
-READS = ("fly.load", "fly.atomic_load", "nv.copy", "nv.ldmatrix")
+READS = ("fly.load", "fly.atomic_load", "nv.copy", "nv.ldmatrix", "amd.buffer_load_lds", "amd.ds_read_b64_tr_b16")
 STORES = ("fly.store", "fly.atomic_store", "nv.stmatrix")
 WRITES = (*STORES, "fly.atomic")
 ATOMICS = ("fly.atomic", "fly.atomic_load", "fly.atomic_store")

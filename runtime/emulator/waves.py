@@ -15,7 +15,7 @@ from flydsl.runtime.emulator.program import Instruction, Lanes
 
 LaneMap = Callable[[Any, Any], tuple[Any, Any]]  # from a lane and the number of its element to a row and a column
 BYTES = {"i8": np.int8, "u8": np.uint8}
-_NARROW = {
+NARROW = {
     "f8e4m3fn": ml_dtypes.float8_e4m3fn,
     "f8e4m3fnuz": ml_dtypes.float8_e4m3fnuz,
     "f8e5m2": ml_dtypes.float8_e5m2,
@@ -29,7 +29,7 @@ def unpack(word: Lanes, dtype: str) -> list[Lanes]:
         return [(word.view(np.uint32) & 0xFFFFE000).view(np.float32)]
     if dtype in BYTES:
         return [(word >> shift).astype(BYTES[dtype]) for shift in range(0, 32, 8)]
-    if dtype not in _NARROW:
+    if dtype not in NARROW:
         return [word] if dtype == "f32" else unpack_halves(word, dtype)
     bits = 4 if dtype == "f4e2m1" else 8
     return [np.take(values_by_code(dtype), word >> shift & (1 << bits) - 1) for shift in range(0, 32, bits)]
@@ -37,7 +37,7 @@ def unpack(word: Lanes, dtype: str) -> list[Lanes]:
 
 @functools.cache
 def values_by_code(dtype: str) -> Any:
-    return np.arange(256, dtype=np.uint8).view(_NARROW[dtype]).astype(np.float32)
+    return np.arange(256, dtype=np.uint8).view(NARROW[dtype]).astype(np.float32)
 
 
 def ballot(op: Instruction, flags: Lanes) -> Lanes:

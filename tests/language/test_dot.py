@@ -260,7 +260,7 @@ def test_tf32_keeps_ten_bits_or_more(any_device):
         ("sm_90", torch.int8, "m64n64k32.s32.s8.s8"),
         ("sm_90", torch.float32, "m64n64k8.f32.tf32.tf32"),
         ("gfx942", torch.float32, "16x16x8_xf32"),
-        ("gfx950", torch.int8, "v_mfma_i32_16x16x64_i8"),
+        ("gfx950", torch.int8, "v_mfma_i32_32x32x32_i8"),
     ],
 )
 def test_bytes_and_tf32_go_to_the_matrix_units(target, dtype, instruction):

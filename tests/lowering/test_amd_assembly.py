@@ -157,7 +157,7 @@ def test_an_ordering_covers_every_wave_of_the_block(order, on_amd, on_nvidia, sc
     assembly = fly.compile(hand_over, *arguments, target="gfx942").asm
     # LLVM may start the listing anywhere in the loop.
     assert on_amd in " ".join(re.findall("buffer_wbl2|buffer_inv|s_barrier|global_atomic", assembly) * 2)
-    assert set(re.findall(r"buffer_\w+ (.*)", assembly)) == {bits}
+    assert set(re.findall(r"buffer_(?:wbl2|inv) (.*)", assembly)) == {bits}
     assert not amd_assembly.faults(assembly)
     ptx = fly.compile(hand_over, *arguments, target="sm_90").asm
     assert on_nvidia in " ".join(re.findall(r"bar\.sync|fence|atom\.", ptx))
@@ -174,7 +174,7 @@ def copy(x, out, hints: fly.Constexpr):
 
 
 def modifiers_of_loads(assembly):
-    loads = re.findall(r"global_load.*", assembly)
+    loads = re.findall(r"(?:global|buffer)_load.*", assembly)
     return {" ".join(re.findall(r"\b(?:sc[01]|nt)\b", load)) for load in loads}
 
 

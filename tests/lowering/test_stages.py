@@ -2,6 +2,7 @@
 
 import re
 
+import bank_conflicts
 import numpy as np
 import pytest
 import torch
@@ -10,6 +11,7 @@ from references.kimi_k3 import dequantize
 
 import flydsl as fly
 from flydsl.runtime.emulator.machine import Blocks
+from flydsl.runtime.emulator.program import READS
 
 FP8 = torch.float8_e4m3fn
 BF16 = torch.bfloat16
@@ -197,7 +199,7 @@ def test_what_the_loop_writes_is_not_fetched_ahead(device):
 
 def test_stages_shrink_to_fit_shared_memory():
     a = torch.empty(512, 512, dtype=BF16, device="meta")
-    for target, slots in (("sm_90", 7), ("sm_80", 5), ("gfx950", 2)):
+    for target, slots in (("sm_90", 7), ("sm_80", 5), ("gfx950", 4), ("gfx942", 1)):
         compiled = fly.compile(matmul, a, a, a.float(), (128, 128, 64), 16, target=target)
         assert compiled.shared_bytes // (32 << 10) == slots
 
@@ -245,14 +247,13 @@ def test_hopper_uses_tma_and_wgmma_and_ampere_cp_async():
 @pytest.mark.parametrize("target", ["sm_80", "sm_90", "gfx942", "gfx950"])
 @pytest.mark.parametrize(("dtype", "transposed"), [(BF16, True), (FP8, True), (BF16, False)])
 def test_staged_tiles_are_read_without_bank_conflicts(target, dtype, transposed, monkeypatch):
-    """Banks serve 128 bytes at once: the reads of that many lanes must fall in different banks, or on one word."""
+    """The reads of the lanes that are served together must fall in different banks, or on one word."""
 
     def recorded(self, op, pointer, *rest):
         enabled, positions = original(self, op, pointer, *rest)
-        if pointer.block_stride and op.name in ("fly.load", "nv.ldmatrix") and op.attrs["site"] == 0:
+        if pointer.block_stride and op.name in READS and op.attrs["site"] == 0:
             size = max(op.attrs["bytes"], 4)
-            for lanes in positions.reshape(-1, 128 // size) // size:
-                ways.append(np.bincount(np.unique(lanes) % (128 // size)).max())
+            ways.extend(bank_conflicts.ways(positions, size, target))
         return enabled, positions
 
     ways = []

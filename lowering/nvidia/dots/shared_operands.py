@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from flydsl.ir import Value, ops
-from flydsl.lowering.analysis.probe import Probe
+from flydsl.lowering.analysis.origins import origin_of
 from flydsl.lowering.analysis.shared_layouts import SharedLayout
 from flydsl.lowering.analysis.staged_tiles import CopiedTile, SharedTile
 from flydsl.lowering.rewrite.ring_ops import Ring
@@ -83,31 +82,3 @@ def _in_panels(tile: SharedTile, source: Source, rows: int) -> SharedOperand | N
     found = SharedOperand(tile, source.row_axis, source.depth_axis, layout, panels.width)
     can_transpose = tile.dtype.bits == 16 and 2 * rows % found.width == 0
     return found if can_transpose or not found.is_transposed else None
-
-
-class Origin(NamedTuple):
-    op: ops.Dot | ops.Load
-    axis: int  # of the tile that comes from it, along which a thread is likely to hold neighbours
-
-
-def origin_of(tile: Value) -> Origin | None:
-    """The nearest dot or load that it is worked out from, element by element."""
-    pending = deque([(tile, list(range(len(tile.shape))))])  # with the tile's axis for each of the value's
-    seen = set()
-    while pending:
-        value, axes = pending.popleft()
-        if value in seen:
-            continue
-        seen.add(value)
-        match op := value.op:
-            case ops.Dot():
-                return Origin(op, axes[-1])
-            case ops.Load():
-                return Origin(op, axes[max(range(len(axes)), key=lambda axis: (Probe().vector(op, axis), axis))])
-            case ops.Permute():
-                pending.append((op.x, [axes[op.order.index(axis)] for axis in range(len(axes))]))
-            case ops.If():
-                pending.append((op.then.yields[op.results.index(value)], axes))
-            case ops.Elementwise():
-                pending += [(operand, axes) for operand in op.operands if operand.shape == value.shape]
-    return None

@@ -14,10 +14,10 @@ from flydsl import dtypes
 from flydsl.dtypes import DType
 from flydsl.ir import Value, ops
 from flydsl.layouts import Factor, Layout
+from flydsl.lowering.analysis.origins import origin_of
 from flydsl.lowering.nvidia.dots.shared_operands import (
     SharedOperand,
     copied_operand,
-    origin_of,
     source_of,
     staged_operand,
 )
