@@ -180,6 +180,8 @@ def _calculate(name: str, left: Any, right: Any) -> Any:
     symbols = [each for each in (left, right) if isinstance(each, Symbol)]
     if not symbols:
         return function(left, right)
+    if symbols[0].ledger is not symbols[-1].ledger:
+        raise TypeError("a size was kept from an earlier call")
     if len({each.variable for each in symbols}) == 1 and (linear := _linear(name, left, right)):
         return symbols[0].linear(*linear)
     expression = f"{text_of(left)} {_SIGNS[name]} {text_of(right)}"

@@ -36,7 +36,8 @@ def with_members(arguments: Mapping[str, Any]) -> dict[str, Any]:
 def is_record(value: Any) -> bool:
     """Whether it is an instance of a frozen dataclass that has fields."""
     options = vars(type(value)).get("__dataclass_params__")
-    return bool(options and options.frozen and dataclasses.fields(value))
+    fields = dataclasses.fields(value) if options and options.frozen else ()
+    return bool(fields) and all(hasattr(value, each.name) for each in fields)
 
 
 def with_fields(arguments: Mapping[str, Any]) -> dict[str, Any]:

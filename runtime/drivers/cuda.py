@@ -5,30 +5,26 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import functools
-import operator
 import struct
 from collections.abc import Callable, Iterator, Sequence
-from ctypes import byref, c_char_p, c_int, c_size_t, c_uint, c_void_p
+from ctypes import byref, c_char_p, c_int, c_size_t, c_void_p
 from typing import Any
 
 from flydsl.errors import ToolchainError
 from flydsl.lowering.nvidia import OLDEST_CUDA, assembler
 from flydsl.lowering.target import Target
-from flydsl.lowering.thread.program import TensorMap, ThreadProgram
+from flydsl.lowering.thread.program import ThreadProgram
 from flydsl.runtime.calls.grid import Grid
 from flydsl.runtime.drivers import cuda_api, interface
-from flydsl.runtime.drivers.cuda_api import DeviceAttribute, JitOption, MapSwizzle, Status
+from flydsl.runtime.drivers.cuda_api import DeviceAttribute, JitOption, Status
 from flydsl.runtime.drivers.interface import ParameterBlock, Shape
+from flydsl.runtime.drivers.tensor_maps import TensorMaps
 
 LIBRARY = "libcuda.so.1"
 
 _WRONG_CONTEXT = (Status.INVALID_CONTEXT, Status.INVALID_HANDLE)
 _LOG_BYTES = 8192  # for the assembler's errors
-_KEPT_MAPS = 1024  # for each plan
 _pack_grid = struct.Struct("3I").pack_into  # which a launch's configuration starts with
-_MapMemory = ctypes.c_char * (2 * cuda_api.TENSOR_MAP_BYTES)  # room to align a map to its size
-# By the width of a swizzled row.
-_SWIZZLES = {16: MapSwizzle.NONE, 32: MapSwizzle.BYTES_32, 64: MapSwizzle.BYTES_64, 128: MapSwizzle.BYTES_128}
 
 
 def _release(version: tuple[int, int]) -> str:
@@ -145,6 +141,11 @@ class CudaDriver:
             self._call("cuOccupancyMaxActiveBlocksPerMultiprocessor", byref(blocks), function, *block)
         return blocks.value
 
+    def encode_tensor_map(self, *arguments: Any) -> None:
+        if self._cuda.cuTensorMapEncodeTiled(*arguments):  # most likely, this thread has yet to use a GPU
+            with self._current():
+                self._call("cuTensorMapEncodeTiled", *arguments)
+
     def launcher(
         self, function: Any, program: ThreadProgram, grid: Grid, parameters: ParameterBlock
     ) -> Callable[..., None]:
@@ -153,7 +154,8 @@ class CudaDriver:
         launch_kernel = self._cuda.cuLaunchKernelEx
         _, current_stream = interface.torch_hooks()
         function = c_void_p.from_param(function.value)  # or ctypes converts it on every call
-        maps = _TensorMaps(self, program.tensor_maps, parameters) if program.tensor_maps else None
+        pack_all = struct.Struct(parameters.formats).pack_into
+        maps = TensorMaps(self, program.tensor_maps, parameters) if program.tensor_maps else None
 
         def new_frame() -> list[Any]:
             config = _launch_config(program, grid)
@@ -166,7 +168,8 @@ class CudaDriver:
                 handover = parameters.listing(data), None
             else:
                 handover = None, byref(extra)
-            return [None, config, byref(config), data, pack, *handover]  # first, the shape that it holds
+            extents = maps and maps.extents(parameters.values)
+            return [None, extents, config, byref(config), data, pack, *handover]  # a new shape changes the first two
 
         idle = [new_frame()]  # a launch has its structures to itself, as other threads may be launching
 
@@ -175,15 +178,18 @@ class CudaDriver:
                 frame = idle.pop()
             except IndexError:
                 frame = new_frame()
-            held, config, reference, data, pack, listing, extra = frame
+            held, extents, config, reference, data, pack, listing, extra = frame
             if shape and shape is not held:
-                frame[0] = shape
-                _pack_grid(config, 0, *shape[0])
-                parameters.rewrite(data, values, shape[1])
+                sizes, geometry = shape
+                values += geometry
+                _pack_grid(config, 0, *sizes)
+                pack_all(data, 0, *values)
+                extents = maps and maps.extents(values)
+                frame[:2] = shape, extents
             else:
                 pack(*values)
             if maps:  # the list depends on them
-                listing = listing(maps.addresses(values), shape)
+                listing = listing(maps.addresses(values), extents)
             config.stream = current_stream(index)
             if status := launch_kernel(reference, function, listing, extra):
                 if status in _WRONG_CONTEXT:  # another GPU is current, or this thread has yet to use one
@@ -210,69 +216,3 @@ def _launch_config(program: ThreadProgram, grid: Grid) -> cuda_api.LaunchConfig:
         attributes=ctypes.pointer(cuda_api.LaunchAttribute(id=manner, value=(1,))),
         attribute_count=1 if program.cooperative or program.dependent_launch else 0,
     )
-
-
-class _TensorMaps:
-    """A plan's tensor maps. Only the driver knows where it aligns them, so it gets a list of the parameters."""
-
-    def __init__(self, driver: CudaDriver, maps: Sequence[TensorMap], parameters: ParameterBlock) -> None:
-        self._parameters = parameters
-        self._encoders = [_MapEncoder(driver, each) for each in maps]
-        # From a launch's values to each map's tensor. The repeat makes the result a tuple even for one map.
-        self.addresses = operator.itemgetter(*(each.parameter for each in maps), maps[0].parameter)
-
-    def listings(self, data: Any) -> Callable[[tuple[int, ...], Shape | None], Any]:
-        """From a launch's `addresses` and shape to its list. A model's layers share a plan, but not their weights."""
-        others = [ctypes.addressof(data) + offset for offset in self._parameters.offsets]
-        blank = _array(c_void_p, [*others, *[0] * len(self._encoders)])
-        first = tuple(self._parameters.values)
-
-        @functools.lru_cache(_KEPT_MAPS)
-        def listing(starts: tuple[int, ...], shape: Shape | None) -> Any:
-            values = first[: len(first) - len(shape[1])] + shape[1] if shape else first
-            listed = type(blank).from_buffer_copy(blank)
-            listed.referents = [each.encode(start, each.read(values)) for each, start in zip(self._encoders, starts)]
-            listed[len(others) :] = [address for address, _ in listed.referents]
-            return byref(listed)
-
-        return listing
-
-
-class _MapEncoder:
-    """A new token count has new maps, so all that can be is made beforehand."""
-
-    def __init__(self, driver: CudaDriver, tensor_map: TensorMap) -> None:
-        self._driver = driver
-        self._map = tensor_map
-        quantities = *tensor_map.sizes, *tensor_map.strides
-        self._numbers = [number for number, _, _ in quantities if number is not None]  # of the parameters that it reads
-        rank = len(tensor_map.box)
-        self._pack_sizes = struct.Struct(f"{rank}Q").pack
-        self._format = (
-            _array(c_uint, tensor_map.box),
-            _array(c_uint, [1] * rank),  # the steps between the elements that are copied
-            int(cuda_api.MapInterleave.NONE),
-            int(_SWIZZLES[tensor_map.swizzle]),
-            int(cuda_api.MapL2Promotion.BYTES_128),
-            int(cuda_api.MapFill.ZEROS),
-        )
-        self.encode = functools.lru_cache(_KEPT_MAPS)(self._encode)
-
-    def read(self, values: Sequence[int]) -> tuple[int, ...]:
-        return tuple([values[number] for number in self._numbers])
-
-    def _encode(self, tensor_start: int, extents: tuple[int, ...]) -> tuple[int, Any]:
-        """The map's address, and the memory that it lies in, which must outlive that."""
-        driver = self._driver
-        values: Any = dict(zip(self._numbers, extents))  # which the map indexes as it would the whole list
-        sizes, strides = self._map.geometry(values)
-        is_empty = self._map.is_empty(values)
-        start = interface.spare_memory(driver.index).data_ptr() if is_empty else tensor_start + self._map.offset
-        memory = _MapMemory()
-        address = ctypes.addressof(memory) + -ctypes.addressof(memory) % cuda_api.TENSOR_MAP_BYTES
-        tensor = len(sizes), c_void_p(start), self._pack_sizes(*sizes), self._pack_sizes(*strides, 0)
-        arguments = c_void_p(address), cuda_api.MapDataType.UINT8, *tensor, *self._format
-        if driver._cuda.cuTensorMapEncodeTiled(*arguments):  # most likely, this thread has yet to use a GPU
-            with driver._current():
-                driver._call("cuTensorMapEncodeTiled", *arguments)
-        return address, memory

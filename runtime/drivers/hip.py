@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import struct
 from collections.abc import Callable
 from ctypes import byref, c_char_p, c_int, c_size_t, c_void_p
 from pathlib import Path
@@ -83,7 +84,8 @@ class HipDriver:
         self, function: Any, program: ThreadProgram, grid: Grid, parameters: ParameterBlock
     ) -> Callable[..., None]:
         index = self.index
-        pack = parameters.changing.pack_into
+        pack = struct.Struct(parameters.formats).pack_into
+        own_shape = grid, parameters.values[len(parameters.changing.format) :]
         hip = self._hip
         launch_kernel = hip.hipModuleLaunchCooperativeKernel if program.cooperative else hip.hipModuleLaunchKernel
         current_device, current_stream = interface.torch_hooks()
@@ -105,11 +107,8 @@ class HipDriver:
             except IndexError:
                 frame = new_frame()
             data, handover = frame
-            if shape:
-                parameters.rewrite(data, values, shape[1])
-            else:
-                pack(data, 0, *values)
-            sizes = shape[0] if shape else grid
+            sizes, geometry = shape or own_shape
+            pack(data, 0, *values, *geometry)
             status = launch_kernel(function, *sizes, *block, c_void_p(current_stream(index)), *handover)
             idle.append(frame)
             if status:

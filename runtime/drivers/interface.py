@@ -39,9 +39,6 @@ class ParameterBlock:
         """To `struct`, a count of zero means the padding before that type and nothing more."""
         return [struct.calcsize(f"{self.formats[:index]}0{kind}") for index, kind in enumerate(self.formats)]
 
-    def rewrite(self, data: Any, changing: Sequence[Any], geometry: Sequence[int]) -> None:
-        struct.pack_into(self.formats, data, 0, *changing, *geometry)
-
     def allocate(self, end_marker: int) -> tuple[Any, Any]:
         """A copy of the block, and the `extra` list that hands it to a launch."""
         initial = struct.pack(self.formats, *self.values)

@@ -24,7 +24,7 @@ from __future__ import annotations
 import enum
 import inspect
 import itertools
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -105,8 +105,8 @@ class _Text:
     passed: list[str] = field(default_factory=list)  # to the plan's launch
     classes: dict[str, type] = field(default_factory=dict)  # that the tests name
 
-    def add(self, name: str, value: Any, kind: Kind | None, is_opened: bool) -> None:
-        """The name is that of a parameter, or of a part, such as `xs[0]`. An opened record's fields follow it."""
+    def add(self, name: str, value: Any, kind: Kind | None, is_keyed: bool) -> None:
+        """The name is that of a parameter, or of a part, such as `xs[0]`."""
         expected = f"_fly_class_{len(self.classes)}"
         self.classes[expected] = type(value)
         self.tests.append(f"_fly_type({name}) is {expected}")
@@ -123,7 +123,7 @@ class _Text:
                 is_multiple = f"not {name} & {INTEGER_DIVISOR - 1}"
                 width = f"-{I32_LIMIT} <= {name} < {I32_LIMIT} or ({name} >> 63,)"  # another for what passes 64 bits
                 self.keyed += [is_multiple, width]
-        elif value is not None and not is_opened:
+        elif value is not None and is_keyed:
             is_own_identity = type(value) in OWN_IDENTITY or isinstance(value, enum.Enum)
             self.keyed.append(name if is_own_identity else f"_fly_identity({name})")
 
@@ -143,9 +143,9 @@ class _Text:
         differences = [f"{a} != {b}" for a, b in itertools.combinations(pointers, 2)]
         return " and ".join([are_aligned, *pointers, *differences])
 
-    def body(self, signature: inspect.Signature, replays: bool) -> str:
+    def body(self, chain: FastPaths) -> str:
         tensors = ", ".join(self.tensors)
-        passed = [*self.passed, *self.tensors] if replays else self.passed
+        passed = [*self.passed, *self.tensors, *chain.unkeyed] if chain.replays else self.passed
         return f"""
  if {" and ".join(self.tests)}:
   try:
@@ -157,7 +157,7 @@ class _Text:
   else:
    if _fly_valid():
     return _fly_launch({", ".join(passed)})
- return _fly_behind(_fly_grid, {forwarded(signature)}, **_fly_unknown)"""
+ return _fly_behind(_fly_grid, {forwarded(chain.signature)}, **_fly_unknown)"""
 
 
 class FastPath:
@@ -175,9 +175,10 @@ class FastPath:
         }
         text = _Text()
         for name, value in chain.parts_of(arguments).items():
-            text.add(name, value, kinds.get(name), is_opened=chain.replays and is_record(value))
+            is_opened = chain.replays and is_record(value)  # so its fields follow it
+            text.add(name, value, kinds.get(name), is_keyed=not is_opened and name not in chain.unkeyed)
         scope |= text.classes
-        body = text.body(chain.signature, chain.replays)
+        body = text.body(chain)
         self.launch: Launch = define(chain.name, _as_launch(chain.signature), body, dict(scope))
         both = f"{text.key()}, [{', '.join(text.tensors)}]"
         self._key_and_tensors = eval(f"lambda _fly_grid, {', '.join(arguments)}: ({both})", dict(scope))
@@ -196,7 +197,11 @@ class FastPath:
 class FastPaths:
     """One for each combination of the arguments' classes, in a chain that ends in the slow path."""
 
-    def __init__(self, name: str, signature: inspect.Signature, slow: Slow, replays: bool = False) -> None:
+    def __init__(
+        self, name: str, signature: inspect.Signature, slow: Slow, replays: bool = False, unkeyed: Sequence[str] = ()
+    ) -> None:
+        """A replay is given its tensors themselves after their addresses, and then the `unkeyed` arguments."""
+        self.unkeyed = unkeyed
         self.name = name
         self.signature = signature
         self.replays = replays

@@ -5,7 +5,7 @@ from __future__ import annotations
 import bisect
 import itertools
 import operator
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -16,7 +16,6 @@ Plan = tuple[Callable[..., Any], Callable[[], bool], Launch]  # whether tensors 
 _MAX_PLANS = 4096
 _NEIGHBOURS = 8  # on each side, past which a plan is not looked for
 
-_first = operator.itemgetter(0)
 _nbytes = operator.attrgetter("nbytes")
 
 
@@ -38,19 +37,16 @@ class Plans:
 
     def __init__(self) -> None:
         self.latest: dict[Hashable, Plan] = {}
-        self._shelves: dict[Hashable, list[tuple[int, Plan]]] = {}
+        self._shelves: dict[Hashable, tuple[list[int], list[Plan]]] = {}
         self._count = 0
 
     def find(self, key: Hashable, *tensors: torch.Tensor) -> Plan:
-        shelf = self._shelves[key]
+        sizes, plans = self._shelves[key]
         size = size_of(tensors)
-        start = bisect.bisect_left(shelf, size, key=_first)
-        end = bisect.bisect_right(shelf, size, start, key=_first)
-        smaller = shelf[max(start - _NEIGHBOURS, 0) : start]
-        in_turn = itertools.zip_longest(reversed(smaller), shelf[end : end + _NEIGHBOURS])
-        for _, plan in filter(None, itertools.chain(shelf[start:end], *in_turn)):
-            fits, is_valid, _ = plan
-            if fits(*tensors) and is_valid():
+        start = bisect.bisect_left(sizes, size)
+        end = bisect.bisect_right(sizes, size, start)
+        for plan in itertools.chain(plans[start:end], _outwards(plans, start, end)):
+            if plan[0](*tensors) and plan[1]():
                 self.latest[key] = plan
                 return plan
         raise LookupError
@@ -61,5 +57,16 @@ class Plans:
             self._shelves.clear()
             self.latest.clear()
         self._count += 1
-        bisect.insort_left(self._shelves.setdefault(place.key, []), (place.size, plan), key=_first)
+        sizes, plans = self._shelves.get(place.key, ([], []))
+        at = bisect.bisect_left(sizes, place.size)
+        # New lists, as another thread may be reading the old.
+        self._shelves[place.key] = [*sizes[:at], place.size, *sizes[at:]], [*plans[:at], plan, *plans[at:]]
         self.latest[place.key] = plan
+
+
+def _outwards(plans: list[Plan], start: int, end: int) -> Iterator[Plan]:
+    for distance in range(_NEIGHBOURS):
+        if distance < start:
+            yield plans[start - 1 - distance]
+        if end + distance < len(plans):
+            yield plans[end + distance]

@@ -21,7 +21,7 @@ T = TypeVar("T")
 
 # The state takes the place of a launch's grid, as the first part of the key.
 _CALL = """
- if _fly_is_compiling() or _fly_is_profiled() or _fly_dry_run.recorder:
+ if {bypasses}:
   return _fly_run({arguments})
  _fly_state = {readings}, _fly_catalogue.generation, _fly_is_deterministic(), _fly_has_grad()
  if _fly_has_mode() or _fly_current_notes():
@@ -35,18 +35,23 @@ _CALL_SCOPE = settings.READING_SCOPE | {
     "_fly_dry_run": dry_run,
     "_fly_catalogue": catalogue,
     "_fly_is_deterministic": torch._C._get_deterministic_algorithms,
+    "_fly_any_requires_grad": torch._C._any_requires_grad,
     "_fly_has_grad": torch.is_grad_enabled,
 }
 
 
-def replaying(code: HostCode, environment: Sequence[str] = (), *, in_profiles: bool = False) -> Callable[..., Any]:
-    """A function with the code's signature. A profile would lack the ops that a replay passes by."""
+def replaying(code: HostCode, environment: Sequence[str] = (), *, is_dispatched: bool = False) -> Callable[..., Any]:
+    """Has the code's signature. Where the dispatcher calls it, a profiler and autograd have had their turn."""
+    arguments = forwarded(code.signature)
+    bypasses = ["_fly_is_compiling()", "_fly_dry_run.recorder"]
+    if not is_dispatched:
+        bypasses.append("_fly_is_profiled()")
+    if code.is_op and not is_dispatched:
+        bypasses.append(f"_fly_has_grad() and _fly_any_requires_grad({arguments})")
     readings = settings.readings([*settings.DISPATCH_VARIABLES, *environment])
-    body = _CALL.format(arguments=forwarded(code.signature), readings=readings)
+    body = _CALL.format(bypasses=" or ".join(bypasses), arguments=arguments, readings=readings)
     replayer = Replayer(code)
     scope = _CALL_SCOPE | {"_fly_run": code.run, "_fly_replayer": replayer, "_fly_paths": replayer.paths}
-    if in_profiles:
-        scope["_fly_is_profiled"] = bool
     function: Callable[..., Any] = define(code.name, code.signature, body, scope)
     return function
 

@@ -39,7 +39,7 @@ class _OnDevice(NamedTuple):
 class Replayer:
     def __init__(self, code: HostCode) -> None:
         self.code = code
-        self.paths = FastPaths(code.name, code.signature, self._call_slowly, replays=True)
+        self.paths = FastPaths(code.name, code.signature, self._call_slowly, replays=True, unkeyed=code.handed_on)
         self._histories: dict[Hashable, History] = {}
         self._said: set[str] = set()
 

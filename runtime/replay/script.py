@@ -43,7 +43,7 @@ from flydsl.runtime.launch.dependencies import Dependencies
 from flydsl.runtime.launch.devices import OnGpu
 from flydsl.runtime.launch.kernel import Call
 from flydsl.runtime.launch.plans import Plan
-from flydsl.runtime.replay.tape import Called, Changed, Launched, Tape
+from flydsl.runtime.replay.tape import Called, Changed, Given, Launched, Tape
 from flydsl.runtime.replay.tensors import Unrepeatable, concrete, mapped
 from flydsl.runtime.replay.views import Owner, View
 from flydsl.tracing.trace import ScalarKind, TensorKind
@@ -111,7 +111,9 @@ class Script:
         fits += [f"{name}_at = {name}.data_ptr()" for name in self._inputs if f"{name}_at" in guarded]
         fits += [*address_lines, "return True"]
 
-        replay = [f"def replay({''.join(f'{name}_at, ' for name in self._inputs)}{tensors}):"]
+        addresses = [f"{name}_at" for name in self._inputs]
+        handed_on = [f"given{position}" for position in range(len(self._tape.code.handed_on))]
+        replay = [f"def replay({', '.join([*addresses, *self._inputs, *handed_on])}):"]
         replay += [f"{wanted} = {look_up}"] if wanted else []
         replay += self._lines
 
@@ -149,6 +151,8 @@ class Script:
     def _expression(self, value: Any) -> str:
         if isinstance(value, View):
             return self._tensor(value)
+        if isinstance(value, Given):
+            return f"{'float' if value.is_float else ''}(given{value.position})"
         if isinstance(value, Symbol):
             return self._number(value)
         if not isinstance(value, tuple | list):

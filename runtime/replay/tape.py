@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import inspect
 from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -39,6 +40,7 @@ class HostCode(NamedTuple):
     run: Callable[..., Any]
     skipped: Callable[..., Any] | None  # the author's function, if a replay may skip that and all that it calls
     is_op: bool = False
+    handed_on: tuple[str, ...] = ()  # numbers that only a `Called` function looks at, so that one plan serves any
 
 
 class Launched(NamedTuple):
@@ -52,6 +54,14 @@ class Called(NamedTuple):
 
     function: Callable[..., None]
     arguments: tuple[Any, ...]
+
+
+@dataclass(frozen=True)
+class Given:
+    """One of the numbers that are handed on."""
+
+    position: int
+    is_float: bool  # for which a caller may give an int
 
 
 class Changed(NamedTuple):
@@ -186,10 +196,14 @@ class Tape(TorchFunctionMode):
             constants = {name: identity(value) for name, value in flat.items() if kernel._roles.get(name) == "constant"}
             self.steps.append(Launched(kernel, grid, self._described(flat) | constants))
 
-    def call(self, function: Callable[..., None], arguments: tuple[Any, ...]) -> None:
-        """Runs it as if nothing were being taped."""
+    def call(self, function: Callable[..., None], arguments: tuple[Any, ...], names: Sequence[str] = ()) -> None:
+        """Runs it as if nothing were being taped. An op names its inputs, which come first."""
         with self._noting():
-            self.steps.append(Called(function, self._described(arguments)))
+            described = list(self._described(arguments))
+            for position, name in enumerate(self.code.handed_on if names else ()):
+                index = names.index(name)
+                described[index] = Given(position, type(arguments[index]) is float)
+            self.steps.append(Called(function, tuple(described)))
         if self._launcher:
             self._is_paused = True
             try:

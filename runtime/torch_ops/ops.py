@@ -20,6 +20,7 @@ from flydsl.runtime.replay.replayed import replaying
 from flydsl.runtime.torch_ops import gradients
 from flydsl.runtime.torch_ops.checks import Output, check_call, check_kinds
 from flydsl.runtime.torch_ops.signature import Parameter, Signature, parse_signature
+from flydsl.runtime.torch_ops.sizes import names_in
 
 DEFINITIONS: dict[str, Definition] = {}  # of every op, by its name
 
@@ -75,9 +76,11 @@ class Definition:
         self.function = function
         self.defaults = tuple(parameter.default for parameter in signature.inputs)
         self.mutated = [index for index, parameter in enumerate(signature.inputs) if parameter.mutated]
-        skipped = function if replayed else None
-        self.code = tape.HostCode(name, _python_signature(signature), self._run_as_written, skipped, is_op=True)
-        self.run = replaying(self.code, in_profiles=True)  # its defaults serve too: the dispatcher drops trailing ones
+        code = tape.HostCode(name, _python_signature(signature), self._run_as_written, function, is_op=True)
+        self.code = code if replayed else code._replace(skipped=None, handed_on=_numbers_besides_sizes(signature))
+        self.run = replaying(
+            self.code, is_dispatched=True
+        )  # its defaults serve too: the dispatcher drops trailing ones
         self._watched: dict[Any, set[Any]] = {}  # for each geometry of the tensors, the scalars that came with it
 
     def _run_as_written(self, *arguments: Any) -> Any:
@@ -87,7 +90,7 @@ class Definition:
         taping: tape.Tape | None = notes.tape if notes else None
         with self._watching(arguments):
             if taping and not taping.code.skipped:
-                taping.call(self._call_function, (*arguments, *outputs))
+                taping.call(self._call_function, (*arguments, *outputs), list(self.code.signature.parameters))
             else:
                 self._call_function(*arguments, *outputs)
         mark_as_changed = taping.mark_as_changed if taping else torch.autograd.graph.increment_version
@@ -145,6 +148,11 @@ class Definition:
             return self.run(*given)
         checked = check_call(self.name, self.signature, given + self.defaults[len(given) :])
         return _returned(_allocate(checked.outputs, checked.device))
+
+
+def _numbers_besides_sizes(signature: Signature) -> tuple[str, ...]:
+    sizes = {name for each in (*signature.inputs, *signature.outputs) for size in each.shape for name in names_in(size)}
+    return tuple(each.name for each in signature.inputs if each.scalar in ("int", "float") and each.name not in sizes)
 
 
 def _as_dispatched(parameter: Parameter, value: Any) -> Any:

@@ -144,6 +144,20 @@ def test_an_op_runs_its_function_on_every_call_unless_it_is_replayed(gpu, touch)
     assert len(state) == 3
 
 
+def test_one_plan_of_an_op_serves_any_number_that_is_no_size(gpu):
+    seen = []
+
+    @fly.op("tests::stepped", "(x: f32[M], step: int, rate: float?, rows: int) -> (out: f32[rows])")
+    def stepped(x, step, rate, rows, out):
+        seen.append((step, rate, type(rate), len(out)))
+
+    for step in range(50):
+        rate, rows = (step, None, step / 2)[step % 3], 4 + step % 2
+        assert len(stepped(torch.empty(3), step, rate, rows)) == rows
+        assert seen.pop() == (step, rate, type(None) if rate is None else float, rows)
+    assert gpu.slow_calls <= 18
+
+
 def test_a_gradient_is_never_passed_by(gpu, touch):
     op = fly.op("tests::graded", "(x: f32[N]) -> (out: f32[N])", replayed=True)(lambda x, out: touch[1](x, out))
     op.register_autograd(lambda context, gradient: gradient)
