@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Sequence
+import contextlib
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -54,6 +55,22 @@ def function_modes() -> list[Any]:
     """Those that torch's functions now go through."""
     count = torch._C._len_torch_function_stack() if torch._C._is_torch_function_mode_enabled() else 0
     return list(map(torch._C._get_function_stack_at, range(count)))
+
+
+@contextlib.contextmanager
+def without_mode(mode: Any) -> Iterator[None]:
+    def replace(modes: Sequence[Any]) -> None:
+        for _ in range(torch._C._len_torch_function_stack()):
+            torch._C._pop_torch_function_stack()
+        for each in modes:
+            torch._C._push_on_torch_function_stack(each)
+
+    before = list(map(torch._C._get_function_stack_at, range(torch._C._len_torch_function_stack())))
+    replace([each for each in before if each is not mode])
+    try:
+        yield
+    finally:
+        replace(before)
 
 
 def allocator(device: torch.device) -> Callable[..., torch.Tensor]:

@@ -18,7 +18,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from flydsl.runtime.calls import dry_run
 from flydsl.runtime.calls.constants import identity
-from flydsl.runtime.calls.torch_hooks import Extent
+from flydsl.runtime.calls.torch_hooks import Extent, without_mode
 from flydsl.runtime.calls.tuples import is_tensor_tuple, with_members
 from flydsl.runtime.launch.kernel import Call, Kernel
 from flydsl.runtime.replay import views
@@ -113,7 +113,6 @@ class Tape(TorchFunctionMode):
         self._launcher = launcher
         self._outer = dry_run.current.get()
         self._notes = dry_run.Notes(self._launch, may_tune=self._outer is None and launcher is not None, tape=self)
-        self._is_paused = False
 
     @property
     def fault(self) -> str | None:
@@ -148,9 +147,9 @@ class Tape(TorchFunctionMode):
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        is_property = function.__name__ == "__get__"
-        name = function.__self__.__name__ if is_property else function.__name__
-        if self._is_paused or name in _STEADY:
+        is_property = getattr(function, "__name__", "") == "__get__"
+        name = getattr(function.__self__ if is_property else function, "__name__", "")
+        if name in _STEADY:
             return function(*args, **kwargs)
         if self.fault:
             if not self._launcher:
@@ -205,12 +204,8 @@ class Tape(TorchFunctionMode):
                 described[index] = Given(position, type(arguments[index]) is float)
             self.steps.append(Called(function, tuple(described)))
         if self._launcher:
-            self._is_paused = True
-            try:
-                with dry_run.using(self._outer):
-                    function(*arguments)
-            finally:
-                self._is_paused = False
+            with dry_run.using(self._outer), without_mode(self):
+                function(*arguments)
 
     def mark_as_changed(self, tensor: torch.Tensor) -> None:
         if self._launcher:

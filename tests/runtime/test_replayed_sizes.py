@@ -125,6 +125,7 @@ def test_an_op_runs_its_function_on_every_call_unless_it_is_replayed(gpu, touch)
     state = []
 
     def function(x, total, out):
+        assert not torch._C._is_torch_function_mode_enabled()
         state.append(None)
         touch[len(state)](x, out)
 
