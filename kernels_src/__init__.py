@@ -3,6 +3,9 @@
 import sys as _sys
 
 from flydsl.kernels.activations import GELU, ReLU2, SiLU, SiTU, SwiGLU
+from flydsl.kernels.attention.kda import kda_decode
+from flydsl.kernels.attention.mla import mla_decode
+from flydsl.kernels.attention.residuals import attn_res
 from flydsl.kernels.deepseek.decode import sparse_mla_decode
 from flydsl.kernels.deepseek.insert import qnorm_rope_kv_insert
 from flydsl.kernels.dense.latent_projection import kimi3_latent_projection_add3
@@ -51,6 +54,7 @@ __all__ = [
     "SiLU",
     "SiTU",
     "SwiGLU",
+    "attn_res",
     "batched_moe",
     "e8m0_shuffle",
     "from_awq",
@@ -58,12 +62,14 @@ __all__ = [
     "from_gptq",
     "from_modelopt",
     "fused_moe",
+    "kda_decode",
     "kimi3_latent_projection_add3",
     "kimi_k3_b1_route_sort",
     "kimi_k3_mxfp4_expert_handoff",
     "kimi_k3_mxfp4_expert_mode",
     "kimi_k3_mxfp4_expert_stages",
     "kimi_k3_route_sort_dispatch",
+    "mla_decode",
     "moe_route",
     "moe_route_sort",
     "moe_sorting",

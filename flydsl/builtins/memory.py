@@ -6,7 +6,7 @@ from typing import Any, Literal, Protocol, get_args
 
 from flydsl import dtypes
 from flydsl.builtins import addressing
-from flydsl.builtins.arithmetic import where
+from flydsl.builtins.arithmetic import minimum, where
 from flydsl.builtins.casts import convert_losslessly
 from flydsl.builtins.tensor import Tensor
 from flydsl.builtins.tensor_like import TensorLike
@@ -28,6 +28,7 @@ __all__ = [
     "atomic_store",
     "atomic_xor",
     "load",
+    "prefetch",
     "store",
 ]
 
@@ -107,6 +108,22 @@ def store(
     cache = _choice(cache, Cache, "cache")
     check = _flag(check, "check")
     addressing.store(_view_of(tensor), indices, value, mask, check, cache)
+
+
+def prefetch(tensor: TensorLike, indices: Any, length: Operand) -> None:
+    """Starts to bring `length` elements into the cache, from `tensor[indices]` along the last axis, or up to its end.
+
+    It is only a hint, and never waits. A target that cannot take it, or an axis whose stride is not 1, ignores it.
+    """
+    view = _view_of(tensor)
+    enabled, digits, _, shape = addressing.operands(view, indices, True)
+    count = convert_losslessly(length, dtypes.i64, "the length of a prefetch")
+    if shape or count.shape or not digits:
+        raise CompileError("fly.prefetch takes a scalar index for each of a tensor's axes, and a scalar length")
+    last = view.axes[-1][-1]
+    if isinstance(last.stride, int) and last.stride == 1:
+        count = minimum(count, last.size - Tile(digits[-1]).to(dtypes.i64))
+        builder.current().append(ops.PrefetchRun(view.value, enabled, digits, shape, True, count._value))
 
 
 def _atomic_view(kind: ops.AtomicKind, tensor: TensorLike) -> addressing.View:

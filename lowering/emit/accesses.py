@@ -16,7 +16,8 @@ from flydsl.lowering.analysis.staged_tiles import AccessedTile
 from flydsl.lowering.emit import memory, moves
 from flydsl.lowering.emit.context import Context, Elements, Fragment, each, single
 from flydsl.lowering.emit.tiles import Tiles
-from flydsl.lowering.emit.units import Transfer
+from flydsl.lowering.emit.units import CopyEngine, Transfer
+from flydsl.lowering.plan.layouts import SCALAR
 from flydsl.lowering.plan.storage import EngineCopy
 from flydsl.lowering.rewrite import ring_ops
 from flydsl.lowering.thread import primitives
@@ -112,6 +113,20 @@ class Accesses:
         mask, *indices = operands
         memory.check_overflow(context, indices, each(Reg.__and__, mask, is_made))
         return self._in_view(op, indices, mask)
+
+    def prefetch(self, op: ops.PrefetchRun, engine: CopyEngine | None) -> None:
+        """It is in no order with any access, as it changes nothing that one could see."""
+        if engine is None or op.buffer.space != "global":
+            return
+        context = self._context
+        places = self.locate(op, SCALAR)
+        size: Affine = self._tiles.scalar(op.length) * op.dtype.bits // 8
+        start = places.address(context, places.offsets.flat[0])
+        is_wanted = places.masks.flat[0] & context.scalars.less(Affine(), size)
+        context.note(f"prefetches {op.buffer.name} by {engine.name}")
+        context.in_first_thread(
+            lambda: engine.prefetch_run(context.builder, start, context.scalars.integer(size)), is_wanted
+        )
 
     def transfer(self, op: ops.Addressing, tile: AccessedTile, copy: EngineCopy | None) -> Transfer:
         """The same, for the copy engine."""

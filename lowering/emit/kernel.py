@@ -87,6 +87,8 @@ class _Emitter:
                 self._accesses.define_view(op)
             case ops.Constant() | ops.ReadParameter() | ops.BlockId() | ops.NumBlocks():
                 self._tiles.define_scalar(op.result, self._scalar(op))
+            case ops.PrefetchRun():
+                self._accesses.prefetch(op, self._units.copy_engine)
             case ring_ops.PrepareRing():
                 self._rings.prepare(op.ring)
             case ring_ops.OpenRing():

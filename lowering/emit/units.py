@@ -89,6 +89,9 @@ class CopyEngine(Protocol):
 
     def prefetch(self, context: Context, transfer: Transfer) -> None: ...
 
+    def prefetch_run(self, builder: Builder, start: Address, size: Reg) -> None:
+        """So many bytes, less any that do not fill a whole vector."""
+
     def wait(self, builder: Builder, barrier: Barrier, parity: Reg) -> None: ...
 
     def arrive(self, builder: Builder, barrier: Barrier, is_wanted: Reg) -> None: ...

@@ -63,6 +63,12 @@ def _tensor_store(op: Use) -> None:
     assembly(f"{name} [$0, {braced(2, len(coordinates))}], [$1];", [tensor_map, _shared(pointer, start), *coordinates])
 
 
+def _bulk_prefetch(op: Use) -> None:
+    """The address and the size must be multiples of 16."""
+    rounding = ".reg .b64 start; .reg .b32 size; and.b64 start, $0, -16; and.b32 size, $1, -16;"
+    assembly(f"{{ {rounding} cp.async.bulk.prefetch.L2.global [start], size; }}", [op.address(), op.operands[2]])
+
+
 def _bulk_wait(op: Use) -> None:
     assembly(f"cp.async.bulk.wait_group{'.read' if op.attrs['reads_only'] else ''} {op.attrs['pending']};")
 
@@ -113,6 +119,7 @@ EXPANSIONS: Expansions = {
     primitives.TENSOR_COPY: _tensor_copy,
     primitives.TENSOR_PREFETCH: _tensor_prefetch,
     primitives.TENSOR_STORE: _tensor_store,
+    primitives.BULK_PREFETCH: _bulk_prefetch,
     primitives.BULK_COMMIT: statement("cp.async.bulk.commit_group;"),
     primitives.BULK_WAIT: _bulk_wait,
     primitives.MBARRIER_ARRIVE: _on_barrier("@$1 mbarrier.arrive.shared::cta.b64 _, [$0];"),

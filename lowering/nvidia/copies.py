@@ -72,6 +72,9 @@ class Tma:
         for _, coordinates in _boxes(context, transfer):
             context.builder.create(primitives.TENSOR_PREFETCH, [transfer.tensor_map, *coordinates])
 
+    def prefetch_run(self, builder: Builder, start: Address, size: Reg) -> None:
+        builder.create(primitives.BULK_PREFETCH, start.operands(size), constant=start.constant, signed=start.signed)
+
     def wait(self, builder: Builder, barrier: Barrier, parity: Reg) -> None:
         builder.create(primitives.MBARRIER_WAIT, [*barrier, parity])
 

@@ -30,6 +30,7 @@ _COPY: dict[str, type[int | str]] = {"cache": str, "blocks": int}  # it goes to 
 TENSOR_COPY = Primitive("nv.tensor_copy", ["tensor_map", *_PLACE, *_PLACE, _COORDINATES], [], _COPY)
 TENSOR_PREFETCH = Primitive("nv.tensor_prefetch", ["tensor_map", _COORDINATES])
 TENSOR_STORE = Primitive("nv.tensor_store", ["tensor_map", *_PLACE, _COORDINATES])
+BULK_PREFETCH = Primitive("nv.bulk_prefetch", ["global", "i32|i64", "i32"], [], {"constant": int, "signed": int})
 BULK_COMMIT = Primitive("nv.bulk_commit")
 BULK_WAIT = Primitive("nv.bulk_wait", attributes={"pending": int, "reads_only": int})
 MBARRIER_INIT = Primitive("nv.mbarrier_init", _PLACE, attributes={"count": int})

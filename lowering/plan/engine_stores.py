@@ -70,4 +70,4 @@ def _publishes(op: Op) -> bool:
     if isinstance(op, ops.ReleaseDependents):
         return op.publish
     is_ours = isinstance(op, ring_ops.Step | ring_ops.Fetch)
-    return op.has_effects and not is_ours and not isinstance(op, ops.Store | ops.Assume)
+    return op.has_effects and not is_ours and not isinstance(op, ops.Store | ops.Assume | ops.PrefetchRun)

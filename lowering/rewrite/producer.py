@@ -58,7 +58,8 @@ def _keeps_no_order(op: Op) -> bool:
     """Whether it leaves the producer free to run ahead of it."""
     if isinstance(op, ops.Atomic):
         return op.order == "relaxed"
-    return not op.has_effects or isinstance(op, ops.Store | ops.Assume | ops.ReleaseDependents | ring_ops.Share)
+    is_hint = isinstance(op, ops.Assume | ops.PrefetchRun | ops.ReleaseDependents)
+    return not op.has_effects or is_hint or isinstance(op, ops.Store | ring_ops.Share)
 
 
 def _fill(producer: Block, ring: Ring, copies: dict[Value, Value]) -> None:

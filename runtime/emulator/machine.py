@@ -127,6 +127,7 @@ class _Interpreter:
             "nv.named_barrier": self._consumers_barrier,
             "nv.elect": lambda op: np.arange(self.shape[1])[None] % self.wave == 0,
             "nv.sync_wave": lambda op: [],  # its lanes run in step
+            "nv.bulk_prefetch": self._prefetch,
             "nv.set_registers": lambda op: [],
             **units_handlers,
         }
@@ -184,6 +185,13 @@ class _Interpreter:
         blocks.written.reshape(self.shape[0], -1)[blocks.present, start : start + size] = False
         stride = blocks.shared_bytes
         return Pointer("shared memory", blocks.shared, start, size, self.shared_races, stride, blocks.written)
+
+    def _prefetch(self, op: Instruction, pointer: Pointer, offset: Lanes, size: Lanes) -> list[Any]:
+        start = (arithmetic.signed(offset) if op.attrs["signed"] else offset).astype(np.int64) + op.attrs["constant"]
+        is_outside = self.blocks.active & ((start < 0) | (start + size > pointer.size))
+        if np.any(is_outside):
+            self.blocks.fail(op, is_outside, f"this prefetches what is outside {pointer.name}")
+        return []
 
     def _load_matrices(self, op: Instruction, pointer: Pointer, offset: Lanes) -> list[Lanes]:
         return self._across_wave(op, *self.accesses.load(op, pointer, offset, np.ones((1, 1), bool)))

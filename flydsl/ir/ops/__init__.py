@@ -29,6 +29,7 @@ from flydsl.ir.ops.memory import (
     GridBarrier,
     Load,
     Order,
+    PrefetchRun,
     Scope,
     Store,
     View,
@@ -59,7 +60,8 @@ __all__ = [  # noqa: RUF022  (grouped by subject)
     "Assembly", "PairedBinary", "PairedWidening", "UnaryKind", "BinaryKind", "CompareKind",
     "Rearrangement", "Reshape", "Permute", "Slice", "Pack", "Unpack", "WithLayout", "Dot", "Precision",
     "Reduce", "Combiner", "Combining", "ReduceWith", "Scan",
-    "View", "Addressing", "Access", "Load", "Store", "Atomic", "Accessible", "AtomicKind", "Cache", "Order", "Scope",
+    "View", "Addressing", "Access", "Load", "Store", "Atomic", "Accessible", "PrefetchRun", "AtomicKind", "Cache",
+    "Order", "Scope",
     "If", "Loop", "Carried", "ENDLESS", "Assume", "ReleaseDependents", "GridBarrier", "synchronises",
 ]
 # fmt: on

@@ -75,6 +75,19 @@ class Accessible(Addressing):
         return [Type(dtypes.bool, self.shape)]
 
 
+class PrefetchRun(Addressing):
+    """A hint that `length` elements, which lie side by side from the one that it picks, will soon be read."""
+
+    has_effects: ClassVar[bool] = True
+
+    length: Value
+
+    def result_types(self) -> list[Type]:
+        super().result_types()
+        require(not self.shape and self.length.type == Type(dtypes.i64), "it takes scalars, and an i64 length")
+        return []
+
+
 class Access(Addressing):
     """Reads or writes what it picks."""
 

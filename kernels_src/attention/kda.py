@@ -1,0 +1,204 @@
+"""`kda_decode`: one step of Kimi Delta Attention, from the convolution to the gated norm.
+
+A block takes one head of one token. Its state S maps keys to values, and is read and written once:
+
+    S ← S · diag(decay)        S ← S + β (v − S k) kᵀ        out = S q
+"""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+import torch
+
+import flydsl as fly
+
+TAPS = 4  # of the convolution
+_NAME = "kda_decode"
+_UNIT_EPS = 1e-6  # in making q and k unit vectors
+_MAX_DIM = 256
+_BLOCKS_PER_SM = 2  # that the registers allow
+
+
+class _Head(NamedTuple):
+    """What the kernel is compiled for."""
+
+    dim: int
+    rank: int  # of the forget gate's projection
+    lower_bound: float | None
+    early: bool  # the previous kernel writes only qkv, f_a, beta and the gate
+    ahead: int  # how many blocks run at once, if that is not all of them
+
+
+def _convolve(taps: fly.Tile, window: list[fly.Tile]) -> fly.Tile:
+    total = fly.zeros(())
+    for tap, x in zip(taps.to(fly.f32).permute(2, 0, 1), window):
+        total = fly.fma(tap, x.to(fly.f32), total)
+    return total * fly.sigmoid(total)
+
+
+def _log_decay(forget: fly.Tile, a_log: fly.Tile, lower_bound: float | None) -> fly.Tile:
+    rate = fly.exp(a_log)
+    if lower_bound is None:
+        return -rate * fly.softplus(forget)
+    return lower_bound * fly.sigmoid(rate * forget)
+
+
+@fly.func
+def _prefetch_successor(state: fly.Tensor, slots: fly.Tensor, form: _Head) -> None:
+    """The state of the block that will take this one's place. Memory would otherwise idle while the blocks compute."""
+    heads = fly.num_blocks(0)
+    successor = fly.block_id(1) * heads + fly.block_id(0) + form.ahead
+    if successor < heads * fly.num_blocks(1):
+        fly.prefetch(state, (slots[successor // heads], successor % heads, 0), form.dim**2)
+
+
+@fly.kernel(dependent_launch=True)
+def step(
+    qkv: fly.Tensor,
+    conv_weight: fly.Tensor,
+    conv_state: fly.Tensor,
+    f_a: fly.Tensor,
+    f_b_weight: fly.Tensor,
+    beta: fly.Tensor,
+    a_log: fly.Tensor,
+    dt_bias: fly.Tensor,
+    state: fly.Tensor,
+    flat_state: fly.Tensor | None,
+    read_slots: fly.Tensor,
+    write_slots: fly.Tensor,
+    output_gate: fly.Tensor | None,
+    norm_weight: fly.Tensor | None,
+    eps: float,
+    out: fly.Tensor,
+    form: fly.Constexpr[_Head],
+) -> None:
+    head = fly.block_id(0)
+    token = fly.block_id(1)
+    dims = fly.arange(form.dim)
+    own = head * form.dim + dims
+    channels = fly.arange(3)[:, None] * (fly.num_blocks(0) * form.dim) + own  # of q, k and v
+    ranks = fly.arange(form.rank)
+
+    def kept(tensor: fly.Tensor, *indices: fly.Tile | int) -> fly.Tile:
+        """What was there before the previous kernel, in the model."""
+        return fly.load(tensor, indices, early=form.early)
+
+    source = kept(read_slots, token)
+    destination = kept(write_slots, token)
+    projection = kept(f_b_weight, own[:, None], ranks)
+    taps = kept(conv_weight, channels[:, :, None], fly.arange(TAPS))
+    bias = kept(dt_bias, own)
+    rate = kept(a_log, head)
+    gamma = None if norm_weight is None else kept(norm_weight, dims)
+    window = [kept(conv_state, source, channels, age) for age in range(TAPS - 1)]
+    matrix = kept(state, source, head, dims[:, None], dims)
+    fly.release_dependents()
+    window.append(qkv[token, channels])
+    forget = f_a[token, ranks]
+    share = beta[token, head]
+    gate = None if output_gate is None else output_gate[token, own]
+    if flat_state is not None:
+        _prefetch_successor(flat_state, read_slots, form)
+
+    convolved = _convolve(taps, window)
+    for age, x in enumerate(window[1:]):
+        conv_state[destination, channels, age] = x
+    q, k, _ = convolved * fly.rsqrt(fly.sum(convolved * convolved, axis=1, keepdims=True) + _UNIT_EPS)
+    decay = fly.exp(_log_decay(fly.dot(projection, forget) + bias, rate, form.lower_bound))
+
+    matrix = matrix.to(fly.f32) * decay
+    update = fly.sigmoid(share.to(fly.f32)) * (convolved[2] - fly.sum(matrix * k, axis=1))
+    matrix = fly.fma(update[:, None], k, matrix)
+    state[destination, head, dims[:, None], dims] = matrix.to(state.dtype)
+    result = fly.sum(matrix * q, axis=1) * form.dim**-0.5
+    if gate is not None and gamma is not None:
+        inverse_rms = fly.rsqrt(fly.sum(result * result) * (1 / form.dim) + eps)
+        result = result * inverse_rms * gamma * fly.sigmoid(gate.to(fly.f32))
+    out[token, head, dims] = result.to(out.dtype)
+
+
+def _flattened(state: torch.Tensor) -> torch.Tensor | None:
+    """With each head's matrix as one axis, if it lies in one piece either way round."""
+    slots, heads, dim, _ = state.shape
+    is_dense = sorted(state.stride()[2:]) == [1, dim]
+    return state.as_strided((slots, heads, dim * dim), (*state.stride()[:2], 1)) if is_dense else None
+
+
+@fly.op(
+    f"flydsl::{_NAME}",
+    f"""(mut state: f32|bf16[S, H, D, D], qkv: bf16|f16[T, 3 * H * D], conv_weight: bf16|f16|f32[3 * H * D, {TAPS}],
+         mut conv_state: qkv.dtype[C, 3 * H * D, {TAPS - 1}], f_a: qkv.dtype[T, R], f_b_weight: qkv.dtype[H * D, R],
+         beta: bf16|f16|f32[T, H], a_log: f32[A], dt_bias: f32[H * D], read_slots: i32|i64[T], write_slots: i32|i64[T],
+         output_gate: qkv.dtype[T, H * D]?, norm_weight: bf16|f16|f32[D]?, lower_bound: float, is_bounded: bool,
+         eps: float, early: bool) -> (out: qkv.dtype[T, H, D])""",
+)
+def kda_op(
+    state: torch.Tensor,
+    qkv: torch.Tensor,
+    conv_weight: torch.Tensor,
+    conv_state: torch.Tensor,
+    f_a: torch.Tensor,
+    f_b_weight: torch.Tensor,
+    beta: torch.Tensor,
+    a_log: torch.Tensor,
+    dt_bias: torch.Tensor,
+    read_slots: torch.Tensor,
+    write_slots: torch.Tensor,
+    output_gate: torch.Tensor | None,
+    norm_weight: torch.Tensor | None,
+    lower_bound: float,
+    is_bounded: bool,
+    eps: float,
+    early: bool,
+    out: torch.Tensor,
+) -> None:
+    tokens, heads, dim = out.shape
+    rank = f_a.shape[1]
+    if not (0 < dim <= _MAX_DIM and 0 < rank <= _MAX_DIM):
+        raise ValueError(f"{_NAME}: a head and f_a must have 1 to {_MAX_DIM} dimensions, got {dim} and {rank}")
+    if len(a_log) < heads:
+        raise ValueError(f"{_NAME}: a_log must have an element for each of the {heads} heads, got {len(a_log)}")
+    multiprocessors = fly.properties(out.device).multiprocessors
+    resident = _BLOCKS_PER_SM * multiprocessors
+    flat_state = _flattened(state) if tokens * heads > resident else None
+    form = _Head(dim, rank, lower_bound if is_bounded else None, early, 0 if flat_state is None else resident)
+    is_alone = tokens * heads <= multiprocessors
+    kernel = step.options(threads=512) if is_alone else step.options(threads=256, blocks_per_sm=_BLOCKS_PER_SM)
+    forgetting = f_a, f_b_weight, beta, a_log, dt_bias
+    pool = state, flat_state, read_slots, write_slots
+    kernel[heads, tokens](qkv, conv_weight, conv_state, *forgetting, *pool, output_gate, norm_weight, eps, out, form)
+
+
+def kda_decode(
+    qkv: torch.Tensor,
+    conv_weight: torch.Tensor,
+    conv_state: torch.Tensor,
+    f_a: torch.Tensor,
+    f_b_weight: torch.Tensor,
+    beta: torch.Tensor,
+    a_log: torch.Tensor,
+    dt_bias: torch.Tensor,
+    state: torch.Tensor,
+    read_slots: torch.Tensor,
+    write_slots: torch.Tensor | None = None,
+    *,
+    lower_bound: float | None = -5.0,
+    output_gate: torch.Tensor | None = None,
+    norm_weight: torch.Tensor | None = None,
+    eps: float = 1e-5,
+) -> torch.Tensor:
+    """Takes one token of each of T sequences, updates their slots of both states, and returns [T, heads, 128].
+
+    A slot outside the pool reads as zeros, and is not written. With `output_gate`, the result is normalised and gated.
+    """
+    if (output_gate is None) != (norm_weight is None):
+        raise ValueError(f"{_NAME}: output_gate and norm_weight must be given together")
+    if lower_bound is not None and not -math.inf < lower_bound <= 0:
+        raise ValueError(f"{_NAME}: lower_bound is a logarithm of decay, so at most 0, or None; got {lower_bound!r}")
+    slots = read_slots, read_slots if write_slots is None else write_slots
+    inputs = qkv, conv_weight, conv_state, f_a, f_b_weight, beta, a_log, dt_bias, *slots, output_gate, norm_weight
+    with torch.no_grad():  # weights are usually parameters, and the op has no gradient
+        out: torch.Tensor = kda_op(state, *inputs, lower_bound or 0.0, lower_bound is not None, eps, False)
+    return out
