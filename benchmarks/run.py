@@ -14,7 +14,7 @@ import models
 HERE = Path(__file__).parent
 BENCHMARKS = (
     "kimi_k3_batch1", "experts", "routing", "latent_projection", "decode_step", "deepseek",
-    "examples", "inference", "dense", "host", "eager",
+    "attention", "decoder", "examples", "inference", "dense", "host", "eager",
 )  # fmt: skip
 _DESCRIBE = "import torch; print(f'{torch.cuda.get_device_name()}, torch {torch.__version__}')"
 

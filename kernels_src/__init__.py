@@ -6,6 +6,9 @@ from flydsl.kernels.activations import GELU, ReLU2, SiLU, SiTU, SwiGLU
 from flydsl.kernels.attention.kda import kda_decode
 from flydsl.kernels.attention.mla import mla_decode
 from flydsl.kernels.attention.residuals import attn_res
+from flydsl.kernels.decoder.caches import KimiK3Caches
+from flydsl.kernels.decoder.config import KimiK3Config
+from flydsl.kernels.decoder.model import KimiK3Decoder
 from flydsl.kernels.deepseek.decode import sparse_mla_decode
 from flydsl.kernels.deepseek.insert import qnorm_rope_kv_insert
 from flydsl.kernels.dense.latent_projection import kimi3_latent_projection_add3
@@ -41,6 +44,9 @@ from flydsl.kernels.routing.ops import moe_route, moe_route_sort, moe_sorting
 
 __all__ = [
     "GELU",
+    "KimiK3Caches",
+    "KimiK3Config",
+    "KimiK3Decoder",
     "KimiK3MXFP4ExpertMode",
     "KimiK3MXFP4ExpertRequest",
     "KimiK3MXFP4ExpertResult",

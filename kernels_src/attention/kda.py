@@ -121,9 +121,8 @@ def step(
 
 def _flattened(state: torch.Tensor) -> torch.Tensor | None:
     """With each head's matrix as one axis, if it lies in one piece either way round."""
-    slots, heads, dim, _ = state.shape
-    is_dense = sorted(state.stride()[2:]) == [1, dim]
-    return state.as_strided((slots, heads, dim * dim), (*state.stride()[:2], 1)) if is_dense else None
+    dense = (each for each in (state, state.mT) if each.stride()[2:] == (state.shape[3], 1))
+    return next((each.flatten(2) for each in dense), None)
 
 
 @fly.op(
@@ -133,6 +132,7 @@ def _flattened(state: torch.Tensor) -> torch.Tensor | None:
          beta: bf16|f16|f32[T, H], a_log: f32[A], dt_bias: f32[H * D], read_slots: i32|i64[T], write_slots: i32|i64[T],
          output_gate: qkv.dtype[T, H * D]?, norm_weight: bf16|f16|f32[D]?, lower_bound: float, is_bounded: bool,
          eps: float, early: bool) -> (out: qkv.dtype[T, H, D])""",
+    replayed=True,
 )
 def kda_op(
     state: torch.Tensor,
@@ -158,8 +158,8 @@ def kda_op(
     rank = f_a.shape[1]
     if not (0 < dim <= _MAX_DIM and 0 < rank <= _MAX_DIM):
         raise ValueError(f"{_NAME}: a head and f_a must have 1 to {_MAX_DIM} dimensions, got {dim} and {rank}")
-    if len(a_log) < heads:
-        raise ValueError(f"{_NAME}: a_log must have an element for each of the {heads} heads, got {len(a_log)}")
+    if a_log.shape[0] < heads:
+        raise ValueError(f"{_NAME}: a_log must have an element for each of the {heads} heads, got {a_log.shape[0]}")
     multiprocessors = fly.properties(out.device).multiprocessors
     resident = _BLOCKS_PER_SM * multiprocessors
     flat_state = _flattened(state) if tokens * heads > resident else None

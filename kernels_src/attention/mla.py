@@ -30,7 +30,7 @@ class _Tiling(NamedTuple):
     division: Division
 
 
-def _locate(table: fly.Tensor, sequence: fly.Tile, chunk: fly.Tile, tiling: _Tiling) -> tuple[fly.Tile, fly.Tile]:
+def _locate(table: fly.Tensor, sequence: fly.Tile | int, chunk: fly.Tile, tiling: _Tiling) -> tuple[fly.Tile, fly.Tile]:
     """The page of each of a chunk's rows, and its place there. A chunk that lies in one page is a box."""
     rows = fly.arange(tiling.division.rows)[:, None]
     chunks_in_page, rest = divmod(tiling.page_size, tiling.division.rows)
@@ -116,6 +116,7 @@ def _tiling(q: torch.Tensor, page_size: int) -> _Tiling:
     f"flydsl::{_NAME}",
     f"""(q: bf16|f16[T, H, {ROW}], cache: q.dtype[P, S, {ROW}], block_table: i32|i64[T, N], lengths: i32|i64[T],
          scale: float) -> (out: q.dtype[T, H, {LATENT}])""",
+    replayed=True,
 )
 def _op(
     q: torch.Tensor,
@@ -132,14 +133,16 @@ def _op(
         raise ValueError(f"{_NAME}: the cache's pages must have 1 or more rows")
     tiling = _tiling(q, page_size)
     division = tiling.division
-    if max(capacity, tokens * fly.cdiv(capacity, division.rows)) > _MAX_ROWS:
+    most_chunks = tokens * fly.cdiv(capacity, division.rows)
+    if max(capacity, most_chunks) > _MAX_ROWS:
         raise ValueError(f"{_NAME}: block_table {list(block_table.shape)} has room for more rows than can be counted")
     if not out.numel():
         return
     firsts, spans = shares.new_plan(lengths, capacity, division)
     parts = q.new_empty(division.shares, 2, heads, LATENT, dtype=torch.float32)
     weights = parts.new_empty(division.shares, 2, heads)
-    launch = attend[fly.cdiv(heads, tiling.heads), division.shares]
+    busy = min(fly.cdiv(most_chunks, division.least), division.shares)
+    launch = attend[fly.cdiv(heads, tiling.heads), busy]
     launch(q, cache, block_table, lengths, firsts, spans, scale * math.log2(math.e), parts, weights, out, tiling)
     grid, tile = shares.merging(out, division)
     shares.merge[grid](lengths, capacity, firsts, parts, weights, out, division, tile)

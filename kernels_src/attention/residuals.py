@@ -106,6 +106,7 @@ def mix(
     """(mut prefix: bf16|f16[T, W], mut blocks: prefix.dtype[N, T, W], res_weight: bf16|f16|f32[W],
         rms_weight: bf16|f16|f32[W], eps: float, out_norm_weight: bf16|f16|f32[W]?, delta: prefix.dtype[T, W]?,
         num_valid_blocks: int, block_write_idx: int, early: bool) -> (out: prefix.dtype[T, W])""",
+    replayed=True,
 )
 def attn_res_op(
     prefix: torch.Tensor,

@@ -146,9 +146,9 @@ def merge(
 
 def new_plan(lengths: torch.Tensor, capacity: int, division: Division) -> tuple[torch.Tensor | None, ...]:
     """The `firsts` and the `spans` of `Shares`."""
-    if len(lengths) == 1:
+    if lengths.shape[0] == 1:
         return None, None
-    firsts = lengths.new_empty(len(lengths) + 1, dtype=torch.int32)
+    firsts = lengths.new_empty(lengths.shape[0] + 1, dtype=torch.int32)
     spans = lengths.new_empty(2, division.shares, dtype=torch.int32)
     plan[1](lengths, capacity, firsts, spans, division)
     return firsts, spans

@@ -52,6 +52,7 @@ class _Operands(NamedTuple):
     shared: torch.Tensor
     gamma: torch.Tensor | None  # the norm's weight, if there is a norm
     eps: float
+    upcoming: torch.Tensor | None = None
 
 
 @fly.kernel(threads=256, dependent_launch=True)
@@ -117,7 +118,7 @@ def _key(x: torch.Tensor, operands: _Operands, out: torch.Tensor) -> dict[str, A
 
 
 def _reference(x: torch.Tensor, operands: _Operands, out: torch.Tensor) -> None:
-    weight, prefix, shared, gamma, eps = operands
+    weight, prefix, shared, gamma, eps, _ = operands
     if gamma is not None:
         mean_square = x.float().square().mean(1, keepdim=True)
         x = (x.float() * (mean_square + eps).rsqrt() * gamma).to(x.dtype)
@@ -151,15 +152,17 @@ def _example(device: torch.device, tokens: int, *, width: int, columns: int, nor
     monotonic=True,
 )
 def _run(x: torch.Tensor, operands: _Operands, out: torch.Tensor, *, path: str, tiling: Tiling) -> None:
-    weight, prefix, shared, gamma, eps = operands
+    weight, prefix, shared, gamma, eps, upcoming = operands
     if path == "fused" or gamma is None:
-        linear.launch(linear.project, tiling, x, weight, out, prefix, shared, gamma, eps, early=False)
+        linear.launch(linear.project, tiling, x, weight, out, upcoming, prefix, shared, gamma, eps, early=False)
         return
     tokens, width = x.shape
     normalised = x.new_empty(x.shape)
     normalise[tokens](x, gamma, eps, normalised, width)
     # The norm has waited for whatever wrote the weights, so the product may read them early.
-    linear.launch(linear.project, tiling, normalised, weight, out, prefix, shared, *linear.NO_NORM, early=True)
+    linear.launch(
+        linear.project, tiling, normalised, weight, out, upcoming, prefix, shared, *linear.NO_NORM, early=True
+    )
 
 
 def _forced_path(name: str, tokens: int, device: torch.device) -> str | None:
@@ -178,11 +181,11 @@ def _forced_path(name: str, tokens: int, device: torch.device) -> str | None:
 @fly.op(
     "flydsl::latent_projection",
     """(hidden_states: bf16|f16[M, D], weight: hidden_states.dtype[N, D], prefix: hidden_states.dtype[M, N],
-        shared_output: hidden_states.dtype[M, N], norm_weight: hidden_states.dtype[D]?, eps: float, solution: str)
-        -> (out: hidden_states.dtype[M, N])""",
+        shared_output: hidden_states.dtype[M, N], norm_weight: hidden_states.dtype[D]?, eps: float, solution: str,
+        upcoming: any[R, C] = None) -> (out: hidden_states.dtype[M, N])""",
     replayed=True,
 )
-def _latent_projection_op(
+def latent_projection_op(
     hidden_states: torch.Tensor,
     weight: torch.Tensor,
     prefix: torch.Tensor,
@@ -190,6 +193,7 @@ def _latent_projection_op(
     norm_weight: torch.Tensor | None,
     eps: float,
     solution: str,
+    upcoming: torch.Tensor | None,
     out: torch.Tensor,
 ) -> None:
     tokens, width = hidden_states.shape
@@ -199,7 +203,7 @@ def _latent_projection_op(
     if norm_weight is None:  # then either path is the projection's one kernel
         path = None
     if out.numel():
-        _run(hidden_states, _Operands(weight, prefix, shared_output, norm_weight, eps), out, path=path)
+        _run(hidden_states, _Operands(weight, prefix, shared_output, norm_weight, eps, upcoming), out, path=path)
 
 
 def _check(name: str, tensor: torch.Tensor, like: torch.Tensor, shape: tuple[int, ...]) -> None:
@@ -248,7 +252,7 @@ def kimi3_latent_projection_add3(
     elif eps is not None:
         raise ValueError("eps belongs to the norm, but norm_weight was not given")
     with torch.no_grad():  # weights are usually parameters, and the op has no gradient
-        out: torch.Tensor = _latent_projection_op(
+        out: torch.Tensor = latent_projection_op(
             hidden_states, weight, prefix, shared_output, norm_weight, eps or 0.0, solution
         )
     return out

@@ -18,6 +18,7 @@ _MAX_GROUP = 16  # tiles of tokens
 _PORTABLE_BYTES = 48 << 10  # of stages, which every target has room for
 _FEW_TOKENS = 64  # in a tile: then each tile of W is read about once, and is not worth a place in the cache
 _FEW_SUMS = 32  # in a thread: then the addends have room to wait in registers
+_HEAD_START_BYTES = 8 << 20
 _COLD_BYTES = 512 << 20  # several times the largest cache
 
 
@@ -179,6 +180,23 @@ def multiply(
     return rounded + added
 
 
+def head_start(weight: torch.Tensor | None) -> torch.Tensor | None:
+    """The rows of a later product's weights that are worth fetching while the kernels in between leave memory idle.
+
+    They are spread through the matrix, so that the product still keeps memory busy while it finds them in the cache.
+    """
+    if weight is None:
+        return None
+    return weight[:: max(fly.cdiv(weight.numel() * weight.element_size(), _HEAD_START_BYTES), 1)]
+
+
+@fly.func
+def _prefetch_share(upcoming: fly.Tensor) -> None:
+    blocks = fly.num_blocks(0) * fly.num_blocks(1)
+    for row in range(fly.block_id(1) * fly.num_blocks(0) + fly.block_id(0), upcoming.shape[0], blocks):
+        fly.prefetch(upcoming, (row, 0), upcoming.shape[1])
+
+
 NO_NORM = None, 0.0  # as the gamma and eps of `project`
 PRODUCT_ALONE = None, None, *NO_NORM  # and with no addends
 
@@ -188,13 +206,17 @@ def project(
     x: fly.Tensor,
     weight: fly.Tensor,
     out: fly.Tensor,
+    upcoming: fly.Tensor | None,
     prefix: fly.Tensor | None,
     shared: fly.Tensor | None,
     gamma: fly.Tensor | None,
     eps: float,
     product: fly.Constexpr[Product],
 ) -> None:
-    """The product plus whichever addends there are. With `gamma`, x is normalised first."""
+    """The product plus whichever addends there are. With `gamma`, x is normalised first.
+
+    `upcoming` is as `head_start` gives it.
+    """
     fly.release_dependents()
     first_token, first_column = own_corner(product)
     if first_token < x.shape[0]:
@@ -203,4 +225,6 @@ def project(
         norm = None if gamma is None else Norm(gamma, eps)
         addends = [addend for addend in (prefix, shared) if addend is not None]
         total = multiply(x, weight, tokens, columns, product, norm=norm, addends=addends)
+        if upcoming is not None:
+            _prefetch_share(upcoming)
         out[tokens, columns] = total.to(out.dtype)

@@ -19,13 +19,15 @@ _BYTES = {
 }
 _EVERY_ROW = slice(None)
 
+Shapes = dict[str, tuple[int | range, ...]]  # by name. A range stands for any size in it
 
-def shapes_of(config: KimiK3MoEConfig, experts: range) -> dict[str, tuple[int, ...]]:
+
+def shapes_of(config: KimiK3MoEConfig, experts: range) -> Shapes:
     """By name, those of the dense tensors and of these experts'. In an expert, w1 is the gate, w3 up and w2 down."""
     hidden = config.hidden_dim
     latent = config.latent_dim
     inner = config.intermediate_dim
-    shapes = {
+    shapes: Shapes = {
         "gate.weight": (config.num_experts, hidden),
         "gate.e_score_correction_bias": (config.num_experts,),
         "routed_expert_down_proj.weight": (latent, hidden),
@@ -42,7 +44,7 @@ def shapes_of(config: KimiK3MoEConfig, experts: range) -> dict[str, tuple[int, .
     return shapes
 
 
-def refuse(given: Mapping[str, Any], shapes: Mapping[str, tuple[int, ...]]) -> str | None:
+def refuse(given: Mapping[str, Any], shapes: Shapes) -> str | None:
     """What is wrong with the first of the needed tensors that cannot be loaded, if there is one."""
     for name, shape in shapes.items():
         tensor = given.get(name)
@@ -51,8 +53,9 @@ def refuse(given: Mapping[str, Any], shapes: Mapping[str, tuple[int, ...]]) -> s
             return f"{name} is missing, and the layer loads a checkpoint's tensors all at once"
         if not isinstance(tensor, torch.Tensor) or tensor.dtype not in allowed:
             return f"{name} must be {' or '.join(map(str, allowed))}, got {getattr(tensor, 'dtype', type(tensor))}"
-        if tensor.shape != shape:
-            return f"{name} must have shape {list(shape)}, got {list(tensor.shape)}"
+        sizes = [wanted if isinstance(wanted, range) else [wanted] for wanted in shape]
+        if tensor.ndim != len(shape) or any(size not in wanted for size, wanted in zip(tensor.shape, sizes)):
+            return f"{name} must have shape {[wanted[0] for wanted in sizes]}, got {list(tensor.shape)}"
     return None
 
 
@@ -89,6 +92,10 @@ def buffers_from(given: Mapping[str, torch.Tensor], shard: Shard, device: torch.
         "latent_up": dense("routed_expert_up_proj"),
         **{name: tensor.view(torch.uint8) for name, tensor in experts.tensors().items()},
     }
+
+
+def slice_of(items: range, elements_each: int = 1) -> slice:
+    return slice(items.start * elements_each, items.stop * elements_each)
 
 
 def _slice(elements: range, per_item: int = 1) -> slice:

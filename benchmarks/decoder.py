@@ -1,0 +1,162 @@
+"""One rank in eight of a whole Kimi-K3 decode step, in one graph, with 8,192 tokens of context and no collectives.
+
+Each layer has dense weights of its own. All share one set of routed experts, as 92 would not fit, but pick their own.
+"""
+
+import collections
+import dataclasses
+import itertools
+import statistics
+import sys
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+from figures import optional, record
+from timing import microseconds, read_floor, relative_error
+
+from flydsl import kernels
+
+sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+from references import decoder as reference, layer as layer_reference
+
+RANKS = 8
+MOE = kernels.KimiK3MoEConfig(intermediate_dim=3072 // RANKS, shared_intermediate_dim=6144 // RANKS)
+CONFIG = kernels.KimiK3Config(
+    moe=MOE, vocab_size=163840 // RANKS, num_heads=96 // RANKS, dense_intermediate_dim=33792 // RANKS
+)
+SHORT = dataclasses.replace(CONFIG, num_layers=4)  # whose layers are of every kind
+CONTEXT = 8192
+PAGE = 64
+BATCHES = 1, 4, 16
+ROUTED = "w1", "w2", "w1_scale", "w2_scale"
+TABLE = "A step: sequences"
+
+
+def lengthened(short: kernels.KimiK3Decoder) -> kernels.KimiK3Decoder:
+    """With a copy of one of its layers for each of the whole model's, and a router of its own."""
+    state = {name: tensor for name, tensor in short.state_dict().items() if not name.startswith("model.layers.")}
+    routed = short.layers[1].block_sparse_moe.state_dict()
+    for index in range(CONFIG.num_layers):
+        own = short.layers[3 if CONFIG.has_mla(index) else min(index, 1)].state_dict()
+        for name, tensor in own.items():
+            last = name.rpartition(".")[2]
+            state[f"model.layers.{index}.{name}"] = routed[last] if last in ROUTED else tensor.clone()
+        if index:
+            router = state[f"model.layers.{index}.block_sparse_moe.stacked"][-MOE.num_experts :]
+            router.normal_(std=MOE.hidden_dim**-0.5)
+    decoder = kernels.KimiK3Decoder(CONFIG, device="meta")
+    decoder.load_state_dict(state, assign=True)
+    return decoder
+
+
+def random_call(decoder: kernels.KimiK3Decoder, batch: int, length: int) -> list:
+    pages = -(-length // PAGE)
+    caches = decoder.new_caches(batch, batch * pages, PAGE)
+    for pool in itertools.chain(*caches.layers) if length > 1 else ():
+        pool.normal_()
+    slots = torch.arange(batch, dtype=torch.int32)
+    table = torch.arange(batch * pages, dtype=torch.int32).view(batch, pages)
+    return [torch.randperm(CONFIG.vocab_size)[:batch], caches, slots, table, torch.full_like(slots, length)]
+
+
+def check(short: kernels.KimiK3Decoder, state: dict) -> None:
+    """Against float64. Rounding may change a token's last pick of experts, so it goes by the median token."""
+    tokens, *rest = random_call(short, 5, 1)
+    expected = reference.step(SHORT, state, tokens, [{} for _ in short.layers])
+    errors = map(relative_error, short(tokens, *rest), expected)
+    assert (error := statistics.median(errors)) < 0.1, f"an error of {error}"
+
+
+def bytes_read(decoder: kernels.KimiK3Decoder, caches: kernels.KimiK3Caches, batch: int) -> int:
+    """With as many experts as the tokens are expected to pick."""
+    picked = 1 - (1 - MOE.topk / MOE.num_experts) ** batch
+    shares = dict.fromkeys(ROUTED, picked) | {"embeddings": 0}
+    weights = (each.nbytes * shares.get(name.rpartition(".")[2], 1) for name, each in decoder.state_dict().items())
+    return int(sum(weights)) + sum(pool.nbytes for pool in itertools.chain(*caches.layers))
+
+
+def time_of_step(step: Callable[[], torch.Tensor], caches: kernels.KimiK3Caches) -> float:
+    """The graph must give what an eager step gives from the same states, unless atomics reorder the experts' sums."""
+    pools = [pool for layer in caches.layers if len(layer) > 1 for pool in layer]
+    time, _ = microseconds(lambda _: step(), 1, replays=9)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        logits = step()
+    before = [pool.clone() for pool in pools]
+    graph.replay()
+    for pool, saved in zip(pools, before):
+        pool.copy_(saved)
+    assert logits.isfinite().all() and (len(logits) > 1 or torch.equal(logits, step()))
+    return time
+
+
+def record_layers(step: Callable[[], torch.Tensor]) -> None:
+    """Kernels overlap, so each is charged from the end of the one before it to its own end."""
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        step()
+    graph.replay()
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        graph.replay()
+        torch.cuda.synchronize()
+    events = sorted((each for each in profile.events() if each.name[:4] == "fly_"), key=lambda e: e.time_range.start)
+    ends = list(itertools.accumulate((each.time_range.end for each in events), max))
+    names = [each.name[4:] for each in events]
+    starts = [index for index, name in enumerate(names) if name == "mix"][::2]
+    layers = collections.defaultdict(list)
+    for first, last in itertools.pairwise(starts[1:]):
+        layers[tuple(names[first:last])].append([ends[index] - ends[index - 1] for index in range(first, last)])
+    for kernel_names, times in layers.items():
+        kind = "MLA" if "attend" in kernel_names else "KDA"
+        for number, (name, each) in enumerate(zip(kernel_names, zip(*times)), 1):
+            record(f"A layer with {kind}", f"{number}. `{name}`", "µs", statistics.mean(each))
+
+
+def triton_layer(state: dict):
+    from baselines import experts as baseline
+
+    def stacked(names: list[str], kind: str) -> torch.Tensor:
+        experts = range(MOE.num_experts)
+        return torch.stack([torch.cat([state[f"experts.{each}.{name}.{kind}"] for name in names]) for each in experts])
+
+    gate_up, down = (
+        ("mxfp4", len(names), stacked(names, "weight_packed"), stacked(names, "weight_scale"))
+        for names in (["w1", "w3"], ["w2"])
+    )
+    return baseline.prepare(gate_up, down, "situ")
+
+
+def in_torch(decoder: kernels.KimiK3Decoder, layer, call: list) -> float:
+    from baselines import decoder as baseline, experts
+
+    tokens, caches, *_ = call
+    batch = len(tokens)
+    ids = (torch.rand(batch, MOE.num_experts).topk(MOE.topk).indices.int() for _ in range(16))
+    inputs = [(torch.randn(batch, MOE.latent_dim).bfloat16(), torch.rand(each.shape), each) for each in ids]
+    setting = experts.best_setting([(layer, each) for each in inputs])
+    return time_of_step(lambda: baseline.step(decoder, tokens, caches, (layer, setting)), caches)
+
+
+def main() -> None:
+    torch.set_default_device("cuda")
+    torch.manual_seed(0)
+    experts = layer_reference.random_checkpoint(MOE, "cuda")
+    state = reference.random_checkpoint(SHORT, "cuda", experts)
+    short = kernels.KimiK3Decoder(SHORT)
+    short.load_state_dict(state)
+    check(short, state)
+    decoder = lengthened(short)
+    rate = (1 << 30) / read_floor(1 << 30, 4)
+    for batch in BATCHES:
+        call = random_call(decoder, batch, CONTEXT)
+        record(TABLE, "flydsl", batch, time_of_step(lambda: decoder(*call), call[1]))  # noqa: B023
+        record(TABLE, "Reading its bytes", batch, bytes_read(decoder, call[1], batch) / rate)
+        if batch == 1:
+            record_layers(lambda: decoder(*call))  # noqa: B023
+        with optional("torch"):
+            record(TABLE, "torch, with Triton's experts", batch, in_torch(decoder, triton_layer(experts), call))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,57 @@
+"""The decoder's caches, and the checks of a call, which are all made before any layer writes to them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+
+from flydsl.kernels.decoder.sublayers import Batch, CacheRule, DeltaAttention, LatentAttention
+
+
+@dataclass(frozen=True)
+class KimiK3Caches:
+    """For each layer, KDA's `conv_state` and `state`, or else MLA's pages alone, as those operators take them."""
+
+    layers: Sequence[tuple[torch.Tensor, ...]]
+
+    def clear(self, slot: int) -> None:
+        """Readies a slot for a new sequence. Pages need no clearing."""
+        for tensors in self.layers:
+            if len(tensors) > 1:
+                for pool in tensors:
+                    pool[slot] = 0
+
+
+def check_call(
+    tokens: torch.Tensor, caches: KimiK3Caches, batch: Batch, attentions: Sequence[DeltaAttention | LatentAttention]
+) -> None:
+    device = attentions[0].stacked.device
+    for name, tensor in {"tokens": tokens, **batch._asdict()}.items():
+        if not isinstance(tensor, torch.Tensor) or tensor.dtype not in (torch.int32, torch.int64):
+            raise TypeError(f"{name} must be an int32 or int64 tensor, got {getattr(tensor, 'dtype', type(tensor))}")
+        axes = ["sequences", "pages"] if name == "block_table" else ["sequences"]
+        if tensor.ndim != len(axes) or len(tensor) != len(tokens):
+            sizes = f"{list(tensor.shape)}, and tokens {list(tokens.shape)}"
+            raise ValueError(f"{name} must have shape [{', '.join(axes)}], got {sizes}")
+        if tensor.device != device:
+            raise ValueError(f"{name} is on {tensor.device}, but the decoder is on {device}")
+    if not isinstance(caches, KimiK3Caches):
+        raise TypeError(f"caches must be a KimiK3Caches, as new_caches makes, got {type(caches).__name__}")
+    if len(caches.layers) != len(attentions):
+        raise ValueError(f"the caches are for {len(caches.layers)} layers, and the decoder has {len(attentions)}")
+    for index, (tensors, attention) in enumerate(zip(caches.layers, attentions)):
+        if not _suits(tensors, attention.cache_rules, device):
+            found = ", ".join(f"{each.dtype} {list(each.shape)} on {each.device}" for each in tensors)
+            raise ValueError(f"the cache of layer {index} is not as this decoder's new_caches makes it: {found}")
+
+
+def _suits(tensors: Sequence[torch.Tensor], rules: Sequence[CacheRule], device: torch.device) -> bool:
+    return len(tensors) == len(rules) and all(
+        tensor.dtype in rule.dtypes
+        and tensor.shape[rule.free_axes :] == rule.shape
+        and tensor.device == device
+        and tensor.numel()
+        for tensor, rule in zip(tensors, rules)
+    )
