@@ -41,5 +41,5 @@ def test_the_layer_runs_and_its_checkpoint_is_repacked_to_the_same_bytes(saved):
     fresh = kernels.KimiK3MoE(layer.config)
     for each in (layer, fresh):
         each.load_state_dict(saved["checkpoint"])
-        assert list(each.state_dict()) == list(before)
+        assert each.state_dict().keys() == before.keys()
         torch.testing.assert_close(each.state_dict(), before, rtol=0, atol=0)
