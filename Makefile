@@ -5,7 +5,7 @@ BIN := $(abspath $(VENV))/bin
 
 # The programs that `make test` has emulated, and leaves for `make sweep` to assemble.
 BACKLOG := build/backlog
-TESTED := $(shell find pytest_flydsl.py flydsl lowering runtime kernels_src examples tests -name '*.py' -o -name '*.csv')
+TESTED := $(shell find flydsl_command.py pytest_flydsl.py beside_aiter flydsl lowering runtime kernels_src examples tests -name '*.py' -o -name '*.csv')
 # Each worker has a core, on which further threads would only spin.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q --numprocesses auto --maxprocesses 8 --dist worksteal
 
@@ -31,7 +31,7 @@ bench: $(VENV)/.benchmarks
 lint: $(VENV)/.installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy --package flydsl --module pytest_flydsl
+	$(BIN)/mypy --package flydsl --module flydsl_command --module pytest_flydsl
 	$(BIN)/lint-imports --no-cache
 
 $(VENV)/.installed: pyproject.toml

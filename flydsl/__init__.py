@@ -86,4 +86,4 @@ else:
         return [*__all__, "__version__"]
 
     def __getattr__(name: str) -> _typing.NoReturn:
-        raise _hints.no_attribute("module 'flydsl'", name, _hints.MODULE)
+        raise _hints.no_attribute(f"module {__name__!r}", name, _hints.MODULE)

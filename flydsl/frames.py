@@ -8,11 +8,13 @@ from types import CodeType, FrameType
 
 from flydsl.errors import Location
 
+PACKAGE = __name__.partition(".")[0]  # "flydsl", or "flydsl_tiles" where it is installed beside aiter
+
 
 @functools.cache
 def is_compiler_module(name: str) -> bool:
     """The shipped operators count as an author's code."""
-    return name.partition(".")[0] == "flydsl" and not name.startswith("flydsl.kernels")
+    return name.partition(".")[0] == PACKAGE and not name.startswith(f"{PACKAGE}.kernels")
 
 
 def is_authors(frame: FrameType) -> bool:
@@ -22,7 +24,7 @@ def is_authors(frame: FrameType) -> bool:
 
 def is_outermost(frame: FrameType) -> bool:
     """Whether it is the tracer's own, which calls the kernel."""
-    return frame.f_globals.get("__name__") == "flydsl.tracing.trace"
+    return frame.f_globals.get("__name__") == f"{PACKAGE}.tracing.trace"
 
 
 @functools.lru_cache(maxsize=1024)

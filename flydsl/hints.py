@@ -48,7 +48,7 @@ MODULE = {
         {
             "jit": "write @fly.kernel, or @fly.func for a helper",
             "language math": "everything is in the one module, as in fly.exp2",
-            "kernels": "write `from flydsl import kernels`",
+            "kernels": f"write `from {__package__} import kernels`",
             "constexpr": "write fly.Constexpr",
             "program_id block_idx": "write fly.block_id(axis)",
             "num_programs grid_dim": "write fly.num_blocks(axis)",

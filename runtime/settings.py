@@ -11,10 +11,11 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
+from flydsl.frames import PACKAGE
 from flydsl.lowering.target import Target
 from flydsl.lowering.vendors import target_named, targets
 
-_logger = logging.getLogger("flydsl")
+_logger = logging.getLogger(PACKAGE)
 
 # What FLYDSL_DISABLE takes, besides the targets' features. Each `fly.Variant` adds its own; those of the shipped
 # operators are listed, as a process that shares their environment need not import them.

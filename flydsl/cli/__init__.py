@@ -12,7 +12,7 @@ import signal
 import sys
 from collections.abc import Sequence
 
-import flydsl
+import flydsl as fly
 from flydsl.cli.imports import load
 from flydsl.errors import CompileError, ToolchainError
 
@@ -31,7 +31,7 @@ _INTERRUPTED = 128 + signal.SIGINT  # the status that a shell gives
 
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser("flydsl", description="Builds, tunes and inspects GPU kernels.")
-    parser.add_argument("--version", action="version", version=f"flydsl {flydsl.__version__}")
+    parser.add_argument("--version", action="version", version=f"flydsl {fly.__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for name in _SUBCOMMANDS:
         importlib.import_module(f"{__name__}.{name}").register(commands)

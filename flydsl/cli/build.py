@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-import flydsl
+import flydsl as fly
 from flydsl.cli.imports import load
 from flydsl.cli.options import Commands, add_imports, token_counts
 from flydsl.cli.wording import BYTES_PER_MB, counted
@@ -157,7 +157,7 @@ def _run(options: argparse.Namespace) -> int:
         return _list(options.list)
     request = _request(options)
     output = _output(options)
-    bundle = archive.Bundle(flydsl.__version__, request._asdict(), _compile(request))
+    bundle = archive.Bundle(fly.__version__, request._asdict(), _compile(request))
     archive.write(output, bundle)
     print(_summary(output, bundle))
     return 0

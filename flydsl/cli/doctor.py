@@ -18,6 +18,7 @@ import torch
 import flydsl as fly
 from flydsl.cli.options import Commands, add_imports
 from flydsl.cli.wording import amount, counted
+from flydsl.frames import PACKAGE
 from flydsl.lowering.binary.tools import MLIR_DISTRIBUTIONS, packaged, pip_install
 from flydsl.lowering.vendors import target_named, targets, vendor_of
 from flydsl.runtime import settings
@@ -145,6 +146,20 @@ def _versions() -> str:
     return f"{fly.__version__}, Python {platform.python_version()}, torch {torch.__version__}"
 
 
+def _import_name() -> str:
+    """AMD's distribution is called flydsl, and this one flydsl-tiles."""
+    theirs = next(iter(importlib.metadata.distributions(name="flydsl")), None)
+    if theirs is None:
+        return PACKAGE
+    if PACKAGE != "flydsl":
+        return f"{PACKAGE}, beside AMD's FlyDSL {theirs.version}"
+    raise ValueError(
+        f"AMD's FlyDSL {theirs.version} is installed too, and both claim `import flydsl`, which breaks aiter. "
+        f"To keep both: pip uninstall flydsl-tiles; pip install --force-reinstall --no-deps flydsl=={theirs.version}; "
+        "and pip install this project's folder beside_aiter, which imports as flydsl_tiles"
+    )
+
+
 def _checks() -> Iterator[Check]:
     compiles = not settings.run_only()
     gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
@@ -153,6 +168,7 @@ def _checks() -> Iterator[Check]:
     wants_amd = has_amd_gpu or has_amd_extra
 
     yield Check("flydsl", _versions)
+    yield Check("import name", _import_name)
     yield Check("MLIR", _mlir, is_needed=compiles)
     yield Check("LLVM", functools.partial(_code_generator, "sm_90"), is_needed=compiles)
     yield Check("AMD's LLVM", functools.partial(_code_generator, "gfx950"), is_needed=compiles and wants_amd)

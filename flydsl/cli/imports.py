@@ -11,10 +11,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from types import ModuleType
 
+from flydsl.frames import PACKAGE
+
 
 def load(modules: Sequence[str]) -> None:
     """Importing an operator makes it known."""
-    importlib.import_module("flydsl.kernels")
+    importlib.import_module(f"{PACKAGE}.kernels")
     for module in modules:
         import_named(module)
 

@@ -20,7 +20,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from flydsl.frames import is_compiler_module
+from flydsl.frames import PACKAGE, is_compiler_module
 
 ABSENT: Any = object()
 VALUE_TYPES = (bool, int, float, complex, str, bytes, range, type(None), torch.Size, torch.dtype, torch.device)
@@ -48,7 +48,7 @@ def is_library(module: object) -> bool:
 
 def is_shipped(module: object) -> bool:
     """The operators have nothing that a user rebinds, and watching them would slow each of their launches."""
-    return str(module).partition(".")[0] == "flydsl"
+    return str(module).partition(".")[0] == PACKAGE
 
 
 def is_authors_module(module: object) -> bool:

@@ -22,7 +22,7 @@ import numpy as np
 import torch
 
 from flydsl.dtypes import DType
-from flydsl.frames import is_compiler_module
+from flydsl.frames import PACKAGE, is_compiler_module
 from flydsl.objects.anatomy import ANNOTATING, is_library
 from flydsl.runtime.bundles.indirect import Indirect
 from flydsl.runtime.bundles.syntax import syntax_of
@@ -41,7 +41,10 @@ def name_of(function: Callable[..., Any]) -> str:
 
 
 def _named(value: Any) -> str:
-    return f"<{getattr(value, '__name__', type(value).__name__)}>"
+    """The package is spelled alike under both its import names, so that a bundle serves either."""
+    name = str(getattr(value, "__name__", type(value).__name__))
+    root, dot, rest = name.partition(".")
+    return f"<flydsl{dot}{rest}>" if root == PACKAGE else f"<{name}>"
 
 
 def spell(

@@ -22,6 +22,8 @@ from typing import Any, TypeVar
 
 import torch
 
+from flydsl.frames import PACKAGE
+
 T = TypeVar("T")
 
 _SIGNS = {"add": "+", "sub": "-", "mul": "*", "floordiv": "//", "mod": "%", "and": "&", "or": "|", "xor": "^"}
@@ -250,7 +252,7 @@ def _hold_to_its_sign(number: Any) -> None:
 
 def _host_codes_line() -> str:
     for frame, line in traceback.walk_stack(None):
-        if not frame.f_globals.get("__name__", "").startswith(("flydsl.runtime", "torch")):
+        if not frame.f_globals.get("__name__", "").startswith((f"{PACKAGE}.runtime", "torch")):
             return f"{frame.f_code.co_filename}:{line}"
     return "a signature"
 

@@ -13,15 +13,14 @@ import hashlib
 from collections.abc import Iterable
 from pathlib import Path
 
-import flydsl.errors
-import flydsl.lowering
+from flydsl import errors, lowering
 from flydsl.lowering.target import Target
 from flydsl.lowering.thread.program import ThreadProgram
 
 # An editable install keeps these two apart.
 _FOLDERS = {
-    "flydsl": Path(flydsl.errors.__file__).parent,
-    "lowering": Path(flydsl.lowering.__file__).parent,
+    "flydsl": Path(errors.__file__).parent,
+    "lowering": Path(lowering.__file__).parent,
 }
 
 # From tile IR to a per-thread program.
