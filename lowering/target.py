@@ -28,6 +28,7 @@ class MatrixInstruction:
     scaled: bool = False  # it applies an e8m0 scale to each lane's run
     byte_depth: Factors = ()  # how 8-bit operands lie along the depth, if not as one run in each lane
     precision: Precision = "exact"
+    longest_sum: int | None = None  # of products, if it adds them up with fewer bits than f32 has
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -36,6 +37,11 @@ class MatrixInstruction:
     @property
     def sum_dtype(self) -> DType:
         return i32 if self.dtype.is_integer else working(self.dtype)
+
+    @property
+    def is_typed(self) -> bool:
+        """Whether each use of it says which types its operands have."""
+        return self.dtype.is_integer or len(self.narrow) > 1
 
     @property
     def mnemonic(self) -> str:
@@ -103,11 +109,15 @@ class Target:
     instructions: frozenset[str] = frozenset()  # that only some of its vendor's targets have
     features: frozenset[str] = frozenset()  # the same, but FLYDSL_DISABLE can roll each back, and bundles record them
     exclusive: frozenset[str] = frozenset()  # the features that later generations lack
+    needs: tuple[tuple[str, str], ...] = ()  # a feature, and another that it goes only with
     max_threads: int = 1024
     read_banks: Banks = Banks()  # noqa: RUF009
+    assembly_version: tuple[int, int] = (0, 0)  # the oldest that has all its instructions, if the driver assembles
+    formerly: str | None = None  # what the first release ran its GPUs as, for which users have bundles and rows
 
     def without(self, features: Iterable[str]) -> Target:
-        return dataclasses.replace(self, features=self.features.difference(features))
+        left = self.features.difference(features)
+        return dataclasses.replace(self, features=left - {one for one, other in self.needs if other not in left})
 
     @property
     def identity(self) -> str:

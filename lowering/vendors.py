@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 @dataclass(frozen=True)
 class Vendor:
     targets: Sequence[Target]
+    scope: str  # for the owner of a GPU that runs none of them
     backend: Callable[[Target], Backend]
     compiler: Compiler
     assembler: Assembler
@@ -40,14 +41,18 @@ def _amd_backend(target: Target) -> Backend:
 
 
 _VENDORS = {
-    nvidia.VENDOR: Vendor(nvidia.TARGETS, _nvidia_backend, nvidia_compiler, nvidia_assembler),
-    amd.VENDOR: Vendor(amd.TARGETS, _amd_backend, amd_compiler, amd_assembler),
+    nvidia.VENDOR: Vendor(nvidia.TARGETS, nvidia.SCOPE, _nvidia_backend, nvidia_compiler, nvidia_assembler),
+    amd.VENDOR: Vendor(amd.TARGETS, amd.SCOPE, _amd_backend, amd_compiler, amd_assembler),
 }
 _TARGETS = {target.name: target for vendor in _VENDORS.values() for target in vendor.targets}
 
 
 def vendor_of(target: Target) -> Vendor:
     return _VENDORS[target.vendor]
+
+
+def scope_of(vendor: str) -> str:
+    return _VENDORS[vendor].scope
 
 
 def targets() -> dict[str, Target]:

@@ -13,6 +13,7 @@ from flydsl.kernels.deepseek.cache import DIM, GROUPS, ROW_BYTES, as_blocks
 from flydsl.kernels.deepseek.d_split import attend_group
 from flydsl.kernels.deepseek.lists import RowList
 from flydsl.kernels.deepseek.splits import HEADS, LOG2_E, launch_merge, new_workspace
+from flydsl.kernels.register_limits import tight_blocks
 
 _NAME = "sparse_mla_decode"
 _MAX_SPLITS = 128
@@ -25,9 +26,6 @@ _MANY_BLOCKS = 64  # fill enough of the GPU with no splits
 _FEW_CHUNKS = 5  # of a token, which are then not worth splitting: a merge costs about as much as 3 do
 _TINY_WORK = 8  # chunks in all, up to which halving them pays
 _SMALL_WORK = 320  # chunks in all, up to which summing the scores in 8 parts pays
-
-# By the parts in which a block sums its scores. With 8 it has few enough registers to share a multiprocessor.
-_KERNELS = {8: attend.options(blocks_per_sm=2), 4: attend}
 
 
 def _token_chunks(call: fly.Call) -> int:
@@ -146,8 +144,11 @@ def run_decode(
     wanted_splits = blocks // (tokens * head_groups)
     splits = max(min(wanted_splits, chunks, _MAX_SPLITS), 1)
     looped = splits < chunks
-    wave = fly.properties(q.device).wave
-    launch = _KERNELS[tiling.parts][tokens, splits, head_groups]
+    gpu = fly.properties(q.device)
+    wave = gpu.wave
+    # A block that sums its scores in 8 parts has few enough registers to share a multiprocessor.
+    kernel = attend.options(blocks_per_sm=tight_blocks(2, gpu)) if tiling.parts == 8 else attend
+    launch = kernel[tokens, splits, head_groups]
     if splits == 1:
         launch(*inputs, sink, out, None, tiling, looped, wave)
     else:

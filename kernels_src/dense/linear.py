@@ -58,8 +58,11 @@ def variant(tiling: Tiling, least: int, most: float) -> fly.Variant:
     """A tiling that serves from `least` to `most` tokens."""
 
     def refuse(call: fly.Call) -> str | None:
-        if tiling.staged_bytes > _PORTABLE_BYTES and "tma" not in fly.properties(call.target).features:
+        gpu = fly.properties(call.target)
+        if tiling.staged_bytes > _PORTABLE_BYTES and "tma" not in gpu.features:
             return "its stages are sized for a target with TMA"
+        if tiling.staged_bytes > max(gpu.shared_bytes, _PORTABLE_BYTES):
+            return "its stages would not fit shared memory"
         if call.tokens < least:
             return f"it is for {least} tokens or more"
         if call.tokens > most:

@@ -20,6 +20,7 @@ from flydsl.kernels.experts.tokens import Tokens, as_multiplied
 from flydsl.kernels.formats import fp8
 from flydsl.kernels.formats.matrices import Matrices, Window, projection_of
 from flydsl.kernels.formats.preshuffled import BAND
+from flydsl.kernels.register_limits import tight_blocks
 from flydsl.kernels.routing.routes import Routing, choice_of, token_of
 from flydsl.kernels.routing.sorting import sort_routes
 
@@ -239,7 +240,8 @@ def _launch_down(hidden: torch.Tensor, experts: Experts, routing: Routing, plan:
     threads = WARP * variant.warps
     blocks_per_sm = variant.blocks_per_sm
     if not variant.stages:
+        gpu = fly.properties(hidden.device)
         is_light = BAND * matrices.depth * matrices.bits // 8 <= _LIGHT_WEIGHT_BYTES * threads
         threads *= topk
-        blocks_per_sm = max(_LIGHT_THREADS // threads, 1) if is_light else None
+        blocks_per_sm = tight_blocks(max(_LIGHT_THREADS // threads, 1), gpu) if is_light else None
     down.options(threads=threads, blocks_per_sm=blocks_per_sm)[work.blocks, 1, tokens](*arguments, *result, work)

@@ -33,4 +33,6 @@ def choose(name: str, call: fly.Call) -> str | None:
     if name == "reduction":
         return "atomic" if tilings.bits_of(call.weights) == 4 or call.tokens > 64 else "ordered"
     tiling = tilings.usual_tiling(name, call.weights, variants.tile_rows(call))
+    if variants.doubles_tokens(call) and variants.is_short_of_registers(call):
+        return "n64k128s3w4" if name == "gate_up" else "n64k128s4w4"  # the others would spill
     return tiling.name if takes_tall_tiles(call.target) else tiling.without_register_limit().name

@@ -67,9 +67,21 @@ def _cost(block_size: int, call: fly.Call) -> int:
     return blocks * (block_size + _TILE_COST)
 
 
+def is_short_of_registers(call: fly.Call) -> bool:
+    """Whether each wave holds all of a tile's tokens, in only 32 lanes."""
+    return not takes_tall_tiles(call.target) and fly.properties(call.target).wave == WARP
+
+
+def doubles_tokens(call: fly.Call) -> bool:
+    """Beside MXFP4, each token of f16 takes the registers of two."""
+    return bool(call.weights == "mxfp4" and call.dtype == "float16")
+
+
 def usual_block_size(call: fly.Call) -> int:
     tallest = tallest_tile(call.weights, call.target)
-    if call.weights == "mxfp4" and call.dtype == "float16":  # each token then takes the registers of two
+    if doubles_tokens(call):
+        tallest = min(tallest, 16 if is_short_of_registers(call) else 32)
+    if call.weights == "fp8" and is_short_of_registers(call):
         tallest = min(tallest, 32)
     sizes = [size for size in tilings.usual_block_sizes(call.weights) if size <= tallest]
     return min(sizes, key=lambda size: _cost(size, call))
@@ -146,7 +158,9 @@ def _refuse_direct(direct: Direct, projection: str, call: fly.Call) -> str | Non
             return "it takes only MXFP4"
         if call.width % 512 or call.inner % height:
             return f"it needs a width that is a multiple of 512, and an inner width of {height}"
-        return None if direct.bands * weight_bytes <= _MAX_STREAMED_BYTES else "its bands would not fit shared memory"
+        gpu = fly.properties(call.target)
+        most = min(_MAX_STREAMED_BYTES, gpu.shared_bytes) if "tma" in gpu.features else _MAX_STREAMED_BYTES
+        return None if direct.bands * weight_bytes <= most else "its bands would not fit shared memory"
     needed = weight_bytes + direct.warps * WARP * _WORKING_BYTES
     room = _REGISTER_FILE_BYTES / (direct.blocks_per_sm or 1)
     fits = needed <= room and weight_bytes <= _MAX_GATE_UP_BYTES

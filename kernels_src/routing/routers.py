@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 
 import flydsl as fly
+from flydsl.kernels.register_limits import tight_blocks
 from flydsl.kernels.routing.picking import Rule, pick
 from flydsl.kernels.routing.placing import Choices, Plan, place_chunk
 from flydsl.kernels.routing.routes import Routing, SortedRoutes, Sorting
@@ -89,7 +90,8 @@ def launch_route(logits: torch.Tensor, router: Router, weights: torch.Tensor, id
         kernel = route.options(threads=_ROW_THREADS)
     else:
         rows = 4
-        kernel = route.options(threads=rows * _ROW_THREADS, blocks_per_sm=8)
+        blocks = tight_blocks(8, fly.properties(logits.device))
+        kernel = route.options(threads=rows * _ROW_THREADS, blocks_per_sm=blocks)
     kernel[fly.cdiv(tokens, rows)](logits, bias, weights, ids, scale, rule, rows)
 
 

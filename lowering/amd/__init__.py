@@ -9,6 +9,7 @@ from flydsl.layouts import Factor
 from flydsl.lowering.target import Banks, BuildRates, Capacity, MatrixInstruction, Target, scalar_fma
 
 VENDOR = "amd"
+SCOPE = "Of AMD's GPUs, only the Instinct MI300 and MI350 series are supported, and no Radeon"
 
 # A wave is four rows of 16 lanes.
 _ROW = Factor(16, 1)

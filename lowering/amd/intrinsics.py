@@ -63,7 +63,7 @@ class AmdIntrinsics:
     def mask_and_flip(self, word: Reg, mask: int, flips: int) -> Reg:
         return word & mask ^ flips
 
-    def narrow_to_fp8(self, low: Reg, high: Reg, dtype: DType) -> Reg | None:
+    def narrow_pair(self, low: Reg, high: Reg, dtype: DType) -> Reg | None:
         """Whether the instruction saturates depends on a mode bit, so it is given nothing that is out of range."""
         if f"{dtype}_conversions" not in self._has:
             return None
@@ -89,6 +89,9 @@ class AmdIntrinsics:
             known[key] = self._builder.effect(primitives.WIDEN_FP8, [word], ["f32"] * 2, half=half, dtype=dtype.name)
         found: Reg = known[key][which]
         return found
+
+    def widen_fp4(self, word: Reg) -> Reg | None:
+        return None
 
     def decode_fp4(self, word: Reg, scale: Reg | None) -> list[Reg]:
         scale = scale or word.like(_UNIT_SCALE)

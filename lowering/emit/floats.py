@@ -38,6 +38,8 @@ def widen(context: Context, element: Element, dtype: DType) -> Reg:
         return value
     if dtype is dtypes.f8e4m3fn and (pair := context.intrinsics.widen_fp8(word >> (shift & 16))):
         return widen(context, field(pair, 2 * (shift & 8), dtypes.f16), dtypes.f16)
+    if dtype is dtypes.f4e2m1 and (pair := context.intrinsics.widen_fp4(word >> (shift & 24))):
+        return widen(context, field(pair, 4 * (shift & 4), dtypes.f16), dtypes.f16)
     code = context.scalars.register(element, dtype)
     return _widen_e8m0(code) if dtype is dtypes.e8m0 else _widen_in_software(code, dtype)
 
@@ -84,7 +86,7 @@ def narrow(context: Context, values: Sequence[Reg], dtype: DType) -> list[Elemen
         if dtype.bits == 16:
             word: Reg | None = context.builder.pure(primitives.NARROW_PAIR, [low, high], "i32", dtype=dtype.name)
         else:
-            word = context.intrinsics.narrow_to_fp8(low, high, dtype)
+            word = context.intrinsics.narrow_pair(low, high, dtype)
         if word is None:
             narrowed += [symbol(_narrow_in_software(value, dtype), *dtype.integer_range) for value in (low, high)]
         else:

@@ -170,11 +170,14 @@ class _Multiplier:
     def accumulate(self, sums: Elements) -> None:
         """Adds the products to `sums`, which are as `partial_sums` gives them.
 
-        A *chain* of instructions runs for as long as its sum needs neither scaling nor picking out of the fold.
+        A *chain* of instructions runs for as long as its sum needs neither scaling nor picking out of the fold,
+        and is short enough for the instruction.
         """
         plan = self._plan
         steps = self._operands[0].shape[-1] // plan.run
         groups = [scale.group for scale in plan.scales.values() if not scale.on_operand]
+        if self._instruction.longest_sum and not plan.fold:
+            groups.append(self._instruction.longest_sum)
         is_summed_apart = bool(groups or plan.fold)
         if groups:
             chain_steps = min(groups) // (plan.run * extent(self._instruction.depth))
@@ -189,7 +192,7 @@ class _Multiplier:
                         zero = self._context.builder.constant(0, register_type(self._instruction.sum_dtype))
                         chains[patch] = [zero if is_summed_apart else sums[place] for place in places]
                     chains[patch] = self._step(patch, step, chains[patch])
-                    if (step + 1) % chain_steps == 0:
+                    if (step + 1) % chain_steps == 0 or step + 1 == steps:
                         for place, value in dict(zip(places, chains[patch])).items():
                             sums[place] = self._close(sums[place], value, place, step) if is_summed_apart else value
 
@@ -225,10 +228,10 @@ class _Multiplier:
         length = max(len(a[0]), len(b))  # an operand in two parts meets the other twice
         a = [row * (length // len(row)) for row in a]
         b = b * (length // len(b))
-        signs = {"a": a_type, "b": b_type} if instruction.dtype.is_integer else {}
+        typed = {"a": a_type, "b": b_type} if instruction.is_typed else {}
         for first in range(0, length, words):
             a_words = [row[word] for word in range(first, first + words) for row in a]
-            sums = builder.effect(instruction.primitive, [*a_words, *b[first : first + words], *sums], types, **signs)
+            sums = builder.effect(instruction.primitive, [*a_words, *b[first : first + words], *sums], types, **typed)
         return sums
 
     def _applied_scale(self, side: int, row: _Index, step: int) -> Reg:

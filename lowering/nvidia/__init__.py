@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import dataclasses
 
-from flydsl.dtypes import DType, bf16, f16, f32, f64, i8
+from flydsl.dtypes import DType, bf16, f8e4m3fn, f8e5m2, f16, f32, f64, i8
 from flydsl.layouts import Factor
 from flydsl.lowering.target import BuildRates, Capacity, MatrixInstruction, Target, scalar_fma
 
 VENDOR = "nvidia"
-PTX_VERSION = (8, 1)
-OLDEST_CUDA = (12, 1)  # whose driver reads that version
+SCOPE = "NVIDIA's GPUs are supported from Volta on"
+OLDEST_CUDA = {(8, 1): (12, 1), (8, 4): (12, 4), (8, 6): (12, 7), (8, 7): (12, 8)}  # whose driver reads each PTX
 
 
 def _mma(dtype: DType) -> MatrixInstruction:
@@ -51,6 +51,7 @@ def _quad_pair_mma() -> MatrixInstruction:
 
 _FMAS = scalar_fma(32), scalar_fma(32, f64)
 _FOUR_BYTES = dataclasses.replace(scalar_fma(32), name="nv.dp4a", dtype=i8, run=4)  # in each lane
+_FP8_MMA = dataclasses.replace(_mma(f8e4m3fn), name="nv.mma.m16n8k32.fp8", narrow=(f8e4m3fn, f8e5m2), longest_sum=128)
 
 _SM_70 = Target(
     name="sm_70",
@@ -67,6 +68,7 @@ _SM_70 = Target(
     matrix_instructions=(_quad_pair_mma(), _FOUR_BYTES, *_FMAS),
     build_rates=BuildRates(linear=0.3e-4, quadratic=7.8e-9, live=5.1e-7),  # ptxas is slower for it
     instructions=frozenset({"f16_pairs", "unsigned_products"}),
+    assembly_version=(8, 1),
 )
 _SM_80 = dataclasses.replace(
     _SM_70,
@@ -80,6 +82,25 @@ _SM_80 = dataclasses.replace(
     instructions=_SM_70.instructions | {"bf16_pairs", "ldmatrix", "redux"},
     features=frozenset({"async_copy", "fp4_vectors"}),
 )
+_SM_86 = dataclasses.replace(
+    _SM_80,
+    name="sm_86",
+    generation=86,
+    multiprocessors=82,  # RTX 3090
+    shared_bytes=99 << 10,
+    capacity=_SM_80.capacity._replace(waves=48, blocks=16),
+    formerly="sm_80",
+)
+_SM_89 = dataclasses.replace(
+    _SM_86,
+    name="sm_89",
+    generation=89,
+    multiprocessors=128,  # RTX 4090
+    capacity=_SM_86.capacity._replace(blocks=24),
+    matrix_instructions=(*_SM_86.matrix_instructions, _FP8_MMA),
+    instructions=_SM_86.instructions | {"fp8_conversions"},
+    assembly_version=(8, 4),
+)
 _SM_90 = dataclasses.replace(
     _SM_80,
     name="sm_90",
@@ -89,8 +110,30 @@ _SM_90 = dataclasses.replace(
     instructions=_SM_80.instructions | {"bf16_atomics", "fp8_conversions"},
     features=_SM_80.features | {"dependent_launch", "producer_waves", "tma", "tma_stores", "vector_atomics", "wgmma"},
     exclusive=frozenset({"producer_waves", "wgmma"}),
+    needs=(("producer_waves", "wgmma"),),  # so that code without `wgmma` runs on later generations
 )
-TARGETS = (_SM_70, _SM_80, _SM_90)
+_SM_100 = dataclasses.replace(
+    _SM_90,
+    name="sm_100",
+    generation=100,
+    multiprocessors=148,  # B200
+    matrix_instructions=_SM_89.matrix_instructions,
+    instructions=_SM_90.instructions | {"local_tma"},
+    features=_SM_90.features - _SM_90.exclusive | {"native_fp4"},
+    exclusive=frozenset({"native_fp4"}),
+    assembly_version=(8, 6),
+    formerly="sm_90",
+)
+_SM_120 = dataclasses.replace(
+    _SM_100,
+    name="sm_120",
+    generation=120,
+    multiprocessors=170,  # RTX 5090
+    shared_bytes=_SM_89.shared_bytes,
+    capacity=_SM_89.capacity,
+    assembly_version=(8, 7),
+)
+TARGETS = (_SM_70, _SM_80, _SM_86, _SM_89, _SM_90, _SM_100, _SM_120)
 
 
 def processor(target: Target) -> str:

@@ -19,6 +19,7 @@ from flydsl.lowering.binary.expansion import (
 )
 from flydsl.lowering.nvidia import primitives
 from flydsl.lowering.nvidia.inline import BYTE_TYPES, assembly, braced, statement
+from flydsl.lowering.target import Target
 
 _WGMMA_TYPES = {**BYTE_TYPES, "f16": "f16", "bf16": "bf16", "f32": "tf32"}
 
@@ -38,9 +39,11 @@ def _copy(op: Use) -> None:
         assembly(f"{text};", places)
 
 
-def _tensor_copy(op: Use) -> None:
+def tensor_copy(target: Target, op: Use) -> None:
+    """On sm_120, a copy that might go to another block of a cluster becomes a call into the driver."""
     tensor_map, ring, start, barriers, barrier, *coordinates = op.operands
-    name = f"cp.async.bulk.tensor.{len(coordinates)}d.shared::cluster.global.mbarrier::complete_tx::bytes"
+    reach = "cta" if op.attrs["blocks"] == 1 and "local_tma" in target.instructions else "cluster"
+    name = f"cp.async.bulk.tensor.{len(coordinates)}d.shared::{reach}.global.mbarrier::complete_tx::bytes"
     places = f"[$0], [$1, {braced(3, len(coordinates))}], [$2]"
     if (blocks := op.attrs["blocks"]) > 1:
         name += ".multicast::cluster"
@@ -116,7 +119,6 @@ EXPANSIONS: Expansions = {
     primitives.COPY: _copy,
     primitives.COPY_COMMIT: statement("cp.async.commit_group;"),
     primitives.COPY_WAIT: statement("cp.async.wait_group {pending};"),
-    primitives.TENSOR_COPY: _tensor_copy,
     primitives.TENSOR_PREFETCH: _tensor_prefetch,
     primitives.TENSOR_STORE: _tensor_store,
     primitives.BULK_PREFETCH: _bulk_prefetch,

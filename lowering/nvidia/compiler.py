@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from flydsl.errors import ToolchainError
 from flydsl.lowering.binary.tools import LLVM_OPTIONS, Tool, identify_package, packaged, pip_install
-from flydsl.lowering.nvidia import PTX_VERSION, processor
+from flydsl.lowering.nvidia import processor
 from flydsl.lowering.target import Target
 
 # Shared pointers have 32 bits. `llc` derives this layout from `-nvptx-short-ptr`, and `opt` has to be told.
@@ -22,7 +22,7 @@ def _find(program: str) -> Tool:
 
 
 def _options(target: Target) -> list[str]:
-    major, minor = PTX_VERSION
+    major, minor = target.assembly_version
     machine = ["-mtriple=nvptx64-nvidia-cuda", f"-mcpu={processor(target)}", f"-mattr=+ptx{major}{minor}"]
     return [*machine, "-nvptx-short-ptr", "-O3", *LLVM_OPTIONS]
 

@@ -41,7 +41,11 @@ _CACHE_HINTS = {"stream": "cs", "l2": "cg"}
 
 
 def lowering_for(target: Target) -> LlvmLowering:
-    expansions: Expansions = {**EXPANSIONS, fly.ATOMIC: functools.partial(_atomic, target)}
+    expansions: Expansions = {
+        **EXPANSIONS,
+        fly.ATOMIC: functools.partial(_atomic, target),
+        nv.TENSOR_COPY: functools.partial(async_expansions.tensor_copy, target),
+    }
     return LlvmLowering(expansions, "convert-gpu-to-nvvm", _kernel_attributes)
 
 
@@ -187,6 +191,12 @@ def _tf32_mma(op: Use) -> list[Any]:
     return members(sums, op.types)
 
 
+def _fp8_mma(op: Use) -> list[Any]:
+    types = ".".join(BYTE_TYPES[op.attrs[side]] for side in "ab")
+    sums = intrinsic(f"llvm.nvvm.mma.m16n8k32.row.col.f32.{types}.f32", op.operands, struct(op.types))
+    return members(sums, op.types)
+
+
 def _integer_mma(op: Use) -> list[Any]:
     types = dict.fromkeys(BYTE_TYPES[op.attrs[side]] for side in "ab")
     sums = intrinsic(f"llvm.nvvm.mma.m16n8k32.row.col.{'.'.join(types)}", op.operands, struct(op.types))
@@ -238,6 +248,16 @@ def _narrow_to_fp8(op: Use) -> Any:
 
 def _widen_fp8(op: Use) -> Any:
     return assembly("cvt.rn.f16x2.e4m3x2 $0, $1;", [truncated(op.operands[0], 16)], op.types, pure=True)
+
+
+def _narrow_to_fp4(op: Use) -> Any:
+    text = "{ .reg .b8 pair; cvt.rn.satfinite.e2m1x2.f32 pair, $1, $2; cvt.u32.u8 $0, pair; }"
+    return assembly(text, op.operands, op.types, pure=True)
+
+
+def _widen_fp4(op: Use) -> Any:
+    text = "{ .reg .b8 pair; cvt.u8.u32 pair, $1; cvt.rn.f16x2.e2m1x2 $0, pair; }"
+    return assembly(text, op.operands, op.types, pure=True)
 
 
 def _special_register(name: str) -> Expansion:
@@ -295,6 +315,8 @@ EXPANSIONS: Expansions = {
     nv.LOP3: _lop3,
     nv.NARROW_TO_FP8: _narrow_to_fp8,
     nv.WIDEN_FP8: _widen_fp8,
+    nv.NARROW_TO_FP4: _narrow_to_fp4,
+    nv.WIDEN_FP4: _widen_fp4,
     nv.LDMATRIX: _load_matrices,
     nv.STMATRIX: _store_matrices,
     nv.ELECT: _elect,
@@ -306,6 +328,7 @@ EXPANSIONS: Expansions = {
     "nv.mma_m16n8k16_f16": _mma("f16"),
     "nv.mma_m16n8k8_tf32": _tf32_mma,
     "nv.mma_m16n8k32_i8": _integer_mma,
+    "nv.mma_m16n8k32_fp8": _fp8_mma,
     "nv.dp4a": _dp4a,
     **async_expansions.EXPANSIONS,
 }

@@ -1,4 +1,4 @@
-"""Decodes FP4 with integer instructions, as none of these targets converts it."""
+"""Decodes FP4 for a product with integer instructions. Where a target converts it at all, that is only to f16."""
 
 from __future__ import annotations
 

@@ -20,7 +20,7 @@ class NvidiaIntrinsics:
     fp4_order = fp4.FP4_ORDER
 
     def __init__(self, target: Target, builder: Builder) -> None:
-        self._has = target.instructions
+        self._has = target.instructions | target.features
         self._builder = builder
 
     def exchange(self, word: Reg, lane: Reg) -> Reg:
@@ -54,13 +54,18 @@ class NvidiaIntrinsics:
     def mask_and_flip(self, word: Reg, mask: int, flips: int) -> Reg:
         return word.call(primitives.LOP3, mask, flips, table=_AND_THEN_XOR)  # ptxas would not join two constants
 
-    def narrow_to_fp8(self, low: Reg, high: Reg, dtype: DType) -> Reg | None:
+    def narrow_pair(self, low: Reg, high: Reg, dtype: DType) -> Reg | None:
+        if dtype is dtypes.f4e2m1 and "native_fp4" in self._has:
+            return self._builder.pure(primitives.NARROW_TO_FP4, [high, low], "i32")
         if dtype not in _FP8_FORMATS or "fp8_conversions" not in self._has:
             return None
         return self._builder.pure(primitives.NARROW_TO_FP8, [high, low], "i32", format=_FP8_FORMATS[dtype])
 
     def widen_fp8(self, word: Reg) -> Reg | None:
         return word.call(primitives.WIDEN_FP8) if "fp8_conversions" in self._has else None
+
+    def widen_fp4(self, word: Reg) -> Reg | None:
+        return word.call(primitives.WIDEN_FP4) if "native_fp4" in self._has else None
 
     def fp8_to_f32(self, word: Reg, byte: int, dtype: DType) -> Reg | None:
         return None

@@ -10,6 +10,8 @@ REDUX = Primitive("nv.redux", ["i32"], ["i32"], {"kind": str})
 LOP3 = Primitive("nv.lop3", ["i32", "i32", "i32"], ["i32"], {"table": int})
 NARROW_TO_FP8 = Primitive("nv.cvt_satfinite", ["f32", "f32"], ["i32"], {"format": str})  # the upper one first
 WIDEN_FP8 = Primitive("nv.cvt_f16x2_e4m3x2", ["i32"], ["i32"])
+NARROW_TO_FP4 = Primitive("nv.cvt_e2m1x2", ["f32", "f32"], ["i32"])
+WIDEN_FP4 = Primitive("nv.cvt_f16x2_e2m1x2", ["i32"], ["i32"])
 LDMATRIX = Primitive("nv.ldmatrix", ["shared", "i32"], [Many("i32")], {**ADDRESS, "transposed": int})
 STMATRIX = Primitive("nv.stmatrix", ["shared", "i32", *["i32"] * 4], [], {**ADDRESS, "transposed": int})
 ELECT = Primitive("nv.elect", results=["i1"])

@@ -44,11 +44,14 @@ class Intrinsics(Protocol):
     def mask_and_flip(self, word: Reg, mask: int, flips: int) -> Reg:
         """`word & mask ^ flips`, in one instruction if there is one."""
 
-    def narrow_to_fp8(self, low: Reg, high: Reg, dtype: DType) -> Reg | None:
-        """Two f32 as the low bytes of a word, if the hardware converts them by the language's rules."""
+    def narrow_pair(self, low: Reg, high: Reg, dtype: DType) -> Reg | None:
+        """Two f32 as FP8 or FP4 in the low bits of a word, if the hardware converts them by the language's rules."""
 
     def widen_fp8(self, word: Reg) -> Reg | None:
         """The two e4m3fn values in the low bytes of a word as an f16 pair, if the hardware converts them."""
+
+    def widen_fp4(self, word: Reg) -> Reg | None:
+        """The same for the two FP4 values in its low byte."""
 
     def fp8_to_f32(self, word: Reg, byte: int, dtype: DType) -> Reg | None:
         """One byte of a word, in either e4m3 format, if the hardware converts it."""

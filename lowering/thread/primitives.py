@@ -80,7 +80,7 @@ def _of_matrix_instruction(instruction: MatrixInstruction) -> Primitive:
         return Primitive(instruction.primitive, [Many("i32"), *sums], sums, _TYPED)
     rows = registers_in(instruction.a_rows) + registers_in(instruction.b_columns)
     words = [register_type(instruction.dtype)] * (rows * instruction.run * instruction.dtype.bits // 32)
-    return Primitive(instruction.primitive, [*words, *sums], sums, _TYPED if instruction.dtype.is_integer else {})
+    return Primitive(instruction.primitive, [*words, *sums], sums, _TYPED if instruction.is_typed else {})
 
 
 _DECLARED = [value for value in globals().values() if isinstance(value, Primitive)]

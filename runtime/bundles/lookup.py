@@ -88,9 +88,10 @@ def _for_target(entries: list[Entry], target: Target) -> list[Entry]:
         raise _Mismatched(f"it was built for {', '.join(built)}")
     lacking = min((sorted(entry.features - target.features) for entry in found), key=len)
     if lacking:
+        implied = {one for one, other in target.needs if other in lacking}
         raise _Mismatched(
             f"it was built with {', '.join(lacking)}, which this GPU lacks or FLYDSL_DISABLE names: "
-            f"build it with FLYDSL_DISABLE={','.join(lacking)}"
+            f"build it with FLYDSL_DISABLE={','.join(sorted({*lacking} - implied))}"
         )
     return [entry for entry in found if entry.features <= target.features]
 

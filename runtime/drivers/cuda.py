@@ -83,12 +83,16 @@ class CudaDriver:
     def identity(self) -> str:
         return f"{_release(self._version())} for {self.architecture}"
 
+    def reads(self, target: Target) -> bool:
+        return self._version() >= OLDEST_CUDA[target.assembly_version]
+
     def assemble(self, assembly: str, target: Target) -> bytes:
         """The driver's own linker makes code for this very GPU, however much newer than the target it is."""
-        if self._version() < OLDEST_CUDA:
+        if not self.reads(target):
+            oldest = _release(OLDEST_CUDA[target.assembly_version])
             raise ToolchainError(
                 f"NVIDIA's driver is that of {_release(self._version())}, which is too old to read flydsl's PTX: "
-                f"install that of {_release(OLDEST_CUDA)} or later, or run from a bundle that `flydsl build` has made"
+                f"install that of {oldest} or later, or run from a bundle that `flydsl build` has made"
             )
         if "setmaxnreg" in assembly:  # which the driver ignores, as it cannot know that nothing else will be linked in
             return assembler.assemble(assembly, target)

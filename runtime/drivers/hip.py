@@ -56,6 +56,9 @@ class HipDriver:
     def identity(self) -> str | None:
         return assembler.identity()
 
+    def reads(self, target: Target) -> bool:
+        return True  # it is given a finished binary
+
     def assemble(self, assembly: str, target: Target) -> bytes:
         return assembler.assemble(assembly, target)
 

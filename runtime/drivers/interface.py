@@ -74,6 +74,9 @@ class Driver(Protocol):
     def identity(self) -> str | None:
         """Changes whenever `assemble` might give another binary. None if this host lacks the tools for that."""
 
+    def reads(self, target: Target) -> bool:
+        """Whether it is new enough to `assemble` that target's code."""
+
     def assemble(self, assembly: str, target: Target) -> bytes: ...
 
     def load(self, binary: bytes, program: ThreadProgram) -> Any:

@@ -44,6 +44,18 @@ def _from_fp8_pair(op: Instruction, word: Lanes) -> Lanes:
     return pack_halves(low, high, "f16")
 
 
+def _to_fp4_pair(op: Instruction, upper: Lanes, lower: Lanes) -> Any:
+    """NaN becomes the largest positive value."""
+    saturated = (np.where(np.isnan(x), 6, np.clip(x, -6, 6)) for x in (upper, lower))
+    high, low = (x.astype(ml_dtypes.float4_e2m1fn).view(np.uint8).astype(np.uint32) for x in saturated)
+    return high << 4 | low
+
+
+def _from_fp4_pair(op: Instruction, word: Lanes) -> Lanes:
+    low, high, *_ = unpack(word, "f4e2m1")
+    return pack_halves(low, high, "f16")
+
+
 def _load_matrices(op: Instruction, *words: Lanes) -> list[Lanes]:
     """Lane 8m + r has read row r of matrix m. Lane 4g + q gets elements 2q and 2q + 1 of row g, or of column g."""
     rows = np.stack(words, -1).view(np.uint16).reshape(-1, 4, 8, 8)
@@ -103,6 +115,8 @@ MODELS: dict[str, Model] = {
     "nv.lop3": _lop3,
     "nv.cvt_satfinite": _to_fp8_pair,
     "nv.cvt_f16x2_e4m3x2": _from_fp8_pair,
+    "nv.cvt_e2m1x2": _to_fp4_pair,
+    "nv.cvt_f16x2_e2m1x2": _from_fp4_pair,
     "nv.dp4a": _dp4a,
 }
 WAVE_MODELS: dict[str, Model] = {
@@ -114,4 +128,5 @@ WAVE_MODELS: dict[str, Model] = {
     **{f"nv.mma_m16n8k16_{dtype}": _mma(dtype, 2) for dtype in ("f16", "bf16")},
     "nv.mma_m16n8k8_tf32": _mma("tf32", 1),
     "nv.mma_m16n8k32_i8": _mma("i8", 4),
+    "nv.mma_m16n8k32_fp8": _mma("f8e4m3fn", 4),
 }

@@ -15,7 +15,7 @@ from flydsl.errors import CompileError, ToolchainError
 from flydsl.ir import Parameter
 from flydsl.lowering.target import Target
 from flydsl.lowering.thread.program import ThreadProgram
-from flydsl.lowering.vendors import target_named, targets
+from flydsl.lowering.vendors import scope_of, target_named, targets
 from flydsl.runtime import settings
 from flydsl.runtime.calls import dry_run
 from flydsl.runtime.calls.arguments import parameter_format, parameter_value
@@ -68,20 +68,35 @@ class Gpu:
         return self._targets[state]
 
     def _choose_target(self) -> Target:
-        """The newest target that this GPU runs, unless FLYDSL_TARGET names an older one."""
+        """The target that suits this GPU best, unless FLYDSL_TARGET names an older one."""
         driver = self.driver
         runnable = [target for target in targets().values() if self._can_run(target)]
         if not runnable:
             raise ToolchainError(
-                f"this GPU is a {driver.architecture}, and the supported targets are {', '.join(targets())}"
+                f"this GPU is a {driver.architecture}, and the supported targets are {', '.join(targets())}. "
+                f"{scope_of(driver.vendor)}"
             )
-        chosen = settings.chosen_target() or max(runnable, key=lambda target: target.generation)
+        chosen = settings.chosen_target() or self._usable(max(runnable, key=self._fit))
         if chosen not in runnable:
             raise ValueError(f"FLYDSL_TARGET is {chosen.name}, which this {driver.architecture} GPU cannot run")
         if chosen.name == driver.architecture:
             return chosen
         room = min(chosen.shared_bytes, driver.shared_bytes)  # so that stages shrink to what this GPU has
         return dataclasses.replace(chosen.without(chosen.exclusive), shared_bytes=room)
+
+    def _fit(self, target: Target) -> tuple[bool, int, int]:
+        """A newer target may be a smaller one, which would leave some of this GPU's shared memory unused."""
+        driver = self.driver
+        return target.name == driver.architecture, min(target.shared_bytes, driver.shared_bytes), target.generation
+
+    def _usable(self, target: Target) -> Target:
+        """It runs as its former target where the bundles have only that, or the driver is too old for its own."""
+        if target.formerly is None:
+            return target
+        built = _bundled_targets()
+        if target.name not in built and (target.formerly in built or not self.driver.reads(target)):
+            return target_named(target.formerly)
+        return target
 
     def _can_run(self, target: Target) -> bool:
         driver = self.driver
@@ -130,6 +145,14 @@ class Gpu:
 
     def while_valid(self, unchanged: Callable[[], bool]) -> Callable[[], bool]:
         return unchanged
+
+
+def _bundled_targets() -> set[str]:
+    if not settings.bundles():
+        return set()
+    from flydsl.runtime.bundles.lookup import opened  # only a process with bundles needs it
+
+    return {entry.target for path in settings.bundles() for entry in opened(path).entries}
 
 
 class OnGpu:

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import os
 import warnings
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from pathlib import Path
 
+from flydsl.lowering.vendors import target_named
 from flydsl.runtime import settings
 from flydsl.runtime.tuning.sheets import BlankFile
 from flydsl.runtime.tuning.spelling import find_operator
@@ -60,6 +62,13 @@ def rows(operator: str, own: str | os.PathLike[str] | None, others: Collection[s
     written = {row.operator for row in every}
     spellings = {text for text in written if find_operator(text, names) == operator}
     return [row for row in every if row.operator in spellings]
+
+
+def inherited(stored: Iterable[Row], target: str) -> list[Row]:
+    """The rows of the target that this one's GPUs formerly ran as, restated as its own."""
+    formerly = target_named(target).formerly
+    older = (row for row in stored if row.key.target == formerly)
+    return [dataclasses.replace(row, key=dataclasses.replace(row.key, target=target)) for row in older]
 
 
 def destination() -> Path:

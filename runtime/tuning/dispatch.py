@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils._pytree import tree_leaves
 
+from flydsl.objects.anatomy import is_shipped
 from flydsl.runtime import settings
 from flydsl.runtime.calls import dry_run
 from flydsl.runtime.calls.descriptions import variables_in
@@ -133,7 +134,7 @@ class Tuned:
 
         if not self.monotonic:
             return Choices(names, landmarks=None)
-        rows = [] if "tuning_tables" in settings.disabled() else catalogue.rows(self.name, self.table, OPERATORS)
+        rows = [] if "tuning_tables" in settings.disabled() else self._stored_rows(key.target)
         rows = [row for row in rows if row.key.target == key.target and self._may_serve(row, key)]
         spans = [span for row in rows for span in row.ranges or [[row.key.tokens]]]
         return Choices(names, landmarks=[count for span in spans for count in (span[0], span[-1])])
@@ -155,12 +156,18 @@ class Tuned:
     def values(self, names: Names) -> dict[str, Any]:
         return {stage: self.stages[stage][name].value for stage, name in names.items()}
 
-    def rows(self, tokens: int) -> list[Row]:
-        return [row.nearest(tokens) for row in catalogue.rows(self.name, self.table, OPERATORS)]
+    def rows(self, key: Key) -> list[Row]:
+        return [row.nearest(key.tokens) for row in self._stored_rows(key.target)]
+
+    def _stored_rows(self, target: str) -> list[Row]:
+        """A target inherits the user's rows, but not the shipped ones, which are of one card."""
+        every = catalogue.rows(self.name, self.table, OPERATORS)
+        own = catalogue.rows(self.name, None, OPERATORS) if is_shipped(self.function.__module__) else every
+        return [*every, *catalogue.inherited(own, target)]
 
     def has_row(self, device: str, key: Key) -> bool:
         admission = Admission(self.stages, key)
-        exact = (row for row in self.rows(key.tokens) if row.key == key and row.is_for(device))
+        exact = (row for row in self.rows(key) if row.key == key and row.is_for(device))
         return any(not admission.first_refusal(admission.respelled(row.variants)) for row in exact)
 
     def _review_tables(self, shape: Shape) -> None:
@@ -202,7 +209,7 @@ class Tuned:
         rows = []
         if "tuning_tables" not in admission.disabled:
             self._review_tables(key.shape)
-            rows = [row for row in self.rows(key.tokens) if self._may_serve(row, key)]
+            rows = [row for row in self.rows(key) if self._may_serve(row, key)]
         return look_up(rows, device, admission), admission
 
     def _may_serve(self, row: Row, key: Key) -> bool:

@@ -4,7 +4,7 @@
 #include "record.h"
 
 static _Thread_local CUcontext current;
-int driver_version = 12010;
+int driver_version = 12080;
 
 CUresult cuInit(unsigned flags) { return CUDA_SUCCESS; }
 CUresult cuDriverGetVersion(int *version) { return *version = driver_version, CUDA_SUCCESS; }

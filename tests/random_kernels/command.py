@@ -12,7 +12,7 @@ from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from pathlib import Path
 
-TARGETS = ("sm_70", "sm_80", "sm_90", "gfx942", "gfx950")
+TARGETS = ("sm_70", "sm_80", "sm_90", "gfx942", "gfx950", "sm_89", "sm_120", "sm_86", "sm_100")
 _PATIENCE = 300  # seconds for one program
 
 

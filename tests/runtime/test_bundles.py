@@ -168,7 +168,7 @@ def test_code_that_assumes_less_serves_but_not_code_that_assumes_more(mine, serv
 def test_other_gpus_and_rollbacks(mine, serve, monkeypatch):
     x = torch.zeros(1, 64)
     assert build("mine.py:warm_up", tokens="1") == 0
-    for index, message in ((2, "on sm_80: it was built for sm_90"), (3, "build it with FLYDSL_DISABLE=wgmma")):
+    for index, message in ((2, "on sm_89: it was built for sm_90"), (3, "build it with FLYDSL_DISABLE=wgmma")):
         serve(index)
         with pytest.raises(fly.ToolchainError, match=message):
             mine().scaled(x)
@@ -185,6 +185,14 @@ def test_other_gpus_and_rollbacks(mine, serve, monkeypatch):
     monkeypatch.setenv("FLYDSL_DISABLE", "dependent_launch")
     with pytest.raises(fly.ToolchainError, match="it was built with dependent_launch"):
         mine().scaled(x)
+
+
+@pytest.mark.parametrize(("built", "runs_as"), [("sm_80", "sm_80"), ("sm_80,sm_89", "sm_89")])
+def test_a_card_runs_as_its_former_target_if_the_bundle_has_only_that(mine, serve, built, runs_as):
+    assert build("mine.py:warm_up", target=built, tokens="1") == 0
+    seen = serve(2)
+    mine().scaled(torch.zeros(1, 64))
+    assert (fly.target_of("cpu"), seen.context) == (runs_as, 0x3300000002)
 
 
 def test_a_stale_entry_is_compiled_with_a_warning_where_that_is_allowed_and_one_command_rebuilds(

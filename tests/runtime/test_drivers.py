@@ -153,7 +153,12 @@ def test_a_cooperative_kernel_stays_so_on_the_fast_path_and_in_a_replay(library,
 
 
 def test_each_gpu_gets_the_newest_target_that_it_runs(mock_cuda, monkeypatch):
-    assert [Gpu(cuda.CudaDriver(index)).target().name for index in (1, 2, 3, 4)] == ["sm_90", "sm_80", "sm_90", "sm_70"]
+    assert [Gpu(cuda.CudaDriver(index)).target().name for index in (1, 2, 3, 4)] == [
+        "sm_90",
+        "sm_89",
+        "sm_120",
+        "sm_70",
+    ]
     assert ["wgmma" in Gpu(cuda.CudaDriver(index)).target().features for index in (1, 3)] == [True, False]
     with pytest.raises(fly.ToolchainError, match="this GPU is a sm_61"):
         Gpu(cuda.CudaDriver(0)).target()
@@ -162,6 +167,27 @@ def test_each_gpu_gets_the_newest_target_that_it_runs(mock_cuda, monkeypatch):
     monkeypatch.setenv("FLYDSL_TARGET", "gfx950")
     with pytest.raises(ValueError, match="which this sm_90 GPU cannot run"):
         Gpu(cuda.CudaDriver(1)).target()
+
+
+@pytest.mark.parametrize(
+    ("generation", "kib", "target"), [(86, 99, "sm_86"), (87, 163, "sm_80"), (103, 227, "sm_100"), (121, 99, "sm_120")]
+)
+def test_a_gpu_gets_a_target_that_uses_all_its_shared_memory(mock_cuda, generation, kib, target):
+    driver = cuda.CudaDriver(1)
+    vars(driver).update(generation=generation, architecture=f"sm_{generation}", shared_bytes=kib << 10)
+    chosen = Gpu(driver).target()
+    assert (chosen.name, chosen.shared_bytes, chosen.features & chosen.exclusive) == (target, kib << 10, set())
+
+
+def test_a_driver_too_old_for_a_cards_own_target_runs_an_earlier_one(mock_cuda, monkeypatch):
+    monkeypatch.setattr(cuda.CudaDriver, "_version", lambda driver: (12, 2))
+    assert Gpu(cuda.CudaDriver(2)).target().name == "sm_80"
+
+
+def test_a_radeon_is_refused():
+    driver = types.SimpleNamespace(vendor="amd", architecture="gfx1100", generation=0, shared_bytes=0)
+    with pytest.raises(fly.ToolchainError, match=r"this GPU is a gfx1100.*no Radeon"):
+        Gpu(driver).target()
 
 
 def test_a_driver_that_cannot_read_the_ptx_is_named_with_the_remedy(tmp_path, monkeypatch):

@@ -14,7 +14,11 @@ FNUZ = torch.float8_e4m3fnuz
 USUAL_CARDS = {  # lanes, KiB of shared memory, FP8, bf16, multiprocessors
     "sm_70": (32, 96, FN, False, 80),
     "sm_80": (32, 163, FN, True, 108),
+    "sm_86": (32, 99, FN, True, 82),
+    "sm_89": (32, 99, FN, True, 128),
     "sm_90": (32, 227, FN, True, 132),
+    "sm_100": (32, 227, FN, True, 148),
+    "sm_120": (32, 99, FN, True, 170),
     "gfx942": (64, 64, FNUZ, True, 304),
     "gfx950": (64, 160, FN, True, 256),
 }
@@ -34,15 +38,16 @@ def test_a_feature_that_is_rolled_back_is_still_the_hardwares(monkeypatch):
 
 
 def test_a_gpu_gives_its_own_figures(monkeypatch):
-    """One that is newer than any target, and has less shared memory than sm_90."""
-    driver = types.SimpleNamespace(vendor="nvidia", architecture="sm_120", generation=120, shared_bytes=99 << 10)
+    """One that is newer than any target, and has less shared memory than any."""
+    driver = types.SimpleNamespace(vendor="nvidia", architecture="sm_130", generation=130, shared_bytes=64 << 10)
+    driver.reads = lambda target: True
     monkeypatch.setattr(devices, "_open", lambda device: devices.Gpu(driver))
     monkeypatch.setattr(properties, "_of_devices", {})
-    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: types.SimpleNamespace(multi_processor_count=170))
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: types.SimpleNamespace(multi_processor_count=48))
     found = fly.properties("cuda:1")
-    assert (found.target, found.multiprocessors, found.shared_bytes) == ("sm_90", 170, 99 << 10)
-    assert "wgmma" not in found.features
-    assert fly.properties("sm_90").multiprocessors == 132
+    assert (found.target, found.multiprocessors, found.shared_bytes) == ("sm_120", 48, 64 << 10)
+    assert "native_fp4" not in found.features
+    assert fly.properties("sm_120").multiprocessors == 170
 
 
 @pytest.mark.gpu

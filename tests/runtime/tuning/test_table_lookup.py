@@ -57,7 +57,7 @@ def test_a_row_may_be_spelled_as_on_the_command_line(folder, capsys, old, new):
         ("fused_moe", "moe", "operator: there is no 'flydsl::moe'"),
         ("flydsl::", "fldsl::", "operator: there is no 'fldsl::fused_moe'"),
         (ROW, "Total,,,,,,,9.5,\n", "version: this line has neither a version nor variants"),
-        ("sm_90", "sm_120", "target: it must be one of"),
+        ("sm_90", "sm_121", "target: it must be one of"),
         (" topk=8", "", "shape: a shape of flydsl::fused_moe has the fields"),
         ("topk=8", "topk=8 heads=2", "shape: a shape of flydsl::fused_moe has the fields"),
         ("experts=256", "experts=2.560", "shape: experts must be a whole number"),
@@ -71,6 +71,15 @@ def test_a_row_that_cannot_apply_costs_one_warning_and_no_other_row(folder, old,
     with pytest.warns(RuntimeWarning, match=f"mine.csv:2:.*{message}"):
         assert source(64) == f"the exact row: {folder}/mine.csv:3"
     assert "nearest token count, 64" in source(3)
+
+
+@pytest.mark.parametrize(("stored", "target"), [("sm_80", "sm_86"), ("sm_80", "sm_89"), ("sm_90", "sm_120")])
+def test_a_users_row_serves_the_cards_that_ran_its_target(tmp_path, monkeypatch, stored, target):
+    key = Key(target, shape_of(FIELDS), 3)
+    assert run_experts.decide("GPU", key).source == "the heuristic"
+    (tmp_path / "mine.csv").write_text(HEADER + ROW.replace("sm_90", stored))
+    monkeypatch.setenv("FLYDSL_TABLES", str(tmp_path / "mine.csv"))
+    assert run_experts.decide("GPU", key).source.startswith("the exact row") and run_experts.has_row("GPU", key)
 
 
 def test_a_second_spelling_of_a_key_is_passed_over(folder):
