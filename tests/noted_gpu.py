@@ -21,6 +21,8 @@ class Launch(NamedTuple):
 
 
 class _Loaded(devices.OnGpu):
+    _driver = types.SimpleNamespace(vendor="nvidia", architecture="sm_90", generation=90, index=0)
+
     def __init__(self, compiled, launches):
         self._compiled = compiled
         self._launches = launches
@@ -28,12 +30,21 @@ class _Loaded(devices.OnGpu):
     def check_grid(self, grid):
         pass
 
-    def launcher(self, grid, parameters, values):
-        def launch(*changing, shape=None):
-            sizes, geometry = shape or (grid, values[len(changing) :])
-            self._launches.append(Launch(self._compiled, sizes, dict(zip(parameters, [*changing, *geometry]))))
+    def slots(self, grid, parameters, values):
+        return lambda: self._slot(list(grid), parameters, list(values))
 
-        return launch
+    def _slot(self, grid, parameters, values):
+        def pack(*changing):
+            values[: len(changing)] = changing
+
+        def resize(sizes, geometry):
+            grid[:] = sizes
+            values[:] = [None] * (len(values) - len(geometry)) + list(geometry)
+
+        def go():
+            self._launches.append(Launch(self._compiled, tuple(grid), dict(zip(parameters, values))))
+
+        return interface.Slot(pack, (), lambda stream: None, go, None, resize)
 
 
 class NotedGpu:
@@ -43,8 +54,7 @@ class NotedGpu:
         self.launches = []
         self.allocations = []  # of replays
         self.slow_calls = 0  # of replayed functions and ops
-        driver = types.SimpleNamespace(vendor="nvidia", architecture="sm_90", generation=90, index=0)
-        gpu = devices.Gpu(driver)
+        gpu = devices.Gpu(_Loaded._driver)
         gpu.load = lambda compiled: _Loaded(compiled, self.launches)
         patch.setattr(devices, "_open", lambda device: gpu)
         patch.setattr(interface, "torch_hooks", lambda: (lambda: 0, lambda index: 0))

@@ -6,7 +6,7 @@ import contextlib
 import ctypes
 import functools
 import struct
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from ctypes import byref, c_char_p, c_int, c_size_t, c_void_p
 from typing import Any
 
@@ -15,10 +15,10 @@ from flydsl.lowering.nvidia import OLDEST_CUDA, assembler
 from flydsl.lowering.target import Target
 from flydsl.lowering.thread.program import ThreadProgram
 from flydsl.runtime.calls.grid import Grid
-from flydsl.runtime.drivers import cuda_api, interface
+from flydsl.runtime.drivers import cuda_api
 from flydsl.runtime.drivers.cuda_api import DeviceAttribute, JitOption, Status
-from flydsl.runtime.drivers.interface import ParameterBlock, Shape
-from flydsl.runtime.drivers.tensor_maps import TensorMaps
+from flydsl.runtime.drivers.interface import ParameterBlock, Slot
+from flydsl.runtime.drivers.tensor_maps import MapInSlot
 
 LIBRARY = "libcuda.so.1"
 
@@ -150,59 +150,35 @@ class CudaDriver:
             with self._current():
                 self._call("cuTensorMapEncodeTiled", *arguments)
 
-    def launcher(
-        self, function: Any, program: ThreadProgram, grid: Grid, parameters: ParameterBlock
-    ) -> Callable[..., None]:
-        """Every warm launch ends in the function that this returns, so all that can be is looked up beforehand."""
-        index = self.index
-        launch_kernel = self._cuda.cuLaunchKernelEx
-        _, current_stream = interface.torch_hooks()
-        function = c_void_p.from_param(function.value)  # or ctypes converts it on every call
-        pack_all = struct.Struct(parameters.formats).pack_into
-        maps = TensorMaps(self, program.tensor_maps, parameters) if program.tensor_maps else None
+    def slot(self, function: Any, program: ThreadProgram, grid: Grid, parameters: ParameterBlock) -> Slot:
+        config = _launch_config(program, grid)
+        data, extra = parameters.allocate(cuda_api.END_OF_EXTRA)
+        pack, pack_geometry = parameters.packers(data)
+        maps: list[MapInSlot] = []
+        handover: tuple[Any, Any] = None, byref(extra)
+        # Only the driver knows where it aligns a map, and it documents a cooperative launch only with a list.
+        if program.tensor_maps or program.cooperative:
+            listing = parameters.listing(data, spare=len(program.tensor_maps))
+            places = enumerate(program.tensor_maps, len(parameters.formats))
+            maps = [MapInSlot(self, each, parameters, listing, position) for position, each in places]
+            handover = byref(listing), None
+        handle = c_void_p.from_param(function.value)  # or ctypes converts it on every call
+        go = functools.partial(self._cuda.cuLaunchKernelEx, byref(config), handle, *handover)
 
-        def new_frame() -> list[Any]:
-            config = _launch_config(program, grid)
-            data, extra = parameters.allocate(cuda_api.END_OF_EXTRA)
-            pack = functools.partial(parameters.changing.pack_into, data, 0)
-            handover: tuple[Any, Any]
-            if maps:
-                handover = maps.listings(data), None
-            elif program.cooperative:  # which the driver documents only with a list
-                handover = parameters.listing(data), None
-            else:
-                handover = None, byref(extra)
-            extents = maps and maps.extents(parameters.values)
-            return [None, extents, config, byref(config), data, pack, *handover]  # a new shape changes the first two
+        def recover(status: int) -> None:
+            if status in _WRONG_CONTEXT:  # another GPU is current, or this thread has yet to use one
+                with self._current():
+                    status = go()
+            self._check(f"launching {program.symbol}", status)
 
-        idle = [new_frame()]  # a launch has its structures to itself, as other threads may be launching
+        def resize(sizes: Grid, geometry: Sequence[int]) -> None:
+            _pack_grid(config, 0, *sizes)
+            pack_geometry(*geometry)
+            for each in maps:
+                each.resize(geometry)
 
-        def launch(*values: Any, shape: Shape | None = None) -> None:
-            try:
-                frame = idle.pop()
-            except IndexError:
-                frame = new_frame()
-            held, extents, config, reference, data, pack, listing, extra = frame
-            if shape and shape is not held:
-                sizes, geometry = shape
-                values += geometry
-                _pack_grid(config, 0, *sizes)
-                pack_all(data, 0, *values)
-                extents = maps and maps.extents(values)
-                frame[:2] = shape, extents
-            else:
-                pack(*values)
-            if maps:  # the list depends on them
-                listing = listing(maps.addresses(values), extents)
-            config.stream = current_stream(index)
-            if status := launch_kernel(reference, function, listing, extra):
-                if status in _WRONG_CONTEXT:  # another GPU is current, or this thread has yet to use one
-                    with self._current():
-                        status = launch_kernel(reference, function, listing, extra)
-                self._check(f"launching {program.symbol}", status)
-            idle.append(frame)
-
-        return launch
+        use_stream = functools.partial(setattr, config, "stream")
+        return Slot(pack, [(each.parameter, each.place) for each in maps], use_stream, go, recover, resize)
 
 
 def _array(kind: Any, items: Sequence[int]) -> Any:

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import ctypes
-import struct
-from collections.abc import Callable
+import functools
+from collections.abc import Sequence
 from ctypes import byref, c_char_p, c_int, c_size_t, c_void_p
 from pathlib import Path
 from typing import Any
@@ -17,7 +17,7 @@ from flydsl.lowering.target import Target
 from flydsl.lowering.thread.program import ThreadProgram
 from flydsl.runtime.calls.grid import Grid
 from flydsl.runtime.drivers import interface
-from flydsl.runtime.drivers.interface import ParameterBlock, Shape
+from flydsl.runtime.drivers.interface import ParameterBlock, Slot
 
 _END_OF_EXTRA = 3  # HIP_LAUNCH_PARAM_END
 _OLDEST_ROCM = ". The code object needs a torch that was built for ROCm 6.3 or later, or 7.0 or later on gfx950"
@@ -83,38 +83,27 @@ class HipDriver:
             self._check(ask.__name__, ask(byref(blocks), function, program.threads, c_size_t(program.shared_bytes)))
         return blocks.value
 
-    def launcher(
-        self, function: Any, program: ThreadProgram, grid: Grid, parameters: ParameterBlock
-    ) -> Callable[..., None]:
-        index = self.index
-        pack = struct.Struct(parameters.formats).pack_into
-        own_shape = grid, parameters.values[len(parameters.changing.format) :]
+    def slot(self, function: Any, program: ThreadProgram, grid: Grid, parameters: ParameterBlock) -> Slot:
         hip = self._hip
+        data, extra = parameters.allocate(_END_OF_EXTRA)
+        pack, pack_geometry = parameters.packers(data)
         launch_kernel = hip.hipModuleLaunchCooperativeKernel if program.cooperative else hip.hipModuleLaunchKernel
-        current_device, current_stream = interface.torch_hooks()
-        block = program.threads, 1, 1, program.shared_bytes
-        idle: list[tuple[Any, Any]] = []  # a launch has its block to itself, as other threads may be launching
+        stream = c_void_p()
+        handover = (parameters.listing(data),) if program.cooperative else (None, extra)
+        rest = program.threads, 1, 1, program.shared_bytes, stream, *handover
+        current_device, _ = interface.torch_hooks()
 
-        def new_frame() -> tuple[Any, Any]:
-            """A block of parameters, and the launch's last arguments, which hand it over."""
-            data, extra = parameters.allocate(_END_OF_EXTRA)
-            return data, (parameters.listing(data),) if program.cooperative else (None, extra)
+        def go() -> int:
+            if current_device() != self.index:
+                with torch.cuda.device(self.index):
+                    return go()
+            status: int = launch_kernel(function, *grid, *rest)
+            return status
 
-        def launch(*values: Any, shape: Shape | None = None) -> None:
-            if current_device() != index:
-                with torch.cuda.device(index):
-                    launch(*values, shape=shape)
-                return
-            try:
-                frame = idle.pop()
-            except IndexError:
-                frame = new_frame()
-            data, handover = frame
-            sizes, geometry = shape or own_shape
-            pack(data, 0, *values, *geometry)
-            status = launch_kernel(function, *sizes, *block, c_void_p(current_stream(index)), *handover)
-            idle.append(frame)
-            if status:
-                self._check(f"launching {program.symbol}", status)
+        def resize(sizes: Grid, geometry: Sequence[int]) -> None:
+            nonlocal grid
+            grid = sizes
+            pack_geometry(*geometry)
 
-        return launch
+        recover = functools.partial(self._check, f"launching {program.symbol}")
+        return Slot(pack, (), functools.partial(setattr, stream, "value"), go, recover, resize)

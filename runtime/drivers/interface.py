@@ -8,15 +8,13 @@ import struct
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 
 from flydsl.lowering.target import Target
 from flydsl.lowering.thread.program import SPARE_BYTES, ThreadProgram
 from flydsl.runtime.calls.grid import Grid
-
-Shape = tuple[Grid, tuple[int, ...]]  # a launch's grid, and the sizes and strides that follow its changing parameters
 
 
 class _ExtraKey(IntEnum):
@@ -39,6 +37,12 @@ class ParameterBlock:
         """To `struct`, a count of zero means the padding before that type and nothing more."""
         return [struct.calcsize(f"{self.formats[:index]}0{kind}") for index, kind in enumerate(self.formats)]
 
+    def packers(self, data: Any) -> tuple[Callable[..., None], Callable[..., None]]:
+        """What writes the changing parameters into a copy of the block, and what writes the others and spoils those."""
+        blanks = [0] * len(self.changing.format)
+        whole = struct.Struct(self.formats)
+        return functools.partial(self.changing.pack_into, data, 0), functools.partial(whole.pack_into, data, 0, *blanks)
+
     def allocate(self, end_marker: int) -> tuple[Any, Any]:
         """A copy of the block, and the `extra` list that hands it to a launch."""
         initial = struct.pack(self.formats, *self.values)
@@ -55,11 +59,23 @@ class ParameterBlock:
         extra.referents = data, size  # which must live as long as their addresses do
         return data, extra
 
-    def listing(self, data: Any) -> Any:
+    def listing(self, data: Any, spare: int = 0) -> Any:
         """The address of each parameter in a copy of the block, for a launch that takes no `extra`."""
-        listed: Any = (ctypes.c_void_p * len(self.formats))(*(ctypes.addressof(data) + at for at in self.offsets))
+        addresses = [ctypes.addressof(data) + offset for offset in self.offsets]
+        listed: Any = (ctypes.c_void_p * (len(addresses) + spare))(*addresses)
         listed.referents = data
         return listed
+
+
+class Slot(NamedTuple):
+    """The structures of one launch, which one thread at a time may use. Warm calls go through them, so most are C's."""
+
+    pack: Callable[..., None]  # takes the changing parameters
+    maps: Sequence[tuple[int, Callable[[int], None]]]  # each then takes the one with that number, a tensor's address
+    use_stream: Callable[[int], None]
+    go: Callable[[], int]  # launches, and returns the driver's status
+    recover: Callable[[int], None]  # from a status other than zero, or raises
+    resize: Callable[[Grid, Sequence[int]], None]  # takes a grid and the other parameters, before `pack`
 
 
 class Driver(Protocol):
@@ -87,13 +103,29 @@ class Driver(Protocol):
     def blocks_per_sm(self, function: Any, program: ThreadProgram) -> int:
         """How many of its blocks a multiprocessor holds at once."""
 
-    def launcher(
-        self, function: Any, program: ThreadProgram, grid: Grid, parameters: ParameterBlock
-    ) -> Callable[..., None]:
-        """Takes the changing parameters, and launches on torch's current stream for this GPU.
+    def slot(self, function: Any, program: ThreadProgram, grid: Grid, parameters: ParameterBlock) -> Slot: ...
 
-        Either every launch gives a `shape=` too, or none does.
-        """
+
+def launcher(new_slot: Callable[[], Slot], gpu: int) -> Callable[..., None]:
+    """Takes the changing parameters, and launches on torch's current stream for that GPU."""
+    _, current_stream = torch_hooks()
+    idle = [tuple(new_slot())]  # a launch has a slot to itself, as other threads may be launching
+
+    def launch(*values: Any) -> None:
+        try:
+            slot: Any = idle.pop()
+        except IndexError:
+            slot = tuple(new_slot())
+        pack, maps, use_stream, go, recover, _ = slot
+        pack(*values)
+        for number, place in maps:
+            place(values[number])
+        use_stream(current_stream(gpu))
+        if status := go():
+            recover(status)
+        idle.append(slot)
+
+    return launch
 
 
 @functools.cache

@@ -22,7 +22,7 @@ from flydsl.runtime.calls.arguments import parameter_format, parameter_value
 from flydsl.runtime.calls.grid import Grid, check_resident
 from flydsl.runtime.compiling import locks
 from flydsl.runtime.compiling.compiled import CompiledKernel
-from flydsl.runtime.drivers.interface import Driver, ParameterBlock
+from flydsl.runtime.drivers.interface import Driver, ParameterBlock, Slot, launcher
 from flydsl.runtime.launch.plans import Launch
 
 if TYPE_CHECKING:
@@ -169,17 +169,19 @@ class OnGpu:
 
     def bind(self, grid: Grid, parameters: Sequence[Parameter], arguments: Mapping[str, Any]) -> Launch:
         self.check_grid(grid)
-        return self.launcher(grid, parameters, [parameter_value(parameter, arguments) for parameter in parameters])
+        values = [parameter_value(parameter, arguments) for parameter in parameters]
+        return launcher(self.slots(grid, parameters, values), self._driver.index)
 
     def check_grid(self, grid: Grid) -> None:
         if self._program.cooperative:
             check_resident(grid, self._program, self.blocks_per_sm, self._driver.multiprocessors())
 
-    def launcher(self, grid: Grid, parameters: Sequence[Parameter], values: Sequence[Any]) -> Launch:
+    def slots(self, grid: Grid, parameters: Sequence[Parameter], values: Sequence[Any]) -> Callable[[], Slot]:
+        """What makes a slot that starts with this grid and these values."""
         changing = sum(not parameter.is_geometry for parameter in parameters)
         formats = "".join(map(parameter_format, parameters))
         block = ParameterBlock(formats, values, struct.Struct(formats[:changing]))
-        return self._driver.launcher(self._function, self._program, grid, block)
+        return functools.partial(self._driver.slot, self._function, self._program, grid, block)
 
 
 def open_device(device: torch.device) -> Cpu | Gpu:

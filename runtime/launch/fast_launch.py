@@ -10,7 +10,7 @@ For `scale[grid](x, n, SIZE)`, with a tensor, an integer and a constant, it is i
             key = grid, n % 16 == 0, n fits in i32, SIZE       # and more, if an address is unusual
             fits, is_valid, launch = plans.latest[key]
             if not fits(x):
-                fits, is_valid, launch = plans.find(key, x)
+                _, is_valid, launch = plans.find(key, x)
             if is_valid():
                 return launch(x.data_ptr(), n)
         return behind(grid, x, n, SIZE)
@@ -69,10 +69,11 @@ def forwarded(signature: inspect.Signature) -> str:
     return ", ".join(f"{name}={name}" if each.kind is each.KEYWORD_ONLY else name for name, each in parameters)
 
 
-def _as_launch(signature: inspect.Signature) -> inspect.Signature:
+def _as_launch(signature: inspect.Signature, takes_unknown: bool = True) -> inspect.Signature:
+    """Unknown keywords are taken in order to refuse them with a hint."""
     grid = inspect.Parameter("_fly_grid", inspect.Parameter.POSITIONAL_ONLY)
     unknown = inspect.Parameter("_fly_unknown", inspect.Parameter.VAR_KEYWORD)
-    return inspect.Signature([grid, *signature.parameters.values(), unknown])
+    return inspect.Signature([grid, *signature.parameters.values(), *([unknown] if takes_unknown else [])])
 
 
 def binder(name: str, signature: inspect.Signature, slow: Slow) -> Launch:
@@ -98,7 +99,7 @@ def _unusual(*addresses: int) -> tuple[int, ...]:
 class _Text:
     """The pieces of a fast path's code."""
 
-    tests: list[str] = field(default_factory=lambda: ["not _fly_unknown"])  # that the call is for this path
+    tests: list[str] = field(default_factory=list)  # that the call is for this path
     keyed: list[str] = field(default_factory=lambda: ["_fly_grid"])
     tensors: list[str] = field(default_factory=list)
     pointers: list[str] = field(default_factory=list)  # the variables that get the tensors' addresses
@@ -109,7 +110,7 @@ class _Text:
         """The name is that of a parameter, or of a part, such as `xs[0]`."""
         expected = f"_fly_class_{len(self.classes)}"
         self.classes[expected] = type(value)
-        self.tests.append(f"_fly_type({name}) is {expected}")
+        self.tests.append(f"{name} is None" if value is None else f"_fly_type({name}) is {expected}")
         if is_tensor_tuple(value):
             self.tests.append(f"_fly_len({name}) == {len(value)}")
         elif isinstance(value, torch.Tensor):
@@ -123,6 +124,8 @@ class _Text:
                 is_multiple = f"not {name} & {INTEGER_DIVISOR - 1}"
                 width = f"-{I32_LIMIT} <= {name} < {I32_LIMIT} or ({name} >> 63,)"  # another for what passes 64 bits
                 self.keyed += [is_multiple, width]
+        elif type(value) is float and is_keyed:
+            self.keyed.append(f"{name}.hex()")
         elif value is not None and is_keyed:
             is_own_identity = type(value) in OWN_IDENTITY or isinstance(value, enum.Enum)
             self.keyed.append(name if is_own_identity else f"_fly_identity({name})")
@@ -145,19 +148,21 @@ class _Text:
 
     def body(self, chain: FastPaths) -> str:
         tensors = ", ".join(self.tensors)
-        passed = [*self.passed, *self.tensors, *chain.unkeyed] if chain.replays else self.passed
+        passed = ["_fly_found", *self.passed, *self.tensors, *chain.unkeyed] if chain.replays else self.passed
+        tests = self.tests if chain.replays else ["not _fly_unknown", *self.tests]
+        rest = "" if chain.replays else ", **_fly_unknown"
         return f"""
- if {" and ".join(self.tests)}:
+ if {" and ".join(tests)}:
   try:
    _fly_fits, _fly_valid, _fly_launch = _fly_latest[_fly_key := {self.key()}]
-   if not _fly_fits({tensors}):
-    _fly_fits, _fly_valid, _fly_launch = _fly_find(_fly_key, {tensors})
+   if not (_fly_found := _fly_fits({tensors})):
+    _fly_found, _fly_valid, _fly_launch = _fly_find(_fly_key, {tensors})
   except Exception:
    pass
   else:
    if _fly_valid():
     return _fly_launch({", ".join(passed)})
- return _fly_behind(_fly_grid, {forwarded(chain.signature)}, **_fly_unknown)"""
+ return _fly_behind(_fly_grid, {forwarded(chain.signature)}{rest})"""
 
 
 class FastPath:
@@ -179,7 +184,9 @@ class FastPath:
             text.add(name, value, kinds.get(name), is_keyed=not is_opened and name not in chain.unkeyed)
         scope |= text.classes
         body = text.body(chain)
-        self.launch: Launch = define(chain.name, _as_launch(chain.signature), body, dict(scope))
+        self.launch: Launch = define(
+            chain.name, _as_launch(chain.signature, takes_unknown=not chain.replays), body, dict(scope)
+        )
         both = f"{text.key()}, [{', '.join(text.tensors)}]"
         self._key_and_tensors = eval(f"lambda _fly_grid, {', '.join(arguments)}: ({both})", dict(scope))
 
@@ -200,7 +207,7 @@ class FastPaths:
     def __init__(
         self, name: str, signature: inspect.Signature, slow: Slow, replays: bool = False, unkeyed: Sequence[str] = ()
     ) -> None:
-        """A replay is given its tensors themselves after their addresses, and then the `unkeyed` arguments."""
+        """A replay takes its test's answer, its tensors' addresses, the tensors, and the `unkeyed` arguments."""
         self.unkeyed = unkeyed
         self.name = name
         self.signature = signature

@@ -40,15 +40,17 @@ class Plans:
         self._shelves: dict[Hashable, tuple[list[int], list[Plan]]] = {}
         self._count = 0
 
-    def find(self, key: Hashable, *tensors: torch.Tensor) -> Plan:
+    def find(self, key: Hashable, *tensors: torch.Tensor) -> tuple[Any, Callable[[], bool], Launch]:
+        """The plan that fits, with its test's answer in place of the test."""
         sizes, plans = self._shelves[key]
         size = size_of(tensors)
         start = bisect.bisect_left(sizes, size)
         end = bisect.bisect_right(sizes, size, start)
         for plan in itertools.chain(plans[start:end], _outwards(plans, start, end)):
-            if plan[0](*tensors) and plan[1]():
+            fits, is_valid, launch = plan
+            if (found := fits(*tensors)) and is_valid():
                 self.latest[key] = plan
-                return plan
+                return found, is_valid, launch
         raise LookupError
 
     def add(self, place: Place, plan: Plan) -> None:

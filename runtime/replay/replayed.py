@@ -25,8 +25,8 @@ _CALL = """
   return _fly_run({arguments})
  _fly_state = {readings}, _fly_catalogue.generation, _fly_is_deterministic(), _fly_has_grad()
  if _fly_has_mode() or _fly_current_notes():
-  return _fly_replayer.call_watched(_fly_state, {arguments})
- return _fly_paths.launch(_fly_state, {arguments})"""
+  return _fly_replayer.call_watched(_fly_state, {in_order})
+ return _fly_paths.launch(_fly_state, {in_order})"""
 _CALL_SCOPE = settings.READING_SCOPE | {
     "_fly_is_compiling": torch.compiler.is_dynamo_compiling,  # other tracers have modes, or tensors of their own
     "_fly_has_mode": torch._C._is_torch_function_mode_enabled,
@@ -43,13 +43,14 @@ _CALL_SCOPE = settings.READING_SCOPE | {
 def replaying(code: HostCode, environment: Sequence[str] = (), *, is_dispatched: bool = False) -> Callable[..., Any]:
     """Has the code's signature. Where the dispatcher calls it, a profiler and autograd have had their turn."""
     arguments = forwarded(code.signature)
+    in_order = ", ".join(code.signature.parameters)
     bypasses = ["_fly_is_compiling()", "_fly_dry_run.recorder"]
     if not is_dispatched:
         bypasses.append("_fly_is_profiled()")
     if code.is_op and not is_dispatched:
         bypasses.append(f"_fly_has_grad() and _fly_any_requires_grad({arguments})")
     readings = settings.readings([*settings.DISPATCH_VARIABLES, *environment])
-    body = _CALL.format(bypasses=" or ".join(bypasses), arguments=arguments, readings=readings)
+    body = _CALL.format(bypasses=" or ".join(bypasses), arguments=arguments, in_order=in_order, readings=readings)
     replayer = Replayer(code)
     scope = _CALL_SCOPE | {"_fly_run": code.run, "_fly_replayer": replayer, "_fly_paths": replayer.paths}
     function: Callable[..., Any] = define(code.name, code.signature, body, scope)

@@ -39,7 +39,10 @@ class _OnDevice(NamedTuple):
 class Replayer:
     def __init__(self, code: HostCode) -> None:
         self.code = code
-        self.paths = FastPaths(code.name, code.signature, self._call_slowly, replays=True, unkeyed=code.handed_on)
+        in_order = [inspect.Parameter(name, inspect.Parameter.POSITIONAL_ONLY) for name in code.signature.parameters]
+        self.paths = FastPaths(
+            code.name, inspect.Signature(in_order), self._call_slowly, replays=True, unkeyed=code.handed_on
+        )
         self._histories: dict[Hashable, History] = {}
         self._said: set[str] = set()
 
@@ -48,25 +51,28 @@ class Replayer:
             self._said.add(text)
             settings.log(f"{self.code.name} is {text}")
 
-    def call_watched(self, state: Hashable, /, *args: Any, **kwargs: Any) -> Any:
+    def call_watched(self, state: Hashable, *values: Any) -> Any:
         """Under a torch mode, or while notes are taken. Only a default device and `fly.precompile` allow a plan."""
         notes = dry_run.current.get()
         modes = torch_hooks.function_modes()
         has_only_a_device = len(modes) == 1 and type(modes[0]) is DeviceContext
         if (notes and not notes.understudy) or (modes and not has_only_a_device):
-            return self.code.run(*args, **kwargs)
+            return self._bound(dict(zip(self.code.signature.parameters, values)))()
         paths = notes.understudy(self).paths if notes and notes.understudy else self.paths
         if not modes:
-            return paths.launch(state, *args, **kwargs)
+            return paths.launch(state, *values)
         torch._C._pop_torch_function_stack()  # or it would be asked about every tensor's address
         try:
-            return paths.launch(_OnDevice(modes[0].device, state), *args, **kwargs)
+            return paths.launch(_OnDevice(modes[0].device, state), *values)
         finally:
             torch._C._push_on_torch_function_stack(modes[0])
 
-    def _call_slowly(self, state: Hashable, arguments: dict[str, Any]) -> Any:
+    def _bound(self, arguments: dict[str, Any]) -> Callable[[], Any]:
         bound = inspect.BoundArguments(self.code.signature, arguments)
-        call: Callable[[], Any] = functools.partial(self.code.run, *bound.args, **bound.kwargs)
+        return functools.partial(self.code.run, *bound.args, **bound.kwargs)
+
+    def _call_slowly(self, state: Hashable, arguments: dict[str, Any]) -> Any:
+        call = self._bound(arguments)
         if isinstance(state, _OnDevice) and not self.code.is_op:  # the dispatcher hides it from an op's function
             call = functools.partial(_with_default_device, state.device, call)
         given = with_fields(arguments)

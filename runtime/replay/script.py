@@ -7,16 +7,20 @@ in outline:
     def numbers(n0):
         if n0 % 4: return None     # the kernel was compiled for a multiple of 4
         n1 = -(-n0 // 1024)
-        return (n0,), ((n1, 1, 1), (n0, n0))
+        return (n0,), [((n1, 1, 1), (n0, n0))]
 
     def fits(input0):
         return same_geometry(input0) and numbers(input0.shape[0])
 
-    def replay(input0_at, input0):
-        number0, number1 = numbers(input0.shape[0])
+    def replay(found, input0_at, input0):     # `found` is what `fits` returned
+        number0, shapes = found
+        frame = idle.pop()
+        frame.prepare(shapes, current_stream())
+        pack0, go0 = frame.functions
         new1 = allocate(number0, (1,), torch.float32)
-        new1_at = new1.data_ptr()
-        launch_double(input0_at, new1_at, shape=number1)
+        pack0(input0_at, new1.data_ptr())
+        go0()
+        idle.append(frame)
         return new1
 
 The tensors that only kernels see share one allocation.
@@ -28,7 +32,7 @@ import functools
 import itertools
 import re
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -43,13 +47,21 @@ from flydsl.runtime.launch.dependencies import Dependencies
 from flydsl.runtime.launch.devices import OnGpu
 from flydsl.runtime.launch.kernel import Call
 from flydsl.runtime.launch.plans import Plan
+from flydsl.runtime.replay.frames import Frame
 from flydsl.runtime.replay.tape import Called, Changed, Given, Launched, Tape
 from flydsl.runtime.replay.tensors import Unrepeatable, concrete, mapped
 from flydsl.runtime.replay.views import Owner, View
 from flydsl.tracing.trace import ScalarKind, TensorKind
 
 _ALIGNMENT = 512  # of each tensor in the shared allocation, as torch's own allocator has it
-_KEPT_SIZES = 1024  # for which a plan remembers what follows from them
+_KEPT_SIZES = 16  # for which a plan remembers what follows from them
+
+
+class _Launch(NamedTuple):
+    new_slot: Callable[[], interface.Slot]
+    shape: Any  # its entry in a frame's `Shapes`
+    functions: list[str]  # the names that the lines give its part of a frame's
+    dependencies: Dependencies
 
 
 class Script:
@@ -67,55 +79,73 @@ class Script:
         self._calls = {id(step): call for step, call in zip(launches, calls)}
         for step, call in zip(launches, calls):
             _guard_specialisation(step, call)
+        self._start_afresh()
+
+    def _start_afresh(self) -> None:
         self._lines: list[str] = []
         self._numbers: dict[str, str] = {}  # the name of each expression that follows from the sizes
-        self._allocated: set[Owner] = set()
+        self._written: set[str] = set()  # the names of the tensors and addresses that the lines have made
+        self._launches: list[_Launch] = []
 
     def plan(self, *, launches: bool = True) -> Plan:
         """Without its `launches`, it needs no kernel to be compiled."""
-        self._lines = []
-        self._numbers = {}
-        self._allocated = set()
-        dependencies = []
+        self._start_afresh()
         for step in self._tape.steps:
             if isinstance(step, Changed):
                 self._write_call(Called(torch.autograd.graph.increment_version, (step.view,)))
             elif isinstance(step, Called):
                 self._write_call(step)
             elif launches and 0 not in self._calls[id(step)].sizes:
-                dependencies.append(self._write_launch(step, self._calls[id(step)]))
-        self._lines.append(f"return {self._expression(self._tape.result)}")
+                self._write_launch(step, self._calls[id(step)])
+        returned = self._expression(self._tape.result)
+        if self._launches:
+            self._write_frame()
+        self._lines.append(f"return {returned}")
         fits, replay = self._define()
-        unchanged = Dependencies.of_all(dependencies).unchanged
+        unchanged = Dependencies.of_all(launch.dependencies for launch in self._launches).unchanged
         current_device, _ = interface.torch_hooks()
         gpu = self._gpu
         return fits, lambda: current_device() == gpu and unchanged(), replay
+
+    def _write_frame(self) -> None:
+        """Around the other lines."""
+        constant = self._ledger.constant
+        new_frame = functools.partial(Frame, [launch.new_slot for launch in self._launches])
+        idle = constant([new_frame()])
+        _, current_stream = interface.torch_hooks()
+        shapes = self._number(tuple(launch.shape for launch in self._launches))
+        self._lines[:0] = [
+            f"try: frame = {idle}.pop()",
+            f"except IndexError: frame = {constant(new_frame)}()",
+            f"stream = {constant(current_stream)}({self._gpu})",
+            f"if frame.shapes is not {shapes} or frame.stream != stream: frame.prepare({shapes}, stream)",
+            f"{', '.join(name for launch in self._launches for name in launch.functions)} = frame.functions",
+        ]
+        self._lines.append(f"{idle}.append(frame)")
 
     def _define(self) -> tuple[Callable[..., Any], Callable[..., Any]]:
         ledger = self._ledger
         extents = self._tape.tensors.symbols
         address_lines = ledger.lines(of_addresses=True)
+        guarded = set(re.findall(r"\w+", " ".join(address_lines)))
         sizes = [each for each in ledger.variables if not each.is_address]
-        guarded = _names_in(address_lines)
         results = self._numbers | {each.name: each.name for each in sizes if each.name in guarded}
-        wanted = "".join(f"{name}, " for name in results.values())
-        look_up = f"numbers({', '.join(map(_reading, extents))})"
+        unpacking = [f"{', '.join(results.values())}, = found"] if results else []
         tensors = ", ".join(self._inputs)
 
         numbers = [f"def numbers({', '.join(each.name for each in sizes if not each.expression)}):"]
-        numbers += [*ledger.lines(of_addresses=False), f"return ({''.join(f'{text}, ' for text in results)})"]
+        numbers += [*ledger.lines(of_addresses=False), f"return {', '.join(results) or None},"]
 
         fits = [f"def fits({tensors}):", f"if not {self._same_geometry}({tensors}): return None"]
-        fits += [f"if (found := {look_up}) is None: return None"] if extents else []
-        fits += [f"{wanted} = found"] if wanted and address_lines else []
-        fits += [f"{name}_at = {name}.data_ptr()" for name in self._inputs if f"{name}_at" in guarded]
-        fits += [*address_lines, "return True"]
+        fits.append(f"found = numbers({', '.join(map(_reading, extents))})")
+        if address_lines:
+            fits += ["if not found: return None", *unpacking]
+            fits += [f"{name}_at = {name}.data_ptr()" for name in self._inputs if f"{name}_at" in guarded]
+        fits += [*address_lines, "return found"]
 
         addresses = [f"{name}_at" for name in self._inputs]
         handed_on = [f"given{position}" for position in range(len(self._tape.code.handed_on))]
-        replay = [f"def replay({', '.join([*addresses, *self._inputs, *handed_on])}):"]
-        replay += [f"{wanted} = {look_up}"] if wanted else []
-        replay += self._lines
+        replay = [f"def replay(found, {', '.join([*addresses, *self._inputs, *handed_on])}):", *unpacking, *self._lines]
 
         scope = dict(ledger.scope)
         exec("\n".join("\n ".join(lines) for lines in (numbers, fits, replay)), scope)
@@ -126,7 +156,7 @@ class Script:
         listed = ", ".join(map(self._expression, step.arguments))
         self._lines.append(f"{self._ledger.constant(step.function)}({listed})")
 
-    def _write_launch(self, step: Launched, call: Call) -> Dependencies:
+    def _write_launch(self, step: Launched, call: Call) -> None:
         kernel = step.kernel
         contract, dependencies, loaded = kernel._prepare(call)
         if contract.messages:
@@ -140,13 +170,20 @@ class Script:
 
         values = [_value(parameter, step.arguments) for parameter in contract.parameters]
         examples = [0 if isinstance(value, View) else value_of(value) for value in values]
-        launch = loaded.launcher(concrete(grid), contract.parameters, examples)
+        new_slot = loaded.slots(concrete(grid), contract.parameters, examples)
         count = len(contract.changing_parameters)
         listed = [self._pointer(each) if isinstance(each, View) else self._expression(each) for each in values[:count]]
-        if any(isinstance(number, Symbol) for number in (*grid, *values[count:])):
-            listed.append(f"shape={self._number((grid, tuple(values[count:])))}")
-        self._lines.append(f"{self._ledger.constant(launch)}({', '.join(listed)})")
-        return dependencies
+        varies = any(isinstance(number, Symbol) for number in (*grid, *values[count:]))
+
+        index = len(self._launches)
+        maps = {f"map{index}_{position}": listed[number] for position, (number, _) in enumerate(new_slot().maps)}
+        self._lines += [
+            f"pack{index}({', '.join(listed)})",
+            *(f"{name}({address})" for name, address in maps.items()),
+            f"if status := go{index}(): frame.slots[{index}].recover(status)",
+        ]
+        shape = (grid, tuple(values[count:])) if varies else None
+        self._launches.append(_Launch(new_slot, shape, [f"pack{index}", *maps, f"go{index}"], dependencies))
 
     def _expression(self, value: Any) -> str:
         if isinstance(value, View):
@@ -168,7 +205,7 @@ class Script:
             raise Unrepeatable("it passes an address on as a number")
         text = _spelled(value)
         if text == _spelled(concrete(value)):
-            return text
+            return self._ledger.constant(concrete(value)) if isinstance(value, tuple) else text
         return self._numbers.setdefault(text, f"number{len(self._numbers)}")
 
     def _tensor(self, view: View) -> str:
@@ -185,31 +222,33 @@ class Script:
     def _pointer(self, view: View) -> str:
         if not view.numel():
             return "0"
-        if view.owner not in self._scratch:
-            start, offset = self._owner(view.owner), view.offset
-        else:
+        if view.owner in self._scratch:
             start, offset = self._shared_allocation(), self._scratch[view.owner] + view.offset
+        else:
+            start, offset = self._owner(view.owner), view.offset
+        if not view.owner.is_input:
+            self._write_once(f"{start}_at", f"{start}.data_ptr()")
         return f"{start}_at + {self._number(offset)}".removesuffix(" + 0")
 
     def _owner(self, owner: Owner) -> str:
         """An allocation is made as late as may be, so that the GPU starts early."""
-        if not owner.is_input and owner not in self._allocated:
-            self._allocated.add(owner)
+        if not owner.is_input:
             whole = self._wholes[owner]
-            self._write_allocation(owner.name, whole.sizes, whole.strides, whole.dtype)
+            self._write_once(owner.name, self._allocation(whole.sizes, whole.strides, whole.dtype))
         return owner.name
 
     def _shared_allocation(self) -> str:
-        if self._allocated.isdisjoint(self._scratch):
-            self._allocated.update(self._scratch)
-            last, start = list(self._scratch.items())[-1]
-            self._write_allocation("scratch", (start + span_bytes(self._wholes[last]),), (1,), torch.uint8)
+        last, start = list(self._scratch.items())[-1]
+        self._write_once("scratch", self._allocation((start + span_bytes(self._wholes[last]),), (1,), torch.uint8))
         return "scratch"
 
-    def _write_allocation(self, name: str, sizes: Any, strides: Any, dtype: torch.dtype) -> None:
-        geometry = f"{self._number(sizes)}, {self._number(strides)}, {self._ledger.constant(dtype)}"
-        self._lines.append(f"{name} = {self._allocate}({geometry})")
-        self._lines.append(f"{name}_at = {name}.data_ptr()")
+    def _allocation(self, sizes: Any, strides: Any, dtype: torch.dtype) -> str:
+        return f"{self._allocate}({self._number(sizes)}, {self._number(strides)}, {self._ledger.constant(dtype)})"
+
+    def _write_once(self, name: str, expression: str) -> None:
+        if name not in self._written:
+            self._written.add(name)
+            self._lines.append(f"{name} = {expression}")
 
     @functools.cached_property
     def _scratch(self) -> dict[Owner, Any]:
@@ -224,10 +263,6 @@ class Script:
 
 def _spelled(value: Any) -> str:
     return f"({''.join(f'{_spelled(item)}, ' for item in value)})" if isinstance(value, tuple) else text_of(value)
-
-
-def _names_in(lines: Sequence[str]) -> set[str]:
-    return set(re.findall(r"\w+", " ".join(lines)))
 
 
 def _reading(extent: torch_hooks.Extent) -> str:

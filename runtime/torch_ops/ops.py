@@ -99,7 +99,10 @@ class Definition:
         return _returned(outputs)
 
     def _call_function(self, *arguments: Any) -> None:
-        with torch._C._AutoDispatchBelowAutograd():  # as under the dispatcher, which a replay passes by
+        if torch.is_grad_enabled():
+            with torch._C._AutoDispatchBelowAutograd():  # as under the dispatcher, which a replay passes by
+                returned = self.function(*arguments)
+        else:
             returned = self.function(*arguments)
         if returned is not None:
             raise TypeError(f"the function for {self.name} must fill its outputs, and return nothing")

@@ -76,6 +76,12 @@ def launch_on(gpu, seen):
     expected = struct.pack("fPiPqiiii", 2.5, *values[1:], 7, 9, 9, 2)
     assert bytes(seen.parameters)[: seen.size] == expected and seen.symbol == b"fly_mixed"
     assert list(seen.geometry) == [5, 6, 7, 192, 1, 1, compiled.shared_bytes] and seen.stream == STREAMS + 1
+    slot = loaded.slots((1, 1, 1), parameters, [0] * len(parameters))()
+    slot.resize((5, 6, 7), (7, 9, 9, 2))
+    slot.pack(2.5, *values[1:])
+    slot.use_stream(STREAMS + 1)
+    slot.recover(slot.go())
+    assert bytes(seen.parameters)[: seen.size] == expected and list(seen.geometry)[:3] == [5, 6, 7]
     with pytest.raises(fly.ToolchainError, match=r"launching fly_mixed failed.*mock failure"):
         loaded.bind((13131, 1, 1), parameters, arguments)(*values)
     return compiled

@@ -9,7 +9,7 @@ import torch
 from mock_gpu import stand_in_for_the_cpu
 
 import flydsl as fly
-from flydsl.runtime.drivers.cuda import CudaDriver
+from flydsl.runtime.launch import devices
 from pytest_flydsl import tie_plans_to_the_environment
 
 
@@ -24,7 +24,7 @@ def seen(library, monkeypatch):
 def paths(seen, monkeypatch):
     """For each launch that reaches the driver, the path that it came by."""
     taken = []
-    usual = CudaDriver.launcher
+    usual = devices.launcher
 
     def launcher(*arguments):
         def launch(*values):
@@ -34,7 +34,7 @@ def paths(seen, monkeypatch):
         real = usual(*arguments)
         return launch
 
-    monkeypatch.setattr(CudaDriver, "launcher", launcher)
+    monkeypatch.setattr(devices, "launcher", launcher)
     return taken
 
 

@@ -11,6 +11,7 @@ from mock_gpu import stand_in_for_the_cpu
 from noted_gpu import NotedGpu
 
 import flydsl as fly
+from flydsl.runtime.drivers import interface
 from flydsl.runtime.launch.kernel import Kernel
 
 COUNTS = [*range(40), 64, 65, 127, 128, 1000, 1001]
@@ -250,6 +251,16 @@ def test_the_driver_gets_each_sizes_grid_parameters_and_tensor_maps(library, mon
         assert (address, row_bytes, mapped_rows) == (a[-rows:].data_ptr(), 512, rows)
         assert struct.unpack("i", ctypes.string_at(seen.listing[2], 4)) == (rows,)
         assert seen.geometry[0] == fly.cdiv(rows, 64)
+
+
+def test_a_plan_follows_the_stream(library, monkeypatch, touch):
+    seen = stand_in_for_the_cpu(library, monkeypatch)
+    stream = [0]
+    monkeypatch.setattr(interface, "torch_hooks", lambda: (lambda: 1, lambda index: stream[0]))
+    run = fly.replayed(lambda x: touch[x.shape[0]](x, torch.empty_like(x)))
+    for count, stream[0] in enumerate([0, 0, 0, 7, 7, 0, 9], 2):
+        run(torch.empty(count, 4))
+        assert (seen.geometry[0], seen.stream or 0) == (count, stream[0])
 
 
 def sized_by_its_tokens():
