@@ -18,7 +18,6 @@ TAPS = 4  # of the convolution
 _NAME = "kda_decode"
 _UNIT_EPS = 1e-6  # in making q and k unit vectors
 _MAX_DIM = 256
-_BLOCKS_PER_SM = 2  # that the registers allow
 
 
 class _Head(NamedTuple):
@@ -28,14 +27,17 @@ class _Head(NamedTuple):
     rank: int  # of the forget gate's projection
     lower_bound: float | None
     early: bool  # the previous kernel writes only qkv, f_a, beta and the gate
-    ahead: int  # how many blocks run at once, if that is not all of them
 
 
-def _convolve(taps: fly.Tile, window: list[fly.Tile]) -> fly.Tile:
+def _convolve(taps: list[fly.Tile], window: list[fly.Tile]) -> fly.Tile:
     total = fly.zeros(())
-    for tap, x in zip(taps.to(fly.f32).permute(2, 0, 1), window):
-        total = fly.fma(tap, x.to(fly.f32), total)
+    for tap, x in zip(taps, window):
+        total = fly.fma(tap.to(fly.f32), x.to(fly.f32), total)
     return total * fly.sigmoid(total)
+
+
+def _unit(x: fly.Tile) -> fly.Tile:
+    return x * fly.rsqrt(fly.sum(x * x) + _UNIT_EPS)
 
 
 def _log_decay(forget: fly.Tile, a_log: fly.Tile, lower_bound: float | None) -> fly.Tile:
@@ -45,16 +47,7 @@ def _log_decay(forget: fly.Tile, a_log: fly.Tile, lower_bound: float | None) -> 
     return lower_bound * fly.sigmoid(rate * forget)
 
 
-@fly.func
-def _prefetch_successor(state: fly.Tensor, slots: fly.Tensor, form: _Head) -> None:
-    """The state of the block that will take this one's place. Memory would otherwise idle while the blocks compute."""
-    heads = fly.num_blocks(0)
-    successor = fly.block_id(1) * heads + fly.block_id(0) + form.ahead
-    if successor < heads * fly.num_blocks(1):
-        fly.prefetch(state, (slots[successor // heads], successor % heads, 0), form.dim**2)
-
-
-@fly.kernel(dependent_launch=True)
+@fly.kernel(threads=512, dependent_launch=True)
 def step(
     qkv: fly.Tensor,
     conv_weight: fly.Tensor,
@@ -74,6 +67,7 @@ def step(
     out: fly.Tensor,
     form: fly.Constexpr[_Head],
 ) -> None:
+    """With `flat_state`, the state waits in the cache until it is needed, so that more blocks have the registers."""
     head = fly.block_id(0)
     token = fly.block_id(1)
     dims = fly.arange(form.dim)
@@ -88,35 +82,44 @@ def step(
     source = kept(read_slots, token)
     destination = kept(write_slots, token)
     projection = kept(f_b_weight, own[:, None], ranks)
-    taps = kept(conv_weight, channels[:, :, None], fly.arange(TAPS))
+    taps = [kept(conv_weight, channels, age) for age in range(TAPS)]
     bias = kept(dt_bias, own)
     rate = kept(a_log, head)
     gamma = None if norm_weight is None else kept(norm_weight, dims)
     window = [kept(conv_state, source, channels, age) for age in range(TAPS - 1)]
-    matrix = kept(state, source, head, dims[:, None], dims)
+    place = head, dims[:, None], dims
+    matrix = kept(state, source, *place) if flat_state is None else None
     fly.release_dependents()
     window.append(qkv[token, channels])
     forget = f_a[token, ranks]
     share = beta[token, head]
     gate = None if output_gate is None else output_gate[token, own]
     if flat_state is not None:
-        _prefetch_successor(flat_state, read_slots, form)
+        fly.prefetch(flat_state, (source, head, 0), form.dim**2)
 
-    convolved = _convolve(taps, window)
+    # Each thread works out an element or two of the vectors, and all are handed round in one exchange.
+    vectors = fly.shared((4, form.dim))
+    vectors[fly.arange(3)[:, None], dims] = _convolve(taps, window)
+    vectors[3, dims] = fly.exp(_log_decay(fly.dot(projection, forget) + bias, rate, form.lower_bound))
+    matrix = state[source, *place] if matrix is None else matrix
+    q, k, v, decay = (vectors[row, dims] for row in range(4))
     for age, x in enumerate(window[1:]):
         conv_state[destination, channels, age] = x
-    q, k, _ = convolved * fly.rsqrt(fly.sum(convolved * convolved, axis=1, keepdims=True) + _UNIT_EPS)
-    decay = fly.exp(_log_decay(fly.dot(projection, forget) + bias, rate, form.lower_bound))
+    q = _unit(q)
+    k = _unit(k)
 
     matrix = matrix.to(fly.f32) * decay
-    update = fly.sigmoid(share.to(fly.f32)) * (convolved[2] - fly.sum(matrix * k, axis=1))
+    update = fly.sigmoid(share.to(fly.f32)) * (v - fly.sum(matrix * k, axis=1))
     matrix = fly.fma(update[:, None], k, matrix)
-    state[destination, head, dims[:, None], dims] = matrix.to(state.dtype)
+    state[destination, *place] = matrix.to(state.dtype)
     result = fly.sum(matrix * q, axis=1) * form.dim**-0.5
     if gate is not None and gamma is not None:
         inverse_rms = fly.rsqrt(fly.sum(result * result) * (1 / form.dim) + eps)
         result = result * inverse_rms * gamma * fly.sigmoid(gate.to(fly.f32))
     out[token, head, dims] = result.to(out.dtype)
+
+
+_CROWDED = step.options(blocks_per_sm=2)
 
 
 def _flattened(state: torch.Tensor) -> torch.Tensor | None:
@@ -160,12 +163,10 @@ def kda_op(
         raise ValueError(f"{_NAME}: a head and f_a must have 1 to {_MAX_DIM} dimensions, got {dim} and {rank}")
     if a_log.shape[0] < heads:
         raise ValueError(f"{_NAME}: a_log must have an element for each of the {heads} heads, got {a_log.shape[0]}")
-    multiprocessors = fly.properties(out.device).multiprocessors
-    resident = _BLOCKS_PER_SM * multiprocessors
-    flat_state = _flattened(state) if tokens * heads > resident else None
-    form = _Head(dim, rank, lower_bound if is_bounded else None, early, 0 if flat_state is None else resident)
-    is_alone = tokens * heads <= multiprocessors
-    kernel = step.options(threads=512) if is_alone else step.options(threads=256, blocks_per_sm=_BLOCKS_PER_SM)
+    is_crowded = tokens * heads > fly.properties(out.device).multiprocessors
+    flat_state = _flattened(state) if is_crowded else None
+    kernel = step if flat_state is None else _CROWDED
+    form = _Head(dim, rank, lower_bound if is_bounded else None, early)
     forgetting = f_a, f_b_weight, beta, a_log, dt_bias
     pool = state, flat_state, read_slots, write_slots
     kernel[heads, tokens](qkv, conv_weight, conv_state, *forgetting, *pool, output_gate, norm_weight, eps, out, form)

@@ -66,17 +66,17 @@ def attend(
     start = share.to(fly.i32) * size
 
     for sequence in range(*batch.span(share)):
+        length = batch.length(sequence)
+        first = batch.first(sequence)
         latent_query = q[sequence, heads, latent]
         rest_query = q[sequence, heads, rest]
-        length = batch.length(sequence)
         chunks = fly.cdiv(length, rows)
-        first = batch.first(sequence)
         own = fly.maximum(start - first, 0), fly.minimum(start + size - first, chunks)
         if own[0] >= own[1]:
             continue
 
         peak = fly.full((tiling.heads, 1), -math.inf)
-        total = fly.zeros((tiling.heads, 1))
+        totals = fly.zeros((tiling.heads, rows))
         sums = fly.zeros((tiling.heads, LATENT))
         for chunk in fly.range(*own, stages=_STAGES):
             page, place = _locate(table, sequence, chunk, tiling)
@@ -89,9 +89,10 @@ def attend(
             p = fly.exp2(scores - new_peak)
             fade = fly.exp2(peak - new_peak)
             peak = new_peak
-            total = fly.fma(total, fade, fly.sum(p, axis=1, keepdims=True))
+            totals = fly.fma(totals, fade, p)
             sums = fly.dot(p.to(values.dtype), values, sums * fade)
 
+        total = fly.sum(totals, axis=1, keepdims=True)
         result = sums * (1 / total)
         if own[1] - own[0] == chunks:
             out[sequence, heads, latent] = result.to(out.dtype)

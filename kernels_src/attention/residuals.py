@@ -10,11 +10,10 @@ import torch
 import flydsl as fly
 
 _NAME = "attn_res"
-_GROUP = 4  # candidates that are scored together. More would not fit the registers
-_THREAD_ELEMENTS = 8  # of a candidate
+_STAGES = 4
+_THREAD_ELEMENTS = 16  # of a candidate
 _MAX_THREADS = 1024
-_MAX_WIDTH = 1 << 15
-_MAX_BLOCKS = 64
+_MAX_WIDTH = 1 << 16
 _LOWEST = -3e38  # the peak of no scores. It is finite, so that differences from it are never NaN
 
 
@@ -22,30 +21,23 @@ class _Form(NamedTuple):
     """What the kernel is compiled for."""
 
     width: int
-    valid: int  # blocks
-    written: int  # the block that gets the prefix, or -1
+    writes: bool  # the prefix to a block
     early: bool  # the previous kernel writes only the prefix and the delta
 
 
-class _Softmax(NamedTuple):
-    """Of the candidates so far."""
-
-    peak: fly.Tile
-    total: fly.Tile
-    sums: fly.Tile
-
-    def including(self, candidates: fly.Tile, scores: fly.Tile) -> _Softmax:
-        peak = fly.maximum(self.peak, fly.max(scores))
-        weights = fly.exp(scores - peak)
-        fade = fly.exp(self.peak - peak)
-        sums = fly.fma(self.sums, fade, fly.sum(weights[:, None] * candidates.to(fly.f32), axis=0))
-        return _Softmax(peak, fly.fma(self.total, fade, fly.sum(weights)), sums)
+def _sums(*vectors: fly.Tile) -> list[fly.Tile]:
+    """Of each, in one exchange between the waves."""
+    return list(fly.sum(fly.stack(vectors), axis=1))
 
 
-def _scores(candidates: fly.Tile, query: fly.Tile, eps: float) -> fly.Tile:
-    values = candidates.to(fly.f32)
-    squares, products = fly.sum(fly.stack([values * values, values * query]), axis=2)  # in one exchange
-    return products * fly.rsqrt(squares * (1 / values.shape[1]) + eps)
+def _inverse_rms(squares: fly.Tile, eps: float, form: _Form) -> fly.Tile:
+    return fly.rsqrt(fly.fma(squares, 1 / form.width, eps))
+
+
+def _weights(peak: fly.Tile, score: fly.Tile) -> tuple[fly.Tile, fly.Tile, fly.Tile]:
+    """For a running softmax: those of the candidates so far and of a new one, and the new peak."""
+    new_peak = fly.maximum(peak, score)
+    return fly.exp(peak - new_peak), fly.exp(score - new_peak), new_peak
 
 
 @fly.kernel(dependent_launch=True)
@@ -57,47 +49,51 @@ def mix(
     eps: float,
     out_norm_weight: fly.Tensor | None,
     delta: fly.Tensor | None,
+    valid: int,
+    written: int,
     out: fly.Tensor,
     form: fly.Constexpr[_Form],
 ) -> None:
+    """The snapshots are mixed first, so that in a model that is over before the previous kernel is."""
     token = fly.block_id(0)
     columns = fly.arange(form.width)
 
     def weight(tensor: fly.Tensor) -> fly.Tile:
-        return fly.load(tensor, columns, early=form.early)
+        return fly.load(tensor, columns, early=form.early).to(fly.f32)
 
-    def running_sum() -> fly.Tile:
-        fly.release_dependents()
-        return prefix[token, columns] if delta is None else prefix[token, columns] + delta[token, columns]
-
-    factors = weight(res_weight), weight(rms_weight)
+    query = weight(res_weight) * weight(rms_weight)
     gamma = None if out_norm_weight is None else weight(out_norm_weight)
-    groups = [fly.arange(first, min(first + _GROUP, form.valid)) for first in range(0, form.valid, _GROUP)]
-    is_kept = [group != form.written for group in groups]
-    snapshots = [
-        fly.load(blocks, (group[:, None], token, columns), mask=mask[:, None], early=form.early)
-        for group, mask in zip(groups, is_kept)
-    ]
-    latest = None if form.early else running_sum()  # if it is early, the snapshots are mixed before the wait
+    peak = fly.full((), _LOWEST)
+    total = fly.zeros(())
+    sums = fly.zeros(form.width)
+    for block in fly.range(valid, stages=_STAGES):
+        is_kept = block != written
+        snapshot = fly.load(blocks, (block, token, columns), mask=is_kept, early=form.early).to(fly.f32)
+        squares, product = _sums(snapshot * snapshot, snapshot * query)
+        score = fly.where(is_kept, product * _inverse_rms(squares, eps, form), -math.inf)
+        fade, share, peak = _weights(peak, score)
+        total = fly.fma(total, fade, share)
+        sums = fly.fma(snapshot, share, sums * fade)
+    sums_squared = fly.sum(sums * sums)
 
-    query = factors[0].to(fly.f32) * factors[1].to(fly.f32)
-    softmax = _Softmax(fly.full((), _LOWEST), fly.zeros(()), fly.zeros(form.width))
-    for candidates, mask in zip(snapshots, is_kept):
-        softmax = softmax.including(candidates, fly.where(mask, _scores(candidates, query, eps), -math.inf))
-
-    latest = running_sum() if latest is None else latest
+    fly.release_dependents()
+    latest = prefix[token, columns]
     if delta is not None:
+        latest += delta[token, columns]
         prefix[token, columns] = latest
-    if form.written >= 0:
-        blocks[form.written, token, columns] = latest
-    mixed = latest
-    if form.valid:
-        copies = 2 if 0 <= form.written < form.valid else 1
-        softmax = softmax.including(latest[None], _scores(latest[None], query, eps) + math.log(copies))
-        mixed = (softmax.sums * (1 / softmax.total)).to(out.dtype)
-    if gamma is not None:
-        values = mixed.to(fly.f32)
-        mixed = (values * fly.rsqrt(fly.sum(values * values) * (1 / form.width) + eps) * gamma).to(out.dtype)
+    if form.writes:
+        blocks[written, token, columns] = latest
+    values = latest.to(fly.f32)
+    squares, product, overlap = _sums(values * values, values * query, values * sums)
+    fade, share, _ = _weights(peak, product * _inverse_rms(squares, eps, form))
+    share *= fly.where((written >= 0) & (written < valid), 2.0, 1.0)  # if it has replaced a snapshot
+    scale = 1 / fly.fma(total, fade, share)
+    fade *= scale
+    share *= scale
+    mixed = fly.fma(values, share, sums * fade).to(out.dtype)
+    if gamma is not None:  # the mix's own squares follow from those sums, and need no second exchange
+        mixed_squares = fade * fade * sums_squared + 2 * fade * share * overlap + share * share * squares
+        mixed = (mixed.to(fly.f32) * _inverse_rms(fly.maximum(mixed_squares, 0), eps, form) * gamma).to(out.dtype)
     out[token, columns] = mixed
 
 
@@ -122,16 +118,16 @@ def attn_res_op(
     out: torch.Tensor,
 ) -> None:
     count, tokens, width = blocks.shape
-    if not 0 <= num_valid_blocks <= min(count, _MAX_BLOCKS):
-        most = min(count, _MAX_BLOCKS)
-        raise ValueError(f"{_NAME}: num_valid_blocks must be from 0 to {most}, got {num_valid_blocks}")
+    if not 0 <= num_valid_blocks <= count:
+        raise ValueError(f"{_NAME}: num_valid_blocks must be from 0 to {count}, got {num_valid_blocks}")
     if block_write_idx >= count:
         raise ValueError(f"{_NAME}: block_write_idx must be below the {count} blocks, got {block_write_idx}")
     if not 0 < width <= _MAX_WIDTH:
         raise ValueError(f"{_NAME}: prefix must have 1 to {_MAX_WIDTH} columns, got {width}")
     threads = min(64 * fly.cdiv(width, 64 * _THREAD_ELEMENTS), _MAX_THREADS)
-    form = _Form(width, num_valid_blocks, max(block_write_idx, -1), early)
-    mix.options(threads=threads)[tokens](prefix, blocks, res_weight, rms_weight, eps, out_norm_weight, delta, out, form)
+    form = _Form(width, block_write_idx >= 0, early)
+    weights = res_weight, rms_weight, eps, out_norm_weight
+    mix.options(threads=threads)[tokens](prefix, blocks, *weights, delta, num_valid_blocks, block_write_idx, out, form)
 
 
 def attn_res(

@@ -33,6 +33,7 @@ class Memory:
     buffer: Buffer
     pointer: Reg
     dtype: DType
+    is_scratch: bool = False  # its order is the compiler's choice, on which no author can be advised
 
 
 @dataclass(frozen=True)
@@ -169,7 +170,7 @@ def _note(context: Context, verb: str, places: Places, size: int) -> None:
 
 def _advise_if_narrow(context: Context, places: Places, vectors: Sequence[Vector]) -> None:
     singles = sum(len(vector.members) == 1 for vector in vectors)
-    if singles >= _MANY_ACCESSES and places.memory.dtype.bits < 32:
+    if singles >= _MANY_ACCESSES and places.memory.dtype.bits < 32 and not places.memory.is_scratch:
         remedy = "let the axis that is summed over, or else the last, run along a stride of 1 in aligned rows"
         context.advise(f"each thread takes {singles} elements of {places.memory.buffer.name} one by one: {remedy}")
 

@@ -68,7 +68,7 @@ def _shuffle(context: Context, element: Element, dtype: DType, lane: Affine) -> 
 def _through_shared(context: Context, source: Fragment, planned: Move, route: ThroughShared) -> Elements:
     layout = planned.request.result.layout
     buffer, pointer = context.open_shared(planned)
-    scratch = memory.Memory(buffer, pointer, route.dtype)
+    scratch = memory.Memory(buffer, pointer, route.dtype, is_scratch=True)
 
     def places(position: Sequence[Any]) -> memory.Places:
         is_inside = context.inside(position, source.shape)

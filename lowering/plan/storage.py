@@ -88,7 +88,7 @@ def _advice(tile: StagedTile) -> str:
     if small_parts(tile.load.mask) is None:
         remedy = "make it of comparisons on the rows alone and on the columns alone, or apply it after the load"
         return f"its mask keeps the copy engine from this load: {remedy}"
-    return "the copy engine cannot make this load: it needs a range or a scalar on each axis, and rows of 16 bytes"
+    return "the copy engine cannot make this load: it takes a few boxes, each with ranges of up to 256 and aligned rows"
 
 
 def _not_for_engine(program: Program, layouts: Layouts) -> set[StagedTile]:

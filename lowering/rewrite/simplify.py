@@ -65,7 +65,9 @@ def _speculate(branch: ops.If, block: Block, replaced: _Replacements) -> bool:
 def _straighten_loop(loop: ops.Loop, outer: Block, replaced: _Replacements) -> None:
     """Writes what does not change, and counters like `columns += 64`, as functions of the iteration."""
     body = loop.body
-    replaced.update((each.argument, each.initial) for each in loop.carried if each.passed is each.argument)
+    for each in loop.carried:
+        if _origin(each.passed, body) is each.argument:
+            replaced[each.argument] = replaced[each.result] = each.initial
     staying = []
     for op in body.ops:
         op.replace_operands(lambda value: replaced.get(value, value))
@@ -81,6 +83,18 @@ def _straighten_loop(loop: ops.Loop, outer: Block, replaced: _Replacements) -> N
             replaced[carried.argument] = body.add(ops.Binary(update.kind, carried.initial, so_far), update.location)
     body.ops += staying
     _straighten(body, replaced)
+
+
+def _origin(value: Value, block: Block) -> Value:
+    """What a value was before the block's `if`s and loops passed it through unchanged, as a `continue` has them do."""
+    op = value.op
+    if value.block is block and isinstance(op, ops.If):
+        then, otherwise = (_origin(arm.yields[op.results.index(value)], arm) for arm in op.blocks)
+        return _origin(then, block) if then is otherwise else value
+    if value.block is block and isinstance(op, ops.Loop):
+        carried = op.carried[op.results.index(value)]
+        return _origin(carried.initial, block) if _origin(carried.passed, op.body) is carried.argument else value
+    return value
 
 
 def _counter_update(carried: ops.Carried, body: Block) -> ops.Binary | None:

@@ -81,6 +81,19 @@ def test_a_staged_product_with_a_vector_keeps_its_wide_loads(device, by_dot):
     assert "loads 2 bytes" not in report_of(product, w, x, out)
 
 
+def test_continue_leaves_what_it_does_not_change_out_of_the_loop():
+    @fly.kernel
+    def odd_rows(x, out):
+        i = fly.arange(1024)
+        for row in range(x.shape[0]):
+            if row % 2 == 0:
+                continue
+            out[row, i] = x[row, i]
+
+    report = report_of(odd_rows, torch.empty(4, 1024), torch.empty(4, 1024))
+    assert "loads 16 bytes of x" in report and "stores 16 bytes of out" in report
+
+
 def square(a, out, rows=64, threads=128, masked=lambda i, j: True):
     @fly.kernel(threads=threads)
     def kernel(a, out):
