@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 
-from flydsl.ir import Op, ops
+from flydsl.ir import Block, Op, ops
 from flydsl.lowering.analysis.staged_tiles import CopiedTile
 from flydsl.lowering.rewrite.ring_ops import Share
 from flydsl.lowering.rewrite.stageable import is_pure

@@ -308,3 +308,29 @@ def test_a_stores_hint_reaches_the_instruction(target, cache, store, check):
 
     assert re.search(store, assembly(cache))
     assert not re.search(store, assembly("default"))
+
+
+def test_a_prefetch_stays_within_its_row_and_changes_nothing(device):
+    @fly.kernel
+    def hinted(x, strided, out):
+        row = fly.block_id(0) - 1
+        fly.prefetch(x, (row, 37 * row), 1 << 40)
+        fly.prefetch(x, (row, 0), -5)
+        fly.prefetch(strided, (row, 0), 50)
+        out[row] = x[row, 3]
+
+    x = torch.randn(4, 100, device=device)
+    out = poisoned(4, torch.float32, device)
+    hinted[6](x, x[:, ::2], out)
+    assert torch.equal(out, x[:, 3])
+    compiled = fly.compile(hinted, x, x[:, ::2], out, target="sm_90")
+    assert compiled.asm.count("cp.async.bulk.prefetch.L2") == 1
+
+
+def test_a_prefetch_takes_scalars():
+    @fly.kernel
+    def hinted(x):
+        fly.prefetch(x, fly.arange(4), 4)
+
+    with pytest.raises(fly.CompileError, match="a scalar index for each"):
+        fly.compile(hinted, torch.empty(16))
