@@ -31,7 +31,7 @@ def random_inputs(model: Model, tokens: int, skewed: bool) -> Inputs:
 
 def prepared(model: Model, layer: checkpoints.Layer) -> kernels.PreparedExperts:
     tensors = layer.gate_up.weights, layer.down.weights, layer.gate_up.scales, layer.down.scales
-    return kernels.prepare_experts(*tensors, **({} if model.gated else {"gated": False}))
+    return kernels.prepare_experts(*tensors, format=model.format, gated=model.gated)
 
 
 class Comparison:

@@ -7,6 +7,14 @@ from pathlib import Path
 import pytest
 import torch
 
+OPTIONS = [
+    "--format mxfp4 --activation swiglu",
+    "--format fp8 --skewed",
+    "--format int4 --group 64",
+    pytest.param("--format nvfp4 --activation gelu", marks=pytest.mark.sweep),
+    pytest.param("--format f16 --ungated --activation relu2", marks=pytest.mark.sweep),
+]
+
 
 @pytest.fixture
 def benchmark(monkeypatch):
@@ -20,7 +28,7 @@ def parsed(models, words):
     return parser, parser.parse_args(words)
 
 
-@pytest.mark.parametrize("options", ["--format mxfp4 --activation swiglu", "--format fp8 --skewed", "--format bf16"])
+@pytest.mark.parametrize("options", OPTIONS)
 def test_any_shape_is_checked_against_its_reference(benchmark, options, monkeypatch, capsys):
     monkeypatch.setattr(benchmark, "microseconds", lambda call, calls, **_: (1.0, call(calls - 1)))
     monkeypatch.setattr(benchmark, "read_floor", lambda size, calls: size)
