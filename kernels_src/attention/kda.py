@@ -13,6 +13,7 @@ from typing import NamedTuple
 import torch
 
 import flydsl as fly
+from flydsl.kernels.register_limits import tight_blocks
 
 TAPS = 4  # of the convolution
 _NAME = "kda_decode"
@@ -119,9 +120,6 @@ def step(
     out[token, head, dims] = result.to(out.dtype)
 
 
-_CROWDED = step.options(blocks_per_sm=2)
-
-
 def _flattened(state: torch.Tensor) -> torch.Tensor | None:
     """With each head's matrix as one axis, if it lies in one piece either way round."""
     dense = (each for each in (state, state.mT) if each.stride()[2:] == (state.shape[3], 1))
@@ -163,9 +161,10 @@ def kda_op(
         raise ValueError(f"{_NAME}: a head and f_a must have 1 to {_MAX_DIM} dimensions, got {dim} and {rank}")
     if a_log.shape[0] < heads:
         raise ValueError(f"{_NAME}: a_log must have an element for each of the {heads} heads, got {a_log.shape[0]}")
-    is_crowded = tokens * heads > fly.properties(out.device).multiprocessors
+    gpu = fly.properties(out.device)
+    is_crowded = tokens * heads > gpu.multiprocessors
     flat_state = _flattened(state) if is_crowded else None
-    kernel = step if flat_state is None else _CROWDED
+    kernel = step if flat_state is None else step.options(blocks_per_sm=tight_blocks(2, gpu))
     form = _Head(dim, rank, lower_bound if is_bounded else None, early)
     forgetting = f_a, f_b_weight, beta, a_log, dt_bias
     pool = state, flat_state, read_slots, write_slots

@@ -15,7 +15,7 @@ import torch
 
 import flydsl as fly
 
-_SEQUENCES = 128  # that `plan` takes at a time
+_SEQUENCES = 32  # that `plan` takes at a time. Each meets every share, so more would spill
 _MERGED = 8192  # elements of the parts, that a block of `merge` holds
 _LEAST_OUTPUTS = 32  # of such a block
 _LOWEST = -3e38  # the peak of no parts. It is finite, so that differences from it are never NaN
