@@ -2,6 +2,7 @@
 
 On an H100 the compiler gives the copies to a producer wave, which fetches a tile's first operands while the others
 store the last tile. The two blocks of a cluster take tiles that lie one above the other, and share those of `b`.
+On a GPU of several dies, the neighbours that run on one take a patch of eight tiles by four.
 """
 
 import torch
@@ -13,7 +14,7 @@ K = 64
 GROUP = 4  # rows of clusters that run together, so that they share what is in the cache
 
 
-@fly.kernel(threads=256, cluster=2)
+@fly.kernel(threads=256, cluster=2, neighbours=32)
 def gemm(a: fly.Tensor, b: fly.Tensor, out: fly.Tensor, N: fly.Constexpr) -> None:
     down = fly.cdiv(out.shape[0], 2 * M)
     across = fly.cdiv(out.shape[1], N)

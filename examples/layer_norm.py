@@ -7,8 +7,6 @@ import torch
 import flydsl as fly
 from flydsl import Constexpr, Tensor
 
-PARTS = 132  # blocks of the backward pass: one for each multiprocessor of an H100
-
 
 @fly.kernel(threads=128)
 def forward(x: Tensor, w: Tensor, b: Tensor, y: Tensor, mean: Tensor, rstd: Tensor, eps: float, N: Constexpr) -> None:
@@ -43,7 +41,7 @@ def backward(
 
 
 @fly.kernel(threads=256, dependent_launch=True)
-def add_parts(parts: Tensor, dw: Tensor, db: Tensor) -> None:
+def add_parts(parts: Tensor, dw: Tensor, db: Tensor, PARTS: Constexpr) -> None:
     rows = fly.arange(PARTS)[:, None]
     cols = fly.block_id(0) * 32 + fly.arange(32)
     dw[cols], db[cols] = (fly.sum(parts[i, rows, cols], axis=0).to(dw.dtype) for i in (0, 1))
@@ -64,9 +62,10 @@ def layer_norm_forward(x, weight, bias, eps, out, mean, rstd) -> None:
     " -> (dx: dy.dtype[M, N], dw: dy.dtype[N], db: dy.dtype[N])",
 )
 def layer_norm_backward(dy, x, weight, mean, rstd, dx, dw, db) -> None:
-    parts = mean.new_empty(2, min(PARTS, len(x)), x.shape[1])
+    blocks = fly.properties(x.device).multiprocessors
+    parts = mean.new_empty(2, min(blocks, len(x)), x.shape[1])
     backward[parts.shape[1]](dy, x, weight, mean, rstd, dx, parts, N=x.shape[1])
-    add_parts[fly.cdiv(x.shape[1], 32)](parts, dw, db)
+    add_parts[fly.cdiv(x.shape[1], 32)](parts, dw, db, PARTS=blocks)
 
 
 def save(ctx: Any, inputs: tuple, output: tuple) -> None:

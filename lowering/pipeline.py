@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from types import MappingProxyType
 
@@ -11,6 +12,7 @@ from flydsl.ir.verifier import verify
 from flydsl.lowering.analysis import occupancy
 from flydsl.lowering.analysis.assembly import check_addressees
 from flydsl.lowering.analysis.probe import Probe
+from flydsl.lowering.analysis.staged_tiles import StagedTile
 from flydsl.lowering.backend import Backend
 from flydsl.lowering.binary import codegen
 from flydsl.lowering.emit.context import Context
@@ -23,6 +25,7 @@ from flydsl.lowering.plan.clusters import plan_cluster
 from flydsl.lowering.plan.conversions import plan_conversions
 from flydsl.lowering.plan.dots import Setting, copied_operands, plan_dots
 from flydsl.lowering.plan.engine_stores import EngineStores
+from flydsl.lowering.plan.held_loads import plan_held_loads
 from flydsl.lowering.plan.layout_rules import Rules
 from flydsl.lowering.plan.layouts import infer_layouts
 from flydsl.lowering.plan.overlaps import plan_overlaps
@@ -116,7 +119,8 @@ def _plan(program: Program, target: Target, units: Units, means: _Means) -> Sche
         stageable = {loop: [tile for tile in tiles if not is_small(tile)] for loop, tiles in stageable.items()}
 
     # Rings come before dots, as some matrix units read what is staged. Each then leaves its mark on the program.
-    rings = plan_rings(program, stageable, target, means.most_stages)
+    held = _held_loads(program, stageable, Setting(target, threads, 1, (), may_copy=False), units)
+    rings = plan_rings(program, stageable, target, means.most_stages, held)
     setting = Setting(target, threads, program.options.blocks_per_sm or 1, rings, means.operand_copies)
     dots = plan_dots(program, setting, units.matrix_unit.plan if units.matrix_unit else units.plan_dot)
     rings = with_overlaps(rings, [dot for dot, each in dots.items() if each.overlaps])
@@ -174,6 +178,17 @@ def _plan(program: Program, target: Target, units: Units, means: _Means) -> Sche
         cluster=plan_cluster(program, storage),
         shared_memory=shared_memory,
     )
+
+
+def _held_loads(
+    program: Program, stageable: Mapping[ops.Loop, Sequence[StagedTile]], setting: Setting, units: Units
+) -> frozenset[StagedTile]:
+    """Only where dots take every operand from registers, so that their plans do not depend on the rings."""
+    target = setting.target
+    if "buffer_loads" not in target.instructions or not stageable:
+        return frozenset()
+    rules = Rules(setting.threads, target, plan_dots(program, setting, units.plan_dot))
+    return plan_held_loads(stageable, rules, Coalescing(Probe(), setting.threads, target, lambda access, layout: None))
 
 
 def emit(schedule: Schedule, backend: Backend, build_time: BuildTime) -> ThreadProgram:

@@ -74,6 +74,7 @@ class Options:
     max_registers: int | None = None
     cooperative: bool = False
     cluster: int = 1
+    neighbours: int = 1
 
 
 @dataclass

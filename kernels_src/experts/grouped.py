@@ -24,6 +24,8 @@ from flydsl.kernels.formats.matrices import Cache, Matrices, projection_of
 from flydsl.kernels.routing.routes import Routing, SortedRoutes, Sorting, most_blocks
 from flydsl.kernels.routing.sorting import sort_routes
 
+_NEIGHBOURS = 4  # tiles of the same rows, which so share a cache. More would leave dies idle where few tiles are real
+
 
 class GroupedPlan(NamedTuple):
     gate_up: Tiling
@@ -40,7 +42,7 @@ class SortedWork(NamedTuple):
     counts: torch.Tensor | None = None  # of each expert's tokens, if they come in batches
 
 
-@fly.kernel(dependent_launch=True)
+@fly.kernel(dependent_launch=True, neighbours=_NEIGHBOURS)
 def gate_up(
     x: fly.Tensor,
     x_scales: fly.Tensor | None,
@@ -65,7 +67,7 @@ def gate_up(
     for_own_tiles(SortedRoutes(*routes), matrices, cut, run)
 
 
-@fly.kernel(dependent_launch=True)
+@fly.kernel(dependent_launch=True, neighbours=_NEIGHBOURS)
 def down(
     hidden: fly.Tensor,
     hidden_scales: fly.Tensor | None,

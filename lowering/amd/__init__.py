@@ -52,6 +52,7 @@ _DEEP = (_mfma(bf16, 32), _mfma(f16, 32), _mfma(i8, 64))
 _WIDE_AND_DEEP = (_wide_mfma(bf16, 16), _wide_mfma(f16, 16), _wide_mfma(i8, 32))
 _EVERY_TARGETS = frozenset({"f16_pairs", "fused_butterflies", "buffer_loads", "turned_stages"})
 _TF32 = dataclasses.replace(_mfma(f32, 8), name="amd.mfma.16x16x8.xf32", precision="tf32")
+_FP8 = dataclasses.replace(_mfma(f8e4m3fnuz, 32), narrow=(f8e4m3fnuz, f8e4m3fn))  # the second by `halved_as_fnuz`
 _SCALED = dataclasses.replace(
     _mfma(f8e4m3fn, 128),
     name="amd.mfma.scale.16x16x128",
@@ -67,14 +68,15 @@ _GFX942 = Target(
     portable=False,
     wave=64,
     multiprocessors=304,  # MI300X
+    dies=8,
     simds=4,
     shared_bytes=64 << 10,
     capacity=Capacity(waves=32, blocks=32, shared_step=512),
     max_grid=((1 << 31) - 1, 65535, 65535),
     max_grid_threads=(1 << 32) - 1,
-    matrix_instructions=(*_USUAL, _mfma(f8e4m3fnuz, 32), _TF32, *_WIDE),
+    matrix_instructions=(*_USUAL, _FP8, _TF32, *_WIDE),
     build_rates=BuildRates(linear=2.7e-4, quadratic=1.1e-9, live=1.1e-7),
-    instructions=_EVERY_TARGETS | {"f8e4m3fnuz_conversions"},
+    instructions=_EVERY_TARGETS | {"f8e4m3fnuz_conversions", "software_bf16"},
     read_banks=Banks(32, partners=(1, 2, 20)),  # lanes 0 to 3 with 20 to 23
 )
 _GFX950 = dataclasses.replace(
@@ -90,7 +92,6 @@ _GFX950 = dataclasses.replace(
         "fp4_conversions",
         "f8e4m3fn_conversions",
         "f8e5m2_conversions",
-        "bf16_conversions",
         "nan_extremes",
         "permlane_swap",
     },

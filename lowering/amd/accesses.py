@@ -46,6 +46,8 @@ def load(op: Use) -> list[Any]:
         return expansion.where_enabled(op, lambda op: expansion.plain_load(op, **_apart_from_copies()))
     if op.attrs["cache"] == "l2":
         return expansion.where_enabled(op, _load_past_l1)
+    if op.attrs["fixed"] and op.attrs["cache"] == "default":  # so a scalar load, which queues behind no vector
+        return expansion.where_enabled(op, lambda op: expansion.plain_load(op, invariant=True))
     return _buffer_load(op) if op.data or (op.is_masked and op.attrs["bounded"]) else expansion.load(op)
 
 

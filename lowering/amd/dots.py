@@ -7,10 +7,12 @@ wave makes whole columns of the first, its lanes already hold the operand that t
 from __future__ import annotations
 
 import dataclasses
+import functools
 
 from flydsl.ir import ops
 from flydsl.layouts import Factor
 from flydsl.lowering.analysis.origins import origin_of
+from flydsl.lowering.analysis.probe import VECTOR_BITS
 from flydsl.lowering.plan.dots import DotPlan, Setting
 from flydsl.lowering.plan.products import plan_product
 from flydsl.lowering.target import MatrixInstruction
@@ -32,7 +34,21 @@ def plan(dot: ops.Dot, setting: Setting) -> DotPlan | None:
     side = _SIDES[0]
     if _fills(dot, side) and rows * columns % (side * side * waves) == 0:
         return _with_side(dot, setting, side, is_chained=False)
-    return None
+    return _with_side(dot, setting, _SIDES[1], is_chained=False) if _row_run(dot, setting) > 1 else None
+
+
+def _row_run(dot: ops.Dot, setting: Setting) -> int:
+    """Where A's neighbours in memory are in different rows, a lane takes several rows, and so reads whole words.
+
+    That is needless for a staged tile that is transposed on its way into shared memory, or out.
+    """
+    origin = origin_of(dot.a)
+    if not origin or not isinstance(origin.op, ops.Load) or origin.axis != 0:
+        return 1
+    bits = origin.op.dtype.bits
+    reads_transpose = bits == 16 and "transposing_reads" in setting.target.features
+    staged = (tile for ring in setting.rings for tile in ring.tiles if tile.load is origin.op)
+    return 1 if any(reads_transpose or tile.turned_axis is not None for tile in staged) else VECTOR_BITS // bits
 
 
 def _is_plain(dot: ops.Dot) -> bool:
@@ -67,9 +83,12 @@ def _with_side(dot: ops.Dot, setting: Setting, side: int, is_chained: bool) -> D
     target = setting.target
     sized = tuple(each for each in target.matrix_instructions if each.shape == (side, side))
     target = dataclasses.replace(target, matrix_instructions=sized)
-    product = plan_product(dot, target, setting.threads, by_columns=is_chained)
+    feeds_another = is_chained and any(_feeder(each) is dot for each in _chain(dot))
+    row_run = 1 if feeds_another else _row_run(dot, setting)
+    lay_out = functools.partial(plan_product, dot, target, setting.threads, by_columns=is_chained, row_run=row_run)
+    product = lay_out()
     if is_chained and _feeder(dot):
-        product = plan_product(dot, target, setting.threads, _as_a_result_lies(product.instruction), by_columns=True)
+        product = lay_out(_as_a_result_lies(product.instruction))
     return DotPlan(product.instruction.mnemonic, product, product.inputs, product.result)
 
 

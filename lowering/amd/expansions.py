@@ -44,7 +44,7 @@ _SCALED_FORMATS = {"f8e4m3fn": 0, "f8e5m2": 1, "f4e2m1": 4}
 
 def lowering_for(target: Target) -> LlvmLowering:
     passes = f"convert-gpu-to-rocdl{{chipset={target.name}}}"
-    in_software: Expansions = {} if "bf16_conversions" in target.instructions else {fly.NARROW_PAIR: _narrow_pair}
+    in_software: Expansions = {fly.NARROW_PAIR: _narrow_pair} if "software_bf16" in target.instructions else {}
     return LlvmLowering({**EXPANSIONS, **in_software}, passes, functools.partial(_kernel_attributes, target))
 
 

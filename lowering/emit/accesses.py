@@ -12,6 +12,7 @@ from flydsl.ir import Value, ops
 from flydsl.layouts import Layout
 from flydsl.lowering.analysis.affine import Affine
 from flydsl.lowering.analysis.coordinates import source_coordinates
+from flydsl.lowering.analysis.dataflow import written_buffers
 from flydsl.lowering.analysis.staged_tiles import AccessedTile
 from flydsl.lowering.emit import memory, moves
 from flydsl.lowering.emit.context import Context, Elements, Fragment, each, single
@@ -28,6 +29,7 @@ class Accesses:
     def __init__(self, context: Context, tiles: Tiles) -> None:
         self._context = context
         self._tiles = tiles
+        self._written = written_buffers(context.schedule.program.body)
         self.views: dict[Value, memory.View] = {}
 
     def define_view(self, op: ops.View) -> None:
@@ -150,7 +152,9 @@ class Accesses:
 
     def _load(self, op: ops.Load, layout: Layout, places: memory.Places) -> Fragment:
         site = self._site(op, layout, "read")
-        loaded = memory.load(self._context, places, layout.registers, site, memory.Caching(op.cache, op.early))
+        is_fixed = not op.shape and op.buffer.space == "global" and op.buffer.aliases not in self._written
+        caching = memory.Caching(op.cache, op.early, is_fixed)
+        loaded = memory.load(self._context, places, layout.registers, site, caching)
         if op.cache == "stream":  # it comes from far, so as much as possible should be under way
             self._context.intrinsics.issue_now()
         return Fragment(op.dtype, op.shape, layout, loaded)

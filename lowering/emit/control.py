@@ -96,6 +96,8 @@ class ControlFlow:
         control = context.ordering.control(is_loop=True)
         if ring:
             context.note(ring.summary)
+            for tile in ring.held:
+                context.note(f"loads {tile.bytes:,} bytes of {tile} 1 ahead, into the registers of its dot")
         elif op.stages > 1 and not op.body.find(ring_ops.Copy):  # as a producer's does
             context.note("stages nothing: no load qualifies, or two stages would not fit shared memory")
 

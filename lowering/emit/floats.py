@@ -79,6 +79,21 @@ def fp8_pair_as_f16(context: Context, word: Reg) -> Reg:
     return too_small.call(primitives.PAIRWISE, 0x5C005C00, kind="mul", dtype="f16")  # by 2^8
 
 
+def halved_as_fnuz(word: Reg) -> Reg:
+    """Four e4m3fn values as the e4m3fnuz that are half as large, and mostly have the same bits. -0 becomes 0."""
+    magnitudes = word & 0x7F7F7F7F
+    nans = ((magnitudes + 0x01010101) >> 7) & 0x01010101  # adding these turns 0x7F into 0x80
+    signs = (magnitudes + 0x7F7F7F7F) & word & 0x80808080
+    return (magnitudes + nans) | signs
+
+
+def narrow_exactly(context: Context, values: Sequence[Reg], dtype: DType) -> list[Element]:
+    """Values that the type holds as they are."""
+    if dtype is dtypes.bf16 and "software_bf16" in context.schedule.target.instructions:
+        return [field(value.bitcast("i32"), 16, dtype) for value in values]
+    return narrow(context, values, dtype)
+
+
 def narrow(context: Context, values: Sequence[Reg], dtype: DType) -> list[Element]:
     """Rounds to nearest even. Neighbours in `values` end up in one word where the hardware converts pairs."""
     narrowed: list[Element] = []

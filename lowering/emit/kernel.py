@@ -9,6 +9,7 @@ from flydsl.errors import CompileError
 from flydsl.ir import Block, Op, ops
 from flydsl.lowering.analysis.coordinates import source_coordinates
 from flydsl.lowering.emit import (
+    dies,
     elementwise,
     engine_stores,
     grid_barrier,
@@ -139,7 +140,7 @@ class _Emitter:
             case ops.Constant():
                 return self._context.scalars.constant(op.value, op.dtype)
             case ops.BlockId():
-                return symbol(builder.pure(primitives.BLOCK_ID, [], "i32", axis=op.axis), 0, max_grid[op.axis] - 1)
+                return symbol(dies.block_id(self._context, op.axis), 0, max_grid[op.axis] - 1)
             case ops.NumBlocks():
                 return symbol(builder.pure(primitives.NUM_BLOCKS, [], "i32", axis=op.axis), 1, max_grid[op.axis])
         reg = builder.parameters[op.number]

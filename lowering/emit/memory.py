@@ -147,10 +147,11 @@ def _in_bytes(offset: Affine, bits: int) -> Affine:
 
 
 class Caching(NamedTuple):
-    """What the author has said of a load. Each vendor's `expansions` picks the instruction."""
+    """What is known of a load. Each vendor's `expansions` picks the instruction."""
 
     cache: ops.Cache = "default"
     early: bool = False
+    fixed: bool = False
 
 
 class Update(NamedTuple):

@@ -14,7 +14,7 @@ from flydsl.dtypes import DType
 from flydsl.layouts import Layout, extent
 from flydsl.lowering.analysis.affine import Affine
 from flydsl.lowering.emit.context import Context, Elements, Fragment, each
-from flydsl.lowering.emit.floats import narrow, widen
+from flydsl.lowering.emit.floats import halved_as_fnuz, narrow, narrow_exactly, widen
 from flydsl.lowering.plan.products import FP4_WORD, Product
 from flydsl.lowering.thread.builder import Reg
 from flydsl.lowering.thread.primitives import register_type, registers_in
@@ -49,10 +49,20 @@ def as_operand(context: Context, elements: Sequence[Any], dtype: DType, compute:
     if compute.is_integer:
         return context.scalars.pack(elements, dtype)
     if dtype is not compute and dtype is not dtypes.f32:
-        elements = [widen(context, element, dtype) for element in elements]
+        elements = _widened(context, elements, dtype)
     if compute is dtypes.f32:
         return list(elements)
-    return context.scalars.pack(elements if dtype is compute else narrow(context, elements, compute), compute)
+    convert = narrow if dtype is dtypes.f32 else narrow_exactly
+    return context.scalars.pack(elements if dtype is compute else convert(context, elements, compute), compute)
+
+
+def _widened(context: Context, elements: Sequence[Any], dtype: DType) -> list[Reg]:
+    """A product has no use for the sign of a zero, so hardware for the other e4m3 format will serve."""
+    fnuz = dtypes.f8e4m3fnuz
+    if dtype is not dtypes.f8e4m3fn or f"{fnuz}_conversions" not in context.schedule.target.instructions:
+        return [widen(context, element, dtype) for element in elements]
+    words = [halved_as_fnuz(word) for word in context.scalars.pack(elements, dtype)]
+    return [widen(context, half, fnuz) * 2.0 for half in context.scalars.unpack(words, fnuz, len(elements))]
 
 
 def as_scale(context: Context, element: Element, dtype: DType) -> Reg:
@@ -108,6 +118,8 @@ class _Multiplier:
         self._scales = {side: self._prepared(tile, dtypes.encode(1.0, tile.dtype)) for side, tile in scales.items()}
         has_whole_words = self._instruction.dtype is dtypes.bf16 and plan.run >= FP4_WORD
         self._decodes = [has_whole_words and dtype is dtypes.f4e2m1 for dtype in self._dtypes]
+        takes_fnuz = self._instruction.dtype is dtypes.f8e4m3fnuz
+        self._is_halved = [takes_fnuz and dtype is dtypes.f8e4m3fn for dtype in self._dtypes]
         self._runs: dict[_Index, list[Reg]] = {}
 
     def _prepared(self, fragment: Fragment, filler: int) -> Elements:
@@ -148,7 +160,8 @@ class _Multiplier:
         compute = self._instruction.dtype
         elements = list(self._operands[side][row][first : first + self._plan.run])
         if self._instruction.narrow:
-            return context.scalars.pack(elements, dtype)
+            words = context.scalars.pack(elements, dtype)
+            return list(map(halved_as_fnuz, words)) if self._is_halved[side] else words
         if self._decodes[side]:
             regs = []
             for index, word in enumerate(context.scalars.pack(elements, dtype)):
@@ -164,7 +177,7 @@ class _Multiplier:
             order = context.intrinsics.fp4_order
             elements = [elements[word + index] for word in range(0, len(elements), FP4_WORD) for index in order]
         if dtype is dtypes.f16 and compute is dtypes.bf16:
-            return as_operand(context, _in_two_parts(context, elements), dtypes.f32, compute)
+            return context.scalars.pack(narrow_exactly(context, _in_two_parts(context, elements), compute), compute)
         return as_operand(context, elements, dtype, compute)
 
     def accumulate(self, sums: Elements) -> None:
@@ -178,7 +191,7 @@ class _Multiplier:
         groups = [scale.group for scale in plan.scales.values() if not scale.on_operand]
         if self._instruction.longest_sum and not plan.fold:
             groups.append(self._instruction.longest_sum)
-        is_summed_apart = bool(groups or plan.fold)
+        is_summed_apart = bool(groups or plan.fold) or any(self._is_halved)
         if groups:
             chain_steps = min(groups) // (plan.run * extent(self._instruction.depth))
         else:
@@ -202,9 +215,14 @@ class _Multiplier:
         made = registers_in(self._instruction.c_rows), registers_in(self._instruction.c_columns)
         height = min(made[0], rows)
         width = min(made[1], columns)
+        run = self._plan.row_run
+
+        def row_of(down: int, row: int) -> int:
+            return (down // run * height + row % height) * run + down % run
+
         return {
             _Patch(batch, down, across): [
-                (column // width % folded, *batch, down * height + row % height, across * width + column % width)
+                (column // width % folded, *batch, row_of(down, row), across * width + column % width)
                 for row, column in np.ndindex(made)
             ]
             for down, across in np.ndindex(rows // height, columns // width)
@@ -220,7 +238,8 @@ class _Multiplier:
         a = [self._run(0, (*batch, down * height + row % height), step) for row in range(rows)]
         b = self._run(1, (*batch, across), b_step)
         types = [reg.type for reg in sums]
-        a_type, b_type = (dtype.name for dtype in self._dtypes)
+        held_as = (instruction.dtype if halved else dtype for dtype, halved in zip(self._dtypes, self._is_halved))
+        a_type, b_type = (dtype.name for dtype in held_as)
         if instruction.scaled:
             scales = self._applied_scale(0, (*batch, down), step), self._applied_scale(1, (*batch, across), b_step)
             return builder.effect(instruction.primitive, [*a[0], *b, *scales, *sums], types, a=a_type, b=b_type)
@@ -250,6 +269,8 @@ class _Multiplier:
             for side, scale in plan.scales.items()
             if not scale.on_operand
         ]
+        if any(self._is_halved):
+            factors.insert(0, value.like(2.0 ** sum(self._is_halved)))
         held = Layout((plan.fold,)).coordinate(0, context.thread, fold_register)
         is_own = context.scalars.equal(held, Affine(step % extent(plan.fold)))
         if is_own.constant == 0:

@@ -83,9 +83,8 @@ class Rings:
     def _async_copies(self, ring: Ring) -> AsyncCopies | None:
         return self._units.async_copies if self._copied_by_threads(ring) else None
 
-    def _direct_loads(self, ring: Ring) -> DirectLoads | None:
-        """A ring of one stage has no room to load into while it is read."""
-        return self._units.direct_loads if ring.stages > 1 else None
+    def _direct_loads_made(self, ring: Ring) -> DirectLoads | None:
+        return self._units.direct_loads if any(self._open[ring].direct_loads) else None
 
     def _runs_freely(self, ring: Ring) -> bool:
         """Whether waves need not wait for each other, as none writes a stage and none refills one."""
@@ -113,7 +112,7 @@ class Rings:
     def next_stage(self, ring: Ring) -> None:
         if copies := self._async_copies(ring):
             copies.wait(self._builder, pending=ring.ahead - 1)
-        if direct := self._direct_loads(ring):
+        if direct := self._direct_loads_made(ring):
             smallest_group = min(self._open[ring].direct_loads[:-1])
             direct.wait(self._builder, pending=(ring.ahead - 1) * smallest_group)
         threads_feed_unit = any(self._storage[tile].is_read_by_matrix_unit for tile in self._copied_by_threads(ring))
@@ -138,11 +137,20 @@ class Rings:
             self._context.intrinsics.issue_now(sums)
         if op.in_loop and ring.stages == 1 and stores:
             self._builder.barrier()
-        self._open[ring].direct_loads.append(0)
+        self._close_direct_loads(op)
         while stores:
             stores.pop()()
         if copies := self._async_copies(ring):
             copies.commit(self._builder)
+
+    def _close_direct_loads(self, op: ring_ops.Commit) -> None:
+        """The loop's wait went by the prologue's groups, whose addresses may have allowed other loads than its own."""
+        groups = self._open[op.ring].direct_loads
+        *earlier, latest = groups
+        direct = self._direct_loads_made(op.ring)
+        if op.in_loop and direct and not 0 < min(earlier) <= latest:
+            direct.wait(self._builder, pending=0)
+        groups.append(0)
 
     def release(self, site: Site, is_first_iteration: Reg | None = None) -> None:
         """Tells the producer which tiles this thread is done with."""
@@ -170,7 +178,7 @@ class Rings:
         return self._matrix_unit.finished(self._builder, carried)
 
     def close(self, ring: Ring, has_run: Reg) -> None:
-        if direct := self._direct_loads(ring):  # the last iterations have gone on loading, if only zeros
+        if direct := self._direct_loads_made(ring):  # the last iterations have gone on loading, if only zeros
             direct.wait(self._builder, pending=0)
         if ring.has_producer:
             self._release_last(ring, has_run)
@@ -260,7 +268,7 @@ class Rings:
     def _load_directly(self, op: ring_ops.Copy, wanted: Reg) -> bool:
         """Returns whether it could. A wait counts instructions, so they are made even where they are not wanted."""
         ring = self._context.schedule.ring_of(op.tile)
-        unit = self._direct_loads(ring)
+        unit = self._units.direct_loads if ring.stages > 1 else None  # a lone stage is being read
         place = self._stages.place(op.tile, self._tiles.scalar(op.stage))
         loads = direct_loads.loads_for(self._context, unit, self._accesses, op, wanted, place) if unit else None
         if not unit or not loads:
@@ -285,10 +293,11 @@ class Rings:
         pieces = _pieces(source, destination, layout, op.early) if copies else None
         if not copies or not pieces:
             self._note(op, "through registers")
-            source = dataclasses.replace(source, masks=each(Reg.__and__, source.masks, is_copier))
+            # Where it always copies, so do replicas: LLVM would wait for a skipped store's load in the next iteration.
+            is_loader, writer = (wanted, self._builder.truth(True)) if ring.always_copies else (is_copier, is_copier)
+            source = dataclasses.replace(source, masks=each(Reg.__and__, source.masks, is_loader))
             values = memory.load(context, source, layout.registers, site, memory.Caching(op.tile.load.cache, op.early))
             context.intrinsics.issue_now()
-            writer = context.is_first_replica(layout) if ring.always_copies else is_copier
             state.stores.append(functools.partial(memory.store, context, destination, values, state.site, writer))
             return
 

@@ -105,6 +105,10 @@ class Coalescing:
         enough = 1 if bits < 32 or is_large_write else 0.5
         return efficiency >= enough or efficiency >= self._quality(access, self.preferred_layout(access)).efficiency
 
+    def is_ideal(self, access: ops.Access, layout: Layout) -> bool:
+        """Whether it takes the widest instructions, and whole sectors."""
+        return self._quality(access, layout) == _Quality(VECTOR_BITS, 1)
+
     def plan(self, access: ops.Access, layout: Layout) -> AccessPlan:
         is_read_by_replicas = isinstance(access, ops.Load) and layout.replicas(self.threads)
         pattern = None if is_read_by_replicas else self.probe.pattern(access)

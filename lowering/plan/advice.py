@@ -9,6 +9,8 @@ from collections.abc import Iterator
 from flydsl.errors import Location
 from flydsl.ir import ops
 from flydsl.lowering.plan.schedule import Schedule
+from flydsl.lowering.rewrite.ring_ops import Copy
+from flydsl.lowering.rewrite.stageable import replayable
 from flydsl.lowering.thread.program import Note
 
 _LEAST_REPEATS = 8
@@ -18,7 +20,7 @@ _Advice = Iterator[tuple[Location, str]]
 
 
 def advise(schedule: Schedule) -> list[Note]:
-    finders = _on_dots, _on_staging, _on_cluster, _on_repeated_work
+    finders = _on_dots, _on_staging, _on_unstaged_loops, _on_cluster, _on_repeated_work
     found = dict.fromkeys(each for finder in finders for each in finder(schedule))
     return [Note.advising(location, text) for location, text in found]
 
@@ -29,6 +31,16 @@ def _on_dots(schedule: Schedule) -> _Advice:
 
 def _on_staging(schedule: Schedule) -> _Advice:
     return ((tile.load.location, storage.advice) for tile, storage in schedule.storage.items() if storage.advice)
+
+
+def _on_unstaged_loops(schedule: Schedule) -> _Advice:
+    for loop in schedule.program.body.find(ops.Loop):
+        if loop.stages == 1 or loop in schedule.rings or loop.body.find(Copy):  # as a producer's has
+            continue
+        loads = (op for op in replayable(loop) if isinstance(op, ops.Load) and op.shape)
+        if size := sum(math.prod(load.shape) * load.dtype.bits // 8 for load in loads):
+            cause = f"shared memory has too little room for stages of {size:,} bytes"
+            yield loop.location, f"this loop is not pipelined, as {cause}: use smaller tiles"
 
 
 def _on_cluster(schedule: Schedule) -> _Advice:

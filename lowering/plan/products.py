@@ -11,6 +11,7 @@ Both leave partial sums, which `rewrite.partial_sums` adds up.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -42,6 +43,7 @@ class Product:
     run: int  # or half a run, where the fold has room for halves
     fold: Factors  # where the accumulator keeps the steps that share B's registers
     is_ragged: bool  # the depth ends in the middle of a step
+    row_run: int = 1  # neighbouring rows of A that one lane holds, each for an instruction of its own
 
     @property
     def inputs(self) -> tuple[Layout, ...]:
@@ -64,11 +66,11 @@ def scaled_while_decoded(dot: ops.Dot) -> list[int]:
 
 
 def plan_product(
-    dot: ops.Dot, target: Target, threads: int, given_step: Factors = (), by_columns: bool = False
+    dot: ops.Dot, target: Target, threads: int, given_step: Factors = (), by_columns: bool = False, row_run: int = 1
 ) -> Product:
     """`given_step` dictates how both operands lie along the depth of one instruction.
 
-    `by_columns` gives each wave whole columns of the result.
+    `by_columns` gives each wave whole columns of the result. `row_run` is the most that is wanted.
     """
     instruction, run, on_operand = _choose(dot, target)
     if given_step:
@@ -82,8 +84,11 @@ def plan_product(
     counts = [*tiles[:-2], 1, tiles[-1], 1] if by_columns else [*tiles, _cdiv(dot.depth, extent(span))]
     *batch_waves, row_waves, column_waves, split = _share_out(counts, threads, target)
     leading = Layout(tuple(cover(waves, size) for waves, size in zip(batch_waves, batch)))
-    across = _across(instruction.a_rows, row_waves, rows), _across(instruction.b_columns, column_waves, columns)
-    sums = _across(instruction.c_rows, row_waves, rows), _across(instruction.c_columns, column_waves, columns)
+    patches, ragged_rows = divmod(rows, instruction.shape[0] * extent(row_waves))
+    row_run = 1 if ragged_rows else math.gcd(row_run, patches)
+    a_rows, c_rows = (canonical([Factor(row_run), *each]) for each in (instruction.a_rows, instruction.c_rows))
+    across = _across(a_rows, row_waves, rows), _across(instruction.b_columns, column_waves, columns)
+    sums = _across(c_rows, row_waves, rows), _across(instruction.c_columns, column_waves, columns)
 
     stretch = extent([*span, *split])
     steps = _cdiv(dot.depth, stretch)
@@ -121,6 +126,7 @@ def plan_product(
         run=run // halves,
         fold=fold,
         is_ragged=dot.depth % stretch != 0,
+        row_run=row_run,
     )
 
 

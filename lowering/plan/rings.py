@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from flydsl.ir import Program, ops
 from flydsl.lowering.analysis.dataflow import count_uses
@@ -16,7 +16,11 @@ _SPARE_BYTES = 2048  # of each block's shared memory: for the hardware's own use
 
 
 def plan_rings(
-    program: Program, stageable: Mapping[ops.Loop, Sequence[StagedTile]], target: Target, most_stages: int | None
+    program: Program,
+    stageable: Mapping[ops.Loop, Sequence[StagedTile]],
+    target: Target,
+    most_stages: int | None,
+    held: Collection[StagedTile],
 ) -> tuple[Ring, ...]:
     """A loop with nothing to stage, or with no room for the fewest stages, gets no ring."""
     room = ring_room(program, target)
@@ -24,7 +28,8 @@ def plan_rings(
     always_copies = "buffer_loads" in target.instructions
     fewest = 1 if always_copies else 2  # a lone stage's successor waits in registers
     rings: list[Ring] = []
-    for loop, tiles in stageable.items():
+    for loop, candidates in stageable.items():
+        tiles = [tile for tile in candidates if tile not in held] or candidates  # a ring needs one
         if not tiles:
             continue
         # Through registers, a copy is over within its iteration, so more than two stages would gain nothing.
@@ -38,7 +43,8 @@ def plan_rings(
         if is_whole or stages >= fewest:
             in_order = tuple(sorted(tiles, key=lambda tile: -tile.alignment))
             stages = trips.constant if is_whole else stages
-            rings.append(Ring(loop, in_order, stages, is_whole, _accumulating(loop), always_copies=always_copies))
+            ring = Ring(loop, in_order, stages, is_whole, _accumulating(loop), always_copies=always_copies)
+            rings.append(dataclasses.replace(ring, held=tuple(tile for tile in candidates if tile not in tiles)))
     return tuple(rings)
 
 

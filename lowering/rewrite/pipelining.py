@@ -85,6 +85,16 @@ class Writer:
                 op = ring_ops.Copy(*address, wanted, tile, stage, early)
             self.ops.append(op.place(self.block, load.location))
 
+    def load_held(self, iteration: Value) -> list[Value]:
+        """An iteration's held tiles, or zeros if there is no such iteration."""
+        wanted = self.value(ops.Compare("lt", iteration, self.ring.loop.trips))
+        copies = self._replay_addresses(self.ring.held, iteration, wanted)
+        loads = [tile.load.clone(self.block, copies.copy()) for tile in self.ring.held]
+        for load in loads:
+            load.mask = self.value(ops.Binary("and", load.mask, wanted))
+            self.ops.append(load)
+        return [load.result for load in loads]
+
     def _replay_addresses(self, tiles: Sequence[StagedTile], iteration: Value, wanted: Value) -> dict[Value, Value]:
         """Repeats, for another iteration, the ops that the loads' operands come from. Returns each value's copy."""
         loop = self.ring.loop
@@ -151,6 +161,7 @@ def _rewrite_body(ring: Ring, prologue: Writer) -> None:
     loop = ring.loop
     inside = Writer(ring, loop.body)
     inside.append(ring_ops.NextStage(ring))
+    held = _load_held(inside, prologue) if ring.held else {}
     later = inside.value(ops.Binary("add", loop.iteration, inside.number(ring.ahead)))
     if ring.always_copies and ring.stages.bit_count() == 1:  # for which a remainder is one instruction
         stage, refilled = (
@@ -171,7 +182,24 @@ def _rewrite_body(ring: Ring, prologue: Writer) -> None:
             refilled = count_stages(inside, Position(first_refilled, zero)).stage
     if ring.ahead < ring.stages or not ring.is_whole:
         inside.fetch(ring.tiles, later, refilled)
+    loop.body.ops = [held[op].take_over(op.result, op.location) if op in held else op for op in loop.body.ops]
     read_stages(inside, reading)
+
+
+def _load_held(inside: Writer, prologue: Writer) -> dict[Op, Op]:
+    """Has the loop carry its held tiles, and returns the op that is to stand for each one's load.
+
+    They go before the copies. Memory answers in order, so waiting for them then leaves the copies under way.
+    """
+    ring = inside.ring
+    first = prologue.load_held(prologue.number(0))
+    following = inside.load_held(inside.value(ops.Binary("add", ring.loop.iteration, inside.number(1))))
+    replacements: dict[Op, Op] = {}
+    for tile, initial, passed in zip(ring.held, first, following, strict=True):
+        argument = Value(tile.dtype, tile.shape, inside.block)
+        ring.loop.carry(initial, argument, passed)
+        replacements[tile.load] = ops.Reshape(argument, tile.shape)
+    return replacements
 
 
 def read_stages(inside: Writer, position: Position) -> None:

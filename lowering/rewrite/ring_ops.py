@@ -22,6 +22,7 @@ class Ring:
     accumulating: tuple[ops.Dot, ...]  # the dots whose results only their next iteration reads
     overlapped: tuple[ops.Dot, ...] = ()  # those of them that may still be running when that iteration begins
     has_producer: bool = False
+    held: tuple[StagedTile, ...] = ()  # loaded an iteration ahead into registers, and not staged
     always_copies: bool = False  # beyond the last iteration it copies zeros, as masked loads cost less than a branch
 
     @property

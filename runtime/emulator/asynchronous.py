@@ -57,7 +57,7 @@ class AsynchronousUnits:
         "nv.tensor_store",
         "nv.wgmma",
         "nv.wgmma_registers",
-        "amd.wait_for_loads",
+        "amd.buffer_load_lds",
     )
 
     def __init__(self, blocks: Blocks, races: RaceDetector) -> None:

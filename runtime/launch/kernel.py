@@ -257,6 +257,7 @@ def kernel(
     dependent_launch: bool = False,
     cooperative: bool = False,
     cluster: int = 1,
+    neighbours: int = 1,
 ) -> Callable[[Callable[P, None]], Kernel[P]]: ...
 def kernel(
     function: Callable[..., None] | None = None,
@@ -268,6 +269,7 @@ def kernel(
     dependent_launch: bool = False,
     cooperative: bool = False,
     cluster: int = 1,
+    neighbours: int = 1,
     **unknown: Any,
 ) -> Any:
     """Makes a function a kernel.
@@ -276,6 +278,7 @@ def kernel(
     blocks fit on a multiprocessor, and `max_registers` limits them outright. With `dependent_launch`, the kernel runs
     up to its first access to a tensor before it waits for the previous one to end. The blocks of a `cooperative` kernel
     all run at once, so that they can wait for each other. Each `cluster` of neighbouring blocks may share its loads.
+    On a GPU of several dies, each run of `neighbours` blocks goes to one, and shares its cache.
     """
     check_names(unknown)
     options = Options(
@@ -285,6 +288,7 @@ def kernel(
         dependent_launch=dependent_launch,
         cooperative=cooperative,
         cluster=cluster,
+        neighbours=neighbours,
     )
 
     def decorate(function: Callable[..., None]) -> Kernel:

@@ -13,6 +13,7 @@ _WARP = 32
 _MAX_BLOCKS_PER_SM = 32
 _MIN_REGISTERS = 24
 _MAX_REGISTERS = 255
+_MAX_NEIGHBOURS = 1 << 16
 _CLUSTERS = (1, 2, 4, 8)
 
 # For keywords that are given to a launch, or as options, out of Triton's habit.
@@ -44,6 +45,8 @@ def check_options(options: Options) -> None:
         raise ValueError("blocks_per_sm and max_registers both limit registers: give one of them")
     if type(options.cluster) is not int or options.cluster not in _CLUSTERS:
         raise ValueError(f"cluster must be one of {_CLUSTERS}, got {options.cluster!r}")
+    if type(options.neighbours) is not int or not 1 <= options.neighbours <= _MAX_NEIGHBOURS:
+        raise ValueError(f"neighbours must be an int from 1 to {_MAX_NEIGHBOURS}, got {options.neighbours!r}")
     if options.cluster > 1 and options.cooperative:
         raise ValueError("a cooperative kernel cannot have clusters, as fewer of its blocks might then be resident")
     for name in ("dependent_launch", "cooperative"):

@@ -55,10 +55,10 @@ def test_gfx950_uses_matrix_units_hardware_fp4_wide_loads_and_no_scratch():
         assert (elf_type, machine) == (b"\3\0", b"\xe0\0")  # a shared object for AMDGPU
     for compiled, weight_bytes in zip(kernels[1:], (32 * 1792, 16 * 16 * 192)):
         vectors = weight_bytes // 16 // compiled.threads
-        assert compiled.asm.count("global_load_dwordx4") >= vectors
+        assert compiled.asm.count("_load_dwordx4 v") >= vectors
         assert compiled.asm.count("v_cvt_scalef32_pk_bf16_fp4") == 16 * vectors
         assert compiled.asm.count("v_mfma_f32_16x16x32_bf16") == 4 * vectors
-        assert compiled.asm.rindex("global_load") < compiled.asm.index("v_mfma")
+        assert compiled.asm.rindex("_load_dwordx4 v") < compiled.asm.index("v_mfma")
 
 
 @fly.kernel(threads=256)
@@ -78,7 +78,7 @@ def test_gfx950_multiplies_while_it_loads_and_reduces_without_shared_memory():
         *(meta(torch.float32, 64, 64) for _ in "ab"),
     )
     asm = fly.compile(scaled_product, a, b, scales, out, target="gfx950").asm
-    after_loads = asm[asm.rindex("global_load") :]
+    after_loads = asm[asm.rindex("_load_dwordx4 v") :]
     assert after_loads.count("v_mfma") == 4 and "vmcnt" not in after_loads[: after_loads.rindex("v_mfma")]
     routing = shipped("gfx950")[0].asm
     assert "v_permlane32_swap" in routing and "_dpp" in routing and "ds_bpermute" not in routing
@@ -192,7 +192,7 @@ def test_a_size_that_is_no_power_of_two_keeps_16_byte_accesses(target):
     x = meta(torch.bfloat16, 5, 3584)
     compiled = fly.compile(rms_norm, x, meta(x.dtype, 3584), torch.empty_like(x), 3584, target=target)
     assert access_widths(compiled) == [16] * 6 and compiled.mlir.count("gpu.barrier") == 1
-    assert compiled.asm.count("ld.global.v4" if target == "sm_90" else "global_load_dwordx4") == 4
+    assert compiled.asm.count("ld.global.v4" if target == "sm_90" else "_load_dwordx4 v") == 4
 
 
 def test_vectors_survive_gathers_masks_and_counters():

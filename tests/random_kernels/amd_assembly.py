@@ -33,7 +33,7 @@ class Block(NamedTuple):
     successors: list[int]
 
 
-def _blocks(assembly):
+def blocks_of(assembly):
     bodies = [[]]
     labels = {}
     for number, line in enumerate(assembly.partition(".Lfunc_end")[0].splitlines(), 1):
@@ -207,7 +207,7 @@ def faults(assembly):
     """A sentence for each instruction that breaks a rule."""
     threads = int(re.search(r"\.max_flat_workgroup_size: +(\d+)", assembly)[1])
     rules = [EveryLane(), SharedMemoryIsSettled(), FencesAreComplete(threads // _WAVE), InvalidationComesLast()]
-    blocks = _blocks(assembly)
+    blocks = blocks_of(assembly)
     lines = assembly.splitlines()
     return [
         f"line {line}: {lines[line - 1].strip()} {rule.message}" for rule in rules for line in _violations(blocks, rule)
