@@ -155,7 +155,12 @@ class Accesses:
         is_fixed = not op.shape and op.buffer.space == "global" and op.buffer.aliases not in self._written
         caching = memory.Caching(op.cache, op.early, is_fixed)
         loaded = memory.load(self._context, places, layout.registers, site, caching)
-        if op.cache == "stream":  # it comes from far, so as much as possible should be under way
+        is_guarded = (
+            op.buffer.space == "global" and bool(op.shape) and any(mask.constant != 1 for mask in places.masks.flat)
+        )
+        # A stream comes from far, so as much as possible should be under way. A load that is masked with no branch
+        # would be put off until it is needed, or moved into the branch of a store.
+        if op.cache == "stream" or is_guarded:
             self._context.intrinsics.issue_now()
         return Fragment(op.dtype, op.shape, layout, loaded)
 
