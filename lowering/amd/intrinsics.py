@@ -93,7 +93,10 @@ class AmdIntrinsics:
     def widen_fp4(self, word: Reg) -> Reg | None:
         return None
 
-    def decode_fp4(self, word: Reg, scale: Reg | None) -> list[Reg]:
+    def are_usual_scales(self, codes: Sequence[Reg]) -> Reg:
+        return self._builder.truth(False)
+
+    def decode_fp4(self, word: Reg, scale: Reg | None, is_usual: bool) -> list[Reg]:
         scale = scale or word.like(_UNIT_SCALE)
         if "fp4_conversions" not in self._has:
             return _look_up_fp4(word, scale)

@@ -47,7 +47,7 @@ class _Emitter:
         self._schedule = context.schedule
         self._units = units
         self._stages = Stages(context, units.read_transposed)
-        self._tiles = Tiles(context, self._stages)
+        self._tiles = Tiles(context, self._stages, units.matrix_unit)
         self._accesses = Accesses(context, self._tiles)
         self._rings = Rings(context, units, self._stages, self._tiles, self._accesses)
         self._operands = SharedOperands(context, units, self._stages, self._tiles)

@@ -11,14 +11,16 @@ from flydsl.dtypes import DType
 from flydsl.lowering.analysis import integers
 from flydsl.lowering.analysis.affine import Affine
 from flydsl.lowering.analysis.coordinates import row_major
+from flydsl.lowering.analysis.probe import VECTOR_BITS
 from flydsl.lowering.emit import memory
 from flydsl.lowering.emit.context import Context, Elements, Fragment, array, each
+from flydsl.lowering.emit.units import Destination, MatrixUnit
 from flydsl.lowering.plan.moves import Move, Request, ThroughShared, WithinWave
 from flydsl.lowering.thread.builder import Reg
 from flydsl.lowering.thread.scalars import Element, as_field, field, symbol
 
 
-def move(context: Context, source: Fragment, planned: Move) -> Fragment:
+def move(context: Context, source: Fragment, planned: Move, unit: MatrixUnit | None = None) -> Fragment:
     request = planned.request
     assert source.layout == request.source.layout
     if not planned.costs_nothing:
@@ -26,7 +28,7 @@ def move(context: Context, source: Fragment, planned: Move) -> Fragment:
     if isinstance(planned.route, WithinWave):
         elements = _within_wave(context, source, request, planned.route)
     else:
-        elements = _through_shared(context, source, planned, planned.route)
+        elements = _through_shared(context, source, planned, planned.route, unit)
     return Fragment(source.dtype, request.result.shape, request.result.layout, elements)
 
 
@@ -65,7 +67,9 @@ def _shuffle(context: Context, element: Element, dtype: DType, lane: Affine) -> 
     return symbol(context.from_lane(context.scalars.exact(element), lane), element.low, element.high, element.divisor)
 
 
-def _through_shared(context: Context, source: Fragment, planned: Move, route: ThroughShared) -> Elements:
+def _through_shared(
+    context: Context, source: Fragment, planned: Move, route: ThroughShared, unit: MatrixUnit | None
+) -> Elements:
     layout = planned.request.result.layout
     buffer, pointer = context.open_shared(planned)
     scratch = memory.Memory(buffer, pointer, route.dtype, is_scratch=True)
@@ -76,8 +80,13 @@ def _through_shared(context: Context, source: Fragment, planned: Move, route: Th
 
     held = context.coordinates(source.layout)
     site = context.ordering.access(buffer, "write")
-    writer = context.is_first_replica(source.layout)
-    memory.store(context, places(held), source.elements, site, writer)
+    inner = _transposed_axis(source, route)
+    if (
+        unit is None
+        or inner is None
+        or not unit.write(context, source, Destination(pointer, route.offset, inner), site)
+    ):
+        memory.store(context, places(held), source.elements, site, context.is_first_replica(source.layout))
 
     wanted = planned.request.source_coordinates(context.coordinates(layout))
     site = context.ordering.access(buffer, "read")
@@ -85,3 +94,12 @@ def _through_shared(context: Context, source: Fragment, planned: Move, route: Th
     if route.dtype is source.dtype:
         return loaded
     return each(lambda byte: integers.wrap(byte, source.dtype, overflow=False), loaded)
+
+
+def _transposed_axis(source: Fragment, route: ThroughShared) -> int | None:
+    """The contiguous axis, if a thread has no neighbours along it to store together, and the rows are aligned."""
+    if len(route.strides) != 2 or 1 not in route.strides:
+        return None
+    inner = route.strides.index(1)
+    is_aligned = route.strides[1 - inner] * route.dtype.bits % VECTOR_BITS == 0
+    return inner if is_aligned and source.layout.run(inner) == 1 else None

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,8 +13,8 @@ from flydsl import dtypes
 from flydsl.dtypes import DType
 from flydsl.layouts import Layout, extent
 from flydsl.lowering.analysis.affine import Affine
-from flydsl.lowering.emit.context import Context, Elements, Fragment, each
-from flydsl.lowering.emit.floats import halved_as_fnuz, narrow, narrow_exactly, widen
+from flydsl.lowering.emit.context import Context, Elements, Fragment, array, each
+from flydsl.lowering.emit.floats import fp8_pair_as_f16, halved_as_fnuz, narrow, narrow_exactly, widen
 from flydsl.lowering.plan.products import FP4_WORD, Product
 from flydsl.lowering.thread.builder import Reg
 from flydsl.lowering.thread.primitives import register_type, registers_in
@@ -30,10 +30,24 @@ def multiply(context: Context, plan: Product, inputs: Sequence[Fragment]) -> Fra
     a, b, start, *scales = inputs
     multiplier = _Multiplier(context, plan, [a, b], dict(zip(plan.scales, scales)))
     context.note(f"multiplies by {plan.instruction.mnemonic}")
-    sums = each(context.scalars.register, partial_sums(start, a), start.dtype)
-    multiplier.accumulate(sums)
-    elements = each(context.scalars.element, sums, start.dtype)
-    return dataclasses.replace(start, elements=elements.reshape(plan.result.registers))
+    starts = each(context.scalars.register, partial_sums(start, a), start.dtype)
+
+    def sums_for(are_usual: bool) -> list[Reg]:
+        return list(multiplier.accumulated(starts, are_usual).flat)
+
+    sums = for_any_scales(context, multiplier.fp4_scales(), [reg.type for reg in starts.flat], sums_for)
+    elements = each(context.scalars.element, array(sums, plan.result.registers), start.dtype)
+    return dataclasses.replace(start, elements=elements)
+
+
+def for_any_scales(
+    context: Context, scales: Sequence[Element], types: Sequence[str], make: Callable[[bool], list[Reg]]
+) -> list[Reg]:
+    """Has what decodes FP4 made for the usual scales, and for the rest, and chooses between them as the kernel runs."""
+    if not scales:
+        return make(False)
+    are_usual = context.intrinsics.are_usual_scales([context.scalars.register(code, dtypes.e8m0) for code in scales])
+    return context.builder.branch(are_usual, types, lambda: make(True), lambda: make(False))
 
 
 def partial_sums(start: Fragment, operand: Fragment) -> Elements:
@@ -48,6 +62,9 @@ def as_operand(context: Context, elements: Sequence[Any], dtype: DType, compute:
         return list(elements)
     if compute.is_integer:
         return context.scalars.pack(elements, dtype)
+    if dtype is dtypes.f8e4m3fn and compute is dtypes.f16:
+        pairs = (elements[first : first + 2] for first in range(0, len(elements), 2))
+        return [fp8_pair_as_f16(context, context.scalars.pack(pair, dtype)[0]) for pair in pairs]
     if dtype is not compute and dtype is not dtypes.f32:
         elements = _widened(context, elements, dtype)
     if compute is dtypes.f32:
@@ -121,6 +138,12 @@ class _Multiplier:
         takes_fnuz = self._instruction.dtype is dtypes.f8e4m3fnuz
         self._is_halved = [takes_fnuz and dtype is dtypes.f8e4m3fn for dtype in self._dtypes]
         self._runs: dict[_Index, list[Reg]] = {}
+        self._has_usual_scales = False
+
+    def fp4_scales(self) -> list[Element]:
+        """Those that are applied in decoding."""
+        sides = [side for side, decodes in enumerate(self._decodes) if decodes and self._is_scaled(side)]
+        return [] if self._instruction.narrow else [code for side in sides for code in self._scales[side].flat]
 
     def _prepared(self, fragment: Fragment, filler: int) -> Elements:
         """With nothing in the depth's overhang, and with every batch axis."""
@@ -165,7 +188,8 @@ class _Multiplier:
         if self._decodes[side]:
             regs = []
             for index, word in enumerate(context.scalars.pack(elements, dtype)):
-                regs += context.intrinsics.decode_fp4(word, self._scale_code(side, row, first + index * FP4_WORD))
+                scale = self._scale_code(side, row, first + index * FP4_WORD)
+                regs += context.intrinsics.decode_fp4(word, scale, self._has_usual_scales)
             return regs
         if self._is_scaled(side):
             elements = [
@@ -180,13 +204,16 @@ class _Multiplier:
             return context.scalars.pack(narrow_exactly(context, _in_two_parts(context, elements), compute), compute)
         return as_operand(context, elements, dtype, compute)
 
-    def accumulate(self, sums: Elements) -> None:
-        """Adds the products to `sums`, which are as `partial_sums` gives them.
+    def accumulated(self, starts: Elements, has_usual_scales: bool) -> Elements:
+        """The products plus `starts`, which are as `partial_sums` gives them.
 
         A *chain* of instructions runs for as long as its sum needs neither scaling nor picking out of the fold,
         and is short enough for the instruction.
         """
         plan = self._plan
+        sums = starts.copy()
+        self._runs = {}
+        self._has_usual_scales = has_usual_scales
         steps = self._operands[0].shape[-1] // plan.run
         groups = [scale.group for scale in plan.scales.values() if not scale.on_operand]
         if self._instruction.longest_sum and not plan.fold:
@@ -208,6 +235,7 @@ class _Multiplier:
                     if (step + 1) % chain_steps == 0 or step + 1 == steps:
                         for place, value in dict(zip(places, chains[patch])).items():
                             sums[place] = self._close(sums[place], value, place, step) if is_summed_apart else value
+        return sums
 
     def _patches(self, batch: _Index, shape: _Index) -> dict[_Patch, list[_Index]]:
         """Where among the sums each result of each instruction belongs. Those beyond a narrow result are replicas."""

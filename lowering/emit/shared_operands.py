@@ -46,7 +46,7 @@ class SharedOperands:
         pointer = self._stages.place(op.tile).pointer
         site = context.ordering.access(buffer, "write")
         context.note(f"copies {op.tile} to shared memory for a dot")
-        if not self._unit.write(context, tile, Destination(pointer, order), site):
+        if not self._unit.write(context, tile, Destination(pointer, order.offset, order.modes[0].axis), site):
             position = context.coordinates(layout)
             offsets = each(Affine().__add__, order.offset(position))
             places = memory.Places(

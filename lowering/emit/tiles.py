@@ -15,6 +15,7 @@ from flydsl.lowering.analysis.coordinates import source_coordinates
 from flydsl.lowering.emit import elementwise, moves
 from flydsl.lowering.emit.context import Context, Elements, Fragment, single
 from flydsl.lowering.emit.stages import Stages
+from flydsl.lowering.emit.units import MatrixUnit
 from flydsl.lowering.plan.conversions import Site
 from flydsl.lowering.plan.layouts import SCALAR
 from flydsl.lowering.rewrite import ring_ops
@@ -22,8 +23,9 @@ from flydsl.lowering.thread.scalars import Element
 
 
 class Tiles:
-    def __init__(self, context: Context, stages: Stages) -> None:
+    def __init__(self, context: Context, stages: Stages, matrix_unit: MatrixUnit | None) -> None:
         self._context = context
+        self._matrix_unit = matrix_unit
         self._stages = stages
         self._made: dict[Value, list[Fragment]] = {}
 
@@ -71,7 +73,7 @@ class Tiles:
             return Fragment.filled(value.dtype, value.shape, layout, elements)
         planned = schedule.conversions.before[site]
         (move,) = (each.move for each in planned if each.value is value and each.layout == layout)
-        return moves.move(self._context, self.as_made(value), move)
+        return moves.move(self._context, self.as_made(value), move, self._matrix_unit)
 
     def convert(self, site: Op, only_hoisted: bool = False) -> None:
         """Makes the site's conversions now, rather than as each is first wanted."""

@@ -22,8 +22,11 @@ from flydsl.lowering.thread.builder import Builder, Reg
 
 
 class Destination(NamedTuple):
+    """Shared memory whose rows start at multiples of 16 bytes."""
+
     pointer: Reg
-    layout: SharedLayout
+    offset: Callable[[Sequence[Affine]], Affine]  # of a position in the tile, in elements
+    inner_axis: int
 
 
 class MatrixUnit(Protocol):

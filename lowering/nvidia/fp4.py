@@ -2,16 +2,21 @@
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Sequence
+
 from flydsl import dtypes
 from flydsl.dtypes import DType
-from flydsl.lowering.nvidia.primitives import LOP3
+from flydsl.lowering.nvidia.primitives import LOP3, PIN
 from flydsl.lowering.thread.builder import Reg
-from flydsl.lowering.thread.primitives import PAIRWISE
+from flydsl.lowering.thread.primitives import BALLOT, PAIRWISE
 
 FP4_ORDER = (0, 4, 1, 5, 2, 6, 3, 7)  # in which `tiny_pairs` gives a word's values
 BOTH_EXPONENTS = 0x00800080  # one step of the exponent, in each half of a bf16 pair
 _BF16_BITS = 0x81C081C0  # where a pair has the bits of two FP4 values
 _F16_BITS = 0x8E008E00
+_SHORTFALL = 126  # of the exponent, in a bf16 pair from `tiny_pairs`
+_LARGEST_USUAL_SCALE = 254 - _SHORTFALL  # as a code: 2, which weights seldom exceed
 _CHOOSE = 0xCA  # lop3's table for `b if a else c`
 
 
@@ -31,20 +36,32 @@ def tiny_pairs(word: Reg, dtype: DType) -> list[Reg]:
     return [(half << shift) & _BF16_BITS for half in halves for shift in (4, 0)]
 
 
-def decode_word(word: Reg, scale: Reg | None) -> list[Reg]:
+def are_usual_scales(codes: Sequence[Reg]) -> Reg:
+    largest = functools.reduce(lambda a, b: a.call("arith.maxui", b), codes)
+    return largest.builder.pure(BALLOT, [largest.compare("ugt", _LARGEST_USUAL_SCALE)], "i32").compare("eq", 0)
+
+
+def decode_word(word: Reg, scale: Reg | None, is_usual: bool) -> list[Reg]:
     """Eight values, times their e8m0 scale, as bf16 pairs."""
-    return [_scaled(pair, scale) for pair in tiny_pairs(word, dtypes.bf16)]
+    return [_scaled(pair, scale, is_usual) for pair in tiny_pairs(_kept_apart(word, scale, is_usual), dtypes.bf16)]
 
 
-def decode_byte(byte: Reg, scale: Reg | None) -> Reg:
+def decode_byte(byte: Reg, scale: Reg | None, is_usual: bool) -> Reg:
     """The same for two values. One multiply parts them, and another copies their signs upwards."""
-    parted = ((byte & 0xFF) * (1 << 6 | 1 << 18)) & 0x03C003C0
-    return _scaled((parted * (1 << 6 | 1)) & _BF16_BITS, scale)
+    parted = ((_kept_apart(byte, scale, is_usual) & 0xFF) * (1 << 6 | 1 << 18)) & 0x03C003C0
+    return _scaled((parted * (1 << 6 | 1)) & _BF16_BITS, scale, is_usual)
 
 
-def _scaled(tiny: Reg, scale: Reg | None) -> Reg:
-    """Merging the two multiplies would overflow for scales above 2."""
-    pair = tiny.call(PAIRWISE, (127 + 126) * BOTH_EXPONENTS, kind="mul", dtype="bf16")
+def _kept_apart(word: Reg, scale: Reg | None, is_usual: bool) -> Reg:
+    """LLVM would do what both ways of decoding share ahead of the choice, and fill the registers with the results."""
+    return word if is_usual or scale is None else word.builder.effect(PIN, [word], ["i32"])[0]
+
+
+def _scaled(tiny: Reg, scale: Reg | None, is_usual: bool) -> Reg:
+    """One multiply both makes up the shortfall and scales, unless their product would overflow."""
+    if scale is not None and is_usual:
+        return tiny.call(PAIRWISE, (scale + _SHORTFALL) * BOTH_EXPONENTS, kind="mul", dtype="bf16")
+    pair = tiny.call(PAIRWISE, (127 + _SHORTFALL) * BOTH_EXPONENTS, kind="mul", dtype="bf16")
     if scale is None:
         return pair
     exponents = scale * BOTH_EXPONENTS

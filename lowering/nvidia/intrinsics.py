@@ -70,5 +70,8 @@ class NvidiaIntrinsics:
     def fp8_to_f32(self, word: Reg, byte: int, dtype: DType) -> Reg | None:
         return None
 
-    def decode_fp4(self, word: Reg, scale: Reg | None) -> list[Reg]:
-        return fp4.decode_word(word, scale)
+    def are_usual_scales(self, codes: Sequence[Reg]) -> Reg:
+        return fp4.are_usual_scales(codes) if "bf16_pairs" in self._has else self._builder.truth(False)
+
+    def decode_fp4(self, word: Reg, scale: Reg | None, is_usual: bool) -> list[Reg]:
+        return fp4.decode_word(word, scale, is_usual)

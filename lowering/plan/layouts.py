@@ -171,7 +171,15 @@ class _Inference:
                 yield producer, self._rules.from_result(producer.op, layout)
 
     def _is_economical(self, value: Value, layout: Layout) -> bool:
-        """Computing a large tile many times over in replicas is worse than converting it."""
+        """Computing a large tile many times over in replicas is worse than converting it.
+
+        Reading it from shared memory is not, as a conversion would end by doing just that.
+        """
+        op = value.op
+        while isinstance(op, ops.Reshape | ops.Permute):
+            op = op.x.op
+        if isinstance(op, ops.Load) and op.buffer.space == "shared":
+            return True
         fair_share = math.prod(value.shape) / self._threads
         return math.prod(layout.registers) <= max(_FEW_REGISTERS, 2 * fair_share)
 

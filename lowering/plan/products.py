@@ -1,8 +1,8 @@
 """Lays a `dot` over matrix instructions that take their operands from registers. Every target has these.
 
 A sum does not care about the order of its terms, so the depth may be permuted, alike in both operands. Each lane
-holds a *run* of neighbours along the depth, 16 bytes of the narrower operand, and feeds them to successive
-instructions just as they were loaded. One run in each of the lanes that share a row is a *step*.
+holds a *run* of neighbours along the depth, 16 bytes of the narrower operand as it is stored, and feeds them to
+successive instructions just as they were loaded. One run in each of the lanes that share a row is a *step*.
 
 When the result is too small to occupy the waves, they *split* the depth. When B is narrower than the instruction,
 its idle columns *fold* the depth: each holds a different step, so that B is loaded once and takes few registers.
@@ -17,7 +17,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from flydsl import dtypes
-from flydsl.ir import ops
+from flydsl.ir import Value, ops
 from flydsl.layouts import Factor, Factors, Layout, canonical, cover, divide, extent
 from flydsl.lowering.analysis.probe import VECTOR_BITS
 from flydsl.lowering.plan.accesses import prime_factors
@@ -25,6 +25,9 @@ from flydsl.lowering.target import MatrixInstruction, Target
 
 FP4_WORD = 8  # elements that the targets' FP4 decoders take at once
 _SPLIT_PENALTY = 1.3  # splitting the depth costs a sum across waves
+_DECODING_PENALTY = 1.6  # for having several waves decode the same 4-bit operand
+
+_Decoding = ops.Elementwise | ops.Rearrangement | ops.Pack | ops.Unpack
 
 
 @dataclass(frozen=True)
@@ -82,7 +85,10 @@ def plan_product(
     *batch, rows, columns = dot.result.shape
     tiles = [*batch, _cdiv(rows, instruction.shape[0]), _cdiv(columns, instruction.shape[1])]
     counts = [*tiles[:-2], 1, tiles[-1], 1] if by_columns else [*tiles, _cdiv(dot.depth, extent(span))]
-    *batch_waves, row_waves, column_waves, split = _share_out(counts, threads, target)
+    # Waves that share out one side's rows all need the whole of the other side.
+    penalties = [_DECODING_PENALTY if stored_bits(other) == 4 else 1 for other in reversed(dot.sides)]
+    penalties = [*(1 for _ in batch), *penalties, _SPLIT_PENALTY]
+    *batch_waves, row_waves, column_waves, split = _share_out(counts, penalties, threads, target)
     leading = Layout(tuple(cover(waves, size) for waves, size in zip(batch_waves, batch)))
     patches, ragged_rows = divmod(rows, instruction.shape[0] * extent(row_waves))
     row_run = 1 if ragged_rows else math.gcd(row_run, patches)
@@ -141,12 +147,28 @@ def _choose(dot: ops.Dot, target: Target) -> _Choice:
         on_operand = narrow.on_operand
     lanes = extent(candidates[0].depth)
     shortest = FP4_WORD if on_operand else min(each.run for each in candidates)
-    run = VECTOR_BITS // min(dot.a.dtype.bits, dot.b.dtype.bits)
+    run = VECTOR_BITS // min(map(stored_bits, dot.sides))
     while run > shortest and dot.depth % (run * lanes):
         run //= 2
     run = min([run, *(group // lanes for side, group in dot.groups.items() if side not in on_operand)])
     instruction = max((each for each in candidates if each.run <= run), key=lambda each: each.run)
     return _Choice(instruction, run, on_operand if run >= FP4_WORD else [])
+
+
+def stored_bits(operand: Value) -> int:
+    """Of each element, in the largest load that it is worked out from: fewer than it has, if the author decodes it."""
+    largest = 0
+    seen = set()
+    pending = [operand]
+    while pending:
+        value = pending.pop()
+        if isinstance(value.op, ops.Load):
+            largest = max(largest, math.prod(value.shape) * value.dtype.bits)
+        elif isinstance(value.op, _Decoding) and value not in seen:
+            seen.add(value)
+            pending += value.op.operands
+    bits = largest / math.prod(operand.shape)
+    return int(bits) if bits in (4, 8) and operand.dtype.bits == 16 else operand.dtype.bits
 
 
 def _narrow_instruction(dot: ops.Dot, target: Target) -> _Choice | None:
@@ -163,15 +185,14 @@ def _narrow_instruction(dot: ops.Dot, target: Target) -> _Choice | None:
     return None
 
 
-def _share_out(counts: list[int], threads: int, target: Target) -> list[list[Factor]]:
-    """Gives each digit of the wave's number to the axis where it saves most work. The last axis is the depth."""
+def _share_out(counts: list[int], penalties: list[float], threads: int, target: Target) -> list[list[Factor]]:
+    """Gives each digit of the wave's number to the axis where it saves most work."""
     shares: list[list[Factor]] = [[] for _ in counts]
     stride = target.wave
     for prime in reversed(list(prime_factors(threads // target.wave))):
         options = []
-        for axis, count in enumerate(counts):
+        for axis, (count, penalty) in enumerate(zip(counts, penalties)):
             left = _cdiv(count, extent(shares[axis]))
-            penalty = _SPLIT_PENALTY if axis == len(counts) - 1 else 1
             if left > 1:
                 options.append((_cdiv(left, prime) / left * penalty, -left, axis))
         if options:

@@ -69,7 +69,10 @@ def _compute_type(dot: ops.Dot, target: Target) -> DType:
     scaled = {(dot.sides[side].dtype, scale.dtype) for side, scale in dot.scales.items()}
     if types == {dtypes.f4e2m1, dtypes.f16} and scaled == {(dtypes.f4e2m1, dtypes.e8m0)} and dtypes.bf16 in available:
         return dtypes.bf16
-    options = [dtype for dtype in (dot.compute, dtypes.f16, dtypes.f32) if dtype in available]
+    has_own_way = any(f"{each}_conversions" in target.instructions for each in (dtypes.f8e4m3fn, dtypes.f8e4m3fnuz))
+    is_widened_in_pairs = types == {dtypes.f8e4m3fn} and not has_own_way  # to f16, and not one by one to f32
+    preferred = dtypes.f16 if is_widened_in_pairs else dot.compute
+    options = [dtype for dtype in (preferred, dtypes.f16, dtypes.f32) if dtype in available]
     return next(dtype for dtype in options if all(dtypes.holds_exactly(dtype, each) for each in types))
 
 

@@ -56,5 +56,8 @@ class Intrinsics(Protocol):
     def fp8_to_f32(self, word: Reg, byte: int, dtype: DType) -> Reg | None:
         """One byte of a word, in either e4m3 format, if the hardware converts it."""
 
-    def decode_fp4(self, word: Reg, scale: Reg | None) -> list[Reg]:
+    def are_usual_scales(self, codes: Sequence[Reg]) -> Reg:
+        """Whether all the wave's e8m0 scales are among those for which `decode_fp4` has a quicker way."""
+
+    def decode_fp4(self, word: Reg, scale: Reg | None, is_usual: bool) -> list[Reg]:
         """A word of eight FP4 values, times their e8m0 scale, as four words of bf16 pairs."""

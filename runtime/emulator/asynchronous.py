@@ -82,7 +82,6 @@ class AsynchronousUnits:
             "nv.copy_wait": self._wait_for_copies,
             "nv.fence_proxy": self._fence,
             "nv.shared_address": lambda op, pointer: np.full((1, 1), pointer.start, np.uint32),
-            "nv.pin": lambda op, *values: list(values),
             "nv.wgmma": self._multiply,
             "nv.wgmma_registers": self._multiply,
             "nv.wgmma_fence": lambda op: [],

@@ -118,6 +118,7 @@ MODELS: dict[str, Model] = {
     "nv.cvt_e2m1x2": _to_fp4_pair,
     "nv.cvt_f16x2_e2m1x2": _from_fp4_pair,
     "nv.dp4a": _dp4a,
+    "nv.pin": lambda op, *values: list(values),
 }
 WAVE_MODELS: dict[str, Model] = {
     "nv.shfl": _shuffle,

@@ -38,14 +38,15 @@ class TensorCores:
 
     def write(self, context: Context, tile: Fragment, to: Destination, site: int) -> bool:
         is_whole = tile.layout.extents == tile.shape and not tile.layout.replicas(context.threads)
-        if tile.dtype.bits != 16 or not is_whole or stmatrix.line_axis(tile.layout) is None:
+        has_instruction = "wgmma" in context.schedule.target.features
+        if not has_instruction or tile.dtype.bits != 16 or not is_whole or stmatrix.line_axis(tile.layout) is None:
             return False
 
         def locate(position: Sequence[Affine]) -> Address:
-            offset = to.layout.offset(position) * 2
+            offset = to.offset(position) * 2
             return Address(to.pointer, context.scalars.integer(offset.variable), offset.constant, signed=True)
 
-        stmatrix.write(context, tile, to.layout.modes[0].axis, locate, site)
+        stmatrix.write(context, tile, to.inner_axis, locate, site)
         return True
 
     def see_writes(self, builder: Builder) -> None:

@@ -11,15 +11,17 @@ from flydsl import dtypes
 from flydsl.ir import ops
 from flydsl.lowering.analysis.affine import Affine
 from flydsl.lowering.emit.context import Context, Elements, Fragment, each
-from flydsl.lowering.emit.products import add_scaled, as_operand, as_scale
+from flydsl.lowering.emit.products import add_scaled, as_operand, as_scale, for_any_scales
 from flydsl.lowering.emit.stages import Stages
 from flydsl.lowering.nvidia import primitives
 from flydsl.lowering.nvidia.dots.shared_operands import SharedOperand
 from flydsl.lowering.nvidia.dots.wgmma_plans import DEPTH_BITS, THREADS, Wgmma
-from flydsl.lowering.nvidia.fp4 import decode_byte
+from flydsl.lowering.nvidia.fp4 import decode_byte, decode_word
 from flydsl.lowering.thread.builder import Builder, Reg
-from flydsl.lowering.thread.scalars import Element, symbol
+from flydsl.lowering.thread.scalars import Element, as_field, symbol
 
+_A_WORDS = 4  # of one instruction, in registers
+_DECODED_STEPS = 4  # that are decoded together
 _SWIZZLE_MODES = {16: 0, 128: 1, 64: 2, 32: 3}  # by the width of a row
 
 
@@ -123,8 +125,10 @@ class _Multiplier:
         sums = {corner: pin(builder, regs) for corner, regs in starts.items()}
         rows = dict.fromkeys(corner.row for corner in sums)
         is_decoded = self._a is not None and self._a.dtype is not plan.types[0]  # while the last step's products run
-        for steps in [[depth] for depth in depths] if is_decoded else [list(depths)]:
-            a = {(row, depth): self._a_operand(row, depth) for depth in steps for row in rows}
+        at_once = _DECODED_STEPS if is_decoded else len(depths)
+        for first in range(0, len(depths), at_once):
+            steps = depths[first : first + at_once]
+            a = self._a_operands([(row, depth) for depth in steps for row in rows])
             builder.create(primitives.WGMMA_FENCE)
             for depth, corner in itertools.product(steps, sums):
                 operands = [*a[corner.row, depth], self._descriptor(plan.b, 1, corner.column, depth), *sums[corner]]
@@ -136,9 +140,20 @@ class _Multiplier:
         self._builder.create(primitives.WGMMA_WAIT, pending=0)
         return {corner: pin(self._builder, regs) for corner, regs in running.items()}
 
-    def _a_operand(self, top: int, depth: int) -> list[Reg]:
+    def _a_operands(self, places: Sequence[tuple[int, int]]) -> dict[tuple[int, int], list[Reg]]:
+        """For each of these first rows and depths."""
         if self._plan.a:
-            return [self._descriptor(self._plan.a, 0, top, depth)]
+            return {place: [self._descriptor(self._plan.a, 0, *place)] for place in places}
+
+        def words_for(has_usual_scales: bool) -> list[Reg]:
+            return [word for place in places for word in self._a_words(*place, has_usual_scales)]
+
+        is_scaled = 0 in self._scales and self._plan.scales[0].on_operand
+        scales = list(self._scales[0].elements.flat) if is_scaled else []
+        words = for_any_scales(self._context, scales, ["i32"] * _A_WORDS * len(places), words_for)
+        return {place: pin(self._builder, words[_A_WORDS * index :][:_A_WORDS]) for index, place in enumerate(places)}
+
+    def _a_words(self, top: int, depth: int, has_usual_scales: bool) -> list[Reg]:
         assert self._a is not None
         scalars = self._context.scalars
         dtype = self._a.dtype
@@ -150,10 +165,21 @@ class _Multiplier:
             elements = list(self._a.elements[row, first : first + count])
             if dtype is dtypes.f4e2m1 and compute is dtypes.bf16:
                 scale = scalars.register(self._scale(0, row, depth), dtypes.e8m0) if is_scaled else None
-                words.append(decode_byte(scalars.pack(elements, dtype)[0], scale))
+                words.append(self._decoded_pair(elements, scale, has_usual_scales))
             else:
                 words += [reg.bitcast("i32") for reg in as_operand(self._context, elements, dtype, compute)]
-        return pin(self._builder, words)
+        return words
+
+    def _decoded_pair(self, pair: Sequence[Element], scale: Reg | None, is_usual: bool) -> Reg:
+        """Two FP4 values that lie half a word apart are decoded with the rest of their word, for far less each."""
+        low, high = (as_field(element, dtypes.f4e2m1.bits) for element in pair)
+        if not low or not high or low.word is not high.word or high.shift != low.shift + 16:
+            return decode_byte(self._context.scalars.pack(pair, dtypes.f4e2m1)[0], scale, is_usual)
+        key = "decoded", low.word, scale, is_usual
+        if key not in self._builder.known:
+            self._builder.known[key] = decode_word(low.word, scale, is_usual)
+        pairs: list[Reg] = self._builder.known[key]
+        return pairs[low.shift // dtypes.f4e2m1.bits]
 
     def _descriptor(self, operand: SharedOperand, side: int, register: int, depth: int) -> Reg:
         """Of the part of a tile that starts where a warpgroup's first thread has this register of the result.

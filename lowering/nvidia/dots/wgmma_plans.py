@@ -22,7 +22,7 @@ from flydsl.lowering.nvidia.dots.shared_operands import (
     staged_operand,
 )
 from flydsl.lowering.plan.dots import DotPlan, Setting
-from flydsl.lowering.plan.products import Scale, scaled_while_decoded
+from flydsl.lowering.plan.products import Scale, scaled_while_decoded, stored_bits
 
 THREADS = 128
 ROWS = 64
@@ -32,6 +32,9 @@ _FP8 = (dtypes.f8e4m3fn, dtypes.f8e5m2)
 _FP8_CHAIN = 128  # FP8 products are summed with fewer bits than f32 has, so longer sums are made outside the unit
 _LEAST_FP4_COLUMNS = 64  # below this, `mma.sync` wins: its operands can be decoded in the order that they are stored
 _LEAST_COPIED_COLUMNS = 32  # a narrower B is better read straight into registers, for `mma.sync`
+# A narrow product is bound by memory. A is decoded whole before it starts, so a large one leaves room for few blocks.
+_NARROW_COLUMNS = 16
+_MANY_DECODED_WORDS = 64
 _REGISTER_FILE = 1 << 16
 _MAX_REGISTERS = 255
 _OTHER_REGISTERS = 24  # that a thread needs beside its sums
@@ -94,7 +97,10 @@ def _plan(dot: ops.Dot, setting: Setting) -> DotPlan | str | None:
             b = copied_operand(dot.b, width)
         if not a and _is_better_shared(dot.a, across):
             a = copied_operand(dot.a, ROWS)
-    if dot.a.dtype is dtypes.f4e2m1 and width < _LEAST_FP4_COLUMNS:
+    if dot.a.dtype is dtypes.f4e2m1 and width < _LEAST_FP4_COLUMNS and not _is_reordered(dot.a):
+        return None
+    decoded_words = rows * dot.depth // 2 // setting.threads if is_ready and stored_bits(dot.a) == 4 else 0
+    if width <= _NARROW_COLUMNS and decoded_words >= _MANY_DECODED_WORDS:
         return None
     if not b and not setting.may_copy:
         return "as shared memory has no room for b: use smaller tiles, or a lower blocks_per_sm"
@@ -143,6 +149,16 @@ def _is_better_shared(a: Value, warpgroups_across: int) -> bool:
     if origin and isinstance(origin.op, ops.Dot):
         return warpgroups_across > 1 or origin.axis == source.row_axis
     return isinstance(source.value.op, ops.Load)
+
+
+def _is_reordered(operand: Value) -> bool:
+    """Whether the author has shuffled its depth, which for FP4 can make it as cheap to decode as it is stored."""
+    op = operand.op
+    while isinstance(op, ops.Reshape | ops.Permute):
+        if isinstance(op, ops.Permute) and sum(size > 1 for size in op.x.shape) > 2:
+            return True
+        op = op.x.op
+    return False
 
 
 def _widest_beside(totals: int, setting: Setting) -> int:
