@@ -29,7 +29,7 @@ class _Format(NamedTuple):
     token_types: tuple[str, ...] = ("bfloat16", "float16")
 
 
-_FP8 = _Format("fp8", 128)
+_FP8 = _Format("fp8", 1)
 # By aiter's type of the weights, and its kind of quantisation.
 _AITER_FORMATS = {
     ("float4_e2m1fn_x2", "per_1x32"): _Format("mxfp4", 32),
@@ -37,7 +37,7 @@ _AITER_FORMATS = {
     ("float8_e4m3fn", "per_128x128"): _FP8,
     ("float8_e4m3fnuz", "per_1x128"): _FP8,
     ("float8_e4m3fnuz", "per_128x128"): _FP8,
-    ("bfloat16", "no"): _Format("bf16", 32, token_types=("bfloat16",)),
+    ("bfloat16", "no"): _Format("bf16", 1, token_types=("bfloat16",)),
 }
 
 
@@ -111,7 +111,7 @@ def _from_aiter(sheet: Sheet, line: int) -> Job:
         described = f"{dtype} tokens with {weights} weights and quantisation '{kind}'"
         raise _Unsupported(f"fused_moe has no format for {described}")
     if meaning(cells.get("use_g1u1", 1)) in (0, "false"):
-        raise _Unsupported("fused_moe has only gated experts")
+        sizes["parts"] = 1
     if sizes["width"] % form.multiple or sizes["inner"] % form.multiple:
         raise _Unsupported(f"the widths of {form.name} experts are multiples of {form.multiple}")
     tokens = sizes.pop("tokens")

@@ -62,5 +62,5 @@ def run_batched_experts(x: Tokens, experts: Experts, batches: Batches, plan: Gro
     )
     list_batches[experts.number](counts, tuple(routes), capacity, experts.number, block_size)
     most_routes = experts.number * capacity
-    work = SortedWork(Sorting(routes, block_size), 1, most_routes, experts.number * batches.expected, counts)
+    work = SortedWork(Sorting(routes, block_size), 1, most_routes, experts.number * batches.expected, counts=counts)
     launch_projections(x, experts, work, plan, result)

@@ -126,15 +126,15 @@ def _check_shape(tensors: Tensors, name: str, shapes: list[tuple[int, ...]], rea
         raise ValueError(f"{name} must have shape {_listed(shapes)}, {reason}, got {tuple(tensor.shape)}")
 
 
-def _blocks(scales: torch.Tensor, matrix: _Matrix) -> catalogue.Blocks | None:
+def _blocks(scales: torch.Tensor, matrix: _Matrix, format: str) -> catalogue.Blocks | None:
     if scales.ndim != 3 or scales.shape[0] != matrix.experts:
         return None
-    return catalogue.blocks_of(matrix.parts, matrix.rows, matrix.depth, tuple(scales.shape[1:]))
+    return catalogue.blocks_of(format, matrix.parts, matrix.rows, matrix.depth, tuple(scales.shape[1:]))
 
 
 def _check_block_scales(scales: torch.Tensor, matrix: _Matrix, alternating: bool) -> None:
     name, experts, parts, rows, depth = matrix
-    blocks = _blocks(scales, matrix)
+    blocks = _blocks(scales, matrix, "fp8")
     if blocks is None:
         squares = experts, parts * fly.cdiv(rows, fp8.BLOCK), fly.cdiv(depth, fp8.BLOCK)
         raise ValueError(
@@ -150,7 +150,7 @@ def _check_block_scales(scales: torch.Tensor, matrix: _Matrix, alternating: bool
 
 def _check_group_scales(scales: torch.Tensor, matrix: _Matrix) -> None:
     name, experts, parts, rows, depth = matrix
-    if _blocks(scales, matrix) is None or scales.shape[1] != parts * rows:
+    if _blocks(scales, matrix, "int4") is None or scales.shape[1] != parts * rows:
         raise ValueError(
             f"{name}_scale must have shape ({experts}, {parts * rows}, {depth} / G) for int4, where the group G is a "
             f"multiple of {paired.RUN}, got {tuple(scales.shape)}"

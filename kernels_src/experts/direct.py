@@ -1,7 +1,8 @@
 """Experts for a token at a time: each route reads its own expert's weights, so nothing needs sorting.
 
 For one token the grid of each projection is resident at once on a large GPU, and `down` fetches its first weights while
-`gate_up` still runs.
+`gate_up` still runs. The callers check the shapes from which the grids are made, so indices that come from those go
+unchecked where the check would delay the first load.
 """
 
 from __future__ import annotations
@@ -85,13 +86,16 @@ def gate_up(
         entry = fly.load(entries, place, mask=place < counts[0])  # a block with no route repeats the very first
         choice = choice_of(entry).to(fly.i64)
         token = token_of(entry).to(fly.i64)
-    expert, is_kept = local_expert(ids[token, choice], expert_map, work.matrices.experts)
+    chosen = fly.load(ids, (token, choice), check=False)
+    inputs = work.token(x, x_scales, token)
+    expert, is_kept = local_expert(chosen, expert_map, work.matrices.experts)
     if zeroed is not None and is_tokens_first:
         zeroed[fly.block_id(2), fly.arange(work.matrices.depth)] = 0
-    if is_kept:
+    # A branch would hold back a token that is loaded ahead. With a map it pays, as most routes are other ranks'.
+    if (expert_map is None and inputs.loaded is not None) or is_kept:
         piece = fly.block_id(0) % work.blocks  # changes nothing, but tells the compiler that the rows exist
-        share = Share(expert, piece, token, route=token * fly.num_blocks(1) + choice)
-        work.run(x, x_scales, projection_of(work.matrices, w1), share, hidden)
+        share = Share(expert, piece, route=token * fly.num_blocks(1) + choice)
+        work.run(inputs, projection_of(work.matrices, w1), share, hidden)
 
 
 @fly.kernel(dependent_launch=True)
@@ -108,22 +112,22 @@ def down(
     """A block makes some outputs of all a token's routes, and sums them in order."""
     matrices = work.matrices
     first_row = fly.block_id(0) % work.blocks * work.height  # as in `gate_up`
+    # Knowing the token spares the last steps a wait for strides that have not been read before.
     token = 0 if work.one_token else fly.block_id(2)
-    if work.one_token:  # which spares the last steps a wait for sizes and strides that have not been read before
-        hidden = hidden.reshape(work.topk, matrices.depth)
     choices = fly.arange(work.topk)[:, None, None]
 
     # Everything but `hidden` is on its way while `gate_up` still runs.
-    chosen = fly.load(ids, (token, choices), early=True)
-    route_weight = fly.load(route_weights, (token, choices), early=True)
+    chosen = fly.load(ids, (token, choices), early=True, check=False)
+    route_weight = fly.load(route_weights, (token, choices), early=True, check=False)
     expert, is_kept = local_expert(chosen, expert_map, matrices.experts, early=True)
     results = fly.shared((work.topk, work.height, 1))
     kept_weights = fly.shared((work.topk, 1, 1))
     kept_weights[...] = fly.where(is_kept, route_weight * scale, 0)  # a dropped route's weight may be anything
 
     fly.release_dependents()
-    window = Window(expert, 0, first_row, 0, work.height, work.turns.depth, is_kept, early=True, cache="stream")
-    inputs = Vectors(hidden, None, token * work.topk + choices[..., 0], work.quantizing)
+    mask = is_kept if work.turns.stages else None  # a few weights are fetched sooner than they are masked
+    window = Window(expert, 0, first_row, 0, work.height, work.turns.depth, mask, early=True, cache="stream")
+    inputs = Vectors(hidden, None, token * work.topk + choices[..., 0], matrices.depth, work.quantizing)
     results[...] = fly.where(is_kept, multiply(projection_of(matrices, w2), window, inputs, work.turns.stages), 0)
     total = fly.zeros((work.height, 1))
     for choice in fly.static_range(work.topk):
@@ -152,7 +156,7 @@ def down_by_route(
     window = Window(expert, 0, first_row, 0, work.height, work.turns.depth, early=True, cache="stream")
     if is_kept:
         fly.release_dependents()
-        inputs = Vectors(hidden, None, token * work.topk + choice, work.quantizing)
+        inputs = Vectors(hidden, None, token * work.topk + choice, work.matrices.depth, work.quantizing)
         products = multiply(projection_of(work.matrices, w2), window, inputs, work.turns.stages)
         result = (products * (route_weight * scale)).to(out.dtype)
         if out.ndim == 3:
@@ -178,9 +182,9 @@ def run_direct_experts(
     if x.scales is not None:  # the kernels quantise for themselves, but do not expand
         x = as_multiplied(x, experts, result.out.dtype)
     if pending and not plan.quantized:
-        hidden = pending.hidden[: topk * experts.inner].view(topk, experts.inner)
+        hidden = pending.hidden
     else:
-        hidden = result.out.new_empty(tokens * topk, experts.inner, dtype=torch.float32 if plan.quantized else None)
+        hidden = result.out.new_empty(tokens * topk * experts.inner, dtype=torch.float32 if plan.quantized else None)
     variant = plan.gate_up
     turns = _turns(variant, matrices, matrices.parts * matrices.rows_per_output * BAND)
     work = GateUp(matrices, experts.activation, _quantizing(experts, plan, "fit"), turns, variant.bands)

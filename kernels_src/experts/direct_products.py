@@ -1,4 +1,8 @@
-"""What a block of the direct kernels computes: some rows of a matrix times one vector, for one route or several."""
+"""What a block of the direct kernels computes: some rows of a matrix times one vector, for one route or several.
+
+Vectors are read and written unchecked, within masks that are known at compile time. A check would have a block wait
+for a size or a stride, and at one token every such wait counts.
+"""
 
 from __future__ import annotations
 
@@ -8,15 +12,7 @@ import flydsl as fly
 from flydsl.kernels.activations import Activation
 from flydsl.kernels.experts.projections import gates_and_ups
 from flydsl.kernels.formats import fp8
-from flydsl.kernels.formats.matrices import (
-    Matrices,
-    Operand,
-    Projection,
-    Window,
-    load_correction,
-    load_window,
-    product,
-)
+from flydsl.kernels.formats.matrices import Matrices, Operand, Projection, Window, load_correction, load_window, product
 from flydsl.kernels.formats.preshuffled import BAND, PATCH_DEPTH
 
 STRETCH = PATCH_DEPTH  # of the depth, for each 32 threads of a block that streams
@@ -30,16 +26,24 @@ class Quantizing(NamedTuple):
 
 
 class Vectors(NamedTuple):
-    """A row of a matrix, or several."""
+    """A row of a matrix, or several. The matrix may be laid flat."""
 
     values: fly.Tensor
     scales: fly.Tensor | None  # if it is FP8 already
     rows: fly.Tile | int  # a scalar, or [N, 1]
-    quantizing: Quantizing | None
+    length: int
+    quantizing: Quantizing | None = None
+    loaded: Operand | None = None  # all of it, if that has been done ahead of time
+
+    def elements(self, columns: fly.Tile) -> fly.Tile:
+        where = (self.rows, columns) if self.values.ndim == 2 else self.rows * self.length + columns
+        return fly.load(self.values, where, mask=columns < self.length, check=False)
 
     def load(self, start: fly.Tile | int, length: int) -> Operand:
         """A stretch of each, as a column [..., length, 1]."""
-        values = self.values[self.rows, start + fly.arange(length)]
+        if self.loaded:
+            return self.loaded
+        values = self.elements(start + fly.arange(length))
         scales = None
         if self.scales is not None:
             scales = self.scales[self.rows, start // fp8.BLOCK + fly.arange(length // fp8.BLOCK)]
@@ -52,6 +56,20 @@ class Vectors(NamedTuple):
             scales = scales[..., 0]
         return Operand(values[..., None], None if scales is None else scales[..., None])
 
+    def room_to_quantize(self) -> Vectors | None:
+        """Shared memory for a single vector that needs f32 scales. Else its waves would wait for them at each turn."""
+        is_single = isinstance(self.rows, int) or not self.rows.shape
+        if not is_single or self.scales is not None or not self.quantizing or self.quantizing.mx_rule:
+            return None
+        scales = fly.shared((1, fly.cdiv(self.length, fp8.BLOCK)))
+        return Vectors(fly.shared((1, self.length), self.quantizing.dtype), scales, 0, self.length)
+
+    def quantize_into(self, room: Vectors) -> None:
+        assert room.scales is not None
+        blocks = fly.arange(fly.cdiv(self.length, fp8.BLOCK))[:, None]
+        columns = blocks * fp8.BLOCK + fly.arange(fp8.BLOCK)
+        room.values[0, columns], room.scales[0, blocks] = fp8.quantize_blocks(self.elements(columns), room.values.dtype)
+
 
 class Turns(NamedTuple):
     """How a block goes through the depth."""
@@ -63,18 +81,19 @@ class Turns(NamedTuple):
 @fly.func
 def multiply(projection: Projection[fly.Tensor], window: Window, vectors: Vectors, stages: int) -> fly.Tile:
     """[..., rows, 1], for the rows of the window, which moves through the whole depth."""
-    depth = projection.matrices.depth
     correction = load_correction(projection, window.expert, window.part, window.every_row(), window.early)
-
-    def add_product(start: fly.Tile | int, total: fly.Tile | None) -> fly.Tile:
-        weights = load_window(projection, window._replace(start=start, is_staged=stages > 0), vectors.values.dtype)
-        return product(weights, vectors.load(start, window.depth), total)
-
+    dtype = vectors.values.dtype
     if not stages:
-        return correction.apply(add_product(0, None))
+        weights = load_window(projection, window._replace(is_staged=False), dtype)
+        return correction.apply(product(weights, vectors.load(0, window.depth)))
+
+    room = vectors.room_to_quantize()
     total = fly.zeros((*window.batch, window.rows, 1))
-    for start in fly.range(0, depth, window.depth, stages=stages):
-        total = add_product(start, total)
+    for start in fly.range(0, projection.matrices.depth, window.depth, stages=stages):
+        if room is not None and start == 0:  # and no sooner, so that the first weights are on their way
+            vectors.quantize_into(room)
+        weights = load_window(projection, window._replace(start=start), dtype)
+        total = product(weights, (room or vectors).load(start, window.depth), total)
     return correction.apply(total)
 
 
@@ -83,7 +102,6 @@ class Share(NamedTuple):
 
     expert: fly.Tile
     piece: fly.Tile  # of the route's activations, each `GateUp.height` long
-    token: fly.Tile | int
     route: fly.Tile  # among those of all the tokens
 
 
@@ -110,38 +128,43 @@ class GateUp(NamedTuple):
         """For each route."""
         return fly.cdiv(self.matrices.outputs, self.height)
 
-    def run(
-        self, x: fly.Tensor, x_scales: fly.Tensor | None, w1: Projection[fly.Tensor], share: Share, hidden: fly.Tensor
-    ) -> None:
-        """Writes the share to `hidden`, which is [routes, inner].
+    def token(self, x: fly.Tensor, x_scales: fly.Tensor | None, row: fly.Tile | int) -> Vectors:
+        """A block that holds the whole token loads it now, so that it arrives while the expert is being found."""
+        width = self.matrices.depth
+        token = Vectors(x, x_scales, row, width, self.quantizing)
+        if self.bands:
+            return token._replace(loaded=token.load(STRETCH * fly.arange(width // STRETCH)[:, None], STRETCH))
+        return token if self.turns.stages else token._replace(loaded=token.load(0, self.turns.depth))
+
+    def run(self, token: Vectors, w1: Projection[fly.Tensor], share: Share, hidden: fly.Tensor) -> None:
+        """Writes the share to `hidden`, which is [routes, inner] laid flat.
 
         This releases `down`, which reads the routing early: so that must be complete, or published.
         """
         matrices = self.matrices
-        token = Vectors(x, x_scales, share.token, self.quantizing)
-        first_row = share.piece * self.height
+        first = share.piece * self.height
         if self.bands:
-            parts = self._streamed(token, w1, share.expert, first_row)
+            parts = self._streamed(token, w1, share.expert, first)
         else:
             fly.release_dependents()
             rows = matrices.rows_per_output
             every_part = fly.arange(matrices.parts)[:, None, None]
-            window = Window(
-                share.expert, every_part, rows * first_row, 0, rows * BAND, self.turns.depth, cache="stream"
-            )
+            window = Window(share.expert, every_part, rows * first, 0, rows * BAND, self.turns.depth, cache="stream")
             parts = list(multiply(w1, window, token, self.turns.stages)[..., 0])
-        result = self.activation(*gates_and_ups(matrices, parts))
-        hidden[share.route, first_row + fly.arange(self.height)] = result.to(hidden.dtype)
+        result = self.activation(*gates_and_ups(matrices, parts)).to(hidden.dtype)
+        outputs = first + fly.arange(self.height)
+        inner = matrices.outputs
+        fly.store(hidden, share.route * inner + outputs, result, mask=outputs < inner, check=False)
 
     @fly.func
     def _streamed(
         self, token: Vectors, w1: Projection[fly.Tensor], expert: fly.Tile, first_row: fly.Tile
     ) -> list[fly.Tile]:
         """A wave keeps its stretch of the token for every band, and waits for no other until all are done."""
+        assert token.loaded is not None
         parts = self.matrices.parts
         stretches = self.matrices.depth // STRETCH
         stretch = fly.arange(stretches)[:, None, None]
-        inputs = token.load(STRETCH * stretch[..., 0], STRETCH)
         turns = parts * self.bands  # a band of gates, then one of ups, and so on
         sums = fly.shared((turns, BAND, stretches))
         # With more under way, the multiprocessors that memory serves last fall too far behind to catch up.
@@ -151,14 +174,11 @@ class GateUp(NamedTuple):
             band_start = first_row + turn // parts * BAND
             window = Window(expert, turn % parts, band_start, STRETCH * stretch, BAND, STRETCH, cache="stream")
             weights = load_window(w1, window, token.values.dtype)
-            sums[turn, fly.arange(BAND)[:, None], stretch] = product(weights, inputs)
+            sums[turn, fly.arange(BAND)[:, None], stretch] = product(weights, token.loaded)
 
-        # A row goes to 8 neighbouring lanes, so that it is summed within a wave.
-        layout = f"r{fly.cdiv(self.height, 4 * stretches)} t{stretches} t4, r{fly.cdiv(stretches, 8)} t8"
         rows = fly.arange(self.height)
         totals = []
         for part in fly.static_range(parts):
             terms = sums[rows[:, None] // BAND * parts + part, rows[:, None] % BAND, fly.arange(stretches)]
-            total = fly.sum(fly.with_layout(terms, layout), axis=1)
-            totals.append(load_correction(w1, expert, part, first_row + rows).apply(total))
+            totals.append(load_correction(w1, expert, part, first_row + rows).apply(fly.sum(terms, axis=1)))
         return totals

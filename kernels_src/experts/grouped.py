@@ -14,13 +14,13 @@ import torch
 
 import flydsl as fly
 from flydsl.kernels.activations import Activation
-from flydsl.kernels.experts import summing
+from flydsl.kernels.experts import summing, tilings
 from flydsl.kernels.experts.grouped_tiles import Cut, Inputs, Work, for_own_tiles, multiply
 from flydsl.kernels.experts.projections import Experts, Result, gates_and_ups
-from flydsl.kernels.experts.tilings import Tiling, tile_rows
+from flydsl.kernels.experts.tilings import Tiling
 from flydsl.kernels.experts.tokens import Tokens, as_multiplied
-from flydsl.kernels.formats import fp8
-from flydsl.kernels.formats.matrices import Cache, Matrices, projection_of
+from flydsl.kernels.formats import fp8, paired
+from flydsl.kernels.formats.matrices import Matrices, projection_of
 from flydsl.kernels.routing.routes import Routing, SortedRoutes, Sorting, most_blocks
 from flydsl.kernels.routing.sorting import sort_routes
 
@@ -39,6 +39,7 @@ class SortedWork(NamedTuple):
     topk: int
     most_routes: int
     likely_routes: int  # fewer, if only some are this rank's
+    short_rows: int | None = None  # if the blocks are larger than most experts need
     counts: torch.Tensor | None = None  # of each expert's tokens, if they come in batches
 
 
@@ -62,6 +63,8 @@ def gate_up(
         if hidden_scales is not None:
             result, scale = fp8.quantize_blocks(result, hidden.dtype)
             hidden_scales[work.rows, work.first_column // fp8.BLOCK] = scale
+        if cut.is_reordered:
+            result = paired.as_if_paired(result)
         hidden[work.rows, work.first_column + fly.arange(cut.tiling.columns)] = result
 
     for_own_tiles(SortedRoutes(*routes), matrices, cut, run)
@@ -106,52 +109,68 @@ def run_grouped_experts(
         summing.zero_routes[tokens](stored[:, None] if plan.atomic else stored, None, None, experts.number)
     elif result.is_unsummed:
         summing.zero_routes[tokens](stored, routing.ids, routing.expert_map, experts.number)
-    sorting = given or sort_routes(routing, experts.number, plan.block_size, zeroed=out if plan.atomic else None)
 
-    work = SortedWork(sorting, topk, tokens * topk, routing.local_tokens(experts.number) * topk)
+    sizes = topk, tokens * topk, routing.local_tokens(experts.number) * topk
+    if given:
+        work = SortedWork(given, *sizes)
+    else:
+        target = fly.properties(x.device).target
+        block_size = tilings.crowded_rows(plan.block_size, tokens, experts.format, target, [plan.gate_up, plan.down])
+        sorting = sort_routes(routing, experts.number, block_size, zeroed=out if plan.atomic else None)
+        work = SortedWork(sorting, *sizes, short_rows=plan.block_size)
     launch_projections(x, experts, work, plan, result._replace(out=stored), is_summed_next=needs_sum)
     if needs_sum:
         summing.launch_sum(stored, None if given else routing, experts.number, out)
+
+
+def _cut(work: SortedWork, experts: Experts, tiling: Tiling, out: torch.Tensor) -> Cut:
+    target = fly.properties(out.device).target
+    block_size = work.sorting.block_size
+    rows = tilings.tile_rows(block_size, experts.format, target)
+    short_rows = min(work.short_rows or rows, rows)
+    is_read_once = work.likely_routes <= short_rows * experts.number  # an expert has one tile at most, on average
+    is_batched = work.counts is not None
+    return Cut(
+        tiling,
+        rows,
+        short_rows,
+        block_size,
+        work.topk,
+        cache="stream" if is_read_once else "default",
+        is_reordered=tilings.is_reordered(short_rows, experts.format, out.dtype, target),
+        is_batched=is_batched,
+        # Even a block with no tile takes a multiprocessor's time, so where most would have none, fewer are launched.
+        is_looped=is_batched or 2 * work.likely_routes <= work.most_routes,
+    )
 
 
 def launch_projections(
     x: Tokens, experts: Experts, work: SortedWork, plan: GroupedPlan, result: Result, *, is_summed_next: bool = False
 ) -> None:
     routes, block_size = work.sorting
+    cut = _cut(work, experts, plan.gate_up, result.out)
     blocks = min(fly.cdiv(routes.entries.shape[0], block_size), work.most_routes)  # each has a route or more
-    inputs = as_multiplied(x, experts, result.out.dtype, work.counts)
+    inputs = as_multiplied(x, experts, result.out.dtype, work.counts, reorders=cut.is_reordered)
     hidden = inputs.values.new_empty(blocks * block_size, experts.inner)
     hidden_scales = None
     if experts.format == "fp8":
         hidden = hidden.view(experts.down.weights.dtype)
         hidden_scales = hidden.new_empty(hidden.shape[0], fly.cdiv(experts.inner, fp8.BLOCK), dtype=torch.float32)
-
-    gpu = fly.properties(x.device)
-    rows = tile_rows(block_size, experts.format, gpu.target)
-    is_read_once = work.likely_routes <= rows * experts.number  # an expert's routes fill one tile at most, on average
-    cache: Cache = "stream" if is_read_once else "default"
-    # Even a block with no tile takes a multiprocessor's time, so where most would have none, fewer are launched.
-    is_looped = work.counts is not None or 2 * work.likely_routes <= work.most_routes
-    if is_looped:
+    if cut.is_looped:
         blocks = min(blocks, most_blocks(work.likely_routes, experts.number, block_size))
 
-    def cut_for(tiling: Tiling, *, early: bool, releases_early: bool) -> Cut:
-        return Cut(
-            tiling, rows, block_size, work.topk, cache, early, releases_early, work.counts is not None, is_looped
-        )
-
     def on_every_tile(kernel: fly.Kernel, matrices: Matrices, cut: Cut) -> Callable[..., None]:
-        tiles = blocks * block_size // rows * cut.column_tiles(matrices)
-        return kernel.options(threads=cut.tiling.waves * gpu.wave, blocks_per_sm=cut.tiling.blocks_per_sm)[tiles]
+        tiles = blocks * (block_size // cut.rows) * cut.column_tiles(matrices)
+        threads = cut.tiling.waves * fly.properties(x.device).wave
+        return kernel.options(threads=threads, blocks_per_sm=cut.tiling.blocks_per_sm)[tiles]
 
     is_converted = inputs is not x  # then the kernel before gate_up is not the sort, and has waited for it
     matrices = experts.gate_up.matrices
-    cut = cut_for(plan.gate_up, early=is_converted, releases_early=is_converted)
-    tensors = *inputs, experts.gate_up.tensors, tuple(routes), hidden, hidden_scales
-    on_every_tile(gate_up, matrices, cut)(*tensors, matrices, cut, experts.activation, result.out.dtype)
+    cut = cut._replace(early=is_converted, releases_early=is_converted)
+    tensors = experts.gate_up.tensors, tuple(routes), hidden, hidden_scales
+    on_every_tile(gate_up, matrices, cut)(*inputs, *tensors, matrices, cut, experts.activation, result.out.dtype)
 
     matrices = experts.down.matrices
-    cut = cut_for(plan.down, early=True, releases_early=is_summed_next)  # `sum_routes` reads nothing early
-    on_every_tile(down, matrices, cut)(
-        hidden, hidden_scales, experts.down.tensors, tuple(routes), *result, matrices, cut
-    )
+    cut = cut._replace(tiling=plan.down, early=True, releases_early=is_summed_next)  # the sum reads nothing early
+    launch = on_every_tile(down, matrices, cut)
+    launch(hidden, hidden_scales, experts.down.tensors, tuple(routes), *result, matrices, cut)

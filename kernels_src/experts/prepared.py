@@ -112,9 +112,12 @@ class PreparedExperts:
         return self.w2.shape[2] * catalogue.FORMATS[self.format].per_item
 
     def unpack(self) -> dict[str, torch.Tensor]:
-        """The tensors in a checkpoint's layout, as `prepare_experts` takes them. Only what was repacked is copied."""
+        """The tensors as `prepare_experts` takes them, with the gate's rows first. Only what must move is copied."""
         plain = self.tensors()
-        if self.layout in (PLAIN, ALTERNATING):
+        if self.layout == ALTERNATING:
+            by_row = [name for name in plain if name.startswith("w1") and plain[name].shape[1] > 1]
+            return plain | {name: repacking.separate(_movable(plain[name])).view(plain[name].dtype) for name in by_row}
+        if self.layout == PLAIN:
             return plain
         for matrix, depth in (("w1", self.model_dim), ("w2", self.intermediate_dim)):
             layout = SEPARATED if self.layout == INTERLEAVED and matrix == "w2" else self.layout

@@ -89,20 +89,22 @@ def _projection(
     rows = all_rows // parts
     depth = items * form.per_item
     blocks = None
-    if scales is not None:
-        blocks = catalogue.Blocks(1, form.group, rows) if form.group else _blocks(parts, rows, depth, scales)
+    if form.group:
+        blocks = catalogue.Blocks(1, form.group, rows)
+    elif scales is not None:
+        blocks = catalogue.blocks_of(form.name, parts, rows, depth, tuple(scales.shape[1:]))
     if form.is_repacked:
         _check_aligned(name, weights)
         _check_aligned(f"{name}_scale", scales)
     present = tuple(field for field, tensor in zip(Projection._fields[1:], tensors) if tensor is not None)
     matrices = Matrices(form.name, layout, experts, parts, rows, depth, blocks, present)
-    if matrices.is_plain:
-        weights = weights.unflatten(1, (parts, rows))  # type: ignore[no-untyped-call]
+    if weights.mT.is_contiguous() and not weights.is_contiguous():
+        matrices = matrices._replace(dense_along="rows")
+        weights = weights.mT
+    elif not weights.is_contiguous():
+        matrices = matrices._replace(dense_along=None)
+        weights = torch.unflatten(weights, 1, (parts, rows))
     return Projection(matrices, weights, scales, bias, zeros, global_scales)
-
-
-def _blocks(parts: int, rows: int, depth: int, scales: torch.Tensor) -> catalogue.Blocks | None:
-    return catalogue.blocks_of(parts, rows, depth, tuple(scales.shape[1:]))
 
 
 def _check_aligned(name: str, tensor: torch.Tensor | None) -> None:

@@ -3,7 +3,11 @@
 from __future__ import annotations
 
 import functools
+import re
+from collections.abc import Sequence
 from typing import NamedTuple
+
+import torch
 
 import flydsl as fly
 from flydsl.kernels.formats import fp8
@@ -30,9 +34,6 @@ class Tiling(NamedTuple):
     def name(self) -> str:
         return f"n{self.columns}k{self.depth}s{self.stages}w{self.waves}{_blocks_suffix(self.blocks_per_sm)}"
 
-    def without_register_limit(self) -> Tiling:
-        return self._replace(blocks_per_sm=None)
-
 
 class Direct(NamedTuple):
     """Of one projection of the direct kernels."""
@@ -52,9 +53,13 @@ class Direct(NamedTuple):
         return f"direct{self.warps}{_blocks_suffix(self.blocks_per_sm)}"
 
 
+def loop(turn_kib: int, stages: int, warps: int) -> Direct:
+    return Direct(warps, turn_kib=turn_kib, stages=stages)
+
+
 STREAMS = [Direct(warps=0, bands=bands) for bands in (1, 2, 3)]
-LOOPS = [Direct(warps, turn_kib=kib, stages=stages) for warps, kib, stages in ((8, 16, 3), (4, 8, 4), (8, 16, 6))]
-BY_ROUTE = LOOPS[0]
+LOOPS = [loop(16, 3, 8), loop(32, 4, 8), loop(32, 3, 8), loop(32, 2, 8), loop(16, 3, 4), loop(16, 2, 4), loop(8, 3, 4)]
+BY_ROUTE = LOOPS[0]  # for a block of down that serves one route, if its variant is for all of a token's at once
 DIRECT = {
     "gate_up": [*LOOPS, Direct(8, 3), Direct(8, 2), Direct(16, 2), Direct(16, 1), *STREAMS],
     "down": [*LOOPS, Direct(1), Direct(2), Direct(4)],
@@ -74,7 +79,7 @@ def _power_of_two_below(size: int) -> int:
 
 def turn_depth(variant: Direct, weights: str, rows: int, depth: int) -> int:
     """How much of the depth a direct block of so many rows takes at a time."""
-    least = fp8.BLOCK if bits_of(weights) < 16 else 32  # scales come 128 along the depth at a time
+    least = fp8.BLOCK if bits_of(weights) < 16 else 64  # a whole scale's worth, and a whole line of the cache
     if not variant.stages:
         return fly.cdiv(depth, least) * least if weights == "fp8" else depth
     fitting = _power_of_two_below((variant.turn_kib << 13) // (rows * bits_of(weights)))
@@ -89,58 +94,69 @@ def route_height(weights: str, depth: int) -> int:
     return min(max(_power_of_two_below(8 * _ROUTE_BYTES // (depth * bits_of(weights))), BAND), _TALLEST_ROUTE)
 
 
-# For the bits of a weight and each block size of the sort, the tilings of gate_up and of down.
+def _tilings(names: str) -> list[Tiling]:
+    return [Tiling(*map(int, re.findall(r"\d+", name))) for name in names.split()]
+
+
+# For the bits of a weight and the rows of a tile, the tilings of gate_up and of down, from the best to the last resort.
+# A checkpoint's own layout is read fastest 256 bytes or more of a row at a time, so short tiles of it are deep.
 _USUAL = {
     4: {
-        8: (Tiling(64, 256, 3, 4), Tiling(256, 128, 3, 4)),
-        16: (Tiling(64, 256, 2, 4), Tiling(256, 128, 3, 4)),
-        32: (Tiling(128, 128, 2, 4), Tiling(256, 128, 2, 4)),
-        64: (Tiling(128, 128, 3, 8), Tiling(128, 128, 2, 4)),
-        96: (Tiling(128, 128, 4, 8), Tiling(128, 128, 2, 4)),
-        128: (Tiling(128, 128, 4, 8), Tiling(128, 128, 2, 4)),
-        160: (Tiling(128, 128, 3, 8), Tiling(128, 128, 2, 8, 2)),
+        8: ("n32k256s4w4 n64k128s3w4", "n256k128s2w4b4 n256k128s3w4 n64k256s3w4 n64k128s4w4"),
+        16: ("n128k128s2w4 n64k256s2w4 n32k256s4w4 n64k128s3w4", "n256k128s3w4 n64k256s3w4 n64k128s4w4"),
+        32: ("n64k128s3w4", "n128k128s3w4 n64k128s4w4"),
+        48: ("n64k128s3w4", "n256k128s2w4 n128k128s2w4 n64k128s4w4"),
+        64: ("n64k128s3w4", "n128k128s2w8b2 n128k128s2w4 n64k128s4w4"),
+        96: ("n64k128s3w4", "n128k128s2w8b2 n128k128s2w4 n64k128s4w4"),
+        128: ("n64k128s2w4", "n128k128s2w4 n64k128s4w4"),
+        160: ("n64k128s2w4", "n128k128s2w4 n64k128s4w4"),
     },
     8: {
-        8: (Tiling(128, 128, 3, 8), Tiling(128, 128, 4, 4)),
-        16: (Tiling(128, 128, 3, 8), Tiling(128, 128, 4, 4)),
-        32: (Tiling(128, 128, 2, 8), Tiling(128, 128, 4, 4)),
-        48: (Tiling(128, 128, 3, 8), Tiling(128, 128, 3, 4)),
-        64: (Tiling(128, 128, 2, 8, 2), Tiling(128, 128, 3, 4)),
+        8: ("n128k256s3w8 n128k128s3w8", "n128k256s3w4 n128k128s4w4 n64k256s3w4"),
+        16: ("n128k256s3w8 n128k128s3w8", "n128k256s3w4 n128k128s4w4 n64k256s3w4"),
+        32: ("n128k256s3w8 n128k128s2w8", "n128k256s2w4 n128k128s4w4 n64k256s3w4"),
+        48: ("n128k256s2w8 n128k128s3w8", "n128k256s2w4 n128k128s3w4 n64k128s4w4"),
+        64: ("n128k128s2w8b2 n128k128s2w8", "n128k128s3w4 n64k128s4w4"),
     },
     16: {
-        8: (Tiling(64, 64, 4, 4), Tiling(128, 64, 4, 4)),
-        16: (Tiling(64, 64, 4, 4), Tiling(128, 64, 4, 4)),
-        32: (Tiling(64, 64, 4, 4), Tiling(128, 64, 4, 4)),
-        64: (Tiling(64, 64, 4, 4), Tiling(128, 64, 4, 4)),
-        128: (Tiling(128, 64, 4, 8), Tiling(128, 64, 3, 8)),
+        8: ("n32k256s3w4 n64k128s3w4 n64k64s4w4", "n64k256s3w4 n32k256s4w4 n64k128s4w4 n128k64s4w4"),
+        16: ("n32k256s3w4 n64k128s3w4 n64k64s4w4", "n64k256s3w4 n32k256s4w4 n64k128s4w4 n128k64s4w4"),
+        32: ("n64k128s4w4 n64k64s4w4", "n128k128s2w4 n64k128s4w4 n128k64s4w4"),
+        64: ("n64k128s4w4 n64k64s4w4", "n128k128s2w4 n64k128s4w4 n128k64s4w4"),
+        96: ("n128k128s2w8 n64k128s3w4", "n128k128s3w8 n64k128s4w4"),
+        128: ("n128k64s4w8", "n256k64s4w8 n128k64s3w8"),
+        144: ("n128k64s4w8", "n256k64s4w8 n128k64s3w4"),
+        160: ("n128k64s4w8", "n256k64s4w8 n128k64s3w4"),
     },
 }
 _PROJECTIONS = ("gate_up", "down")
 
-NARROW = Tiling(32, 128, 2, 4), Tiling(32, 64, 2, 4)  # where no matrix unit takes the tokens' type, for MXFP4 and bf16
+NARROW = _tilings("n32k128s2w4 n32k64s2w4")  # where no matrix unit takes the tokens' type
 
-# Only the tuner tries these.
+# Only the tuner tries these. Users' tables may name any tiling, so none is ever taken away.
 _OTHERS = {
-    "gate_up": [Tiling(32, 512, 3, 4), Tiling(32, 256, 4, 4), Tiling(128, 128, 6, 8), Tiling(64, 128, 3, 4)],
-    "down": [Tiling(64, 256, 3, 4), Tiling(64, 128, 4, 4), Tiling(256, 128, 3, 8), Tiling(256, 64, 3, 8)],
+    "gate_up": "n64k256s3w4 n32k512s3w4 n128k128s4w8 n128k128s6w8",
+    "down": "n256k128s3w8 n256k64s3w8 n128k128s2w8",
 }
+
+_LEAST_REORDERED_ROWS = 24
+_SUMS_OF_A_CROWD = 64  # in one thread's registers
 
 
 def usual_block_sizes(weights: str) -> list[int]:
     return list(_USUAL[bits_of(weights)])
 
 
-def usual_tiling(projection: str, weights: str, rows: int) -> Tiling:
-    """Between two block sizes, the larger one's serves."""
+def usual_tilings(projection: str, weights: str, rows: int) -> list[Tiling]:
+    """Between two heights, the larger one's serve."""
     size = min(size for size in usual_block_sizes(weights) if size >= rows)
-    return _USUAL[bits_of(weights)][size][_PROJECTIONS.index(projection)]
+    return _tilings(_USUAL[bits_of(weights)][size][_PROJECTIONS.index(projection)])
 
 
 def all_tilings(projection: str) -> list[Tiling]:
     """In the order in which a call tries them."""
     usual = [pair[_PROJECTIONS.index(projection)] for by_size in _USUAL.values() for pair in by_size.values()]
-    unlimited = [tiling.without_register_limit() for tiling in usual]
-    return list(dict.fromkeys([*usual, *unlimited, *NARROW, *_OTHERS[projection]]))
+    return list(dict.fromkeys([*_tilings(" ".join(usual)), *NARROW, *_tilings(_OTHERS[projection])]))
 
 
 def takes_tall_tiles(target: str) -> bool:
@@ -159,3 +175,22 @@ def tile_rows(block_size: int, weights: str, target: str) -> int:
     """A tile lies within one block of the sort, so that it has one expert."""
     heights = range(1, tallest_tile(weights, target) + 1)
     return max(rows for rows in heights if block_size % rows == 0)
+
+
+def crowded_rows(rows: int, tokens: int, weights: str, target: str, tilings: Sequence[Tiling]) -> int:
+    """The height of a second kind of tile, for an expert that has far more routes than is usual; or else `rows`.
+
+    Skewed routes would otherwise have its weights fetched, and decoded, once for every few tokens.
+    """
+    if not takes_tall_tiles(target) or tokens < 16 * rows:
+        return rows
+    tallest = 16 if bits_of(weights) == 4 else 64
+    gate_up, down = tilings
+    columns_per_wave = max(2 * gate_up.columns // gate_up.waves, down.columns // down.waves)
+    return max(min(tallest, _SUMS_OF_A_CROWD * WARP // columns_per_wave), rows)
+
+
+def is_reordered(rows: int, weights: str, dtype: torch.dtype, target: str) -> bool:
+    """Whether tiles of MXFP4 are worth a launch that reorders the tokens, as `paired.as_if_paired` explains."""
+    takes_them = weights == "mxfp4" and dtype is torch.bfloat16 and takes_tall_tiles(target)
+    return takes_them and rows >= _LEAST_REORDERED_ROWS

@@ -8,7 +8,7 @@ import torch
 
 import flydsl as fly
 from flydsl.kernels.experts.projections import Experts
-from flydsl.kernels.formats import fp8
+from flydsl.kernels.formats import fp8, paired
 
 _BLOCKS_AT_ONCE = 16  # of 128 elements
 _BLOCKS_PER_MULTIPROCESSOR = 8  # that are launched for batches, whose lengths the host does not know
@@ -39,8 +39,9 @@ def convert_rows(
     out: fly.Tensor,
     out_scales: fly.Tensor | None,
     row_blocks: fly.Constexpr[int],
+    reorders: fly.Constexpr[bool],
 ) -> None:
-    """To FP8 or from it, 16 blocks of 128 elements at a time. With `counts`, it takes so many rows of each batch."""
+    """Takes 16 blocks of 128 elements at a time. With `counts`, it takes so many rows of each batch."""
     batch = () if counts is None else (fly.block_id(1),)
 
     def convert(first: fly.Tile) -> None:
@@ -55,7 +56,8 @@ def convert_rows(
             fly.release_dependents()
         if out_scales is not None:
             values, out_scales[(*rows, blocks)] = fp8.quantize_blocks(values, out.dtype)
-        out[(*rows, columns)] = values.to(out.dtype)
+        converted = values.to(out.dtype)
+        out[(*rows, columns)] = paired.as_if_paired(converted) if reorders else converted
 
     own_first = fly.block_id(0) * _BLOCKS_AT_ONCE
     if counts is None:
@@ -67,10 +69,15 @@ def convert_rows(
         convert(first)
 
 
-def as_multiplied(x: Tokens, experts: Experts, dtype: torch.dtype, counts: torch.Tensor | None = None) -> Tokens:
-    """FP8 for FP8 experts, and otherwise of the 16-bit type `dtype`. It is `x` itself if that is so already."""
+def as_multiplied(
+    x: Tokens, experts: Experts, dtype: torch.dtype, counts: torch.Tensor | None = None, *, reorders: bool = False
+) -> Tokens:
+    """FP8 for FP8 experts, and otherwise of the 16-bit type `dtype`. It is `x` itself if that is so already.
+
+    If it `reorders`, each row is as `paired.as_if_paired` gives it.
+    """
     needs_fp8 = experts.format == "fp8"
-    if needs_fp8 == (x.scales is not None):
+    if needs_fp8 == (x.scales is not None) and not reorders:
         return x
     *rows, width = x.values.shape
     row_blocks = fly.cdiv(width, fp8.BLOCK)
@@ -81,5 +88,5 @@ def as_multiplied(x: Tokens, experts: Experts, dtype: torch.dtype, counts: torch
     if counts is not None:
         batches = len(counts)
         blocks = min(blocks, fly.cdiv(_BLOCKS_PER_MULTIPROCESSOR * fly.properties(x.device).multiprocessors, batches))
-    convert_rows[blocks, batches](*x, counts, values, scales, row_blocks)
+    convert_rows[blocks, batches](*x, counts, values, scales, row_blocks, reorders)
     return Tokens(values, scales)

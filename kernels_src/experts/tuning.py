@@ -128,13 +128,13 @@ def _plain(projection: Projection[torch.Tensor], chosen: torch.Tensor) -> torch.
     """Some experts' matrices, in f32."""
     matrices, weights, scales, *_ = projection
     if scales is None:
-        return weights[chosen].flatten(1, 2).float()
+        return weights[chosen].float()
     assert matrices.blocks
     block_rows, block_depth, part_rows = matrices.blocks
     raw = weights.view(torch.uint8)[chosen]
     factors = scales.view(torch.uint8)[chosen].view(scales.dtype)
     if matrices.is_plain:
-        values = raw.flatten(1, 2).view(weights.dtype).float()
+        values = raw.view(weights.dtype).float()
     else:
         codes = repacking.unpack_nibbles(repacking.unpack_weights(raw, matrices.layout)).int()
         values = codes - 8.0 if matrices.format == "int4" else torch.tensor(_FP4_VALUES, device=raw.device)[codes]

@@ -1,7 +1,8 @@
 """The variants of `fused_moe`, and the rules that admit them.
 
 The tuner chooses `sort`, `gate_up`, `down` and `reduction` in that order, so a rule can read the earlier choices from
-the call. A rule gives the reason for a refusal, or None.
+the call. A rule gives the reason for a refusal, or None. Users' tables hold variants that earlier releases admitted,
+so a rule may be loosened but not tightened.
 """
 
 from __future__ import annotations
@@ -19,7 +20,7 @@ from flydsl.kernels.formats.preshuffled import BAND
 # The values of `sort` are block sizes, and these two.
 UNSORTED = 0  # no sort is needed
 GIVEN = -1  # the caller has sorted
-_BLOCK_SIZES = 1, 8, 16, 24, 32, 48, 64, 96, 128, 160
+_BLOCK_SIZES = 1, 8, 16, 24, 32, 48, 64, 96, 128, 144, 160
 DIRECT_SORTS = UNSORTED, 1  # the direct kernels take one route at a time
 
 _TILE_COST = 48  # what a tile costs besides its rows, in rows
@@ -44,7 +45,7 @@ def _routes_per_expert(call: fly.Call) -> float:
     return mean + 1.5 * math.sqrt(mean)
 
 
-def _band_bytes(call: fly.Call, depth: int) -> int:
+def band_bytes(call: fly.Call, depth: int) -> int:
     return BAND * depth * tilings.bits_of(call.weights) // 8
 
 
@@ -122,36 +123,33 @@ def _refuse_block_size(size: int, call: fly.Call) -> str | None:
     if size > tallest:
         return f"tiles of {call.weights} on {call.target} have at most {tallest} rows"
     usual = usual_block_size(call)
-    costs_little_more = _cost(size, call) <= 1.2 * _cost(usual, call)
-    if size < usual:
-        nearly_holds_the_mean = routes(call) <= 1.25 * size * call.experts
-        if usual > 2 * size or not (costs_little_more or nearly_holds_the_mean):
-            return "its blocks are too small for this many tokens"
-    if size > usual:
-        is_mostly_padding = size > 4 * _routes_per_expert(call)
-        if is_mostly_padding or not costs_little_more:
-            return "its blocks are too large for this many tokens"
+    excess = _cost(size, call) / _cost(usual, call)
+    if size < usual and excess > 2:
+        return "its blocks are too small for this many tokens"
+    is_mostly_padding = size > 4 * _routes_per_expert(call)
+    if size > usual and (is_mostly_padding or excess > 1.3):
+        return "its blocks are too large for this many tokens"
     return None
 
 
 # The projections.
 
 
-def _refuse_direct(direct: Direct, projection: str, call: fly.Call) -> str | None:
+def refuse_direct(direct: Direct, projection: str, call: fly.Call) -> str | None:
     if call.sort not in DIRECT_SORTS:
         return "the direct kernels go with sort=none or 1"
     if direct.stages:
         return None
     if FORMATS[call.weights].layouts[0] == PAIRED:
-        return "it would load each word of these weights into four threads"
+        return "these weights would not fit a block's registers once they are decoded"
     if projection == "down":
-        if call.topk * _band_bytes(call, call.inner) > _MAX_DOWN_BYTES:
+        if call.topk * band_bytes(call, call.inner) > _MAX_DOWN_BYTES:
             return "a block's weights would not fit its registers"
         fits_a_block = call.topk * direct.warps * WARP <= _MAX_THREADS
         has_work_for_each = call.inner >= 128 * direct.warps
         is_useful = direct.warps == 1 or (fits_a_block and has_work_for_each)
         return None if is_useful else "its blocks would have too many threads"
-    weight_bytes = parts(call) * _band_bytes(call, call.width)  # for a band of gates and one of ups
+    weight_bytes = parts(call) * band_bytes(call, call.width)  # for a band of gates and one of ups
     if direct.bands:
         height = BAND * direct.bands
         if call.weights != "mxfp4":
@@ -172,7 +170,7 @@ def tile_rows(call: fly.Call) -> int:
     return tilings.tile_rows(block_size, call.weights, call.target)
 
 
-def _refuse_tiling(tiling: Tiling, projection: str, call: fly.Call) -> str | None:
+def refuse_tiling(tiling: Tiling, projection: str, call: fly.Call) -> str | None:
     if call.sort in DIRECT_SORTS:
         return "it needs the routes sorted into blocks"
     if _lacks_matrix_units(call) and tiling not in tilings.NARROW:
@@ -182,20 +180,19 @@ def _refuse_tiling(tiling: Tiling, projection: str, call: fly.Call) -> str | Non
 
     is_gate_up = projection == "gate_up"
     depth = call.width if is_gate_up else call.inner
-    if (tiling.depth == 64) != (
-        tilings.bits_of(call.weights) == 16
-    ):  # the others' scales come 128 along the depth at a time
+    if tiling.depth < fp8.BLOCK and tilings.bits_of(call.weights) < 16:  # whose scales come 128 deep at a time
         return f"its depth does not suit {call.weights}"
-    if tiling.depth > 128 and depth % tiling.depth:
-        return "its depth does not divide the weights'"
+    if tiling.depth > fp8.BLOCK and 8 * (-depth % tiling.depth) > depth:
+        return "too much of its depth would lie beyond the weights'"
     if call.weights == "fp8" and is_gate_up and tiling.columns != fp8.BLOCK:
         return f"to quantise its own result, gate_up of FP8 is {fp8.BLOCK} wide"
 
     rows = tile_rows(call)
-    if tiling.blocks_per_sm and not (takes_tall_tiles(call.target) and rows >= 64):
-        return "its limit on registers is for tall tiles with wgmma"
+    if tiling.blocks_per_sm and not takes_tall_tiles(call.target):
+        return "its limit on registers is for targets with wgmma"
     threads = tiling.waves * fly.properties(call.target).wave
-    if (parts(call) if is_gate_up else 1) * rows * tiling.columns > _MAX_SUMS * threads:
+    sums = (parts(call) if is_gate_up else 1) * rows * tiling.columns
+    if sums > _MAX_SUMS * threads:
         return "its sums would not fit the registers"
     if tiling.columns < min(2 * rows, 64):
         return "it is too narrow for so many rows"
@@ -204,11 +201,11 @@ def _refuse_tiling(tiling: Tiling, projection: str, call: fly.Call) -> str | Non
 
 def _variants_of(projection: str) -> list[fly.Variant]:
     direct = [
-        fly.Variant(each.name, each, refuse=partial(_refuse_direct, each, projection), fast_path="direct_experts")
+        fly.Variant(each.name, each, refuse=partial(refuse_direct, each, projection), fast_path="direct_experts")
         for each in tilings.DIRECT[projection]
     ]
     grouped = [
-        fly.Variant(each.name, each, refuse=partial(_refuse_tiling, each, projection))
+        fly.Variant(each.name, each, refuse=partial(refuse_tiling, each, projection))
         for each in tilings.all_tilings(projection)
     ]
     return direct + grouped

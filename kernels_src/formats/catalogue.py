@@ -74,21 +74,25 @@ class Blocks(NamedTuple):
     part_rows: int  # from the gate's first row to the up projection's, with any padding that ends the gate's last block
 
 
-def block_length(size: int, scales: int) -> int | None:
-    """How many of `size` weights share each of so many scales. A last block of 128 may be short."""
-    if scales > 1 and scales == fly.cdiv(size, fp8.BLOCK):
-        return fp8.BLOCK
-    return size // scales if scales and size % scales == 0 else None
+def block_length(size: int, scales: int, format: str) -> int | None:
+    """How many of `size` weights share each of so many scales, if they can be shared out.
+
+    The last block of 128 may be short. If equal blocks would fit too, int4 means those, and FP8 does not.
+    """
+    equal = size // scales if scales and size % scales == 0 else None
+    if format == "int4" and equal and equal % mxfp4.GROUP == 0:
+        return equal
+    return fp8.BLOCK if scales > 1 and scales == fly.cdiv(size, fp8.BLOCK) else equal
 
 
-def blocks_of(parts: int, rows: int, depth: int, scales: tuple[int, ...]) -> Blocks | None:
+def blocks_of(format: str, parts: int, rows: int, depth: int, scales: tuple[int, ...]) -> Blocks | None:
     """For a matrix whose parts have so many rows each, and scales of that shape. None if they do not fit it."""
     down, along = scales
-    block_depth = block_length(depth, along)
+    block_depth = block_length(depth, along, format)
     if block_depth is None or (along > 1 and block_depth % mxfp4.GROUP):
         return None
     blocks_in_part = fly.cdiv(rows, fp8.BLOCK)
     if down == parts * blocks_in_part:
         return Blocks(fp8.BLOCK, block_depth, blocks_in_part * fp8.BLOCK)
-    block_rows = block_length(parts * rows, down)
+    block_rows = block_length(parts * rows, down, format)
     return None if block_rows is None else Blocks(block_rows, block_depth, rows)

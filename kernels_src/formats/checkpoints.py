@@ -107,10 +107,10 @@ def _check_order(name: str, g_idx: torch.Tensor | None, depth: int, groups: int)
     if g_idx is None or g_idx.is_meta:
         return
     _check(name, g_idx[None], (torch.int32, torch.int64), (1, *g_idx.shape[:-1], depth))
-    in_order = torch.arange(depth, device=g_idx.device) // (catalogue.block_length(depth, groups) or depth)
+    in_order = torch.arange(depth, device=g_idx.device) // (catalogue.block_length(depth, groups, "int4") or depth)
     if bool((g_idx != in_order).any()):
         raise ValueError(
-            f"{name} must put neighbouring columns in each group, but this checkpoint has reordered them: "
+            f"{name} must put neighbouring columns in equal groups, but this checkpoint's are not so: "
             "quantise with desc_act=False or static_groups=True, or for compressed-tensors with actorder='weight'"
         )
 

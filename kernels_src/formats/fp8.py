@@ -15,6 +15,7 @@ TYPES = {torch.float8_e4m3fn: fly.f8e4m3fn, torch.float8_e4m3fnuz: fly.f8e4m3fnu
 MxRule = Literal["fit", "nearest"]
 
 _LARGEST = {fly.f8e4m3fn: 448.0, fly.f8e4m3fnuz: 240.0}
+_LEAST_SCALE = 2.0**-126  # whose reciprocal is finite
 _LARGEST_EXPONENT = {fly.f8e4m3fn: 8, fly.f8e4m3fnuz: 7}
 
 
@@ -22,8 +23,12 @@ def quantize_blocks(x: fly.Tile, dtype: fly.DType) -> tuple[fly.Tile, fly.Tile]:
     """Each row of [..., 128] as FP8, and the f32 scales [..., 1] that take its largest magnitude to the type's."""
     x = x.to(fly.f32)
     largest = fly.max(abs(x), axis=-1, keepdims=True)
-    scale = fly.where(largest == 0, 1, largest / _LARGEST[dtype])
-    return (x / scale).to(dtype), scale
+    scale = fly.where(largest == 0, 1, fly.maximum(largest / _LARGEST[dtype], _LEAST_SCALE))
+    # One step from the row's reciprocal gives each quotient as a division would, in a fraction of the time.
+    reciprocal = 1 / scale
+    estimate = x * reciprocal
+    excess = fly.fma(estimate, scale, -x)
+    return fly.fma(-excess, reciprocal, estimate).to(dtype), scale
 
 
 def quantize_mx(x: fly.Tile, dtype: fly.DType, rule: MxRule) -> tuple[fly.Tile, fly.Tile]:

@@ -30,6 +30,7 @@ class Matrices(NamedTuple):
     depth: int
     blocks: Blocks | None = None
     present: tuple[str, ...] = ("weights",)  # which of a `Projection`'s tensors there are
+    dense_along: Literal["depth", "rows"] | None = "depth"  # plain weights may also be transposed, or have any strides
 
     @property
     def bits(self) -> int:
@@ -57,6 +58,14 @@ class Matrices(NamedTuple):
         if self.layout == aiter.INTERLEAVED:
             return row // BAND * PAIR + part * BAND + row % BAND
         return part * self.rows + row
+
+    def in_plain_layout(self, weights: fly.Tensor) -> fly.Tensor:
+        """[experts, parts, rows, depth]. If they are dense, its sizes are constants, which a copy engine may need."""
+        if self.dense_along is None:
+            return weights
+        all_rows = self.parts * self.rows
+        within = (self.rows * self.depth, self.depth, 1) if self.dense_along == "depth" else (self.rows, 1, all_rows)
+        return weights.as_strided((self.experts, self.parts, self.rows, self.depth), (all_rows * self.depth, *within))
 
     def in_layout_w(self, weights: fly.Tensor, depth: int) -> fly.Tensor:
         """[experts, parts, rows, depth], where `depth` counts the tensor's own elements."""
@@ -133,7 +142,7 @@ class Correction(NamedTuple):
 
 
 class Projection(NamedTuple, Generic[AnyTensor]):
-    """One of an expert's two products, for all the experts. Plain weights are [experts, parts, rows, depth]."""
+    """One of an expert's two products, for all the experts."""
 
     matrices: Matrices
     weights: AnyTensor
@@ -159,8 +168,7 @@ def load_window(projection: Projection[fly.Tensor], window: Window, dtype: fly.D
         return Operand(_decoded(projection, window, dtype))
     if matrices.format == "mxfp4":
         weights = weights.view(fly.f4e2m1)
-    if not matrices.is_plain:
-        weights = matrices.in_layout_w(weights, matrices.depth)
+    weights = matrices.in_plain_layout(weights) if matrices.is_plain else matrices.in_layout_w(weights, matrices.depth)
     if scales is None or matrices.scales_whole_rows:
         return Operand(window.read(weights))
     if matrices.format == "fp8":
@@ -212,7 +220,8 @@ def _block_scales(matrices: Matrices, scales: fly.Tensor, window: Window) -> fly
     together = math.gcd(window.rows, block_rows, part_rows * (matrices.parts - 1))
     rows = window.first_row + together * fly.arange(window.rows // together)[:, None]
     where = window.expert, _block_row(matrices, window.part, rows), window.groups(block_depth)
-    loaded = fly.load(scales, where, early=window.early).to(fly.f32)
+    # So few bytes could only be staged early by way of registers, which would hold up the weights.
+    loaded = fly.load(scales, where, early=window.early and not window.is_staged).to(fly.f32)
     if together == window.rows:
         return loaded
     *leading, count, groups = loaded.shape

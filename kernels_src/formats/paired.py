@@ -31,24 +31,36 @@ def group_view(values: fly.Tensor, experts: int, parts: int, rows: int, groups: 
     return values.as_strided(shape, strides)
 
 
-def _pairs(words: fly.Tile) -> fly.Tile:
-    """From words [..., K / 8], a word [..., K / 2] for each pair of weights, with one at the bottom of each half."""
-    *leading, _ = words.shape
-    shifts = 4 * fly.arange(4, dtype=fly.u32)[:, None]
-    return (words.reshape(*leading, -1, 1, 4) >> shifts).reshape(*leading, -1)
+def as_if_paired(x: fly.Tile) -> fly.Tile:
+    """Reorders the last axis as reading it in this layout would, although it is in plain order.
+
+    A sum does not mind the order of its terms. So MXFP4, whose layout is fixed, can be decoded just as cheaply if the
+    tokens are reordered alike.
+    """
+    *leading, _ = x.shape
+    rank = len(leading)
+    runs, q, half, j = range(rank, rank + 4)
+    return x.reshape(*leading, -1, 4, 2, 4).permute(*range(rank), runs, j, q, half).reshape(x.shape)
 
 
-def _in_groups(x: fly.Tile, scales: fly.Tile) -> fly.Tile:
-    return x.reshape(*scales.shape, -1)
+def _by_pair(words: fly.Tile) -> tuple[fly.Tile, fly.Tile]:
+    """Words [..., K / 8] as [..., runs, 1, q], and each j [4, 1]. Together they have an element for each pair."""
+    return words.reshape(*words.shape[:-1], -1, 1, 4), fly.arange(4, dtype=fly.u32)[:, None]
+
+
+def _for_each(of_groups: fly.Tile, weights: fly.Tile) -> fly.Tile:
+    """Repeats what a group has for each of its weights."""
+    group = weights.shape[-1] // of_groups.shape[-1]
+    return fly.broadcast_to(of_groups[..., None], (*of_groups.shape, group)).reshape(*of_groups.shape[:-1], -1)
 
 
 def decode_int4(words: fly.Tile, scales: fly.Tile, zeros: fly.Tile | None, dtype: fly.DType) -> fly.Tile:
     """The weights [..., K] in a 16-bit float, from their words and the scales and zero points of their groups."""
     halves = 16 * fly.arange(2, dtype=fly.u32)
-    codes = _in_groups((_pairs(words)[..., None] >> halves & 15).to(fly.i32), scales)
-    offsets = NO_ZERO_POINT if zeros is None else (zeros[..., None] & 15).to(fly.i32)
-    weights = (codes - offsets).to(dtype) * scales[..., None].to(dtype)
-    return weights.reshape(*words.shape[:-1], -1)
+    runs, j = _by_pair(words)
+    codes = ((runs >> 4 * j)[..., None] >> halves & 15).to(fly.i32).reshape(*words.shape[:-1], -1)
+    offsets = NO_ZERO_POINT if zeros is None else _for_each((zeros & 15).to(fly.i32), codes)
+    return (codes - offsets).to(dtype) * _for_each(scales.to(dtype), codes)
 
 
 def decode_nvfp4(words: fly.Tile, scales: fly.Tile, dtype: fly.DType) -> fly.Tile:
@@ -57,8 +69,12 @@ def decode_nvfp4(words: fly.Tile, scales: fly.Tile, dtype: fly.DType) -> fly.Til
     A nibble is copied to the bottom of the float's exponent, and to its top, where a mask keeps only the sign.
     """
     place, shortfall = _FP4_PLACES[dtype]
-    nibbles = _pairs(words) & _LOW_NIBBLES
+    runs, j = _by_pair(words)
+    # A nibble at the top of a byte is masked where it lies, as shifts to the right are dearer than those to the left.
+    nibble = 4 * (j % 2)
+    nibbles = (runs >> 8 * (j // 2)) & (_LOW_NIBBLES << nibble)
     kept = (0x8000 | 7 << place) * 0x10001
-    tiny = ((nibbles << place | nibbles << 12) & kept).view(dtype)
+    copies = (nibbles << (place - nibble)) | (nibbles << (12 - nibble))
+    tiny = (copies & kept).reshape(*words.shape[:-1], -1).view(dtype)
     gains = (scales.to(fly.f32) * (shortfall / NVFP4_SHORTFALL)).to(dtype)
-    return (_in_groups(tiny, scales) * gains[..., None]).reshape(tiny.shape)
+    return tiny * _for_each(gains, tiny)

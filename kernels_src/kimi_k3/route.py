@@ -111,6 +111,7 @@ def route_gate_up(
     """Every block routes for itself, which is quicker than waiting for a kernel that does. One more has the results."""
     logit_row = logits.reshape(EXPERTS)[:]
     bias_row = bias.reshape(EXPERTS)[:]
+    token = work.token(x, None, 0)
     scores, ids = _choose(logit_row, bias_row)
     route = fly.block_id(0) // work.blocks
     piece = fly.block_id(0) % work.blocks
@@ -122,9 +123,7 @@ def route_gate_up(
     else:
         own_id = fly.max(fly.where(fly.arange(TOPK) == route, ids, 0))
         expert = fly.clamp(own_id, 0, EXPERTS - 1)  # changes nothing, but tells the compiler that the expert exists
-        token = x.reshape(1, work.matrices.depth)
-        activations = hidden.reshape(TOPK, work.matrices.rows)
-        work.run(token, None, projection_of(work.matrices, w1), Share(expert, piece, 0, route), activations)
+        work.run(token, projection_of(work.matrices, w1), Share(expert, piece, route), hidden)
 
 
 def pending_routing(

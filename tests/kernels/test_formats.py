@@ -48,11 +48,11 @@ def case(form, dtype, *ordinary_on, **options):
         case("bf16", BF16, "gfx950", gated=False, biases=True),
         case("fp8", BF16, "sm_90", "gfx950"),
         case("fp8", F16, "sm_90", block=(1, 1024), biases=True),
-        case("fp8", BF16, block=(64, 32), scale_type=BF16),
+        case("fp8", BF16, block=(32, 32), scale_type=BF16),
         case("fp8", BF16, gated=False, scale_type=torch.float8_e8m0fnu),
         case("int4", BF16, "sm_90", "gfx950", extra=True),
-        case("int4", F16, "sm_90", block=(1, 128), scale_type=F16, gated=False),
-        case("int4", BF16, block=(1, 96), scale_type=BF16),
+        case("int4", F16, "sm_90", block=(1, 96), scale_type=F16, gated=False),
+        case("int4", BF16, block=(1, 1024), scale_type=BF16),
         case("nvfp4", BF16, "sm_90", "gfx950", extra=True),
         case("nvfp4", F16, "sm_90", biases=True),
         case("mxfp4", BF16, "sm_90", gated=False),
@@ -69,7 +69,7 @@ def test_widths_that_no_tile_divides(device, form, dtype, options, tokens):
 @pytest.mark.parametrize("form", ["fp8", "int4", "nvfp4", "mxfp4", "f16"])
 @pytest.mark.parametrize("tokens", [DIRECT, GROUPED, 200])
 def test_on_every_target(any_device, form, tokens):
-    layer = random_layer(form, 3, 1440, 96, extra=True)
+    layer = random_layer(form, 3, 1440, 96, extra=True, block=(1, 128) if form == "int4" else None)
     check(prepared(layer.given, any_device), layer, tokens, F16)
 
 
@@ -80,6 +80,33 @@ def test_fp8_scales_that_take_gate_and_up_for_one_matrix(device, block, tokens):
     layer = random_layer("fp8", 3, 288, 192, block=block)
     made, w1 = reference.random_matrix("fp8", 3, 384, 288, block)
     layer = layer._replace(given=layer.given | {"w1": made[""], "w1_scale": made["_scale"]}, w1=w1)
+    check(prepared(layer.given, device), layer, tokens)
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        pytest.param(form, marks=pytest.mark.sweep_unless_on(*on))
+        for form, *on in [("mxfp4", "sm_90"), ("fp8",), ("bf16",)]
+    ],
+)
+def test_an_expert_with_far_more_routes_than_the_rest(device, form):
+    layer = random_layer(form, 64, 128, 64)
+    x = torch.randn(128, 128).bfloat16()
+    weights = torch.rand(128, 1)
+    ids = torch.tensor([5] * 100 + [9] * 9 + [3] * 8 + list(range(10, 21)))[torch.randperm(128), None]
+    given = x.to(device), prepared(layer.given, device), weights.to(device), ids.to(device)
+    out = fused_moe(*given, activation="silu", out=poisoned(x.shape, BF16, device))
+    assert relative_error(out, reference.routes(layer, x, weights, ids).sum(1)) < (1.5e-2 if form == "fp8" else 5e-3)
+
+
+@pytest.mark.sweep_unless_on("sm_90")
+@pytest.mark.parametrize("tokens", [GROUPED, 90])
+def test_mxfp4_scales_beyond_the_usual(device, tokens):
+    layer = random_layer("mxfp4", 3, 256, 64)
+    layer.given["w2_scale"][1, ::5, 1] = 140
+    layer.given["w2_scale"][2, ::7, 0] = 0
+    layer = layer._replace(w2=reference.kimi_k3.dequantize(layer.given["w2"], layer.given["w2_scale"]))
     check(prepared(layer.given, device), layer, tokens)
 
 
@@ -96,6 +123,7 @@ def test_transposed_alternating_weights_of_odd_widths_are_used_where_they_lie(de
     given |= {name: given[name].mT.contiguous().mT for name in ("w1", "w2")}
     experts = prepare_experts(**given, alternating=True)
     assert all(tensor.data_ptr() == given[name].data_ptr() for name, tensor in experts.tensors().items())
+    assert all(torch.equal(tensor.cpu(), layer.given[name]) for name, tensor in experts.unpack().items())
     given["w2"].data.neg_()
     check(experts, layer._replace(w2=-layer.w2), tokens, activation="gelu")
 

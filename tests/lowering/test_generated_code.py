@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import flydsl as fly
-from flydsl.kernels import PreparedExperts, SiTU, fused_moe
+from flydsl.kernels import PreparedExperts, SiTU, fused_moe, prepare_experts
 from flydsl.kernels.experts.direct import Down, down, gate_up
 from flydsl.kernels.experts.direct_products import GateUp, Quantizing, Turns
 from flydsl.kernels.formats.matrices import Matrices
@@ -33,7 +33,7 @@ def shipped(target):
     bf16 = torch.bfloat16
     ids = meta(i32, 1, 16)
     weights = meta(f32, 1, 16)
-    hidden = meta(bf16, 16, 384)
+    hidden = meta(bf16, 16 * 384)
     x = meta(bf16, 1, 3584)
     sorting = meta(i32, 512), meta(f32, 512), meta(i32, 16), meta(i32, 2)
     first = GateUp(mxfp4(2, 384, 3584), SiTU(), None, Turns(3584, 0))
@@ -128,9 +128,28 @@ def test_grouped_experts_use_the_matrix_units_and_no_scratch(target, dtype, inst
     assert not any(re.search("global_(store_byte|store_short|atomic_cmpswap)", each.asm) for each in stages)
 
 
+@pytest.mark.parametrize(
+    ("scale_type", "tokens", "instructions"),
+    [(torch.uint8, 512, ["wgmma", "stmatrix"]), (torch.float16, 1, ["mma.sync", "ld.shared.v4"])],
+)
+def test_four_bit_experts_are_read_from_shared_memory_in_words(scale_type, tokens, instructions, monkeypatch):
+    def compile_only(kernel, grid):
+        return lambda *arguments: compiled.append(fly.compile(kernel, *arguments, target="sm_90"))
+
+    compiled = []
+    weights = [torch.zeros(8, rows, 512, dtype=torch.uint8) for rows in (2048, 1024)]
+    experts = prepare_experts(*weights, *(each[..., :32].to(scale_type) for each in weights))
+    monkeypatch.setenv("FLYDSL_TARGET", "sm_90")
+    monkeypatch.setattr(fly.Kernel, "__getitem__", compile_only)
+    routes = torch.empty(tokens, 1), torch.empty(tokens, 1, dtype=torch.int32)
+    fused_moe(torch.empty(tokens, 1024, dtype=torch.bfloat16), experts, *routes, activation="silu")
+    (asm,) = (each.asm for each in compiled if each.name == "down")
+    assert all(each in asm for each in instructions) and not re.search(r"ld\.shared\.[ub]8", asm)
+
+
 def test_mxfp8_by_mxfp4_takes_gfx950s_scaled_instruction():
     x = meta(torch.bfloat16, 1, 3584)
-    inputs = x, None, meta(torch.int32, 1, 16), None, None, None, W1, meta(torch.float32, 16, 384)
+    inputs = x, None, meta(torch.int32, 1, 16), None, None, None, W1, meta(torch.float32, 16 * 384)
     work = GateUp(mxfp4(2, 384, 3584, INTERLEAVED), SiTU(), Quantizing(fly.f8e4m3fn, "fit"), Turns(3584, 0))
     asm = fly.compile(GATE_UP, *inputs, None, work, target="gfx950").asm
     assert "v_mfma_scale_f32_16x16x128_f8f6f4" in asm and "scratch_" not in asm

@@ -40,6 +40,22 @@ def test_the_models_have_rows_on_hopper_and_the_heuristic_on_amd():
     assert len(moe_tuning.MODELS["minimax_m2.5"][0][1]) == 28
 
 
+def test_the_shipped_rows_serve_only_their_own_shapes():
+    fields = dict(moe_tuning.MODELS["kimi_k3"][0][0])
+    own, other = (Key("sm_90", shape_of(fields | {"inner": inner}), 3) for inner in (384, 3072))
+    assert run_experts.decide("", own).source.startswith("the nearest token count")
+    assert run_experts.decide("", other).source == "the heuristic"
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("more", [{"parts": 1}, {"batch": 8}])
+def test_the_tuners_reference_knows_experts_with_no_gate_and_batches(device, more):
+    fields = {"experts": 4, "topk": 1, "width": 192, "inner": 64, "weights": "fp8", "dtype": "bfloat16", **more}
+    trial = Trial(run_experts, device, [Arguments(moe_tuning.example(device, 12, **fields)[0], {})])
+    admission = Admission(run_experts.stages, Key(fly.target_of(device), shape_of(fields), 12))
+    assert trial.error(run_experts.fallback(admission)) < 0.02
+
+
 @pytest.mark.sampled
 @pytest.mark.parametrize("weights", ["mxfp4", "nvfp4", "int4", "fp8", "bf16"])
 def test_the_tuners_reference_agrees_with_the_kernels_on_both_sides_of_a_switch(device, weights):
