@@ -21,7 +21,9 @@ class Launch(NamedTuple):
 
 
 class _Loaded(devices.OnGpu):
-    _driver = types.SimpleNamespace(vendor="nvidia", architecture="sm_90", generation=90, index=0)
+    _driver = types.SimpleNamespace(
+        vendor="nvidia", architecture="sm_90", generation=90, shared_bytes=227 << 10, index=0
+    )
 
     def __init__(self, compiled, launches):
         self._compiled = compiled
