@@ -120,5 +120,7 @@ def _tiling(projection: str, call: fly.Call) -> Tiling | None:
     usual = tilings.usual_tilings(projection, call.weights, rows)
     if (call.width if is_gate_up else call.inner) > _FEW_TURNS * fp8.BLOCK:  # then stages are worth more than blocks
         usual = [each for each in usual if (each.blocks_per_sm or 1) <= 2]
+    if variants.is_short_of_registers(call) and rows > BAND:  # then the largest would spill
+        usual = [each for each in usual if max(each.columns, each.depth) <= fp8.BLOCK]
     admitted = [each for each in usual if not variants.refuse_tiling(each, projection, call)]
     return max(list(filter(fits, admitted)) or admitted[-1:], key=tiles, default=None)
