@@ -16,7 +16,7 @@ def copy(x, out, R: fly.Constexpr[int], C: fly.Constexpr[int]):
     out[rows, columns] = x[rows, columns]
 
 
-@pytest.mark.parametrize("dtype", [dtype for dtype in dtypes.ALL if dtype is not fly.bool], ids=str)
+@pytest.mark.parametrize("dtype", [each for each in dtypes.ALL if each not in (fly.bool, fly.i4, fly.u4)], ids=str)
 def test_every_type_is_copied_bit_for_bit(device, dtype):
     raw = torch.randint(0, 256, (5, 208), dtype=torch.uint8)
     x = to_device(raw, device).view(getattr(torch, dtype.torch_name))

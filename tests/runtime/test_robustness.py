@@ -84,7 +84,7 @@ def test_a_worker_that_is_forked_while_another_thread_compiles(cache, monkeypatc
 
 
 def test_an_interrupt_leaves_no_half_lowered_program_behind(cache, monkeypatch):
-    def interrupted(program):
+    def interrupted(program, target):
         program.body.ops.pop()
         raise KeyboardInterrupt
 

@@ -80,7 +80,7 @@ def test_what_a_spreadsheet_saves_reads_the_same(tmp_path, content):
         (CLEAN.replace("topk=8", "k=8"), "2:5: shape: a shape of flydsl::fused_moe has the fields"),
         (CLEAN.replace("fused_moe", "moe"), "2:2: operator: there is no 'flydsl::moe'"),
         (CLEAN.replace("s3w8", "s9w8"), "2:7: variants: gate_up=n128k128s9w8: there is no such variant"),
-        (CLEAN.replace("sort=8", "sort=none"), "2:7: variants: sort=none: it takes only MXFP4"),
+        (CLEAN.replace("sort=8", "sort=none"), "2:7: variants: gate_up=n128k128s3w8: it needs the routes sorted"),
         (CLEAN.replace(" reduction=ordered", ""), "2:7: variants: the stages are sort, gate_up, down, reduction"),
         (CLEAN.replace("mine", "MiniMax_M2.5"), "2:11: tag: minimax_m2.5 lacks the token counts 8, 16, 24"),
     ],
