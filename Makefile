@@ -5,11 +5,14 @@ BIN := $(abspath $(VENV))/bin
 
 # The programs that `make test` has emulated, and leaves for `make sweep` to assemble.
 BACKLOG := build/backlog
-TESTED := $(shell find flydsl_command.py pytest_flydsl.py beside_aiter flydsl lowering runtime kernels_src examples tests -name '*.py' -o -name '*.csv')
+TESTED := $(shell find flydsl_command.py flydsl_plugins.py pytest_flydsl.py beside_aiter flydsl lowering runtime kernels_src examples tests -name '*.py' -o -name '*.csv')
 # Each worker has a core, on which further threads would only spin.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q --numprocesses auto --maxprocesses 8 --dist worksteal
 
-.PHONY: demo test sweep lint bench
+ENGINES ?= transformers vllm sglang
+MARKERS ?= not sweep
+
+.PHONY: demo test sweep test-engines lint bench
 demo: $(VENV)/.installed
 	$(BIN)/python examples/handoff.py
 
@@ -25,18 +28,33 @@ sweep: $(BACKLOG)/.complete
 $(BACKLOG)/.complete: $(VENV)/.installed $(TESTED)
 	$(MAKE) test
 
+# With -j, the engines are tested side by side.
+test-engines: $(ENGINES:%=test-in-%)
+
+test-in-%: build/engines/%/.installed
+	OMP_NUM_THREADS=1 PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(<D)/bin/python -m pytest -q --tb=short tests/engines/test_in_$*.py -m "$(MARKERS)"
+
 bench: $(VENV)/.benchmarks
 	$(BIN)/python benchmarks/run.py $(ARGS)
 
 lint: $(VENV)/.installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy --package flydsl --module flydsl_command --module pytest_flydsl
+	$(BIN)/mypy --package flydsl --module flydsl_command --module flydsl_plugins --module pytest_flydsl
 	$(BIN)/lint-imports --no-cache
 
 $(VENV)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet --editable ".[dev]"
+	touch $@
+
+# The engines' requirements conflict, so each has an environment. It finds all that it lacks, such as torch, in VENV.
+.PRECIOUS: build/engines/%/.installed
+build/engines/%/.installed: tests/engines/requirements/%.txt $(VENV)/.installed
+	$(BIN)/python -m venv --clear --without-pip $(@D)
+	$(BIN)/python -c 'import site; print(f"import site; site.addsitedir({site.getsitepackages()[0]!r})")' \
+		> $$(echo $(@D)/lib/python*/site-packages)/development.pth
+	$(@D)/bin/python -m pip install --quiet --no-deps --no-compile --requirement $<
 	touch $@
 
 # This keeps the torch that an environment of your own has, such as ROCm's.

@@ -16,7 +16,7 @@ from setuptools import build_meta
 NAME = "flydsl_tiles"
 _ROOT = Path(__file__).resolve().parents[1]
 _FOLDERS = "flydsl", "lowering", "runtime", "kernels_src"
-_FILES = "LICENSE", "README.md", "pyproject.toml", "pytest_flydsl.py", "flydsl_command.py"
+_FILES = "LICENSE", "README.md", "pyproject.toml", "pytest_flydsl.py", "flydsl_command.py", "flydsl_plugins.py"
 _IMPORT = re.compile(r"^( *(?:from|import) )flydsl\b", re.MULTILINE)
 _PYPROJECT = {
     r'^( *")flydsl(?=[."])': rf"\1{NAME}",  # the packages' names, where they are listed or are keys

@@ -21,6 +21,7 @@ from flydsl.runtime.compiling.stages import Stages
 from flydsl.runtime.launch.specialisations import Specialisations
 
 pytest_plugins = ["pytest_flydsl"]  # which an installation has registered already
+collect_ignore = ["engines"]  # each of which `make test-engines` runs in an environment of its own
 
 # FLYDSL_TEST_TARGETS="sm_70 gfx942" runs everything on other targets, and on a GPU as code for those that it can run.
 EMULATED = os.environ.get("FLYDSL_TEST_TARGETS", "sm_90 gfx950").split()

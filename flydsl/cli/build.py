@@ -42,7 +42,7 @@ def register(commands: Commands) -> None:
         "subjects",
         nargs="*",
         metavar="WHAT",
-        help="a model, 'OPERATOR NAME=VALUE ...', FILE.py:FUNCTION or 'FILE.py ARGUMENT ...'",
+        help="a model or its config.json, 'OPERATOR NAME=VALUE ...', FILE.py:FUNCTION or 'FILE.py ARGUMENT ...'",
     )
     parser.add_argument("-o", "--output", type=Path, metavar="FILE")
     parser.add_argument("--target", action="append", metavar="NAME,NAME", help="by default, that of the GPU at hand")

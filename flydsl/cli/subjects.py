@@ -20,6 +20,7 @@ from flydsl.cli.imports import import_named, is_python_file
 from flydsl.cli.op_calls import call_op
 from flydsl.cli.recipes import MODELS, RECIPES, Step
 from flydsl.errors import CompileError, ToolchainError
+from flydsl.kernels.integrations.model_configs import served_model
 from flydsl.runtime.launch.recording import Recorder
 from flydsl.runtime.torch_ops.ops import DEFINITIONS
 from flydsl.runtime.tuning.dispatch import OPERATORS, Tuned
@@ -43,6 +44,10 @@ def resolve(subject: str) -> Callable[[], Step]:
     if is_python_file(name):
         return functools.partial(_run_script, name, words)
     fields = dict(map(_field, words))
+    if name.lower().endswith(".json"):
+        if not os.path.isfile(name):
+            raise ValueError(f"there is no file {name}")
+        return functools.partial(served_model, **_checked_fields(name, served_model, fields | {"path": name}))
     name = spelled_as(name, RECIPES)
     if name not in RECIPES:
         name = find_operator(name, {**DEFINITIONS, **OPERATORS}) or name
@@ -73,8 +78,8 @@ def _function_named(name: str) -> Callable[..., object]:
 
 def _words(subject: str) -> list[str]:
     """As a shell would split them, except that the path of a file that exists needs no quotes."""
-    for suffix in re.finditer(r"\.py(:\w+)?(?=\s|$)", subject, re.IGNORECASE):
-        if os.path.isfile(subject[: suffix.start() + len(".py")]):
+    for suffix in re.finditer(r"(\.py|\.json)(:\w+)?(?=\s|$)", subject, re.IGNORECASE):
+        if os.path.isfile(subject[: suffix.end(1)]):
             return [subject[: suffix.end()], *_split(subject[suffix.end() :])]
     words = _split(subject)
     starts_with_a_script = any(map(is_python_file, words[:1]))

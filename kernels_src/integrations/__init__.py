@@ -1,1 +1,1 @@
-"""The operators inside other libraries."""
+"""The operators inside transformers, vLLM and SGLang. See `docs/serving.md`."""

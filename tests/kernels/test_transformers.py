@@ -1,9 +1,12 @@
+"""Experts of 16 bits. `tests/engines/` has the quantised ones, and what needs PEFT or Accelerate."""
+
 import pytest
 import torch
 from harness import relative_error
 
 import flydsl as fly
-from flydsl.kernels import prepare_experts, transformers_adapter
+from flydsl.kernels import GELU, ReLU2, SiLU, SiTU, SwiGLU, transformers_adapter
+from flydsl.kernels.integrations.transformers.gates import activation_of
 
 transformers = pytest.importorskip("transformers", minversion="5")
 
@@ -23,11 +26,15 @@ SIZES = {
 TOKENS = torch.tensor([[3, 14, 15], [9, 26, 53]])
 
 
-def random_model(kind, dtype=torch.bfloat16, **changes):
-    """The experts' weights are large enough to decide the logits, and to reach gpt-oss's limit."""
+def made(kind, dtype=torch.bfloat16, **changes):
     transformers_adapter.register()
     config = transformers.AutoConfig.for_model(kind, **SIZES, **changes)
-    model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype, experts_implementation="flydsl")
+    return transformers.AutoModelForCausalLM.from_config(config, dtype=dtype, experts_implementation="flydsl")
+
+
+def random_model(kind, dtype=torch.bfloat16, **changes):
+    """The experts' weights are large enough to decide the logits, and to reach gpt-oss's limit."""
+    model = made(kind, dtype, **changes)
     for weight in experts_of(model).parameters():
         torch.nn.init.normal_(weight, std=0.5)
     return model.eval()
@@ -51,37 +58,58 @@ def test_gives_the_eager_logits(device, kind):
     assert 0 < error_from_eager(random_model(kind).to(device)) < 1.5e-2
 
 
-def test_weights_are_repacked_only_when_they_change(monkeypatch):
+def test_any_change_to_the_weights_is_seen():
     model = random_model("minimax_m2")
-    calls = []
-
-    def counted(*args, **kwargs):
-        calls.append(args)
-        return prepare_experts(*args, **kwargs)
-
-    monkeypatch.setattr("flydsl.kernels.integrations.transformers.prepare_experts", counted)
-    model(TOKENS), model(TOKENS)
-    assert len(calls) == 1
-    torch.nn.init.normal_(experts_of(model).down_proj)
+    model(TOKENS)
+    torch.nn.init.normal_(experts_of(model).down_proj.data)
     assert error_from_eager(model) < 1.5e-2
     experts_of(model).down_proj.data = -experts_of(model).down_proj.data
     assert error_from_eager(model) < 1.5e-2
 
 
+@pytest.mark.parametrize(
+    ("name", "config", "settings", "activation"),
+    [
+        ("deepseek_v4:DeepseekV4Experts", "deepseek_v4", {"swiglu_limit": 9.0}, SiLU(9.0)),
+        ("minimax_m3_vl:MiniMaxM3VLExperts", "minimax_m3_vl_text", {"swiglu_alpha": 1.5}, SwiGLU(1.5, 7.0)),
+        ("inkling2:Inkling2Experts", "inkling2_text", {"mlp_gate_softcap": 3.0, "mlp_up_softcap": 20.0}, SiTU(3, 20)),
+        ("nemotron_h:NemotronHExperts", "nemotron_h", {}, ReLU2()),
+        ("mixtral:MixtralExperts", "mixtral", {"hidden_act": "gelu"}, GELU()),
+        ("mixtral:MixtralExperts", "mixtral", {"hidden_act": "gelu_new"}, GELU(tanh=True)),
+    ],
+)
+def test_a_gate_is_known_by_what_it_computes(name, config, settings, activation):
+    family, experts = name.split(":")
+    module = pytest.importorskip(f"transformers.models.{family}.modeling_{family}")
+    with torch.device("meta"):
+        assert (
+            activation_of(getattr(module, experts)(transformers.AutoConfig.for_model(config, **settings))) == activation
+        )
+
+
 def test_unknown_gating_is_refused():
-    with pytest.raises(NotImplementedError, match="MiniMaxM2Experts: their gate's activation is GELU"):
-        random_model("minimax_m2", hidden_act="gelu")(TOKENS)
+    with pytest.raises(NotImplementedError, match="MiniMaxM2Experts: their gate's activation is Mish"):
+        made("minimax_m2", hidden_act="mish")
     experts = experts_of(model := random_model("gpt_oss"))
     experts.__class__ = type("Other", (type(experts),), {"_apply_gate": lambda self, both: both[..., ::2]})
     with pytest.raises(NotImplementedError, match=r"cannot run Other: their gating is .*lambda"):
         model(TOKENS)
 
 
+@pytest.mark.parametrize("kind", ["llama4_text", "llama"])
+def test_a_model_that_would_never_call_the_kernels_says_so(kind):
+    with pytest.warns(RuntimeWarning, match=f"never be called: no experts of {kind}"):
+        made(kind, intermediate_size_mlp=32)
+
+
 def test_training_and_other_types_are_refused():
     with pytest.raises(NotImplementedError, match="no gradient"):
         random_model("minimax_m2").train()(TOKENS)
-    with pytest.raises(TypeError, match=r"in torch\.bfloat16, but its weights are torch\.float32"):
-        random_model("minimax_m2", torch.float32)(TOKENS)
+    complaint = r"in torch\.bfloat16, but its weights are torch\.float32"
+    with pytest.warns(RuntimeWarning, match=complaint):
+        model = random_model("minimax_m2", torch.float32)
+    with pytest.raises(TypeError, match=complaint):
+        model(TOKENS)
 
 
 def test_explaining_a_model_leaves_it_right_and_backward_is_refused():

@@ -75,7 +75,7 @@ def test_it_installs_and_runs_beside_theirs(theirs, tmp_path, monkeypatch):
         [sys.executable, "-m", "pip", "install", "-q", *offline, "--target", ours, ROOT / "beside_aiter"], check=True
     )
     installed = {path.name for path in ours.iterdir() if path.suffix != ".dist-info"}
-    assert installed == {"bin", "flydsl_command.py", "flydsl_tiles", "pytest_flydsl.py"}
+    assert installed == {"bin", "flydsl_command.py", "flydsl_plugins.py", "flydsl_tiles", "pytest_flydsl.py"}
     assert (ours / "flydsl_tiles/py.typed").exists() and (ours / "flydsl_tiles/kernels/tables/fused_moe.csv").exists()
 
     (tmp_path / "test_mine.py").write_text(USERS_TEST)

@@ -38,7 +38,13 @@ def test_installs_and_runs(source, tmp_path):
         requirement = f"git+{copy.as_uri()}"
     subprocess.run([*pip, "install", *offline, "--target", tmp_path / "installed", requirement], check=True)
     installed = {path.name for path in (tmp_path / "installed").iterdir() if path.suffix != ".dist-info"}
-    assert installed - {"__pycache__"} == {"bin", "flydsl", "flydsl_command.py", "pytest_flydsl.py"}
+    assert installed - {"__pycache__"} == {
+        "bin",
+        "flydsl",
+        "flydsl_command.py",
+        "flydsl_plugins.py",
+        "pytest_flydsl.py",
+    }
     assert os.listdir(tmp_path / "installed" / "bin") == ["flydsl"]
 
     (tmp_path / "runtime.py").write_text("raise ImportError('a module of the user')")
