@@ -17,6 +17,7 @@ _HELD_BAND_BYTES = 4096  # that a warp of down can keep in registers
 _LONG_BLOCK_BYTES = 128 << 10  # of weights, for which a block of gate_up is worth larger turns
 _FEW_TURNS = 4
 _MOST_BLOCKS = 5  # of down, for which a multiprocessor's shared memory is divided
+_TALL_ROWS = {4: 48, 8: 32}  # of a tile, by the bits of a weight
 _TILES_PER_MULTIPROCESSOR = 1.5  # that keep the memory busy
 
 
@@ -29,10 +30,18 @@ def choose(stage: str, call: fly.Call) -> str | None:
         return "atomic" if not is_direct and _is_better_atomic(call) else "ordered"
     if is_direct:
         return (_direct_gate_up(call) if stage == "gate_up" else _direct_down(call)).name
-    if variants.doubles_tokens(call) and variants.is_short_of_registers(call):
-        return "n64k128s3w4" if stage == "gate_up" else "n64k128s4w4"  # the others would spill
+    if _would_spill(stage, call):
+        return "n64k128s3w4" if stage == "gate_up" else "n64k128s4w4"
     tiling = _tiling(stage, call)
     return tiling.name if tiling else None
+
+
+def _would_spill(projection: str, call: fly.Call) -> bool:
+    """With the usual tiling, which is wider or deeper."""
+    is_tall = variants.tile_rows(call) >= _TALL_ROWS.get(bits_of(call.weights), math.inf)
+    return variants.is_short_of_registers(call) and (
+        variants.doubles_tokens(call) or (is_tall and projection == "down")
+    )
 
 
 def _experts_used(call: fly.Call) -> float:

@@ -10,7 +10,7 @@ from flydsl.kernels.admission import TensorRule
 from flydsl.kernels.experts.direct import DirectPlan, PendingRouting, run_direct_experts
 from flydsl.kernels.experts.dispatch import run_experts
 from flydsl.kernels.experts.projections import Result, Weights, check_reduction, experts_of, required_reduction
-from flydsl.kernels.experts.tilings import Direct
+from flydsl.kernels.experts.tilings import Direct, takes_tall_tiles
 from flydsl.kernels.experts.tokens import Tokens
 from flydsl.kernels.formats import fp8
 from flydsl.kernels.formats.mxfp4 import GROUP, PER_BYTE
@@ -29,7 +29,6 @@ from flydsl.kernels.kimi_k3.request import (
 )
 from flydsl.kernels.kimi_k3.result import PACKED_ROUTING, ROUTING, KimiK3MXFP4ExpertResult, result_of, room_in
 from flydsl.kernels.kimi_k3.route import EXPERTS, SORT_SIZES, TOPK, pending_routing, routing_rules
-from flydsl.kernels.register_limits import tight_blocks
 from flydsl.kernels.routing.given_sorting import note_sizes
 from flydsl.kernels.routing.routes import Routing
 
@@ -61,7 +60,7 @@ def _run(
     reduction = required_reduction(reduction) or "ordered"  # which at one token is also the faster
     if a8w4:  # only the direct kernels take MXFP8, so there is nothing to tune
         gpu = fly.properties(x.device)
-        gate_up = Direct(warps=8, blocks_per_sm=tight_blocks(3, gpu))
+        gate_up = Direct(warps=8, blocks_per_sm=3 if takes_tall_tiles(gpu.target) else 1)  # others would spill
         plan = DirectPlan(gate_up, atomic=reduction == "atomic", quantized=fp8.TYPES[gpu.native_fp8])
         run_direct_experts(Tokens(x), experts, routing, plan, Result(out), pending)
     else:
