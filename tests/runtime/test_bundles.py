@@ -330,6 +330,6 @@ def test_a_host_with_no_compiler_prepares_weights_and_serves_every_token_count(w
 
 def test_every_model_and_recipe_builds(without_lowering):
     others = "kimi_k3_layer ranks=8", "moe_sorting experts=8 topk=2 width=64"
-    assert build(*recipes.MODELS, *others, tokens="1") == 0
+    assert build(*recipes.MODELS, *others, tokens="1,16") == 0
     modules = {entry.name.partition(".")[0] for entry in archive.read(Path("b.zip")).entries}
     assert modules >= {"direct", "grouped", "attention", "insert", "linear", "sorting"}
