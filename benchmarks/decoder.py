@@ -4,6 +4,7 @@ Each layer has dense weights of its own. All share one set of routed experts, as
 """
 
 import collections
+import copy
 import dataclasses
 import itertools
 import statistics
@@ -127,7 +128,8 @@ def triton_layer(state: dict):
     return baseline.prepare(gate_up, down, "situ")
 
 
-def in_torch(decoder: kernels.KimiK3Decoder, layer, call: list) -> float:
+def in_torch(decoder: kernels.KimiK3Decoder, short: kernels.KimiK3Decoder, layer, call: list) -> float:
+    """It is checked against flydsl on the short model."""
     from baselines import decoder as baseline, experts
 
     tokens, caches, *_ = call
@@ -135,6 +137,9 @@ def in_torch(decoder: kernels.KimiK3Decoder, layer, call: list) -> float:
     ids = (torch.rand(batch, MOE.num_experts).topk(MOE.topk).indices.int() for _ in range(16))
     inputs = [(torch.randn(batch, MOE.latent_dim).bfloat16(), torch.rand(each.shape), each) for each in ids]
     setting = experts.best_setting([(layer, each) for each in inputs])
+    trial = random_call(short, batch, CONTEXT)
+    theirs = baseline.step(short, trial[0], copy.deepcopy(trial[1]), (layer, setting))
+    assert (error := statistics.median(map(relative_error, theirs, short(*trial).double()))) < 0.2, f"torch: {error}"
     return time_of_step(lambda: baseline.step(decoder, tokens, caches, (layer, setting)), caches)
 
 
@@ -148,14 +153,15 @@ def main() -> None:
     check(short, state)
     decoder = lengthened(short)
     rate = (1 << 30) / read_floor(1 << 30, 4)
-    for batch in BATCHES:
-        call = random_call(decoder, batch, CONTEXT)
+    calls = {batch: random_call(decoder, batch, CONTEXT) for batch in BATCHES}
+    for batch, call in calls.items():
         record(TABLE, "flydsl", batch, time_of_step(lambda: decoder(*call), call[1]))  # noqa: B023
         record(TABLE, "Reading its bytes", batch, bytes_read(decoder, call[1], batch) / rate)
-        if batch == 1:
-            record_layers(lambda: decoder(*call))  # noqa: B023
-        with optional("torch"):
-            record(TABLE, "torch, with Triton's experts", batch, in_torch(decoder, triton_layer(experts), call))
+    record_layers(lambda: decoder(*calls[1]))
+    with optional("torch"):
+        layer = triton_layer(experts)
+        for batch, call in calls.items():
+            record(TABLE, "torch, with Triton's experts", batch, in_torch(decoder, short, layer, call))
 
 
 if __name__ == "__main__":
