@@ -31,6 +31,7 @@ CONTEXT = 8192
 PAGE = 64
 BATCHES = 1, 4, 16
 ROUTED = "w1", "w2", "w1_scale", "w2_scale"
+TOLERANCE = 0.05
 TABLE = "A step: sequences"
 
 
@@ -46,6 +47,7 @@ def lengthened(short: kernels.KimiK3Decoder) -> kernels.KimiK3Decoder:
         if index:
             router = state[f"model.layers.{index}.block_sparse_moe.stacked"][-MOE.num_experts :]
             router.normal_(std=MOE.hidden_dim**-0.5)
+            state[f"model.layers.{index}.block_sparse_moe.router_bias"].zero_()
     decoder = kernels.KimiK3Decoder(CONFIG, device="meta")
     decoder.load_state_dict(state, assign=True)
     return decoder
@@ -62,11 +64,9 @@ def random_call(decoder: kernels.KimiK3Decoder, batch: int, length: int) -> list
 
 
 def check(short: kernels.KimiK3Decoder, state: dict) -> None:
-    """Against float64. Rounding may change a token's last pick of experts, so it goes by the median token."""
-    tokens, *rest = random_call(short, 5, 1)
+    tokens, *rest = random_call(short, 2, 1)
     expected = reference.step(SHORT, state, tokens, [{} for _ in short.layers])
-    errors = map(relative_error, short(tokens, *rest), expected)
-    assert (error := statistics.median(errors)) < 0.1, f"an error of {error}"
+    assert (error := relative_error(short(tokens, *rest), expected)) < TOLERANCE, f"an error of {error}"
 
 
 def bytes_read(decoder: kernels.KimiK3Decoder, caches: kernels.KimiK3Caches, batch: int) -> int:
@@ -139,7 +139,7 @@ def in_torch(decoder: kernels.KimiK3Decoder, short: kernels.KimiK3Decoder, layer
     setting = experts.best_setting([(layer, each) for each in inputs])
     trial = random_call(short, batch, CONTEXT)
     theirs = baseline.step(short, trial[0], copy.deepcopy(trial[1]), (layer, setting))
-    assert (error := statistics.median(map(relative_error, theirs, short(*trial).double()))) < 0.2, f"torch: {error}"
+    assert (error := relative_error(theirs, short(*trial).double())) < TOLERANCE, f"torch has an error of {error}"
     return time_of_step(lambda: baseline.step(decoder, tokens, caches, (layer, setting)), caches)
 
 
@@ -147,6 +147,8 @@ def main() -> None:
     torch.set_default_device("cuda")
     torch.manual_seed(0)
     experts = layer_reference.random_checkpoint(MOE, "cuda")
+    # Rounding would change a token's last pick now and then, so the short model, which is checked, has fixed picks.
+    experts["gate.e_score_correction_bias"][: MOE.topk] = 10
     state = reference.random_checkpoint(SHORT, "cuda", experts)
     short = kernels.KimiK3Decoder(SHORT)
     short.load_state_dict(state)

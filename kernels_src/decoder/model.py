@@ -87,7 +87,7 @@ class _Layer(Sharded):
         residuals.add(self.self_attn(x, cache, batch, second.stacked))
         x = residuals.mix(self.mlp_mix)
         if self.mlp:
-            residuals.add(second(x, upcoming))
+            residuals.add(second(x))
         else:
             residuals.sums = second(x, residuals.sums, upcoming=upcoming)
 
@@ -161,7 +161,7 @@ class KimiK3Decoder(Sharded):
         following = [*(layer.self_attn.stacked for layer in self.layers[1:]), self.head]
         for layer, cache, upcoming in zip(self.layers, caches.layers, following):
             layer(residuals, cache, batch, upcoming)
-        logits = project(residuals.mix(self.output_mix), self.head, None, torch.float32)
+        logits = project(residuals.mix(self.output_mix), self.head, dtype=torch.float32)
         if self.ranks == 1:
             return logits
         parts = [torch.empty_like(logits) for _ in range(self.ranks)]

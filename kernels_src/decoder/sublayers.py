@@ -16,7 +16,6 @@ from flydsl.kernels.attention.mla import LATENT, ROW, mla_decode
 from flydsl.kernels.decoder.config import HEAD_DIM, KimiK3Config
 from flydsl.kernels.decoder.kernels import QUERY_DIM, append_latent, gated_values, latent_queries
 from flydsl.kernels.dense.layer_inputs import layer_inputs, stack_weights
-from flydsl.kernels.dense.linear import head_start
 from flydsl.kernels.dense.projection import project
 from flydsl.kernels.kimi_k3.checkpoint import slice_of
 from flydsl.kernels.kimi_k3.sharded import Shapes, Sharded
@@ -82,7 +81,7 @@ class DeltaAttention(Sharded):
         self, x: torch.Tensor, cache: tuple[torch.Tensor, ...], batch: Batch, upcoming: torch.Tensor | None = None
     ) -> torch.Tensor:
         conv_state, state = cache
-        qkv, gate, f_a, beta, _ = torch.split(project(x, self.stacked, self.output), self._widths, 1)
+        qkv, gate, f_a, beta, _ = torch.split(project(x, self.stacked), self._widths, 1)
         forgetting = f_a, self.f_b, beta, self.a_log, self.forget_bias
         bound = self.config.gate_lower_bound
         options = bound or 0.0, bound is not None, self.config.moe.eps, True
@@ -154,9 +153,9 @@ class LatentAttention(Sharded):
         config = self.config
         (pages,) = cache
         rows = pages, batch.block_table, batch.lengths
-        compressed, gate = torch.split(project(x, self.stacked, self.q_b), self._widths, 1)
+        compressed, gate = torch.split(project(x, self.stacked), self._widths, 1)
         q_a = append_latent(config.q_lora_rank, compressed, self.norms, config.moe.eps, *rows)
-        q = project(q_a, self.q_b, self.output).view(len(x), len(self._heads), QUERY_DIM)
+        q = project(q_a, self.q_b).view(len(x), len(self._heads), QUERY_DIM)
         attended = mla_decode(latent_queries(q, self.kv_b[:, 0]), *rows, QUERY_DIM**-0.5)
         return self._summed(project(gated_values(attended, self.kv_b[:, 1], gate), self.output, upcoming))
 
@@ -199,11 +198,11 @@ class DenseMLP(Sharded):
         self._add_zeros("stacked", 2 * len(self._inner), config.moe.hidden_dim)
         self._add_zeros("down", config.moe.hidden_dim, len(self._inner))
 
-    def forward(self, x: torch.Tensor, upcoming: torch.Tensor | None = None) -> torch.Tensor:
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
         """It is a mixture-of-experts layer's shared experts, with no latent and no router beside them."""
         moe = self.config.moe
         betas = moe.situ_beta, moe.situ_linear_beta
-        out, _, _ = layer_inputs(x, self.stacked, self.down, 0, 0, *betas, head_start(upcoming))
+        out, _, _ = layer_inputs(x, self.stacked, self.down, 0, 0, *betas)
         return self._summed(out)
 
     def _needed_shapes(self) -> Shapes:

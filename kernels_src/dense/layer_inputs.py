@@ -21,7 +21,6 @@ from flydsl.kernels.dense.linear import Product, Tiling, random_bf16
 class _Weights(NamedTuple):
     stacked: torch.Tensor
     shared_down: torch.Tensor
-    upcoming: torch.Tensor | None = None
 
 
 class _Outputs(NamedTuple):
@@ -119,17 +118,17 @@ def _example(device: torch.device, tokens: int, *, width: int, inner: int, laten
     monotonic=True,
 )
 def _run(x: torch.Tensor, weights: _Weights, activation: SiTU, out: _Outputs, *, first: Tiling, second: Tiling) -> None:
-    stacked, shared_down, upcoming = weights
+    stacked, shared_down = weights
     hidden = x.new_empty(x.shape[0], shared_down.shape[1])
     # The weights are the layer's own, which no kernel writes, so both launches read them early.
     linear.launch(fan_out, first, x, stacked, hidden, out.latent, out.logits, activation, early=True)
-    linear.launch(linear.project, second, hidden, shared_down, out.shared, upcoming, *linear.PRODUCT_ALONE, early=True)
+    linear.launch(linear.project, second, hidden, shared_down, out.shared, None, *linear.PRODUCT_ALONE, early=True)
 
 
 @fly.op(
     "flydsl::layer_inputs",
     """(hidden_states: bf16[M, H], stacked: bf16[2 * S + width + experts, H], shared_down: bf16[H, S], width: int,
-        experts: int, beta: float, linear_beta: float, upcoming: any[R, C] = None)
+        experts: int, beta: float, linear_beta: float)
         -> (sums: bf16[M, width + H], latent: bf16[M, width], logits: f32[M, experts])""",
     replayed=True,
 )
@@ -141,7 +140,6 @@ def layer_inputs(
     experts: int,
     beta: float,
     linear_beta: float,
-    upcoming: torch.Tensor | None,
     sums: torch.Tensor,
     latent: torch.Tensor,
     logits: torch.Tensor,
@@ -149,4 +147,4 @@ def layer_inputs(
     """`sums` gets the shared experts' output after `width` unwritten columns, which are for the routed experts'."""
     if hidden_states.shape[0]:
         out = _Outputs(sums[:, width:], latent, logits)
-        _run(hidden_states, _Weights(stacked, shared_down, upcoming), SiTU(beta, linear_beta), out)
+        _run(hidden_states, _Weights(stacked, shared_down), SiTU(beta, linear_beta), out)

@@ -18,7 +18,7 @@ _MAX_GROUP = 16  # tiles of tokens
 _PORTABLE_BYTES = 48 << 10  # of stages, which every target has room for
 _FEW_TOKENS = 64  # in a tile: then each tile of W is read about once, and is not worth a place in the cache
 _FEW_SUMS = 32  # in a thread: then the addends have room to wait in registers
-_HEAD_START_BYTES = 8 << 20
+_HEAD_START_BYTES = 14 << 20
 _COLD_BYTES = 512 << 20  # several times the largest cache
 
 

@@ -64,7 +64,7 @@ def _op(x: torch.Tensor, weight: torch.Tensor, upcoming: torch.Tensor | None, ou
 
 
 def project(
-    x: torch.Tensor, weight: torch.Tensor, upcoming: torch.Tensor | None, dtype: torch.dtype = torch.bfloat16
+    x: torch.Tensor, weight: torch.Tensor, upcoming: torch.Tensor | None = None, dtype: torch.dtype = torch.bfloat16
 ) -> torch.Tensor:
     """`upcoming` has the weights of the next product."""
     out = x.new_empty(x.shape[0], weight.shape[0], dtype=dtype)

@@ -31,12 +31,12 @@ def _run_experts(
     config: KimiK3MoEConfig,
 ) -> torch.Tensor:
     """The routed and the shared experts' outputs lie side by side, so that one collective adds up both."""
-    stacked, shared_down, latent_up, router_bias, *routed = weights
+    stacked, shared_down, router_bias, *routed = weights
     width = config.latent_dim
     activation = SiTU(config.situ_beta, config.situ_linear_beta)
     x = hidden_states.reshape(-1, config.hidden_dim)
     sizes = width, config.num_experts, activation.beta, activation.linear_beta
-    sums, latent, logits = layer_inputs(x, stacked, shared_down, *sizes, head_start(latent_up))
+    sums, latent, logits = layer_inputs(x, stacked, shared_down, *sizes)
     route_weights, ids = moe_route(logits, router_bias, topk=config.topk, scale=config.routed_scale)
     experts = PreparedExperts(*routed, layout=SEPARATED)
     fused_moe(latent, experts, route_weights, ids, activation=activation, expert_map=expert_map, out=sums[:, :width])
@@ -131,7 +131,7 @@ class KimiK3MoE(Sharded):
         `upcoming` is the matrix that the model reads next, on which the layer's last kernel then makes a start.
         """
         self._check_inputs(hidden_states, residual)
-        dense = self.stacked, self.shared_down, self.latent_up, self.router_bias
+        dense = self.stacked, self.shared_down, self.router_bias
         routed = self.w1, self.w2, self.w1_scale, self.w2_scale
         sums = _run_experts(hidden_states, (*dense, *routed), self.expert_map, self.config)
         self._summed(sums)  # before the norm, which is not linear
