@@ -8,6 +8,7 @@ import pytest
 import served
 import sglang
 import small_models
+import zmq
 from served import PROMPTS
 from sglang.srt.layers.attention.attention_registry import ATTENTION_BACKENDS
 from sglang.srt.layers.attention.torch_native_backend import TorchNativeAttnBackend
@@ -52,6 +53,22 @@ def forked_and_private(monkeypatch, tmp_path):
     yield
     for left_by_a_failure in multiprocessing.active_children():
         left_by_a_failure.kill()
+
+
+@pytest.fixture(autouse=True)
+def closed_sockets(monkeypatch):
+    """An engine leaves its sockets open, and the garbage collector would wait for ever to end their context."""
+    contexts = []
+    usual = zmq.Context.__init__
+
+    def noted(context, *arguments, **named):
+        usual(context, *arguments, **named)
+        contexts.append(context)
+
+    monkeypatch.setattr(zmq.Context, "__init__", noted)
+    yield
+    for context in contexts:
+        context.destroy(linger=0)
 
 
 @pytest.fixture(autouse=True)
