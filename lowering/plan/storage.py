@@ -107,7 +107,7 @@ class _Traffic(NamedTuple):
 
     target: Target
     reads: Sequence[Coordinates]
-    writes: Sequence[Coordinates]  # only if they may be less than whole vectors in order, which suit any swizzle
+    writes: Sequence[Coordinates]  # only of a turned tile: others are written in order, which suits any swizzle
 
     def costs(self, layout: SharedLayout) -> Iterator[banks.Cost]:
         for model, accesses in ((banks.reading_stage, self.reads), (banks.writing, self.writes)):
@@ -122,11 +122,8 @@ class _Traffic(NamedTuple):
 
 
 def _traffic(tile: StagedTile, readers: Sequence[Coordinates], setting: Setting) -> _Traffic:
-    target = setting.target
-    lanes = first_threads(target.wave, len(tile.shape))
-    has_plain_stores = "turned_stages" in target.instructions and "direct_loads" not in target.features
-    may_halve = has_plain_stores or tile.turned_axis is not None
-    writes = [numeric_coordinates(tile.copy_layout(setting.threads), lanes)] if may_halve else []
+    lanes = first_threads(setting.target.wave, len(tile.shape))
+    writes = [] if tile.turned_axis is None else [numeric_coordinates(tile.copy_layout(setting.threads), lanes)]
     return _Traffic(setting.target, readers[:_MAX_READERS], [[lanes * 0 + along for along in each] for each in writes])
 
 

@@ -6,15 +6,21 @@ from hot_loops import Loop, loops_in, main_loop
 
 # Triton 3.9's instructions for each of `amd_subjects.TILES`, as `benchmarks/amd_loops.py` prints them.
 TRITON = {"gfx942": (130, 306, 566, 676), "gfx950": (112, 156, 404, 506)}
-# An iteration's scale and zero point for each of a lane's two rows, which are single 16-bit numbers.
-NARROW_LOADS = {"int4_matmul.py": 4}
+# What some kernels are allowed, by their subject and name.
+EXCEPTIONS = {
+    # A lane's scales and zero points are single numbers. On gfx942, its four bytes of weights meet another lane's,
+    # and the swizzle that would part them puts a conflict in the stores.
+    ("int4_matmul.py", "product"): {"narrow_loads": 4, "conflicts": 2},
+    ("kimi_k3", "project"): {"drains": 1},  # one iteration also loads the addends, under an `if`
+    ("deepseek_v4", "attend"): {"drains": 1},  # between the arms of an `if`, which load from one cache or the other
+}
 
 
-def assert_is_lean(kernel, narrow_loads=0, drains=0):
+def assert_is_lean(kernel, narrow_loads=0, drains=0, conflicts=1):
     loop = main_loop(kernel.asm)
     assert (loop.spills, kernel.spilled_bytes) == (0, 0), kernel.name
     assert loop.narrow_loads <= narrow_loads and loop.drains <= drains, (kernel.name, loop)
-    assert amd_subjects.conflicts(kernel) == 1, kernel.name
+    assert amd_subjects.conflicts(kernel) <= conflicts, kernel.name
 
 
 @pytest.mark.parametrize("index", range(len(amd_subjects.TILES)))
@@ -33,7 +39,7 @@ def test_no_loop_of_products_spills_or_stalls(target, subject):
     looped = [kernel for kernel in kernels if (loop := main_loop(kernel.asm)) and loop.products]
     assert looped
     for kernel in looped:
-        assert_is_lean(kernel, NARROW_LOADS.get(subject, 0))
+        assert_is_lean(kernel, **EXCEPTIONS.get((subject, kernel.name), {}))
 
 
 LOAD = "buffer_load_dwordx4 v[0:3], v4, s[0:3], 0 offen"
