@@ -20,18 +20,19 @@ _ALREADY_OPTIMISED = ("-Xclang", "-disable-llvm-passes")
 _LOADS_FIRST = ("-mllvm", "-amdgpu-sched-strategy=max-memory-clause")
 _BASIC_ALLOCATOR = ("-mllvm", "-vgpr-regalloc=basic", "-mllvm", "-sgpr-regalloc=basic")
 
-_EXPONENTIAL = "@llvm.amdgcn.exp2."
+_OF_ATTENTION = ("@llvm.amdgcn.mfma.f32.32x32", "@llvm.amdgcn.exp2.")
 _ARITHMETIC = re.compile(r"= (?:f?add|f?sub|f?mul|[if]cmp|select|tail call float) ")
 _MUCH_ARITHMETIC = 1000  # such instructions
 _HUGE = 8000  # lines of LLVM IR
+_TOO_LONG_TO_PAIR = 32000  # the same, before it is optimised
 _AVOIDABLE_SPILL = 256  # bytes that the basic allocator may spill where the usual one would spill none
 _CROWDED = 384  # registers
 
 
 def optimise(llvm_ir: str, target: Target) -> str:
     options = [*_OPTIONS, *_AUTHORS_CHOICE, "-emit-llvm", "-fverify-intermediate-code", "-Wno-override-module"]
-    if "@llvm.amdgcn.mfma." in llvm_ir and _EXPONENTIAL in llvm_ir and llvm_ir.count("\n") < 4 * _HUGE:
-        options.append("-fslp-vectorize")  # a softmax between products takes f32 in pairs
+    if all(name in llvm_ir for name in _OF_ATTENTION) and llvm_ir.count("\n") < _TOO_LONG_TO_PAIR:
+        options.append("-fslp-vectorize")  # a softmax between large products takes f32 in pairs
     return toolchain.clang(options, llvm_ir, target).decode()
 
 
