@@ -20,13 +20,14 @@ from flydsl.ir import Buffer, ops
 from flydsl.layouts import Layout
 from flydsl.lowering.analysis.affine import Affine
 from flydsl.lowering.analysis.staged_tiles import StagedTile
-from flydsl.lowering.emit import direct_loads, memory
+from flydsl.lowering.emit import memory
 from flydsl.lowering.emit.accesses import Accesses
 from flydsl.lowering.emit.context import Context, Fragment, each
+from flydsl.lowering.emit.direct_loads import DirectCopies
 from flydsl.lowering.emit.ring_barriers import RingBarriers
 from flydsl.lowering.emit.stages import Stages
 from flydsl.lowering.emit.tiles import Tiles
-from flydsl.lowering.emit.units import AsyncCopies, CopyEngine, DirectLoads, MatrixUnit, Transfer, Units
+from flydsl.lowering.emit.units import AsyncCopies, CopyEngine, MatrixUnit, Transfer, Units
 from flydsl.lowering.plan.conversions import Site
 from flydsl.lowering.rewrite import ring_ops
 from flydsl.lowering.rewrite.ring_ops import Ring
@@ -42,7 +43,6 @@ class _Open:
     buffer: Buffer
     site: int  # of the writes to it
     stores: list[Callable[[], None]] = field(default_factory=list)  # that wait for the next commit
-    direct_loads: list[int] = field(default_factory=lambda: [0])  # that each group has made, with the open one last
 
 
 class _Piece(NamedTuple):
@@ -64,6 +64,7 @@ class Rings:
         self._stages = stages
         self._tiles = tiles
         self._accesses = accesses
+        self._direct = DirectCopies(context, units.direct_loads, stages, tiles, accesses)
         self._open: dict[Ring, _Open] = {}
         self._barriers: dict[Ring, RingBarriers] = {}  # of the rings that the copy engine fills any part of
 
@@ -82,9 +83,6 @@ class Rings:
 
     def _async_copies(self, ring: Ring) -> AsyncCopies | None:
         return self._units.async_copies if self._copied_by_threads(ring) else None
-
-    def _direct_loads_made(self, ring: Ring) -> DirectLoads | None:
-        return self._units.direct_loads if any(self._open[ring].direct_loads) else None
 
     def _runs_freely(self, ring: Ring) -> bool:
         """Whether waves need not wait for each other, as none writes a stage and none refills one."""
@@ -112,9 +110,7 @@ class Rings:
     def next_stage(self, ring: Ring) -> None:
         if copies := self._async_copies(ring):
             copies.wait(self._builder, pending=ring.ahead - 1)
-        if direct := self._direct_loads_made(ring):
-            smallest_group = min(self._open[ring].direct_loads[:-1])
-            direct.wait(self._builder, pending=(ring.ahead - 1) * smallest_group)
+        self._direct.wait_for_stage(ring)
         threads_feed_unit = any(self._storage[tile].is_read_by_matrix_unit for tile in self._copied_by_threads(ring))
         if threads_feed_unit:
             self._matrix_unit.see_writes(self._builder)  # which also serves as the engine's fence
@@ -137,20 +133,11 @@ class Rings:
             self._context.intrinsics.issue_now(sums)
         if op.in_loop and ring.stages == 1 and stores:
             self._builder.barrier()
-        self._close_direct_loads(op)
+        self._direct.commit(op)
         while stores:
             stores.pop()()
         if copies := self._async_copies(ring):
             copies.commit(self._builder)
-
-    def _close_direct_loads(self, op: ring_ops.Commit) -> None:
-        """The loop's wait went by the prologue's groups, whose addresses may have allowed other loads than its own."""
-        groups = self._open[op.ring].direct_loads
-        *earlier, latest = groups
-        direct = self._direct_loads_made(op.ring)
-        if op.in_loop and direct and not 0 < min(earlier) <= latest:
-            direct.wait(self._builder, pending=0)
-        groups.append(0)
 
     def release(self, site: Site, is_first_iteration: Reg | None = None) -> None:
         """Tells the producer which tiles this thread is done with."""
@@ -178,8 +165,7 @@ class Rings:
         return self._matrix_unit.finished(self._builder, carried)
 
     def close(self, ring: Ring, has_run: Reg) -> None:
-        if direct := self._direct_loads_made(ring):  # the last iterations have gone on loading, if only zeros
-            direct.wait(self._builder, pending=0)
+        self._direct.finish(ring)
         if ring.has_producer:
             self._release_last(ring, has_run)
         elif ring in self._barriers and self._context.ordering.in_loop:  # they will be prepared again
@@ -242,10 +228,11 @@ class Rings:
             self._tiles.convert(op)  # which later ops may count on
             return
         site = context.ordering.access(op.buffer, "read", early=op.early)
-        if context.schedule.ring_of(op.tile).always_copies:
+        ring = context.schedule.ring_of(op.tile)
+        if ring.always_copies:
             wanted = context.intrinsics.uniform(wanted)
         if not self._storage[op.tile].engine_copy:
-            if not self._load_directly(op, wanted):
+            if not self._direct.copy(op, wanted, self._open[ring].site):
                 self._copy_by_threads(op, wanted, site)
             return
         blocks = context.schedule.cluster.sharing(op.tile)
@@ -264,22 +251,6 @@ class Rings:
             block = self._builder.pure(primitives.BLOCK_ID, [], "i32", axis=0)
             is_turn = context.scalars.equal(stage % blocks, symbol(block, 0, (1 << 31) - 1) % blocks)
         self._builder.branch(is_turn, [], lambda: self._engine.copy(context, self._transfer(op), place, barrier))
-
-    def _load_directly(self, op: ring_ops.Copy, wanted: Reg) -> bool:
-        """Returns whether it could. A wait counts instructions, so they are made even where they are not wanted."""
-        ring = self._context.schedule.ring_of(op.tile)
-        unit = self._units.direct_loads if ring.stages > 1 else None  # a lone stage is being read
-        place = self._stages.place(op.tile, self._tiles.scalar(op.stage))
-        loads = direct_loads.loads_for(self._context, unit, self._accesses, op, wanted, place) if unit else None
-        if not unit or not loads:
-            return False
-        state = self._open[ring]
-        for load in loads:
-            unit.load(self._builder, load, state.site)
-        self._context.intrinsics.issue_now()
-        state.direct_loads[-1] += len(loads)
-        self._note(op, f"by {unit.name}, {loads[0].bytes} at a time")
-        return True
 
     def _copy_by_threads(self, op: ring_ops.Copy, wanted: Reg, site: int) -> None:
         context = self._context

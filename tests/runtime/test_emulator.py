@@ -118,7 +118,9 @@ def test_a_barrier_that_some_threads_skip():
         run_edited(reverse_in_place, edit)
 
 
-@pytest.mark.parametrize("name", ["16x16x16_bf16", "16x16x16_f16", "16x16x4_f32", "16x16x32_fp8_fp8"])
+@pytest.mark.parametrize(
+    "name", ["16x16x16_bf16", "16x16x16_f16", "16x16x4_f32", "16x16x32_fp8_fp8", "32x32x8_bf16", "32x32x8_f16"]
+)
 def test_mfma_models_match_amds_lane_maps(golden_folder, name):
     model = amd.WAVE_MODELS[f"amd.mfma_{name.replace('fp8_fp8', 'f8e4m3fnuz')}"]
     for matrix, lane_map in (("A", model.a), ("B", model.b), ("D", model.c)):
