@@ -1,4 +1,4 @@
-"""Products large enough for wgmma, in random mixes of all that the compiler schedules. Whole numbers keep them exact."""
+"""Products large enough for wgmma, in random mixes of all that the compiler schedules. Integers keep them exact."""
 
 import random
 from typing import NamedTuple
