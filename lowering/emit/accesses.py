@@ -30,6 +30,7 @@ class Accesses:
         self._context = context
         self._tiles = tiles
         self._written = written_buffers(context.schedule.program.body)
+        self._sees_others = ops.synchronises(context.schedule.program.body)  # whose writes may come at any time
         self.views: dict[Value, memory.View] = {}
 
     def define_view(self, op: ops.View) -> None:
@@ -153,7 +154,7 @@ class Accesses:
     def _load(self, op: ops.Load, layout: Layout, places: memory.Places) -> Fragment:
         site = self._site(op, layout, "read")
         is_fixed = not op.shape and op.buffer.space == "global" and op.buffer.aliases not in self._written
-        caching = memory.Caching(op.cache, op.early, is_fixed)
+        caching = memory.Caching(op.cache, op.early, is_fixed and not self._sees_others)
         loaded = memory.load(self._context, places, layout.registers, site, caching)
         is_guarded = (
             op.buffer.space == "global" and bool(op.shape) and any(mask.constant != 1 for mask in places.masks.flat)

@@ -21,7 +21,7 @@ _ACCESS = ["global|shared", "i32|i64", "i1"]
 ADDRESS: dict[str, type[int | str]] = {"constant": int, "signed": int, "bytes": int, "site": int}
 SHARED = Primitive("fly.shared", results=["shared"], attributes={"offset": int, "bytes": int})
 # A `bounded` access is of a tile, and stays within 2 GiB of its pointer. Such a load may have one more offset, which
-# is common to the block. Neither is then negative. A `fixed` load is of a scalar that the kernel never writes.
+# is common to the block. Neither is then negative. A `fixed` load is of a scalar that stays as the kernel found it.
 LOAD = Primitive(
     "fly.load",
     [*_ACCESS, Many("i32")],
