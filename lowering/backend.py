@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from flydsl.lowering.binary.codegen import LlvmLowering
-from flydsl.lowering.emit.units import Units
+from flydsl.lowering.emit.transfers.units import Units
 from flydsl.lowering.thread.builder import Builder
 from flydsl.lowering.thread.dialects import Primitive
 from flydsl.lowering.thread.intrinsics import Intrinsics

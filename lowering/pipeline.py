@@ -17,23 +17,23 @@ from flydsl.lowering.backend import Backend
 from flydsl.lowering.binary import codegen
 from flydsl.lowering.emit.context import Context
 from flydsl.lowering.emit.kernel import emit_kernel
-from flydsl.lowering.emit.units import Units
+from flydsl.lowering.emit.transfers.units import Units
 from flydsl.lowering.plan import limits
 from flydsl.lowering.plan.accesses import Coalescing
 from flydsl.lowering.plan.advice import advise
-from flydsl.lowering.plan.clusters import plan_cluster
-from flydsl.lowering.plan.conversions import plan_conversions
 from flydsl.lowering.plan.dots import Setting, copied_operands, plan_dots
-from flydsl.lowering.plan.engine_stores import EngineStores
-from flydsl.lowering.plan.held_loads import plan_held_loads
-from flydsl.lowering.plan.layout_rules import Rules
-from flydsl.lowering.plan.layouts import infer_layouts
-from flydsl.lowering.plan.overlaps import plan_overlaps
+from flydsl.lowering.plan.layout.conversions import plan_conversions
+from flydsl.lowering.plan.layout.held_loads import plan_held_loads
+from flydsl.lowering.plan.layout.layout_rules import Rules
+from flydsl.lowering.plan.layout.layouts import infer_layouts
 from flydsl.lowering.plan.producers import gains_from_producer, is_small, overlap_iterations
 from flydsl.lowering.plan.rings import plan_rings, with_overlaps
 from flydsl.lowering.plan.schedule import Schedule
-from flydsl.lowering.plan.shared_memory import Needs, plan_shared_memory, shared_room
-from flydsl.lowering.plan.storage import plan_storage
+from flydsl.lowering.plan.shared.clusters import plan_cluster
+from flydsl.lowering.plan.shared.engine_stores import EngineStores
+from flydsl.lowering.plan.shared.overlaps import plan_overlaps
+from flydsl.lowering.plan.shared.shared_memory import Needs, plan_shared_memory, shared_room
+from flydsl.lowering.plan.shared.storage import plan_storage
 from flydsl.lowering.rewrite.dots import adapt_dots
 from flydsl.lowering.rewrite.hoisting import hoist_loads
 from flydsl.lowering.rewrite.pairs import pair_up

@@ -7,7 +7,7 @@ import functools
 from flydsl.lowering.amd import dots, expansions, primitives, units
 from flydsl.lowering.amd.intrinsics import AmdIntrinsics
 from flydsl.lowering.backend import Backend
-from flydsl.lowering.emit.units import Units
+from flydsl.lowering.emit.transfers.units import Units
 from flydsl.lowering.target import Target
 from flydsl.lowering.thread.primitives import of_matrix_instructions
 

@@ -1,10 +1,10 @@
-"""AMD's side of `emit.units`."""
+"""AMD's side of `emit.transfers.units`."""
 
 from __future__ import annotations
 
 from flydsl.lowering.amd import primitives
-from flydsl.lowering.emit.memory import Address
-from flydsl.lowering.emit.units import DirectLoad
+from flydsl.lowering.emit.transfers.memory import Address
+from flydsl.lowering.emit.transfers.units import DirectLoad
 from flydsl.lowering.thread.builder import Builder, Reg
 
 _MOST_PENDING = 63  # that `vmcnt` counts

@@ -16,8 +16,8 @@ from flydsl.ir import Buffer
 from flydsl.layouts import Layout, Shape
 from flydsl.lowering.analysis.affine import Affine, Atom
 from flydsl.lowering.plan.schedule import Schedule
-from flydsl.lowering.plan.shared_memory import Owner
-from flydsl.lowering.plan.storage import EngineCopy
+from flydsl.lowering.plan.shared.shared_memory import Owner
+from flydsl.lowering.plan.shared.storage import EngineCopy
 from flydsl.lowering.thread import primitives
 from flydsl.lowering.thread.builder import Builder, Reg
 from flydsl.lowering.thread.intrinsics import Intrinsics

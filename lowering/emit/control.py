@@ -10,9 +10,9 @@ import numpy as np
 from flydsl.ir import Block, Value, ops
 from flydsl.lowering.analysis.affine import Affine
 from flydsl.lowering.emit.context import Context, Fragment
-from flydsl.lowering.emit.rings import Rings
-from flydsl.lowering.emit.tiles import Tiles
-from flydsl.lowering.plan.conversions import Site
+from flydsl.lowering.emit.staging.rings import Rings
+from flydsl.lowering.emit.transfers.tiles import Tiles
+from flydsl.lowering.plan.layout.conversions import Site
 from flydsl.lowering.rewrite import ring_ops
 from flydsl.lowering.thread.builder import Reg
 from flydsl.lowering.thread.primitives import register_type

@@ -8,27 +8,20 @@ from flydsl import dtypes
 from flydsl.errors import CompileError
 from flydsl.ir import Block, Op, ops
 from flydsl.lowering.analysis.coordinates import source_coordinates
-from flydsl.lowering.emit import (
-    dies,
-    elementwise,
-    engine_stores,
-    grid_barrier,
-    moves,
-    ordered_reductions,
-    products,
-    reductions,
-    roles,
-    scans,
-)
-from flydsl.lowering.emit.accesses import Accesses
+from flydsl.lowering.emit import dies, grid_barrier
+from flydsl.lowering.emit.arithmetic import elementwise, products
 from flydsl.lowering.emit.context import Context, Fragment, array
 from flydsl.lowering.emit.control import ControlFlow
-from flydsl.lowering.emit.rings import Rings
-from flydsl.lowering.emit.shared_operands import SharedOperands
-from flydsl.lowering.emit.stages import Stages
-from flydsl.lowering.emit.tiles import Tiles
-from flydsl.lowering.emit.units import Units
-from flydsl.lowering.plan.layouts import Placement
+from flydsl.lowering.emit.reducing import ordered_reductions, reductions, scans
+from flydsl.lowering.emit.staging import engine_stores, roles
+from flydsl.lowering.emit.staging.rings import Rings
+from flydsl.lowering.emit.staging.shared_operands import SharedOperands
+from flydsl.lowering.emit.transfers import moves
+from flydsl.lowering.emit.transfers.accesses import Accesses
+from flydsl.lowering.emit.transfers.stages import Stages
+from flydsl.lowering.emit.transfers.tiles import Tiles
+from flydsl.lowering.emit.transfers.units import Units
+from flydsl.lowering.plan.layout.layouts import Placement
 from flydsl.lowering.plan.products import Product
 from flydsl.lowering.rewrite import ring_ops
 from flydsl.lowering.thread import primitives

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 
 from flydsl.lowering.backend import Backend
-from flydsl.lowering.emit.units import Units
+from flydsl.lowering.emit.transfers.units import Units
 from flydsl.lowering.nvidia import expansions, primitives
 from flydsl.lowering.nvidia.copies import CpAsync, Tma
 from flydsl.lowering.nvidia.dots.unit import TensorCores

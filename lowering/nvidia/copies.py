@@ -9,12 +9,12 @@ from flydsl.layouts import Layout
 from flydsl.lowering.analysis.shared_layouts import SharedLayout
 from flydsl.lowering.analysis.staged_tiles import AccessedTile, StagedTile
 from flydsl.lowering.emit.context import Context, Fragment
-from flydsl.lowering.emit.memory import Address
-from flydsl.lowering.emit.stages import Place
-from flydsl.lowering.emit.units import Barrier, Transfer
+from flydsl.lowering.emit.transfers.memory import Address
+from flydsl.lowering.emit.transfers.stages import Place
+from flydsl.lowering.emit.transfers.units import Barrier, Transfer
 from flydsl.lowering.nvidia import primitives, tensor_maps, tensor_stores
-from flydsl.lowering.plan.engine_stores import EngineStore
-from flydsl.lowering.plan.storage import EngineCopy
+from flydsl.lowering.plan.shared.engine_stores import EngineStore
+from flydsl.lowering.plan.shared.storage import EngineCopy
 from flydsl.lowering.thread.builder import Builder, Reg
 
 

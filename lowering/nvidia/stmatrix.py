@@ -10,7 +10,7 @@ import numpy as np
 from flydsl.layouts import Factor, Factors, Layout, divide
 from flydsl.lowering.analysis.affine import Affine
 from flydsl.lowering.emit.context import Context, Fragment
-from flydsl.lowering.emit.memory import Address
+from flydsl.lowering.emit.transfers.memory import Address
 from flydsl.lowering.nvidia import primitives
 
 # Each lane holds two neighbours in each of the *lines* g and g + 8.

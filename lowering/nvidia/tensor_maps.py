@@ -20,8 +20,8 @@ from flydsl.lowering.analysis.probe import Probe
 from flydsl.lowering.analysis.shared_layouts import Mode, SharedLayout
 from flydsl.lowering.analysis.staged_tiles import AccessedTile
 from flydsl.lowering.emit.context import Context
-from flydsl.lowering.emit.units import Transfer
-from flydsl.lowering.plan.storage import EngineCopy
+from flydsl.lowering.emit.transfers.units import Transfer
+from flydsl.lowering.plan.shared.storage import EngineCopy
 from flydsl.lowering.thread.builder import Reg
 from flydsl.lowering.thread.program import Quantity, TensorMap
 

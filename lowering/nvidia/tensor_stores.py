@@ -12,11 +12,11 @@ from flydsl.lowering.analysis.affine import Affine
 from flydsl.lowering.analysis.shared_layouts import Mode, SharedLayout
 from flydsl.lowering.analysis.staged_tiles import AccessedTile
 from flydsl.lowering.emit.context import Context, Fragment
-from flydsl.lowering.emit.memory import Address
-from flydsl.lowering.emit.stages import UNTRACKED, Place
-from flydsl.lowering.emit.units import Transfer
+from flydsl.lowering.emit.transfers.memory import Address
+from flydsl.lowering.emit.transfers.stages import UNTRACKED, Place
+from flydsl.lowering.emit.transfers.units import Transfer
 from flydsl.lowering.nvidia import primitives, stmatrix, tensor_maps
-from flydsl.lowering.plan.engine_stores import EngineStore
+from flydsl.lowering.plan.shared.engine_stores import EngineStore
 
 _ROWS = stmatrix.SIDE
 _WIDTHS = (64, 32)  # of a box, in elements

@@ -10,9 +10,9 @@ from flydsl.errors import CompileError
 from flydsl.ir import Op, Program, Value, ops
 from flydsl.ir.program import Options
 from flydsl.lowering.plan.dots import DotPlan
-from flydsl.lowering.plan.layouts import Layouts
+from flydsl.lowering.plan.layout.layouts import Layouts
 from flydsl.lowering.plan.products import Product
-from flydsl.lowering.plan.shared_memory import SharedMemory
+from flydsl.lowering.plan.shared.shared_memory import SharedMemory
 from flydsl.lowering.target import Target
 
 _REGISTER_FILE = 1 << 16

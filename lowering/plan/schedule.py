@@ -13,15 +13,15 @@ from flydsl.ir import Buffer, Op, Program, ops
 from flydsl.layouts import Layout
 from flydsl.lowering.analysis.staged_tiles import CopiedTile, StagedTile
 from flydsl.lowering.plan.accesses import AccessPlan
-from flydsl.lowering.plan.clusters import Cluster
-from flydsl.lowering.plan.conversions import Conversions
 from flydsl.lowering.plan.dots import DotPlan
-from flydsl.lowering.plan.engine_stores import EngineStore
-from flydsl.lowering.plan.layouts import Layouts
-from flydsl.lowering.plan.overlaps import Overlaps
+from flydsl.lowering.plan.layout.conversions import Conversions
+from flydsl.lowering.plan.layout.layouts import Layouts
 from flydsl.lowering.plan.producers import ProducerPlan
-from flydsl.lowering.plan.shared_memory import Barriers, Owner, SharedMemory
-from flydsl.lowering.plan.storage import Storage
+from flydsl.lowering.plan.shared.clusters import Cluster
+from flydsl.lowering.plan.shared.engine_stores import EngineStore
+from flydsl.lowering.plan.shared.overlaps import Overlaps
+from flydsl.lowering.plan.shared.shared_memory import Barriers, Owner, SharedMemory
+from flydsl.lowering.plan.shared.storage import Storage
 from flydsl.lowering.rewrite.ring_ops import Ring, Share
 from flydsl.lowering.target import Target
 from flydsl.lowering.thread.program import TensorMap

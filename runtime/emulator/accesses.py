@@ -8,10 +8,10 @@ import numpy as np
 
 from flydsl.runtime.emulator import memory
 from flydsl.runtime.emulator.blocks import Blocks
-from flydsl.runtime.emulator.causality import Causality, Knowledge
 from flydsl.runtime.emulator.control import Handler
 from flydsl.runtime.emulator.memory import Pointer
-from flydsl.runtime.emulator.overlap import Flight, Overlap
+from flydsl.runtime.emulator.ordering.causality import Causality, Knowledge
+from flydsl.runtime.emulator.ordering.overlap import Flight, Overlap
 from flydsl.runtime.emulator.program import STORES, Instruction, Lanes, chosen, scattered
 
 

@@ -9,8 +9,8 @@ import numpy as np
 
 from flydsl.errors import KernelError
 from flydsl.lowering.thread.program import ThreadProgram
-from flydsl.runtime.emulator.arithmetic import signed
 from flydsl.runtime.emulator.memory import Pointer
+from flydsl.runtime.emulator.models.arithmetic import signed
 from flydsl.runtime.emulator.program import (
     ATOMICS,
     READS as READS,

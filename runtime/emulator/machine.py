@@ -11,19 +11,21 @@ import numpy as np
 
 from flydsl.lowering.target import Target
 from flydsl.lowering.thread.program import ThreadProgram
-from flydsl.runtime.emulator import amd, arithmetic, nvidia, polling, scheduler, waves
+from flydsl.runtime.emulator import scheduler
 from flydsl.runtime.emulator.accesses import Accesses, Launch
-from flydsl.runtime.emulator.asynchronous import AsynchronousUnits
 from flydsl.runtime.emulator.blocks import Blocks
-from flydsl.runtime.emulator.causality import Causality, guesses_in
 from flydsl.runtime.emulator.choices import with_fixed_pointers
 from flydsl.runtime.emulator.control import Threads, Wait
-from flydsl.runtime.emulator.copy_engine import CopyEngine, MappedTensor
-from flydsl.runtime.emulator.dataflow import Dataflow
 from flydsl.runtime.emulator.memory import HostTensor as HostTensor, Pointer
-from flydsl.runtime.emulator.overlap import Flight, Overlap
+from flydsl.runtime.emulator.models import amd, arithmetic, nvidia, waves
+from flydsl.runtime.emulator.ordering import polling
+from flydsl.runtime.emulator.ordering.causality import Causality, guesses_in
+from flydsl.runtime.emulator.ordering.dataflow import Dataflow
+from flydsl.runtime.emulator.ordering.overlap import Flight, Overlap
 from flydsl.runtime.emulator.program import READS, WRITES, Instruction, Lanes, expanded, read
 from flydsl.runtime.emulator.races import RaceDetector
+from flydsl.runtime.emulator.units.asynchronous import AsynchronousUnits
+from flydsl.runtime.emulator.units.copy_engine import CopyEngine, MappedTensor
 
 MODELS = arithmetic.MODELS | nvidia.MODELS | amd.MODELS
 WAVE_MODELS = {"fly.ballot": waves.ballot} | nvidia.WAVE_MODELS | amd.WAVE_MODELS

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from flydsl.runtime.emulator.arithmetic import HALVES, extreme
+from flydsl.runtime.emulator.models.arithmetic import HALVES, extreme
 from flydsl.runtime.emulator.program import Instruction, Lanes
 from flydsl.runtime.emulator.races import RaceDetector
 

@@ -14,7 +14,7 @@ import numpy as np
 
 from flydsl.errors import KernelError, Location
 from flydsl.runtime.emulator.control import Threads
-from flydsl.runtime.emulator.polling import Polling
+from flydsl.runtime.emulator.ordering.polling import Polling
 
 _TURNS_IN_A_ROW = 64  # for a batch that keeps getting somewhere
 

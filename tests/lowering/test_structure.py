@@ -97,13 +97,13 @@ def test_every_primitive_has_an_expansion_and_a_model(target):
     if "dependent_launch" not in target.features:
         declared -= {primitives.WAIT_FOR_PRODUCER.name, primitives.RELEASE_DEPENDENTS.name}
     assert declared <= by_name(backend.llvm.expansions).keys()
-    sources = "".join(path.read_text() for path in Path(emulator.__file__).parent.glob("*.py"))
+    sources = "".join(path.read_text() for path in Path(emulator.__file__).parent.rglob("*.py"))
     with_state = set(re.findall(r'"([\w.]+)": (?:self\.|lambda)', sources))
     assert declared <= MODELS.keys() | WAVE_MODELS.keys() | with_state
 
 
 def test_the_emitter_names_no_vendor():
-    for path in Path(emit.__file__).parent.glob("*.py"):
+    for path in Path(emit.__file__).parent.rglob("*.py"):
         assert not re.search(r"\b(nv|amd|nvvm|rocdl)\.|nvidia|wgmma|ptx", path.read_text(), re.IGNORECASE), path.name
 
 

@@ -11,8 +11,8 @@ import torch
 
 import flydsl as fly
 from flydsl.lowering.vendors import target_named
-from flydsl.runtime.emulator import amd
 from flydsl.runtime.emulator.machine import Emulator, HostTensor
+from flydsl.runtime.emulator.models import amd
 
 
 def fault(kernel, message, *arguments):

@@ -22,8 +22,8 @@ from flydsl.dtypes import DType
 from flydsl.ir import ops
 from flydsl.layouts import Layout, cover, divide, extent
 from flydsl.lowering.analysis.affine import Affine
+from flydsl.lowering.emit.arithmetic.products import partial_sums
 from flydsl.lowering.emit.context import Context, Elements, Fragment
-from flydsl.lowering.emit.products import partial_sums
 from flydsl.lowering.nvidia.fp4 import BOTH_EXPONENTS, FP4_ORDER, tiny_pairs
 from flydsl.lowering.plan.dots import DotPlan, Setting
 from flydsl.lowering.plan.products import FP4_WORD, Product, plan_product

@@ -13,10 +13,10 @@ import numpy as np
 from flydsl.ir import ops
 from flydsl.layouts import Factor, Layout
 from flydsl.lowering.analysis.affine import Affine
-from flydsl.lowering.emit import products
+from flydsl.lowering.emit.arithmetic import products
 from flydsl.lowering.emit.context import Context, Elements, Fragment
-from flydsl.lowering.emit.memory import Address
-from flydsl.lowering.emit.stages import UNTRACKED, Stages
+from flydsl.lowering.emit.transfers.memory import Address
+from flydsl.lowering.emit.transfers.stages import UNTRACKED, Stages
 from flydsl.lowering.nvidia import primitives
 from flydsl.lowering.nvidia.dots.shared_operands import SharedOperand, staged_operand
 from flydsl.lowering.plan.dots import DotPlan, Setting

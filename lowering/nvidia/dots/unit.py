@@ -9,9 +9,9 @@ from collections.abc import Sequence
 from flydsl.ir import ops
 from flydsl.lowering.analysis.affine import Affine
 from flydsl.lowering.emit.context import Context, Fragment
-from flydsl.lowering.emit.memory import Address
-from flydsl.lowering.emit.stages import Stages
-from flydsl.lowering.emit.units import Destination
+from flydsl.lowering.emit.transfers.memory import Address
+from flydsl.lowering.emit.transfers.stages import Stages
+from flydsl.lowering.emit.transfers.units import Destination
 from flydsl.lowering.nvidia import primitives, stmatrix
 from flydsl.lowering.nvidia.dots import fp4_vectors, ldmatrix, wgmma, wgmma_plans
 from flydsl.lowering.plan.dots import DotPlan, Setting, in_registers

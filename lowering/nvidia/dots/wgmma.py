@@ -10,9 +10,9 @@ from typing import NamedTuple
 from flydsl import dtypes
 from flydsl.ir import ops
 from flydsl.lowering.analysis.affine import Affine
+from flydsl.lowering.emit.arithmetic.products import add_scaled, as_operand, as_scale, for_any_scales
 from flydsl.lowering.emit.context import Context, Elements, Fragment, each
-from flydsl.lowering.emit.products import add_scaled, as_operand, as_scale, for_any_scales
-from flydsl.lowering.emit.stages import Stages
+from flydsl.lowering.emit.transfers.stages import Stages
 from flydsl.lowering.nvidia import primitives
 from flydsl.lowering.nvidia.dots.shared_operands import SharedOperand
 from flydsl.lowering.nvidia.dots.wgmma_plans import DEPTH_BITS, THREADS, Wgmma

@@ -1,0 +1,1 @@
+"""Works out a thread's own elements: arithmetic, conversions and products."""

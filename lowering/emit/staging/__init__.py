@@ -1,0 +1,1 @@
+"""Works the rings, and the other tiles that pass through shared memory."""

@@ -1,0 +1,1 @@
+"""Decides what lies in shared memory, how, and for how long."""

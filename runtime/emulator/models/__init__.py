@@ -1,0 +1,1 @@
+"""What each instruction computes, lane by lane."""

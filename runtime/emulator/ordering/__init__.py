@@ -1,0 +1,1 @@
+"""Follows what orders one block, or one kernel, after another."""

@@ -1,0 +1,1 @@
+"""The units that run beside the threads."""
