@@ -20,10 +20,9 @@ from flydsl.runtime.launch.devices import Gpu
 @pytest.fixture
 def current(monkeypatch):
     """Stands in for torch's current device. Each device's current stream is STREAMS plus its index."""
-    state = types.SimpleNamespace(device=0, at_launch=None)
+    state = types.SimpleNamespace(device=0)
 
     def stream(index):
-        state.at_launch = state.device
         return STREAMS + index
 
     @contextlib.contextmanager
@@ -92,9 +91,15 @@ def test_cuda_launches_on_the_tensors_gpu_and_its_stream(mock_cuda, current):
     assert mock_cuda.context == 0x3300000001 and mock_cuda.dependent
 
 
-def test_hip_launches_on_the_tensors_gpu_and_its_stream(mock_hip, current):
-    compiled = launch_on(Gpu(hip.HipDriver(1)), mock_hip)
-    assert (current.at_launch, current.device) == (1, 0)
+def test_hip_launches_on_the_tensors_gpu_and_its_stream(mock_hip, current, monkeypatch):
+    driver = hip.HipDriver(1)
+    launch = driver._hip.hipModuleLaunchKernel
+    devices = set()
+    monkeypatch.setattr(
+        driver._hip, "hipModuleLaunchKernel", lambda *args: devices.add(current.device) or launch(*args)
+    )
+    compiled = launch_on(Gpu(driver), mock_hip)
+    assert (devices, current.device) == ({1}, 0)
     offsets = [int(offset) for offset in re.findall(r"\.offset: +(\d+)", compiled.asm)]
     assert offsets[:9] == [0, 8, 16, 24, 32, 40, 44, 48, 52]
 
