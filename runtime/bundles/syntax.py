@@ -16,6 +16,8 @@ _IGNORED = {"annotation", "returns", "type_comment", "type_params", "kind", "ctx
 _LOOKING_UP = {"getattr", "hasattr"}
 _REFLECTING = {"vars", "dir", "globals", "eval", "exec", "__dict__", "__getattribute__", "attrgetter", "methodcaller"}
 _DESCRIBING = {"shape", "dtype", "ndim", "size", "dim", "numel", "stride", "element_size"}
+# How the names begin that pytest adds as it rewrites `assert`, which it does to any package that has a plugin.
+_PYTESTS = "@py"
 
 
 class Syntax(NamedTuple):
@@ -88,7 +90,8 @@ def _in_order(constant: Any) -> Any:
 @functools.lru_cache(maxsize=1024)
 def syntax_of(code: types.CodeType) -> Syntax:
     instructions = (instruction for each in _nested(code) for instruction in dis.get_instructions(each))
-    read = sorted({each.argval for each in instructions if each.opname in ("LOAD_GLOBAL", "LOAD_NAME")})
+    loaded = {each.argval for each in instructions if each.opname in ("LOAD_GLOBAL", "LOAD_NAME")}
+    read = sorted(name for name in loaded if not name.startswith(_PYTESTS))
     imports = sorted({name for each in _nested(code) for name in _imports(each)})
     definitions = _definitions_of(code)
     nodes = [node for definition in definitions for node in ast.walk(definition)]
@@ -106,7 +109,8 @@ def _definitions_of(code: types.CodeType) -> list[Any]:
     """There are several where lambdas share a line."""
     linecache.checkcache(code.co_filename)
     definitions, compiled = _parse("".join(linecache.getlines(code.co_filename)))
-    if code not in compiled:  # a file that was edited after its import no longer says what the function does
+    is_rewritten = any(name.startswith(_PYTESTS) for each in _nested(code) for name in each.co_names)
+    if code not in compiled and not is_rewritten:  # a file that was edited after its import no longer says what it does
         return []
     named = [node for node in definitions if getattr(node, "name", "<lambda>") == code.co_name]
     return [node for node in named if _first_line(node) == code.co_firstlineno]
