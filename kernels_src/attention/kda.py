@@ -13,6 +13,7 @@ from typing import NamedTuple
 import torch
 
 import flydsl as fly
+from flydsl.kernels.norms import rms_normalised
 from flydsl.kernels.register_limits import tight_blocks
 
 TAPS = 4  # of the convolution
@@ -115,8 +116,7 @@ def step(
     state[destination, *place] = matrix.to(state.dtype)
     result = fly.sum(matrix * q, axis=1) * form.dim**-0.5
     if gate is not None and gamma is not None:
-        inverse_rms = fly.rsqrt(fly.sum(result * result) * (1 / form.dim) + eps)
-        result = result * inverse_rms * gamma * fly.sigmoid(gate.to(fly.f32))
+        result = rms_normalised(result, gamma, eps) * fly.sigmoid(gate.to(fly.f32))
     out[token, head, dims] = result.to(out.dtype)
 
 

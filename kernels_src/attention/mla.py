@@ -14,6 +14,7 @@ import torch
 import flydsl as fly
 from flydsl.kernels.attention import shares
 from flydsl.kernels.attention.shares import Division, Shares, side_of
+from flydsl.kernels.softmax import LOG2_E
 
 LATENT = 512
 ROW = LATENT + 64
@@ -144,7 +145,7 @@ def _op(
     weights = parts.new_empty(division.shares, 2, heads)
     busy = min(fly.cdiv(most_chunks, division.least), division.shares)
     launch = attend[fly.cdiv(heads, tiling.heads), busy]
-    launch(q, cache, block_table, lengths, firsts, spans, scale * math.log2(math.e), parts, weights, out, tiling)
+    launch(q, cache, block_table, lengths, firsts, spans, scale * LOG2_E, parts, weights, out, tiling)
     grid, tile = shares.merging(out, division)
     shares.merge[grid](lengths, capacity, firsts, parts, weights, out, division, tile)
 

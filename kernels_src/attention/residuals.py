@@ -8,13 +8,13 @@ from typing import NamedTuple
 import torch
 
 import flydsl as fly
+from flydsl.kernels.softmax import LOWEST
 
 _NAME = "attn_res"
 _STAGES = 4
 _THREAD_ELEMENTS = 16  # of a candidate
 _MAX_THREADS = 1024
 _MAX_WIDTH = 1 << 16
-_LOWEST = -3e38  # the peak of no scores. It is finite, so that differences from it are never NaN
 
 
 class _Form(NamedTuple):
@@ -63,7 +63,7 @@ def mix(
 
     query = weight(res_weight) * weight(rms_weight)
     gamma = None if out_norm_weight is None else weight(out_norm_weight)
-    peak = fly.full((), _LOWEST)
+    peak = fly.full((), LOWEST)
     total = fly.zeros(())
     sums = fly.zeros(form.width)
     for block in fly.range(valid, stages=_STAGES):

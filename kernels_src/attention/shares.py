@@ -14,11 +14,11 @@ from typing import NamedTuple
 import torch
 
 import flydsl as fly
+from flydsl.kernels.softmax import LOWEST
 
 _SEQUENCES = 32  # that `plan` takes at a time. Each meets every share, so more would spill
 _MERGED = 8192  # elements of the parts, that a block of `merge` holds
 _LEAST_OUTPUTS = 32  # of such a block
-_LOWEST = -3e38  # the peak of no parts. It is finite, so that differences from it are never NaN
 
 
 class Division(NamedTuple):
@@ -127,7 +127,7 @@ def merge(
     if end_share == first_share + 1:
         return
 
-    peak = fly.full((tile.heads, 1), _LOWEST)
+    peak = fly.full((tile.heads, 1), LOWEST)
     total = fly.zeros((tile.heads, 1))
     sums = fly.zeros((tile.heads, tile.dims))
     for start in range(first_share, end_share, tile.parts):

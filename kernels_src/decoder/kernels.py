@@ -10,6 +10,7 @@ import torch
 import flydsl as fly
 from flydsl.kernels.attention.mla import LATENT, ROW
 from flydsl.kernels.decoder.config import HEAD_DIM
+from flydsl.kernels.norms import rms_normalised
 
 QUERY_DIM = HEAD_DIM + ROW - LATENT  # of a head, as `q_b_proj` gives it
 
@@ -32,11 +33,6 @@ def embed(tokens: torch.Tensor, table: torch.Tensor, first: int, out: torch.Tens
     look_up[tokens.shape[0], fly.cdiv(table.shape[1], _SPAN)](tokens, table, first, out)
 
 
-def _normalised(x: fly.Tile, gamma: fly.Tile, eps: float) -> fly.Tile:
-    values = x.to(fly.f32)
-    return (values * fly.rsqrt(fly.sum(values * values) * (1 / x.shape[0]) + eps) * gamma).to(x.dtype)
-
-
 @fly.kernel(threads=256, dependent_launch=True)
 def normalise_and_append(
     projected: fly.Tensor,
@@ -53,7 +49,7 @@ def normalise_and_append(
         dims = fly.arange(rank)
         gamma = fly.load(gammas, dims, early=True)
         fly.release_dependents()
-        query[token, dims] = _normalised(projected[token, dims], gamma, eps)
+        query[token, dims] = rms_normalised(projected[token, dims], gamma, eps).to(query.dtype)
         return
     latent = fly.arange(LATENT)
     rest = fly.arange(LATENT, ROW)
@@ -63,7 +59,7 @@ def normalise_and_append(
     place = position % cache.shape[1]
     fly.release_dependents()
     cache[page, place, rest] = projected[token, rank + rest]
-    cache[page, place, latent] = _normalised(projected[token, rank + latent], gamma, eps)
+    cache[page, place, latent] = rms_normalised(projected[token, rank + latent], gamma, eps).to(cache.dtype)
 
 
 @fly.op(

@@ -19,12 +19,12 @@ from flydsl.kernels.deepseek.splits import (
     BY_HEAD,
     HEAD_LANES,
     HEADS,
-    LOWEST,
     THREADS,
     in_stored_order,
     reciprocal,
     store_statistics,
 )
+from flydsl.kernels.softmax import LOWEST
 
 
 class Tiling(NamedTuple):

@@ -12,7 +12,8 @@ import math
 import flydsl as fly
 from flydsl.kernels.deepseek.cache import GROUP, GROUPS, read_group
 from flydsl.kernels.deepseek.lists import join_lists
-from flydsl.kernels.deepseek.splits import BY_HEAD, HEAD_LANES, HEADS, LOWEST, THREADS, place_of, store_statistics
+from flydsl.kernels.deepseek.splits import BY_HEAD, HEAD_LANES, HEADS, THREADS, place_of, store_statistics
+from flydsl.kernels.softmax import LOWEST
 
 
 @fly.kernel(threads=THREADS, dependent_launch=True)

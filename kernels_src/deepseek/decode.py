@@ -12,8 +12,9 @@ from flydsl.kernels.deepseek.attention import Tiling, attend
 from flydsl.kernels.deepseek.cache import DIM, GROUPS, ROW_BYTES, as_blocks
 from flydsl.kernels.deepseek.d_split import attend_group
 from flydsl.kernels.deepseek.lists import RowList
-from flydsl.kernels.deepseek.splits import HEADS, LOG2_E, launch_merge, new_workspace
+from flydsl.kernels.deepseek.splits import HEADS, launch_merge, new_workspace
 from flydsl.kernels.register_limits import tight_blocks
+from flydsl.kernels.softmax import LOG2_E
 
 _NAME = "sparse_mla_decode"
 _MAX_SPLITS = 128

@@ -11,20 +11,17 @@ The workspace is made for the grid, so the accesses to it go unchecked.
 
 from __future__ import annotations
 
-import math
-
 import torch
 
 import flydsl as fly
 from flydsl.kernels.deepseek.cache import DIM
+from flydsl.kernels.softmax import LOG2_E, LOWEST
 
 HEADS = 16  # in a block that attends: the height of a matrix instruction
 THREADS = 256  # likewise
 HEAD_LANES = THREADS // HEADS  # its softmax gives a head to so many neighbouring lanes
 BY_HEAD = f"t{HEADS}@{HEAD_LANES}"  # the layout of the heads' axis that says so
 
-LOG2_E = math.log2(math.e)
-LOWEST = -3e38  # the peak of no scores. It is finite, so that differences from it are never NaN
 
 _PEAK = 0  # where in the statistics
 _TOTAL = 1

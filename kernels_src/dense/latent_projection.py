@@ -11,6 +11,7 @@ import torch
 import flydsl as fly
 from flydsl.kernels.dense import linear
 from flydsl.kernels.dense.linear import Tiling, random_bf16
+from flydsl.kernels.norms import rms_normalised
 
 _MAX_NORM_WIDTH = 1 << 16
 _MAX_FUSED_WIDTH = 8192
@@ -63,10 +64,7 @@ def normalise(x: fly.Tensor, gamma: fly.Tensor, eps: float, out: fly.Tensor, wid
     factors = gamma[depth]
     fly.release_dependents()
     if token < x.shape[0]:  # always: with no branch, ptxas moves the release to after the loads have arrived
-        values = values.to(fly.f32)
-        mean_square = fly.sum(values * values) * (1 / width)
-        inverse_rms = fly.rsqrt(mean_square + eps)
-        out[token, depth] = (values * inverse_rms * factors).to(out.dtype)
+        out[token, depth] = rms_normalised(values, factors, eps).to(out.dtype)
 
 
 def _refuse_fused(call: fly.Call) -> str | None:

@@ -1,0 +1,12 @@
+"""RMSNorm of one vector, in a kernel."""
+
+from __future__ import annotations
+
+import flydsl as fly
+
+
+def rms_normalised(x: fly.Tile, gamma: fly.Tile, eps: float) -> fly.Tile:
+    """In f32."""
+    values = x.to(fly.f32)
+    mean_square = fly.sum(values * values) * (1 / x.shape[0])
+    return values * fly.rsqrt(mean_square + eps) * gamma
