@@ -1,6 +1,7 @@
 """Ways to run a function of tiles as a kernel, and to compare the result."""
 
 import dataclasses
+import mmap
 import re
 import subprocess
 import sys
@@ -77,3 +78,10 @@ def python(source, folder, name="script.py", **options):
     done = subprocess.run([sys.executable, name], cwd=folder, capture_output=True, text=True, **options)
     assert done.returncode == 0, done.stderr
     return done
+
+
+def huge(size, device):
+    """Bytes that cost nothing on the CPU until they are touched."""
+    if device.type == "cuda":
+        return torch.zeros(size, dtype=torch.uint8, device=device)
+    return torch.frombuffer(mmap.mmap(-1, size, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | 0x4000), dtype=torch.uint8)

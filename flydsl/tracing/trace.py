@@ -27,6 +27,7 @@ from flydsl.tracing.attempts import settle
 from flydsl.tracing.source import Source
 from flydsl.tracing.state import Host
 
+SHORT_AXIS = 1 << 27
 _I32_MAX = dtypes.i32.integer_range[1]
 _MAX_PARAMETER_BYTES = 4096  # that every driver passes to a kernel
 
@@ -41,6 +42,7 @@ class TensorKind:
     aligned: bool  # to 16 bytes
     small: bool  # its sizes, strides and byte offsets fit in i32
     aliases: str  # the first argument that starts at the same address
+    short_axes: bool = False  # it is not small, but each size is below `SHORT_AXIS`, and each stride below a terabyte
 
 
 @dataclass(frozen=True)
@@ -143,7 +145,7 @@ def _stand_in(program: Program, name: str, kind: TensorKind | ScalarKind | Const
     return _tensor(program, name, kind)
 
 
-def _read(program: Program, parameter: Parameter, divisor: int) -> Tile:
+def _read(program: Program, parameter: Parameter, divisor: int, most: int | None = None) -> Tile:
     """Integers become i64, whatever they are passed as."""
     if parameter not in program.parameters:
         program.parameters.append(parameter)
@@ -151,7 +153,7 @@ def _read(program: Program, parameter: Parameter, divisor: int) -> Tile:
     if not parameter.dtype.is_integer:
         return emit(ops.ReadParameter(number, parameter.dtype))
     low, high = parameter.dtype.integer_range
-    return emit(ops.ReadParameter(number, dtypes.i64, (0 if parameter.is_geometry else low, high), divisor))
+    return emit(ops.ReadParameter(number, dtypes.i64, (0 if parameter.is_geometry else low, most or high), divisor))
 
 
 def _tensor(program: Program, name: str, kind: TensorKind) -> Tensor:
@@ -159,9 +161,10 @@ def _tensor(program: Program, name: str, kind: TensorKind) -> Tensor:
     alignment = 16 if kind.aligned else max(kind.dtype.bits // 8, 1)
     buffer = Buffer(name, "global", numbers[name], numbers[kind.aliases], alignment, _I32_MAX if kind.small else None)
     width = dtypes.i32 if kind.small else dtypes.i64
+    longest = SHORT_AXIS - 1 if kind.short_axes else None
     axes = []
     for axis, (size_divisor, stride_divisor) in enumerate(zip(kind.size_divisors, kind.stride_divisors)):
-        size = _read(program, Parameter(name, "size", width, axis), size_divisor)
+        size = _read(program, Parameter(name, "size", width, axis), size_divisor, longest)
         if stride_divisor is None:
             axes.append([Digit(size, 1)])
         else:

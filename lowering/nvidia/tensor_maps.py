@@ -129,10 +129,8 @@ def _mapped(tile: AccessedTile, layout: SharedLayout, walk: _Walk, boxes: Boxes)
         for axis in boxes.axes
     ]
     sizes[0] = sizes[0].scaled(layout.bits, 8)
-    for size in sizes:
-        fits_32_bits = size.times // size.over < 1 << 31 if size.parameter is None else access.buffer.max_bytes
-        if not fits_32_bits:
-            return None
+    if not all(_fits_32_bits(tile, axis, size) for axis, size in zip(boxes.axes, sizes)):
+        return None
     tensor_map = TensorMap(
         parameter=access.buffer.number,
         offset=offset.constant * layout.bits // 8,
@@ -142,6 +140,13 @@ def _mapped(tile: AccessedTile, layout: SharedLayout, walk: _Walk, boxes: Boxes)
         swizzle=_row_bytes(layout),
     )
     return EngineCopy(tensor_map, boxes)
+
+
+def _fits_32_bits(tile: AccessedTile, axis: Axis, size: Quantity) -> bool:
+    if axis.digit is None or size.parameter is None:
+        return size.times // size.over < 1 << 31
+    most_elements = tile.probe.element(tile.access.memory.sizes[axis.digit]).high * axis.unit
+    return tile.access.buffer.max_bytes is not None or most_elements * max(tile.dtype.bits // 8, 1) < 1 << 31
 
 
 def _quantity(value: Value) -> Quantity | None:

@@ -147,6 +147,7 @@ def _facts(name: str, assumed: Assumption) -> list[str]:
         "apart from the others" if assumed.aliases == name else f"at {assumed.aliases}'s address",
         "aligned to 16 bytes" if assumed.aligned else "unaligned",
         "under 2 GB" if assumed.small else "over 2 GB",
+        "with short axes" if assumed.small or assumed.short_axes else "with a very long axis",
         f"of strides [{', '.join(strides)}]",
         f"of sizes [{', '.join(sizes)}]",
     ]

@@ -19,7 +19,7 @@ from flydsl.ir import Parameter
 from flydsl.runtime.calls.constants import identity
 from flydsl.runtime.calls.tensors import Strided, address_of, geometry_of, span_bytes
 from flydsl.runtime.calls.tuples import members_of
-from flydsl.tracing.trace import Constant, Kind, ScalarKind, TensorKind, TupleKind
+from flydsl.tracing.trace import SHORT_AXIS, Constant, Kind, ScalarKind, TensorKind, TupleKind
 
 T = TypeVar("T", default=Any)
 Constexpr = Annotated[T, "flydsl.Constexpr"]
@@ -31,6 +31,7 @@ VECTOR_BYTES = 16  # the widest access. A kernel is specialised on whether each 
 INTEGER_DIVISOR = 16  # and on whether each integer argument is a multiple of this
 I32_LIMIT = 1 << 31
 _I64_LIMIT = 1 << 63
+_STRIDE_LIMIT = 1 << 40  # in bytes, of a copy engine
 
 _ROLES: dict[str, Role] = {"Tensor": "tensor", "int": "int", "float": "float", "bool": "bool"}  # by the annotation
 _TENSORS = re.compile(r"([\w.]*\.)?(tuple|list|Tuple|List|Sequence)\[[^|]*\bTensor\b[^|]*\]")
@@ -172,12 +173,21 @@ def geometry_kind(tensor: Strided, dtype: DType) -> dict[str, Any]:
     def divisor(number: int) -> int:
         return in_a_vector if number % in_a_vector == 0 else in_a_byte
 
+    is_small = all(number < I32_LIMIT for number in (span_bytes(tensor), *sizes, *strides))
     return {
         # Only along a stride of 1 can a size make or break a vector. Other sizes, such as token counts, may be any.
         "size_divisors": tuple(divisor(size) if stride == 1 else 1 for size, stride in zip(sizes, strides)),
         "stride_divisors": tuple(None if stride == 1 else divisor(stride) for stride in strides),
-        "small": all(number < I32_LIMIT for number in (span_bytes(tensor), *sizes, *strides)),
+        "small": is_small,
+        "short_axes": not is_small and _has_short_axes(tensor),
     }
+
+
+def _has_short_axes(tensor: Strided) -> bool:
+    """Then a copy engine can describe it, however large it is in all."""
+    sizes, _ = geometry_of(tensor)
+    has_near_rows = all(stride * tensor.element_size() < _STRIDE_LIMIT for stride in tensor.stride())
+    return has_near_rows and all(size < SHORT_AXIS for size in sizes)
 
 
 def device_of(kernel: str, arguments: Mapping[str, Any]) -> torch.device:

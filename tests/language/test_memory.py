@@ -1,10 +1,9 @@
 import math
-import mmap
 import re
 
 import pytest
 import torch
-from harness import check, poisoned, to_device
+from harness import check, huge, poisoned, to_device
 
 import flydsl as fly
 from flydsl import dtypes
@@ -99,13 +98,6 @@ def test_cache_hints_change_no_result(device, hint, dtype):
         x, out = torch.randint(1, 99, (size,)).to(dtype).to(device), poisoned(4096, dtype, device)
         hinted[1](x, out)
         assert torch.equal(out, torch.nn.functional.pad(x, (0, 4096 - size)))
-
-
-def huge(size, device):
-    """Bytes that cost nothing on the CPU until they are touched."""
-    if device.type == "cuda":
-        return torch.zeros(size, dtype=torch.uint8, device=device)
-    return torch.frombuffer(mmap.mmap(-1, size, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | 0x4000), dtype=torch.uint8)
 
 
 @pytest.mark.parametrize("experts", [2100, 4200], ids=["over 2^31 elements", "over 4 GiB"])

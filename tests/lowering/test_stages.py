@@ -6,7 +6,7 @@ import bank_conflicts
 import numpy as np
 import pytest
 import torch
-from harness import emulate_without, poisoned, relative_error, to_device
+from harness import emulate_without, huge, poisoned, relative_error, to_device
 from references.kimi_k3 import dequantize
 
 import flydsl as fly
@@ -242,6 +242,27 @@ def test_hopper_uses_tma_and_wgmma_and_ampere_cp_async():
     assert "cp.async.bulk.tensor" in hopper and hopper.count("wgmma.mma_async") == 4 and "ld.shared" not in hopper
     assert re.search(r"wgmma.wait_group.sync.aligned\s+1;", hopper)
     assert "cp.async.cg.shared.global" in ampere and "ldmatrix" in ampere and "ld.global" not in ampere
+
+
+def test_the_copy_engine_serves_a_tensor_of_over_4_gib(device):
+    @fly.kernel
+    def add_pages(pool, table, out):
+        rows, columns = fly.arange(64)[:, None], fly.arange(256)
+        total = fly.zeros((64, 256), fly.i32)
+        for index in fly.range(table.shape[0], stages=2):
+            total += pool[table[index], rows, columns].to(fly.i32)
+        out[rows, columns] = total
+
+    pool = huge(5 << 30, device).view(-1, 64, 256)
+    table = torch.tensor([len(pool) - 1, 3, len(pool), 1 << 32, len(pool) // 2], device=device)
+    pages = torch.randint(256, (3, 64, 256), dtype=torch.uint8, device=device)
+    pool[table[[0, 1, 4]]] = pages
+    out = poisoned((64, 256), torch.int32, device)
+    add_pages[1](pool, table, out)
+    assert torch.equal(out, pages.sum(0))
+    too_long = torch.empty(1, 64, 1 << 31, dtype=torch.uint8, device="meta")
+    usual, long = (fly.compile(add_pages, each, table, out, target="sm_90").asm for each in (pool, too_long))
+    assert "cp.async.bulk.tensor" in usual and "cp.async.bulk.tensor" not in long
 
 
 @pytest.mark.parametrize("target", ["sm_80", "sm_90", "gfx942", "gfx950"])
