@@ -5,9 +5,10 @@ A recipe takes its fields, prepares the weights on the meta device, and returns 
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 import torch
 
@@ -20,6 +21,7 @@ Half = Literal["bfloat16", "float16"]
 Float = Literal["float32", "bfloat16", "float16"]
 Index = Literal["int32", "int64"]
 Format = Literal["mxfp4", "nvfp4", "int4", "fp8", "bf16", "f16"]
+Config = TypeVar("Config", kernels.KimiK3MoEConfig, kernels.KimiK3Config)
 
 _HALVES = {"bf16": "bfloat16", "f16": "float16"}
 
@@ -28,6 +30,7 @@ _K3_EXPERTS = 896
 _K3_TOPK = 16
 _K3_WIDTH = 3584
 _K3_INNER = 384
+_MLA_ROW = 576
 # DeepSeek-V4's.
 _HEAD_DIM = 512
 _ROPE_DIM = 64
@@ -36,6 +39,8 @@ _CACHE_ROW_BYTES = 584
 _FP4_SCALES = {"mxfp4": ("uint8", 32), "nvfp4": ("float8_e4m3fn", 16)}  # and their type
 _FP8_BLOCK = 128
 _SHUFFLE_LANES = 16
+_POOL_SIZES = 16, 1 << 22  # under 2 GB and over, since a server sizes its caches by the memory that is free
+_TABLE_PAGES = 1023  # odd, so that the entries serve a block table of any width
 
 _ROUTERS = ("moe_route", "moe_route_sort")
 _DEEPSEEK_EXPERTS = "fused_moe experts=256 topk=6 width=4096 inner=512 weights=mxfp4 limit=10.0"
@@ -186,12 +191,20 @@ def latent_projection(*, width: int, columns: int, dtype: Half = "bfloat16", nor
     return step
 
 
+def _one_rank(whole: Config, ranks: int, *divided: str) -> Config:
+    """One rank of several launches what a whole model with its share of these sizes does."""
+    for name in divided:
+        if getattr(whole, name) % ranks:
+            raise ValueError(f"{ranks} ranks cannot share {name}, which is {getattr(whole, name)}")
+    return dataclasses.replace(whole, **{name: getattr(whole, name) // ranks for name in divided})
+
+
+def _moe_config(ranks: int) -> kernels.KimiK3MoEConfig:
+    return _one_rank(kernels.KimiK3MoEConfig(), ranks, "intermediate_dim", "shared_intermediate_dim")
+
+
 def kimi_k3_layer(*, ranks: int) -> Step:
-    """One rank of a tensor-parallel layer, which launches what a layer with that share of the widths does."""
-    whole = kernels.KimiK3MoEConfig()
-    inner = whole.intermediate_dim // ranks
-    shared = whole.shared_intermediate_dim // ranks
-    config = kernels.KimiK3MoEConfig(intermediate_dim=inner, shared_intermediate_dim=shared)
+    config = _moe_config(ranks)
     layer = kernels.KimiK3MoE(config, device="meta")
 
     def step(tokens: int) -> None:
@@ -200,9 +213,35 @@ def kimi_k3_layer(*, ranks: int) -> Step:
     return step
 
 
+def kimi_k3_decoder(*, ranks: int, page_size: int = 64, ids: Index = "int32") -> Step:
+    """`ids` is the type of the slots, the block table and the lengths. The tokens are int64, as `argmax` gives them."""
+    whole = kernels.KimiK3Config(moe=_moe_config(ranks))
+    config = _one_rank(whole, ranks, "num_heads", "vocab_size", "dense_intermediate_dim")
+    decoder = kernels.KimiK3Decoder(config, device="meta")
+    pools = [decoder.new_caches(size, size, page_size) for size in _POOL_SIZES]
+
+    def step(tokens: int) -> None:
+        places = empty(ids, tokens), empty(ids, tokens, _TABLE_PAGES), empty(ids, tokens)
+        for caches in pools:
+            decoder(empty("int64", tokens), caches, *places)
+
+    return step
+
+
+def mla_decode(*, heads: int, dtype: Half = "bfloat16", page_size: int = 64, ids: Index = "int32") -> Step:
+    scale = 1.0
+
+    def step(tokens: int) -> None:
+        q = empty(dtype, tokens, heads, _MLA_ROW)
+        places = empty(ids, tokens, _TABLE_PAGES), empty(ids, tokens)
+        for pages in _POOL_SIZES:
+            kernels.mla_decode(q, empty(dtype, pages, page_size, _MLA_ROW), *places, scale)
+
+    return step
+
+
 def _caches(block_size: int) -> list[torch.Tensor]:
-    """Under 2 GB and over, since a server sizes its cache by the memory that is free."""
-    return [empty("uint8", blocks, block_size, _CACHE_ROW_BYTES) for blocks in (16, 1 << 22)]
+    return [empty("uint8", blocks, block_size, _CACHE_ROW_BYTES) for blocks in _POOL_SIZES]
 
 
 def qnorm_rope_kv_insert(*, heads: int, dtype: Half, block_size: int = 64, ids: Index = "int64") -> Step:
@@ -242,6 +281,8 @@ RECIPES: dict[str, Callable[..., Step]] = {
     "kimi_k3_handoff": kimi_k3_handoff,
     "kimi_k3_route_sort": kimi_k3_route_sort,
     "kimi_k3_layer": kimi_k3_layer,
+    "kimi_k3_decoder": kimi_k3_decoder,
+    "mla_decode": mla_decode,
     "fused_moe": fused_moe,
     "moe_route": _router(kernels.moe_route),
     "moe_route_sort": _router(kernels.moe_route_sort),
