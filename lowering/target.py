@@ -113,6 +113,7 @@ class Target:
     max_threads: int = 1024
     dies: int = 1  # each has a cache of its own, and they take the blocks of a grid in turn
     read_banks: Banks = Banks()  # noqa: RUF009
+    spills_early: bool = False  # its assembler spills to make room for more blocks, unless told how many will fit
     assembly_version: tuple[int, int] = (0, 0)  # the oldest that has all its instructions, if the driver assembles
     formerly: str | None = None  # what the first release ran its GPUs as, for which users have bundles and rows
 

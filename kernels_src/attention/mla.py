@@ -107,7 +107,8 @@ def _tiling(q: torch.Tensor, page_size: int) -> _Tiling:
     """The longest chunks that fit shared memory, and then as many heads as fit beside them."""
     gpu = fly.properties(q.device)
     room = (gpu.shared_bytes - _SPARE_BYTES) // (ROW * q.element_size())  # in rows, of the cache or of q
-    rows = next((count for count in (64, 32) if _STAGES * count + 16 <= room), 16)
+    lengths = (64, 32) if "wgmma" in gpu.features else (32,)  # other units take 64 rows into registers, and spill
+    rows = next((count for count in lengths if _STAGES * count + 16 <= room), 16)
     most = next((count for count in (64, 32) if "wgmma" in gpu.features and _STAGES * rows + count <= room), 16)
     heads = next((count for count in (16, 32) if q.shape[1] <= count < most), most)
     groups = fly.cdiv(q.shape[1], heads)

@@ -107,7 +107,8 @@ _VARIANTS: dict[str, list[Any]] = {
 def _heuristic(name: str, call: fly.Call) -> str | None:
     if name == "tiling":
         return None  # the first that is admitted
-    return "fused" if call.tokens <= _USUALLY_FUSED_TOKENS else "composed"
+    has_cheap_launches = "dependent_launch" in fly.properties(call.target).features
+    return "fused" if call.tokens <= _USUALLY_FUSED_TOKENS and not has_cheap_launches else "composed"
 
 
 def _key(x: torch.Tensor, operands: _Operands, out: torch.Tensor) -> dict[str, Any]:

@@ -121,6 +121,7 @@ _SM_100 = dataclasses.replace(
     instructions=_SM_90.instructions | {"local_tma"},
     features=_SM_90.features - _SM_90.exclusive | {"native_fp4"},
     exclusive=frozenset({"native_fp4"}),
+    spills_early=True,
     assembly_version=(8, 6),
     formerly="sm_90",
 )

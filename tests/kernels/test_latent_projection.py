@@ -90,9 +90,9 @@ def test_the_shipped_table_chooses_on_sm_90_only(monkeypatch):
 
 
 def test_the_fast_paths_can_be_rolled_back(monkeypatch):
-    monkeypatch.setenv("FLYDSL_DISABLE", "tuning_tables")
+    monkeypatch.setenv("FLYDSL_TARGET", "sm_80")
     assert variants(1).variants["path"] == "fused"
-    monkeypatch.setenv("FLYDSL_DISABLE", "fused_latent,tuning_tables")
+    monkeypatch.setenv("FLYDSL_DISABLE", "fused_latent")
     assert {variants(tokens).variants["path"] for tokens in (1, 2, 4, 8, 16)} == {"composed"}
 
 
