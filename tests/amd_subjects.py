@@ -21,7 +21,7 @@ TOKENS = (1, 16, 2048)
 # The examples and the models that have a loop of matrix instructions.
 SUBJECTS = (
     *(f"{name}.py" for name in ("gemm", "attention", "int4_matmul", "int8_matmul", "mla_decode")),
-    *("kimi_k3", "minimax_m2.5", "deepseek_v4"),
+    *("kimi_k3", "minimax_m2.5", "deepseek_v4", "mla_decode heads=12"),
 )
 TILES = (
     ("gemm", {"M": 128, "N": 128, "K": 64}),

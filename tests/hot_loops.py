@@ -21,9 +21,9 @@ class Loop(NamedTuple):
 
 def loops_in(assembly):
     blocks = blocks_of(assembly)
-    graph = networkx.DiGraph((index, after) for index, block in enumerate(blocks) for after in block.successors)
-    bodies = ([each for index in order for each in blocks[index].instructions] for order in _innermost(graph, graph))
-    return list(map(_counted, bodies))
+    graph = networkx.DiGraph({index: block.successors for index, block in enumerate(blocks)})
+    graph = graph.subgraph(networkx.dfs_preorder_nodes(graph, 0))  # a block that nothing reaches is no way into a loop
+    return [_counted(blocks, order) for order in _innermost(graph, graph)]
 
 
 def main_loop(assembly):
@@ -43,28 +43,32 @@ def _innermost(part, graph):
         yield from list(_innermost(body, graph)) or [list(networkx.lexicographical_topological_sort(body))]
 
 
-def _counted(body):
-    names = [each.name for each in body]
+def _counted(blocks, order):
+    names = [each.name for index in order for each in blocks[index].instructions]
     return Loop(
-        instructions=len(body),
+        instructions=len(names),
         products=sum("mfma" in name for name in names),
         loads=sum(bool(_LOAD.match(name)) for name in names),
         spills=sum(name.startswith("scratch_") for name in names),
         narrow_loads=sum(bool(_NARROW_LOAD.match(name)) for name in names),
-        drains=_drains(body),
+        drains=_drains(blocks, order),
     )
 
 
-def _drains(body):
-    """In the second of two iterations, which so inherits the first's loads."""
-    found = 0
-    is_exposed = False
-    for position, instruction in enumerate(2 * body):
-        if _LOAD.match(instruction.name):
-            is_exposed = True
-        elif "mfma" in instruction.name:
-            is_exposed = False
-        elif instruction.leaves_outstanding("vmcnt") == 0:
-            found += is_exposed and position >= len(body)
-            is_exposed = False
-    return found
+def _drains(blocks, order):
+    """On any path through an iteration, which may inherit the loads of the one before."""
+    exposed = set()  # the blocks that may begin with a load issued, and no matrix instruction since
+    drains = set()
+    for index in 2 * order:
+        is_exposed = index in exposed
+        for instruction in blocks[index].instructions:
+            if _LOAD.match(instruction.name):
+                is_exposed = True
+            elif "mfma" in instruction.name:
+                is_exposed = False
+            elif is_exposed and instruction.leaves_outstanding("vmcnt") == 0:
+                drains.add(instruction.line)
+                is_exposed = False
+        if is_exposed:
+            exposed.update(blocks[index].successors)
+    return len(drains)

@@ -45,6 +45,7 @@ def test_no_loop_of_products_spills_or_stalls(target, subject):
 LOAD = "buffer_load_dwordx4 v[0:3], v4, s[0:3], 0 offen"
 MFMA = "v_mfma_f32_16x16x4_f32 v[0:3], v4, v5, 0"
 WAIT = "s_waitcnt vmcnt(0)"
+SKIP = "s_cbranch_scc0 .LBB0_2"
 
 
 def counted(listing):
@@ -58,6 +59,8 @@ def counted(listing):
         (f"{LOAD}; {WAIT}; {MFMA}", Loop(4, 1, 1, 0, 0, 1)),
         (f"{WAIT}; {MFMA}; {LOAD}", Loop(4, 1, 1, 0, 0, 1)),
         (f"{LOAD}; s_waitcnt vmcnt(1); {MFMA}", Loop(4, 1, 1, 0, 0, 0)),
+        (f"{SKIP}; {LOAD}; s_branch .LBB0_3; .LBB0_2:; {WAIT}; .LBB0_3:; {MFMA}", Loop(6, 1, 1, 0, 0, 0)),
+        (f"{LOAD}; {SKIP}; {MFMA}; .LBB0_2:; {WAIT}", Loop(5, 1, 1, 0, 0, 1)),
         ("s_cbranch_scc0 .LBB0_2; ds_read_u16 v0, v1; .LBB0_2:; scratch_load_dword v0, off", Loop(4, 0, 0, 1, 1, 0)),
     ],
 )
