@@ -1,5 +1,7 @@
 """Every format of experts, through the direct kernels and the grouped ones, and how its weights are kept."""
 
+import itertools
+
 import pytest
 import torch
 from harness import poisoned, relative_error, run, to_device
@@ -66,8 +68,13 @@ def test_widths_that_no_tile_divides(device, form, dtype, options, tokens):
 
 
 @pytest.mark.sweep
-@pytest.mark.parametrize("form", ["fp8", "int4", "nvfp4", "mxfp4", "f16"])
-@pytest.mark.parametrize("tokens", [DIRECT, GROUPED, 200])
+@pytest.mark.parametrize(
+    ("form", "tokens"),
+    [
+        *itertools.product(["fp8", "int4", "nvfp4", "mxfp4", "f16"], [DIRECT, 200]),
+        *itertools.product(["int4", "nvfp4"], [GROUPED]),  # `test_moe.py` has the others' short tiles on every target
+    ],
+)
 def test_on_every_target(any_device, form, tokens):
     layer = random_layer(form, 3, 1440, 96, extra=True, block=(1, 128) if form == "int4" else None)
     check(prepared(layer.given, any_device), layer, tokens, F16)

@@ -47,8 +47,22 @@ def all_integer_ops(a, b, out, N: fly.Constexpr[int], constants: fly.Constexpr):
 
 @pytest.mark.sampled
 @pytest.mark.parametrize("name", INTEGERS)
-@pytest.mark.parametrize("folded", [False, True], ids=["run-time", "constant"])
-def test_integer_operators_give_pythons_answers_wrapped(device, name, folded):
+def test_integer_operators_give_pythons_answers_wrapped(device, name):
+    check_integer_operators(device, name, folded=False)
+
+
+@pytest.mark.parametrize("name", INTEGERS)
+@pytest.mark.parametrize(
+    "device",
+    [pytest.param("sm_90", marks=pytest.mark.sweep), pytest.param("gpu", marks=pytest.mark.gpu)],
+    indirect=True,
+)
+def test_integer_operators_with_a_constant(device, name):
+    """The folding is the same for every target."""
+    check_integer_operators(device, name, folded=True)
+
+
+def check_integer_operators(device, name, folded):
     values = edge_integers(name)
     others = values[::2] if folded else values
     bits = np.iinfo(name).bits
