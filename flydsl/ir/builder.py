@@ -28,6 +28,7 @@ class Builder:
         self.op_count = 0
         # Why a name has no value here, although the author assigned it.
         self.unbound: dict[str, str] = {}
+        self.numbers: set[Value] = set()  # the carried scalars that are Python's numbers on some path
         self.log: Any = None  # the tensor that takes the kernel's messages
         self.shared_tiles = 0
         self.warned: dict[Any, Any] = {}  # for `warnings`, which then shows each just once

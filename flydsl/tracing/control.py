@@ -19,6 +19,7 @@ from flydsl.objects.holders import Holder, Opaque
 from flydsl.tile import Tile
 from flydsl.tracing import attempts, comparisons  # noqa: F401  (rewritten code finds it here)
 from flydsl.tracing.branches import Body, trace_if
+from flydsl.tracing.forms import is_carried_number
 from flydsl.tracing.loops import Loop, trace_loop
 from flydsl.tracing.merges import lose
 from flydsl.tracing.state import State, variables_of
@@ -96,6 +97,31 @@ def asserted(condition: Any, message: Body) -> Any:
 def negate(value: Any) -> Tile | bool:
     truth = _truth(value)
     return ~truth if isinstance(truth, Tile) else not truth
+
+
+def invert(value: Any) -> Any:
+    if is_carried_number(value) and value.dtype is dtypes.bool:
+        builder.warn("~ of a bool is `not` at run time, where Python would give -1 or -2: write `not`")
+    return ~value
+
+
+def inquiring(function: Any) -> Any:
+    """Python's `isinstance`, `type`, `str` or `repr`, with a warning where a carried number changes its answer."""
+    if function not in (isinstance, type, str, repr):
+        return function
+
+    def inquire(*arguments: Any, **options: Any) -> Any:
+        answer = function(*arguments, **options)
+        if arguments and is_carried_number(subject := arguments[0]):
+            number = True if subject.dtype is dtypes.bool else 0.0 if subject.dtype.is_float else 0
+            if function(number, *arguments[1:], **options) != answer:
+                builder.warn(
+                    f"a run-time `if` or loop has made this number a tile, and that is what `{function.__name__}` "
+                    "sees: ask before it, or start from a tile, such as fly.zeros(())"
+                )
+        return answer
+
+    return inquire
 
 
 def both(left: Any, right: Body) -> Any:

@@ -38,6 +38,7 @@ class Carried:
 
     dtype: DType
     shape: Shape
+    is_number: bool = False  # on some path it is one of Python's
 
 
 @dataclass(eq=False)
@@ -175,6 +176,10 @@ class Join:
         return self._groups[id(value), 0]
 
 
+def is_carried_number(value: Any) -> bool:
+    return isinstance(value, Tile) and value._value in builder.current().numbers
+
+
 def _describe(value: Any) -> str:
     if isinstance(value, Tile):
         return f"{value.dtype}{list(value.shape) or ''}"
@@ -193,7 +198,8 @@ def _unify(a: Any, b: Any) -> Carried:
             ):
                 dtype = dtypes.i64
             if all(dtypes.holds_exactly(dtype, natural_dtype(tile)) for tile in tiles):
-                return Carried(dtype, shapes.pop() if shapes else ())
+                is_number = not shapes and (bool(literals) or any(map(is_carried_number, tiles)))
+                return Carried(dtype, shapes.pop() if shapes else (), is_number)
     raise Mismatch(f"{_describe(a)} and {_describe(b)}")
 
 
@@ -266,7 +272,10 @@ def rebuild(forms: Forms, values: list[Value], second_order: bool = False) -> Re
 
     def make(form: Form) -> Any:
         if isinstance(form, Carried):
-            return Tile(next(remaining))
+            value = next(remaining)
+            if form.is_number:
+                builder.current().numbers.add(value)
+            return Tile(value)
         if isinstance(form, Kept):
             return form.value
         if form not in objects:

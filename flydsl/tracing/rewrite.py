@@ -28,6 +28,8 @@ _COMPARISONS = {
     ast.Is: "same",
     ast.IsNot: "not_same",
 }
+_UNARY = {ast.Not: "negate", ast.Invert: "invert"}
+_INQUIRIES = {"isinstance": 2, "type": 1, "str": 1, "repr": 1}  # and their arguments: with three, `type` makes a class
 _SCOPES = (ast.FunctionDef, ast.Lambda, ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
 _MAX_NESTED = 12  # `elif`s in a chain, or early exits in a block, that become branches inside each other
 
@@ -153,7 +155,8 @@ class _Expressions(ast.NodeTransformer):
 
     def visit_UnaryOp(self, node: ast.UnaryOp) -> ast.AST:
         self.generic_visit(node)
-        return _call("negate", node, node.operand) if isinstance(node.op, ast.Not) else node
+        name = _UNARY.get(type(node.op))
+        return _call(name, node, node.operand) if name else node
 
     def visit_Compare(self, node: ast.Compare) -> ast.AST:
         has_calls = any(isinstance(part, ast.Call) for later in node.comparators[1:] for part in ast.walk(later))
@@ -169,6 +172,8 @@ class _Expressions(ast.NodeTransformer):
         self.generic_visit(node)
         if isinstance(node.func, ast.Name) and node.func.id in ("min", "max"):
             node.func = _call("traceable", node.func, node.func)
+        elif isinstance(node.func, ast.Name) and _INQUIRIES.get(node.func.id) == len(node.args):
+            node.func = _call("inquiring", node.func, node.func)
         return node
 
 

@@ -11,6 +11,7 @@ import operator
 import random
 import sys
 import types
+import warnings
 
 import numpy as np
 import pytest
@@ -565,13 +566,13 @@ def test_the_hosts_counts_are_left_as_numbers():
     ],
     ids=["elif", "return", "expression"],
 )
-def test_a_long_flat_chain_is_not_deep(device, step, ending):
+def test_a_long_flat_chain_is_not_deep(step, ending):
     steps = (step.format(n=n, elif_="elif" if n else "if", return_="" if n else "return") for n in range(100))
     text = f"def program(a, b):\n    key = 25 * a + b\n{''.join(steps)}{ending}"
     file = f"<chain {hash(text)}>"
     linecache.cache[file] = len(text), None, text.splitlines(True), file
     exec(compile(text, file, "exec"), scope := {})
-    tabulate[5, 25](out := poisoned((5, 25), torch.int64, device), fly.func(scope["program"]))
+    tabulate[5, 25](out := poisoned((5, 25), torch.int64), fly.func(scope["program"]))
     assert out.tolist() == [[scope["program"](a, b) for b in range(25)] for a in range(5)]
 
 
@@ -596,6 +597,42 @@ def test_a_shift_that_drops_a_narrow_types_bits_warns(count):
     with pytest.warns(RuntimeWarning, match=r"a shift of u8 gives u8.*\.to\(fly.i32\)") as caught:
         shifted[1](torch.tensor([1, 2], dtype=torch.uint8), out := poisoned(4, torch.int32))
     assert [warning.filename for warning in caught] == [__file__] and out.tolist()[1:] == [0, 16, 32]
+
+
+@pytest.mark.parametrize(
+    ("question", "message"),
+    [
+        ("isinstance", "what `isinstance` sees"),
+        ("type", "what `type` sees"),
+        ("str", "what `str` sees"),
+        ("~", "~ of a bool is `not`"),
+        ("the same either way", None),
+    ],
+)
+def test_a_carried_number_warns_where_it_differs_from_pythons(question, message):
+    @fly.func
+    def program(a, b):
+        count = 0
+        found = False
+        for i in range(a):
+            count += 1
+            if i == b:
+                found = True
+        if question == "isinstance":
+            return isinstance(count, int)
+        if question == "type":
+            return type(count) is int
+        if question == "str":
+            return len(str(count))
+        if question == "~":
+            return ~found
+        return ~count + ~(count > 1) + isinstance(count, tuple)
+
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        tabulate[5, 4](torch.zeros(5, 4, dtype=torch.int64), program)
+    said = {(message in str(each.message), each.filename) for each in caught}
+    assert said == ({(True, __file__)} if message else set())
 
 
 @pytest.mark.parametrize("first", range(0, 160, 40))
