@@ -1,11 +1,11 @@
 """`examples/gemm.py` beside cuBLAS, in bf16 at shapes that are square, shallow, flat and ragged."""
 
-import statistics
 import sys
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
-from figures import record
+from comparing import time_in_turn
 from timing import microseconds, relative_error
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "examples"))
@@ -17,13 +17,13 @@ SETS = 4
 
 def compare(row: str, a: torch.Tensor, b: torch.Tensor) -> None:
     expected = a[-1].double() @ b[-1].double()
-    times = {matmul: [], torch.matmul: []}
-    for function in [*times] * 3:  # in turn, as the clock drops when the card warms up
-        time, out = microseconds(lambda i: function(a[i % SETS], b[i % SETS]), 16, 5)  # noqa: B023
+
+    def time_of(function: Callable[..., torch.Tensor]) -> float:
+        time, out = microseconds(lambda i: function(a[i % SETS], b[i % SETS]), 16, 5)
         assert relative_error(out, expected) < 3e-3
-        times[function].append(time)
-    for column, each in zip(("flydsl", "torch"), times.values()):
-        record("bf16: M × N × K", row, column, statistics.median(each))
+        return time
+
+    time_in_turn("bf16: M × N × K", row, {"flydsl": matmul, "torch": torch.matmul}, time_of)
 
 
 if __name__ == "__main__":

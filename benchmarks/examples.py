@@ -1,7 +1,5 @@
 """The examples beside Triton and torch. Name some, as in `examples.py softmax attention`, to time only those."""
 
-import contextlib
-import statistics
 import sys
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -10,7 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 from baselines import examples as triton_examples
-from figures import optional, record
+from comparing import chosen_cases, time_in_turn
 from timing import microseconds, relative_error
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -109,16 +107,15 @@ def compare(case: Case) -> None:
     expected = outputs(
         case.reference(*(x.double() if torch.is_tensor(x) and x.is_floating_point() else x for x in last))
     )
-    times: dict[str, list[float]] = {}
-    for name, function in [*case.functions.items()] * 3:  # in turn, as the clock drops when the card warms up
-        with contextlib.nullcontext() if name == "flydsl" else optional(name):
-            time, result = microseconds(lambda i: function(*case.inputs[i % SETS]), CALLS, 9)  # noqa: B023
-            for actual, wanted in zip(outputs(result), expected, strict=True):
-                error = relative_error(actual, wanted)
-                assert error <= case.tolerance, f"{case.name}: {name} has a relative error of {error:.1e}"
-            times.setdefault(name, []).append(time)
-    for name, each in times.items():
-        record("Example", case.name, name, statistics.median(each))
+
+    def time_of(function: Callable[..., Any]) -> float:
+        time, result = microseconds(lambda i: function(*case.inputs[i % SETS]), CALLS, 9)
+        for actual, wanted in zip(outputs(result), expected, strict=True):
+            error = relative_error(actual, wanted)
+            assert error <= case.tolerance, f"{case.name}: {function} has a relative error of {error:.1e}"
+        return time
+
+    time_in_turn("Example", case.name, case.functions, time_of)
 
 
 EXAMPLES = {
@@ -130,8 +127,5 @@ EXAMPLES = {
 }
 
 if __name__ == "__main__":
-    if unknown := set(sys.argv[1:]) - set(EXAMPLES):
-        sys.exit(f"No example is named {', '.join(sorted(unknown))}: choose from {', '.join(EXAMPLES)}.")
-    for example in sys.argv[1:] or EXAMPLES:
-        for case in EXAMPLES[example]():
-            compare(case)
+    for case in chosen_cases(EXAMPLES):
+        compare(case)

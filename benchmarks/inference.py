@@ -2,7 +2,6 @@
 
 import importlib
 import itertools
-import statistics
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
@@ -10,7 +9,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 import torch
-from figures import optional, record
+from comparing import chosen_cases, time_in_turn
+from figures import optional
 from timing import least, relative_error
 
 import flydsl as fly
@@ -26,7 +26,6 @@ import mla_decode
 Function = Callable[..., torch.Tensor]
 
 REPLAYS = 9
-ROUNDS = 3
 WARPS = {"num_warps": [2, 4, 8, 16]}
 WORD = (1 << 32) - 1
 UNIT = (1 - 2**-24) / 2**31  # so that the largest word stays below 1
@@ -137,10 +136,7 @@ def compare(case: Case) -> None:
     with optional("Triton"):
         functions["Triton"] = least(twins_of(case), lambda twin: twin(*case.inputs), partial(time_of, case))
         check(case, functions["Triton"])
-    # In turn, as the clock drops when the card warms up.
-    rounds = [[time_of(case, function) for function in functions.values()] for _ in range(ROUNDS)]
-    for name, times in zip(functions, zip(*rounds)):
-        record("Example", case.name, name, statistics.median(times))
+    time_in_turn("Example", case.name, functions, partial(time_of, case))
 
 
 EXAMPLES = {
@@ -153,9 +149,6 @@ EXAMPLES = {
 }
 
 if __name__ == "__main__":
-    if unknown := set(sys.argv[1:]) - set(EXAMPLES):
-        sys.exit(f"No example is named {', '.join(sorted(unknown))}: choose from {', '.join(EXAMPLES)}.")
     torch.manual_seed(0)
-    for example in sys.argv[1:] or EXAMPLES:
-        for case in EXAMPLES[example]():
-            compare(case)
+    for case in chosen_cases(EXAMPLES):
+        compare(case)
