@@ -151,6 +151,8 @@ def with_advice(complaint: str) -> str:
     """Adds to the text of Python's own error, if a builtin was used as Triton's or torch's would be."""
     if "'DType' object has no attribute 'element_ty'" in complaint:
         return f"{complaint}: a tensor's dtype is already that of its elements"
+    if re.search(r"must be Tensor, not Tile|'Tile' does not support ufuncs|Tile doesn't define __trunc__", complaint):
+        return f"{complaint}: a tile takes fly's functions, and not those of torch, NumPy or math"
     for functions, cases in _CALLS.items():
         for mention, advice in cases.items():
             if re.match(rf"TypeError: ({functions})\(\) .*({mention})", complaint):

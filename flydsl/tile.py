@@ -24,6 +24,7 @@ class Methods:
     binary: Callable[[BinaryKind, Operand, Operand], Tile]
     compare: Callable[[CompareKind, Operand, Operand], Tile]
     invert: Callable[[Tile], Tile]
+    round: Callable[[Tile], Tile]
     power: Callable[[Operand, Operand], Tile]
     dot: Callable[[Tile, Tile], Tile]
     convert: Callable[[Tile, DType], Tile]
@@ -130,6 +131,17 @@ class Tile:
     __rlshift__ = _reflected("shl")
     __rshift__ = _operator("shr")
     __rrshift__ = _reflected("shr")
+
+    def __divmod__(self, other: Operand) -> tuple[Tile, Tile]:
+        return self // other, self % other
+
+    def __rdivmod__(self, other: Operand) -> tuple[Tile, Tile]:
+        return other // self, other % self
+
+    def __round__(self, digits: None = None) -> Tile:
+        if digits is not None:
+            raise CompileError("round() of a run-time value takes no digits: scale it, round it, and scale it back")
+        return self._methods.round(self)
 
     def __lt__(self, other: Operand) -> Tile:
         return self._methods.compare("lt", self, other)

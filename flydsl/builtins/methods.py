@@ -10,6 +10,7 @@ def install() -> None:
         binary=arithmetic.binary,
         compare=arithmetic.compare,
         invert=arithmetic.invert,
+        round=arithmetic.round,
         power=powers.power,
         dot=matmul.dot,
         convert=casts.convert,

@@ -80,6 +80,15 @@ def test_arithmetic_on_coordinates_is_folded_to_the_same_answers(device):
     check(lambda: mix(fly.arange(1009)), expected=mix(torch.arange(1009, dtype=torch.int32)), device=device)
 
 
+def test_pythons_divmod_and_round(device):
+    def results(x):
+        return fly.stack([*divmod(x, 3), *divmod(7, x), round(x)])
+
+    numbers = [-7.5, -2.5, 0.5, 1.5, 8.0]
+    expected = torch.tensor([[*divmod(x, 3), *divmod(7, x), round(x)] for x in numbers]).T
+    check(results, torch.tensor(numbers), expected=expected, device=device)
+
+
 SPECIAL = [0.0, -0.0, 1.0, -1.0, 0.5, 2.5, -3.5, 7.0, 1e-40, -1e-45, 3e38, -1e30, 0.1, math.inf, -math.inf, math.nan]
 
 

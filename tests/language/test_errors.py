@@ -285,6 +285,8 @@ HABITS = [
     (lambda x, v, n: len(x), "write x.shape[0]"),
     (lambda x, v, n: x.dtype.element_ty, "already that of its elements"),
     (lambda x, v, n: fly.sum(v, dim=0), "write axis="),
+    (lambda x, v, n: torch.exp(v), "takes fly's functions"),
+    (lambda x, v, n: round(v, 2), "takes no digits"),
     (lambda x, v, n: fly.max(v, keep_dims=True), "write keepdims="),
     (lambda x, v, n: fly.range(n, num_stages=3), "write stages="),
     (lambda x, v, n: v.to(fly.i32, bitcast=True), "write x.view(dtype)"),
