@@ -13,7 +13,7 @@ from typing import NamedTuple
 import torch
 
 import flydsl as fly
-from flydsl.kernels.norms import rms_normalised
+from flydsl.kernels.norms import check_eps, rms_normalised
 from flydsl.kernels.register_limits import tight_blocks
 
 TAPS = 4  # of the convolution
@@ -195,8 +195,9 @@ def kda_decode(
     """
     if (output_gate is None) != (norm_weight is None):
         raise ValueError(f"{_NAME}: output_gate and norm_weight must be given together")
-    if lower_bound is not None and not -math.inf < lower_bound <= 0:
+    if lower_bound is not None and not (isinstance(lower_bound, (int, float)) and -math.inf < lower_bound <= 0):
         raise ValueError(f"{_NAME}: lower_bound is a logarithm of decay, so at most 0, or None; got {lower_bound!r}")
+    check_eps(_NAME, eps)
     slots = read_slots, read_slots if write_slots is None else write_slots
     inputs = qkv, conv_weight, conv_state, f_a, f_b_weight, beta, a_log, dt_bias, *slots, output_gate, norm_weight
     with torch.no_grad():  # weights are usually parameters, and the op has no gradient

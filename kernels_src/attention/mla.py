@@ -130,6 +130,8 @@ def _op(
     out: torch.Tensor,
 ) -> None:
     tokens, heads, _ = q.shape
+    if not heads:
+        return
     page_size = cache.shape[1]
     capacity = block_table.shape[1] * page_size
     if not page_size:

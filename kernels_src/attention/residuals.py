@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 
 import flydsl as fly
+from flydsl.kernels.norms import check_eps
 from flydsl.kernels.softmax import LOWEST
 
 _NAME = "attn_res"
@@ -147,7 +148,9 @@ def attn_res(
     First `delta` is added to `prefix` in place, and `prefix` is copied to `blocks[block_write_idx]` unless that is -1.
     """
     if not isinstance(blocks, torch.Tensor) or blocks.ndim != 3:
-        raise TypeError(f"{_NAME}: blocks must be a tensor [n, T, width], got {getattr(blocks, 'shape', blocks)!r}")
+        found = list(blocks.shape) if isinstance(blocks, torch.Tensor) else type(blocks).__name__
+        raise TypeError(f"{_NAME}: blocks must be a tensor [n, T, width], got {found}")
+    check_eps(_NAME, eps)
     if isinstance(res_weight, torch.Tensor) and res_weight.ndim == 2:  # as a checkpoint has it
         res_weight = res_weight.squeeze(0)
     valid = len(blocks) if num_valid_blocks is None else num_valid_blocks

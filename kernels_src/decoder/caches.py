@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -16,12 +17,23 @@ class KimiK3Caches:
 
     layers: Sequence[tuple[torch.Tensor, ...]]
 
+    def __post_init__(self) -> None:
+        for index, tensors in enumerate(self.layers):
+            if not isinstance(tensors, (tuple, list)) or not all(isinstance(each, torch.Tensor) for each in tensors):
+                raise TypeError(f"the cache of layer {index} must be a tuple of tensors")
+            if len({each.shape[:1] for each in tensors}) > 1:
+                shapes = " and ".join(str(list(each.shape)) for each in tensors)
+                raise ValueError(f"the states of layer {index} must have as many slots as each other, got {shapes}")
+
     def clear(self, slot: int) -> None:
         """Readies a slot for a new sequence. Pages need no clearing."""
-        for tensors in self.layers:
-            if len(tensors) > 1:
-                for pool in tensors:
-                    pool[slot] = 0
+        slot = operator.index(slot)
+        pools = [pool for tensors in self.layers if len(tensors) > 1 for pool in tensors]
+        for pool in pools:
+            if not 0 <= slot < len(pool):  # -1 pads a batch, and must not clear the last sequence
+                raise ValueError(f"slot must be from 0 to {len(pool) - 1}, got {slot}")
+        for pool in pools:
+            pool[slot] = 0
 
 
 def check_call(

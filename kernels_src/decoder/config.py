@@ -31,8 +31,9 @@ class KimiK3Config:
             value = getattr(self, field.name)
             if field.type == "int" and (type(value) is not int or value < 1):
                 raise ValueError(f"{field.name} must be a positive int, got {value!r}")
-        if self.gate_lower_bound is not None and not -math.inf < self.gate_lower_bound <= 0:
-            raise ValueError(f"gate_lower_bound must be at most 0, or None, got {self.gate_lower_bound!r}")
+        bound = self.gate_lower_bound
+        if bound is not None and not (isinstance(bound, (int, float)) and -math.inf < bound <= 0):
+            raise ValueError(f"gate_lower_bound must be at most 0, or None, got {bound!r}")
 
     def has_mla(self, layer: int) -> bool:
         return (layer + 1) % self.mla_period == 0 or layer + 1 == self.num_layers

@@ -94,6 +94,8 @@ def test_kda_matches_upstream(device, golden, name, lower_bound):
     [
         ({"norm_weight": None}, "must be given together"),
         ({"lower_bound": 5.0}, "at most 0"),
+        ({"lower_bound": "none"}, "lower_bound"),
+        ({"eps": -1.0}, "eps must be finite and not negative"),
         ({"a_log": torch.zeros(1)}, "each of the 2 heads"),
         ({"dt_bias": torch.zeros(7)}, "dt_bias"),
         ({"read_slots": torch.zeros(3, dtype=torch.int32)}, "read_slots"),
@@ -201,6 +203,11 @@ def test_attn_res_matches_upstream(device, golden):
 def test_a_refused_attn_res_names_the_argument(change):
     with pytest.raises(ValueError, match=next(iter(change))):
         kernels.attn_res(normal(1, 8), normal(2, 1, 8), normal(8), normal(8), 1e-5, **change)
+
+
+def test_mla_with_no_heads_gives_nothing():
+    inputs = mla_inputs([3], 1, 64) | {"q": normal(1, 0, 576), "scale": 1.0}
+    assert kernels.mla_decode(**inputs).shape == (1, 0, 512)
 
 
 def test_they_compile_into_one_graph():

@@ -121,6 +121,14 @@ def test_a_refused_call_leaves_the_caches(change, message):
     assert not any(pool.any() for layer in caches.layers for pool in layer)
 
 
+def test_pools_of_a_servers_own_are_checked():
+    (conv_state, state), *_, (pages,) = kernels.KimiK3Decoder(CONFIG).new_caches(slots=2, pages=1).layers
+    with pytest.raises(TypeError, match="layer 1 must be a tuple of tensors"):
+        kernels.KimiK3Caches([(conv_state, state), pages])
+    with pytest.raises(ValueError, match="layer 0 must have as many slots"):
+        kernels.KimiK3Caches([(conv_state[:1], state), (pages,)])
+
+
 def test_loading_names_what_is_missing_misshapen_or_unknown():
     state = reference.random_checkpoint(CONFIG)
     del state["model.layers.1.self_attn.dt_bias"]
@@ -144,6 +152,10 @@ def test_a_cleared_slot_is_zeros_and_the_others_stay():
     caches = kernels.KimiK3Decoder(CONFIG).new_caches(slots=2, pages=1)
     for pool in caches.layers[0]:
         pool.fill_(1)
+    for outside in (-1, 2, None):
+        with pytest.raises((TypeError, ValueError), match=r"slot must be from 0 to 1|integer"):
+            caches.clear(outside)
+    assert all(pool.all() for pool in caches.layers[0])
     caches.clear(1)
     assert all(pool[0].all() and not pool[1].any() for pool in caches.layers[0])
 
