@@ -20,7 +20,7 @@ from typing import NamedTuple
 
 ROOT = Path(__file__).resolve().parents[1]
 VERSION = 1  # of the file's layout
-_TESTS = ("language", "lowering", "kernels")
+_TESTS = ("runtime", "language", "lowering", "kernels")
 _ASK_FOR_A_GPU = "import sys, torch; sys.exit(not torch.cuda.is_available())"
 
 
@@ -36,7 +36,7 @@ def steps(folder: Path) -> list[Step]:
     tables = sorted((ROOT / "kernels_src" / "tables").glob("*.csv"), key=lambda table: table.stat().st_size)
     return [
         Step("doctor", ["-m", "flydsl", "doctor"], 1),
-        *(Step(f"test_{room}", [*pytest, f"tests/{room}"], 6) for room in _TESTS),
+        *(Step(f"test_{part}", [*pytest, f"tests/{part}"], 5) for part in _TESTS),
         *(Step(f"tune_{table.stem}", [*tune, str(table)], 20 / len(tables)) for table in tables),
         Step("benchmarks", ["benchmarks/run.py", "--output", str(folder / "benchmarks")], 20),
     ]

@@ -1,3 +1,11 @@
-"""The language's functions. Each checks its arguments and appends ops to the trace."""
+"""The language's functions. Each checks its arguments and appends ops to the trace.
+
+Elementwise   arithmetic, bits, casts, powers, maths, randomness, assembly
+              (made from approximations, doubles and remainders)
+Whole tiles   shapes, indexing, reductions, combining, matmul
+Memory        tensor, tensor_tuples, tensor_like, addressing, memory
+Control       grid, ranges, messages
+For the rest  operands, functions, methods
+"""
 
 from flydsl.tile import Tile  # noqa: F401  (it and the builtins refer to each other, and it must come first)

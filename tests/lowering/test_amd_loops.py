@@ -8,19 +8,17 @@ from hot_loops import Loop, loops_in, main_loop
 TRITON = {"gfx942": (130, 306, 566, 676), "gfx950": (112, 156, 404, 506)}
 # What some kernels are allowed, by their subject and name.
 EXCEPTIONS = {
-    # A lane's scales and zero points are single numbers. On gfx942, its four bytes of weights meet another lane's,
-    # and the swizzle that would part them puts a conflict in the stores.
-    ("int4_matmul.py", "product"): {"narrow_loads": 4, "conflicts": 2},
+    ("int4_matmul.py", "product"): {"narrow_loads": 4},  # a lane's scales and zero points are single numbers
     ("kimi_k3", "project"): {"drains": 1},  # one iteration also loads the addends, under an `if`
     ("deepseek_v4", "attend"): {"drains": 1},  # between the arms of an `if`, which load from one cache or the other
 }
 
 
-def assert_is_lean(kernel, narrow_loads=0, drains=0, conflicts=1):
+def assert_is_lean(kernel, narrow_loads=0, drains=0):
     loop = main_loop(kernel.asm)
     assert (loop.spills, kernel.spilled_bytes) == (0, 0), kernel.name
     assert loop.narrow_loads <= narrow_loads and loop.drains <= drains, (kernel.name, loop)
-    assert amd_subjects.conflicts(kernel) <= conflicts, kernel.name
+    assert amd_subjects.conflicts(kernel) == 1, kernel.name
 
 
 @pytest.mark.parametrize("index", range(len(amd_subjects.TILES)))
