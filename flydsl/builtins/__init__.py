@@ -7,5 +7,3 @@ Memory        tensor, tensor_tuples, tensor_like, addressing, memory
 Control       grid, ranges, messages
 For the rest  operands, functions, methods
 """
-
-from flydsl.tile import Tile  # noqa: F401  (it and the builtins refer to each other, and it must come first)

@@ -30,6 +30,7 @@ from flydsl.lowering.binary.expansion import (
     truncated,
     vector,
 )
+from flydsl.lowering.sizes import cdiv
 from flydsl.lowering.target import Target
 from flydsl.lowering.thread import primitives as fly
 from flydsl.lowering.thread.program import ThreadProgram
@@ -60,11 +61,11 @@ def _kernel_attributes(target: Target, program: ThreadProgram, parameters: int) 
     if program.max_registers:
         waves = min(_SIMD_REGISTERS // program.max_registers, _MAX_WAVES)
     else:
-        waves = -(-(program.blocks_per_sm or 0) * program.threads // (target.wave * target.simds))
+        waves = cdiv((program.blocks_per_sm or 0) * program.threads, target.wave * target.simds)
     # LLVM cannot see the launch's shared memory, and would save registers for waves that have no room there.
     blocks = target.shared_bytes // max(program.shared_bytes, 1)
-    most = min(-(-blocks * program.threads // (target.wave * target.simds)), _MAX_WAVES)
-    least = max(waves, -(-program.threads // (target.wave * target.simds)))
+    most = min(cdiv(blocks * program.threads, target.wave * target.simds), _MAX_WAVES)
+    least = max(waves, cdiv(program.threads, target.wave * target.simds))
     setting = ["amdgpu-waves-per-eu", f"{least},{max(least, most)}"]
     attributes["passthrough"] = ir.ArrayAttr.get([ir.ArrayAttr.get(list(map(ir.StringAttr.get, setting)))])
     return attributes

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from flydsl.lowering.sizes import next_multiple
 from flydsl.lowering.target import Target
 
 _SIMD_REGISTERS = 512  # for each lane, on every target
@@ -10,12 +11,8 @@ _REGISTER_STEP = 8
 
 def blocks_per_sm(target: Target, threads: int, shared_bytes: int, registers: int) -> int:
     capacity = target.capacity
-    waves_by_registers = _SIMD_REGISTERS // _rounded_up(registers, _REGISTER_STEP) * target.simds
+    waves_by_registers = _SIMD_REGISTERS // next_multiple(max(registers, 1), _REGISTER_STEP) * target.simds
     by_waves = min(capacity.waves, waves_by_registers) // (threads // target.wave)
-    shared = _rounded_up(shared_bytes + capacity.reserved_bytes, capacity.shared_step)
+    shared = next_multiple(max(shared_bytes + capacity.reserved_bytes, 1), capacity.shared_step)
     by_shared = (target.shared_bytes + capacity.reserved_bytes) // shared
     return min(capacity.blocks, by_waves, by_shared)
-
-
-def _rounded_up(amount: int, step: int) -> int:
-    return max(-(-amount // step), 1) * step

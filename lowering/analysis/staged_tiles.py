@@ -13,6 +13,7 @@ from flydsl.ir import Value, ops
 from flydsl.layouts import Factor, Layout, Shape, fit
 from flydsl.lowering.analysis.probe import VECTOR_BITS, Probe
 from flydsl.lowering.analysis.shared_layouts import Mode, SharedLayout
+from flydsl.lowering.sizes import next_multiple, next_power_of_two
 
 MAX_ALIGNMENT = 1024  # in bytes: the hardware's swizzles repeat after eight rows
 _ROW_BITS = 1024  # of all the banks together
@@ -44,11 +45,11 @@ class SharedTile(ABC):
 
     @property
     def alignment(self) -> int:
-        return min(max(1 << (self.bytes - 1).bit_length(), 16), MAX_ALIGNMENT)
+        return min(max(next_power_of_two(self.bytes), 16), MAX_ALIGNMENT)
 
     @property
     def stage_bytes(self) -> int:
-        return -(-self.bytes // self.alignment) * self.alignment
+        return next_multiple(self.bytes, self.alignment)
 
     def as_in_memory(self) -> SharedLayout:
         return SharedLayout(self.dtype.bits, self._modes(self.shape))
@@ -68,7 +69,7 @@ class SharedTile(ABC):
 
     def copy_layout(self, threads: int) -> Layout:
         """Up to 16 bytes in each thread, and neighbouring threads at neighbouring addresses."""
-        modes = self._modes(tuple(1 << (size - 1).bit_length() for size in self.shape))
+        modes = self._modes(tuple(map(next_power_of_two, self.shape)))
         thread_bits = (threads & -threads).bit_length() - 1
         spread = self._among_threads(modes[self._contiguous(modes, VECTOR_BITS) :], thread_bits)
         strides = {mode: 1 << bit for bit, mode in enumerate(spread)}

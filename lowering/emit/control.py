@@ -14,6 +14,7 @@ from flydsl.lowering.emit.staging.rings import Rings
 from flydsl.lowering.emit.transfers.tiles import Tiles
 from flydsl.lowering.plan.layout.conversions import Site
 from flydsl.lowering.rewrite import ring_ops
+from flydsl.lowering.sizes import cdiv
 from flydsl.lowering.thread.builder import Reg
 from flydsl.lowering.thread.primitives import register_type
 from flydsl.lowering.thread.scalars import symbol
@@ -37,7 +38,7 @@ class ControlFlow:
     def _types(self, value: Value) -> list[str]:
         count = math.prod(self._layouts.of_carried(value).registers)
         if _is_packed(value):
-            count = -(-count * value.dtype.bits // 32)
+            count = cdiv(count * value.dtype.bits, 32)
         return [register_type(value.dtype)] * count
 
     def _flatten(self, site: Site, values: Sequence[Value], results: Sequence[Value]) -> list[Reg]:

@@ -27,6 +27,7 @@ from flydsl.lowering.binary.expansion import (
 )
 from flydsl.lowering.nvidia import async_expansions, primitives as nv
 from flydsl.lowering.nvidia.inline import BYTE_TYPES, assembly, braced, instruction, letter, names, statement
+from flydsl.lowering.sizes import cdiv
 from flydsl.lowering.target import Target
 from flydsl.lowering.thread import primitives as fly
 from flydsl.lowering.thread.program import ThreadProgram
@@ -54,7 +55,7 @@ def _kernel_attributes(program: ThreadProgram, parameters: int) -> dict[str, Any
     if program.blocks_per_sm:
         attributes["nvvm.minctasm"] = ir.IntegerAttr.get(integer(32), program.blocks_per_sm)
     if program.max_registers:
-        waves_on_scheduler = -(-program.threads // 128)
+        waves_on_scheduler = cdiv(program.threads, 128)
         launchable = _SCHEDULER_REGISTERS // waves_on_scheduler // 8 * 8
         attributes["nvvm.maxnreg"] = ir.IntegerAttr.get(integer(32), min(program.max_registers, launchable))
     if program.cluster > 1:

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from flydsl.ir import ops
 from flydsl.layouts import Factor, Layout, Shape, cover, extent, split_at_wave
 from flydsl.lowering.analysis.probe import VECTOR_BITS, Pattern, Probe
+from flydsl.lowering.sizes import next_multiple
 from flydsl.lowering.target import Target
 
 _SECTOR_BITS = 256  # the unit in which caches move memory
@@ -49,7 +50,7 @@ def spread(shape: Shape, threads: int, runs: Shape, distance: Callable[[int, int
         for axis, size in enumerate(shape):
             covered = extent(axes[axis])
             if covered < size:
-                waste = -(-size // (covered * prime)) * covered * prime / size
+                waste = next_multiple(size, covered * prime) / size
                 options[axis] = max(waste, _OVERHANG), distance(axis, covered), -axis
         if options:
             axes[min(options, key=options.__getitem__)].append(Factor(prime, stride))

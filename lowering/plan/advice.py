@@ -11,6 +11,7 @@ from flydsl.ir import ops
 from flydsl.lowering.plan.schedule import Schedule
 from flydsl.lowering.rewrite.ring_ops import Copy
 from flydsl.lowering.rewrite.stageable import replayable
+from flydsl.lowering.sizes import cdiv
 from flydsl.lowering.thread.program import Note
 
 _LEAST_REPEATS = 8
@@ -62,7 +63,7 @@ def _on_repeated_work(schedule: Schedule) -> _Advice:
         if not isinstance(op, ops.Elementwise) or not op.result.shape:
             continue
         held = sum(math.prod(each.result.registers) for each in placements)
-        share = -(-math.prod(op.result.shape) // schedule.threads)
+        share = cdiv(math.prod(op.result.shape), schedule.threads)
         total += held
         if held >= _LEAST_REPEATS * share:
             wasted[op.location] += held - share

@@ -13,6 +13,7 @@ from flydsl.lowering.plan.dots import DotPlan
 from flydsl.lowering.plan.layout.layouts import Layouts
 from flydsl.lowering.plan.products import Product
 from flydsl.lowering.plan.shared.shared_memory import SharedMemory
+from flydsl.lowering.sizes import next_multiple
 from flydsl.lowering.target import Target
 
 _REGISTER_FILE = 1 << 16
@@ -23,7 +24,7 @@ MAX_WORK = 100_000
 
 def threads_in_block(program: Program, target: Target) -> int:
     """As many as the author asks for, in whole waves."""
-    threads = -(-program.options.threads // target.wave) * target.wave
+    threads = next_multiple(program.options.threads, target.wave)
     if threads > target.max_threads:
         raise CompileError(
             f"a block on {target.name} has at most {target.max_threads} threads, not {threads}", program.location

@@ -21,6 +21,7 @@ from flydsl.ir import Value, ops
 from flydsl.layouts import Factor, Factors, Layout, canonical, cover, divide, extent
 from flydsl.lowering.analysis.probe import VECTOR_BITS
 from flydsl.lowering.plan.accesses import prime_factors
+from flydsl.lowering.sizes import cdiv, next_power_of_two
 from flydsl.lowering.target import MatrixInstruction, Target
 
 FP4_WORD = 8  # elements that the targets' FP4 decoders take at once
@@ -83,8 +84,8 @@ def plan_product(
     span = (*step, Factor(longest_group // extent(step)))  # what a wave takes at a stretch
 
     *batch, rows, columns = dot.result.shape
-    tiles = [*batch, _cdiv(rows, instruction.shape[0]), _cdiv(columns, instruction.shape[1])]
-    counts = [*tiles[:-2], 1, tiles[-1], 1] if by_columns else [*tiles, _cdiv(dot.depth, extent(span))]
+    tiles = [*batch, cdiv(rows, instruction.shape[0]), cdiv(columns, instruction.shape[1])]
+    counts = [*tiles[:-2], 1, tiles[-1], 1] if by_columns else [*tiles, cdiv(dot.depth, extent(span))]
     # Waves that share out one side's rows all need the whole of the other side.
     penalties = [_DECODING_PENALTY if stored_bits(other) == 4 else 1 for other in reversed(dot.sides)]
     penalties = [*(1 for _ in batch), *penalties, _SPLIT_PENALTY]
@@ -97,14 +98,14 @@ def plan_product(
     sums = _across(c_rows, row_waves, rows), _across(instruction.c_columns, column_waves, columns)
 
     stretch = extent([*span, *split])
-    steps = _cdiv(dot.depth, stretch)
-    _, b_idle = _divide(instruction.b_columns, _power_of_two(columns))
-    _, c_idle = _divide(instruction.c_columns, _power_of_two(columns))
+    steps = cdiv(dot.depth, stretch)
+    _, b_idle = _divide(instruction.b_columns, next_power_of_two(columns))
+    _, c_idle = _divide(instruction.c_columns, next_power_of_two(columns))
     on_sums = dot.groups.keys() - on_operand
     can_fold = not given_step and not (on_sums and 1 in dot.groups) and extent(span) == extent(step)
     can_halve = can_fold and not on_sums and 2 * steps <= extent(b_idle) and run >= 2 * max(instruction.run, FP4_WORD)
     halves = 2 if can_halve else 1
-    folds = halves * _power_of_two(steps) if can_fold else 1
+    folds = halves * next_power_of_two(steps) if can_fold else 1
     fold, _ = _divide(c_idle, folds)
     b_fold, _ = _divide(b_idle, folds)
     b_halves, b_steps = _divide(b_fold, halves)
@@ -192,9 +193,9 @@ def _share_out(counts: list[int], penalties: list[float], threads: int, target: 
     for prime in reversed(list(prime_factors(threads // target.wave))):
         options = []
         for axis, (count, penalty) in enumerate(zip(counts, penalties)):
-            left = _cdiv(count, extent(shares[axis]))
+            left = cdiv(count, extent(shares[axis]))
             if left > 1:
-                options.append((_cdiv(left, prime) / left * penalty, -left, axis))
+                options.append((cdiv(left, prime) / left * penalty, -left, axis))
         if options:
             *_, best = min(options)
             shares[best].append(Factor(prime, stride))
@@ -204,16 +205,8 @@ def _share_out(counts: list[int], penalties: list[float], threads: int, target: 
 
 def _across(instruction: Factors, waves: Sequence[Factor], size: int) -> Factors:
     """Rows or columns: as much of the instruction's as they fill, then the waves, then registers."""
-    used, _ = _divide(instruction, _power_of_two(size))
+    used, _ = _divide(instruction, next_power_of_two(size))
     return cover([*used, *waves], size)
-
-
-def _cdiv(a: int, b: int) -> int:
-    return -(-a // b)
-
-
-def _power_of_two(size: int) -> int:
-    return 1 << (size - 1).bit_length()
 
 
 def _divide(factors: Factors, low: int) -> tuple[Factors, Factors]:

@@ -9,6 +9,7 @@ from flydsl.layouts import Factor, Layout
 from flydsl.lowering.analysis.affine import Affine
 from flydsl.lowering.emit.context import Context, Fragment
 from flydsl.lowering.emit.reducing.combining import Combiner, Item, Row
+from flydsl.lowering.sizes import cdiv
 
 
 def emit(context: Context, op: ops.ReduceWith, inputs: Sequence[Fragment]) -> list[Fragment]:
@@ -25,7 +26,7 @@ def _reduce(combiner: Combiner, row: Row) -> Item:
         if factor.stride >= context.wave:
             return _reduce(combiner, combiner.gather(row.items))
         items = _join_lanes(combiner, row) if factor.stride else _join_registers(combiner, row)
-        row = Row(items, row.factors[1:], -(-row.size // factor.size))
+        row = Row(items, row.factors[1:], cdiv(row.size, factor.size))
     (total,) = row.items
     if not lanes.thread_factors:
         return total

@@ -13,6 +13,7 @@ from flydsl import dtypes
 from flydsl.ir import ops
 from flydsl.layouts import Factor, Factors, Layout, extent, fit, split_at_wave
 from flydsl.lowering.plan.layout.moves import Held, Request
+from flydsl.lowering.sizes import cdiv
 from flydsl.lowering.thread.scalars import word_count
 
 _FEW_TOTALS = 8  # each thread combines this many by itself. More are shared out among the lanes
@@ -24,7 +25,7 @@ def gather_totals(op: ops.Combining, layout: Layout, threads: int, wave: int) ->
     first = next((index for index, factor in enumerate(factors) if factor.stride >= wave), None)
     if first is None:
         return
-    stretches = -(-op.shape[op.axis] // extent(factors[:first]))
+    stretches = cdiv(op.shape[op.axis], extent(factors[:first]))
     words = sum(word_count(tile.dtype) for tile in op.tiles)
     shape = (*op.shape[: op.axis], *op.shape[op.axis + 1 :], stretches, words)
     others = Layout((*layout.axes[: op.axis], *layout.axes[op.axis + 1 :]))

@@ -19,6 +19,7 @@ from flydsl.lowering.plan.shared.overlaps import Overlaps
 from flydsl.lowering.plan.shared.storage import Storage
 from flydsl.lowering.rewrite import ring_ops
 from flydsl.lowering.rewrite.ring_ops import Ring
+from flydsl.lowering.sizes import next_multiple
 from flydsl.lowering.target import Target
 
 BARRIER_BYTES = 8
@@ -65,7 +66,7 @@ class _Life:
 
     @property
     def size(self) -> int:
-        return _rounded_up(self.buffer.max_bytes or 0, 16)
+        return next_multiple(self.buffer.max_bytes or 0, 16)
 
 
 @dataclass(frozen=True)
@@ -110,12 +111,8 @@ def _lowest_gap(rivals: Sequence[Allocation], life: _Life) -> int:
     offset = 0
     for rival in sorted(rivals, key=lambda allocation: allocation.offset):
         if offset + life.size > rival.offset:
-            offset = max(offset, _rounded_up(rival.end, life.buffer.alignment))
+            offset = max(offset, next_multiple(rival.end, life.buffer.alignment))
     return offset
-
-
-def _rounded_up(size: int, unit: int) -> int:
-    return -(-size // unit) * unit
 
 
 class _Lives:
