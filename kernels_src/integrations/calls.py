@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Hashable, Iterable
 from typing import NamedTuple
 
@@ -45,6 +46,12 @@ def _described(tensor: torch.Tensor | None) -> Hashable:
     return None if tensor is None else (tensor.dtype, tuple(tensor.shape), tensor.stride())
 
 
+def _blank(dtype: torch.dtype, device: torch.device, *shape: int) -> torch.Tensor:
+    """It has room for a power of two. Of thousands of growing sizes, torch's allocator would keep a block for each."""
+    count = math.prod(shape)
+    return torch.empty(1 << (count - 1).bit_length(), dtype=dtype, device=device)[:count].view(shape)
+
+
 class ExpertsCall(NamedTuple):
     experts: PreparedExperts
     activation: Activation
@@ -65,7 +72,7 @@ class ExpertsCall(NamedTuple):
             ids.to(self.ids).contiguous(),
             activation=self.activation,
             expert_map=self.expert_map,
-            out=out,
+            out=x.new_empty(x.shape) if out is None else out,  # so that the warm-up's plans serve
             output_scale=self.scale,
         )
 
@@ -77,9 +84,9 @@ class ExpertsCall(NamedTuple):
 
     def step(self, tokens: int) -> None:
         device = self.experts.w1.device
-        x = torch.empty(tokens, self.experts.model_dim, dtype=self.dtype, device=device)
-        weights = torch.empty(tokens, self.topk, dtype=torch.float32, device=device)
-        self(x, weights, torch.empty(tokens, self.topk, dtype=self.ids, device=device))
+        x, out = (_blank(self.dtype, device, tokens, self.experts.model_dim) for _ in range(2))
+        weights, ids = (_blank(dtype, device, tokens, self.topk) for dtype in (torch.float32, self.ids))
+        self(x, weights, ids, out)
 
 
 class BatchedCall(NamedTuple):
@@ -90,7 +97,7 @@ class BatchedCall(NamedTuple):
     dtype: torch.dtype
     share: float  # of a batch's rows, how many a full step fills on average
 
-    def __call__(self, x: torch.Tensor, counts: torch.Tensor, out: torch.Tensor | None = None) -> torch.Tensor:
+    def __call__(self, x: torch.Tensor, counts: torch.Tensor, out: torch.Tensor) -> torch.Tensor:
         expected = max(int(x.shape[1] * self.share), 1)
         return batched_moe(x, self.experts, counts.int(), activation=self.activation, out=out, expected_count=expected)
 
@@ -99,8 +106,9 @@ class BatchedCall(NamedTuple):
 
     def step(self, tokens: int) -> None:
         experts = self.experts
-        x = torch.empty(experts.num_experts, tokens, experts.model_dim, dtype=self.dtype, device=experts.w1.device)
-        self(x, x.new_empty(experts.num_experts, dtype=torch.int32))
+        shape = experts.num_experts, tokens, experts.model_dim
+        x, out = (_blank(self.dtype, experts.w1.device, *shape) for _ in range(2))
+        self(x, x.new_empty(experts.num_experts, dtype=torch.int32), out)
 
 
 class RouterCall(NamedTuple):
@@ -149,7 +157,7 @@ class RouterWarmUp(NamedTuple):
 
     def step(self, tokens: int) -> None:
         for dtype in (torch.float32, self.dtype):
-            self.router(torch.empty(tokens, self.router.experts, dtype=dtype, device=self.device), self.bias)
+            self.router(_blank(dtype, self.device, tokens, self.router.experts), self.bias)
 
 
 Call = ExpertsCall | BatchedCall | RouterWarmUp

@@ -8,13 +8,16 @@ import pytest
 import served
 import sglang
 import small_models
+import torch
 import zmq
 from served import PROMPTS
 from sglang.srt.layers.attention.attention_registry import ATTENTION_BACKENDS
 from sglang.srt.layers.attention.torch_native_backend import TorchNativeAttnBackend
+from sglang.srt.layers.moe import topk
 from sglang.srt.layers.moe.fused_moe_triton import FusedMoE
 from sglang.srt.layers.quantization.awq import awq
 from sglang.srt.layers.quantization.gptq import gptq
+from sglang.srt.models.qwen3_moe import Qwen3MoeSparseMoeBlock
 
 
 def fail(*signal):
@@ -134,6 +137,23 @@ def test_shared_experts_and_grouped_routing(tmp_path):
     checkpoint = small_models.write(tmp_path, "bf16", "glm4_moe")
     with started(checkpoint) as engine:
         served.check_bundle(checkpoint, "engine=sglang", check(engine, checkpoint))
+
+
+@pytest.mark.sweep
+def test_routing_and_experts_are_one_graph(tmp_path, monkeypatch):
+    """SGLang compiles a whole model only with its own compiled operators, so this compiles the plugin's part of it."""
+    monkeypatch.delenv("TORCHDYNAMO_DISABLE")
+
+    @torch.compile(fullgraph=True, backend="aot_eager")
+    def forward(block, x, *arguments, **named):
+        assert torch.compiler.is_compiling()
+        choices = topk.select_experts(x, block.gate(x)[0], block.topk.topk_config)
+        return block.experts(x, choices)
+
+    monkeypatch.setattr(Qwen3MoeSparseMoeBlock, "forward", forward)
+    checkpoint = small_models.write(tmp_path, "fp8_blocks")
+    with started(checkpoint) as engine:
+        check(engine, checkpoint)
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,8 @@ from __future__ import annotations
 import logging
 from typing import Any
 
+import torch
+
 import flydsl as fly
 from flydsl.kernels.integrations import calls, report
 from flydsl.kernels.integrations.engines import Unserved
@@ -43,7 +45,8 @@ def _after_loading(result: Any, runner: Any, *arguments: Any, **named: Any) -> N
 
     _logger.log(logging.INFO if warm_ups else logging.WARNING, "%s", report.summary(outcomes, "SGLang"))
     if warm_ups:
-        fly.precompile(calls.together(warm_ups), most_tokens)
+        with torch.no_grad():  # as SGLang runs the model, since a plan is for one mode
+            fly.precompile(calls.together(warm_ups), most_tokens)
 
 
 def _get_ready(layer: Any, block: Any, name: str) -> tuple[report.Outcome, list[calls.Call]]:

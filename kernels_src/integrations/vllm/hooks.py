@@ -70,4 +70,5 @@ def _get_ready(model: torch.nn.Module) -> None:
     log = internals.logger.info if warm_ups else internals.logger.warning
     log("%s", report.summary(outcomes, "vLLM"))
     if warm_ups:
-        fly.precompile(calls.together(warm_ups), most_tokens)
+        with torch.inference_mode():  # as vLLM runs the model, since a plan is for one mode
+            fly.precompile(calls.together(warm_ups), most_tokens)

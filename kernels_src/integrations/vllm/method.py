@@ -16,8 +16,8 @@ from flydsl.kernels.integrations.resident import ResidentExperts
 from flydsl.kernels.integrations.vllm import admission, internals
 
 
-class Experts(internals.ExpertsBase):  # type: ignore[misc]
-    """What vLLM runs between sending tokens to their ranks and gathering the results."""
+class FlydslExperts(internals.ExpertsBase):  # type: ignore[misc]
+    """What vLLM runs between sending tokens to their ranks and gathering the results. Its log shows the name."""
 
     call: Any
 
@@ -45,7 +45,7 @@ class Experts(internals.ExpertsBase):  # type: ignore[misc]
         self.call(hidden_states, weights, given["topk_ids"], output)
 
 
-class BatchedExperts(Experts):
+class FlydslBatchedExperts(FlydslExperts):
     @staticmethod
     def activation_format() -> Any:
         return internals.ActivationFormat.BatchedExperts
@@ -90,7 +90,7 @@ class Method:
         moe = self.moe
         is_batched = moe.use_batched_activation_format
         self.moe_quant_config = self.get_fused_moe_quant_config(layer)
-        experts_class = BatchedExperts if is_batched else Experts
+        experts_class = FlydslBatchedExperts if is_batched else FlydslExperts
         self.moe_kernel = internals.make_kernel(
             self.moe_quant_config, moe, experts_class, internals.routing_tables(layer)
         )
