@@ -79,12 +79,14 @@ def test_offloaded_weights_stay_on_disk(form, tmp_path):
     assert all(each.is_meta for each in experts_of(model).parameters())
 
 
-def test_a_merged_lora_is_seen(tmp_path):
+def test_a_lora_is_seen_before_and_after_merging(tmp_path):
     checkpoint = small_models.write(tmp_path, "bf16")
     lora = peft.LoraConfig(target_modules=[], target_parameters=["experts.down_proj"], init_lora_weights=False)
     model = load(checkpoint)
     check(model, checkpoint)
-    merged = peft.get_peft_model(model, lora).merge_and_unload().eval()
+    adapted = peft.get_peft_model(model, lora).eval()
+    assert error(adapted, checkpoint.reference) > checkpoint.tolerance
+    merged = adapted.merge_and_unload()
     assert error(merged, checkpoint.reference) > checkpoint.tolerance
     checkpoint.reference.load_state_dict(merged.state_dict())
     check(merged, checkpoint)

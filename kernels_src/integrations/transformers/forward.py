@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+import flydsl as fly
 from flydsl.kernels.activations import Activation
 from flydsl.kernels.experts.moe import fused_moe
 from flydsl.kernels.integrations.engines import Unserved
@@ -37,4 +38,17 @@ def forward(
         raise NotImplementedError("flydsl's experts have no gradient: call model.eval(), or use torch.no_grad()")
     if problem := wrong_type(module):
         raise TypeError(problem)
-    return fused_moe(hidden_states, weights.experts_of(module), top_k_weights, top_k_index, activation=activation)
+    return _run(hidden_states, top_k_weights, top_k_index, activation, *weights.stored_in(module))
+
+
+@fly.replayed
+def _run(
+    x: torch.Tensor,
+    topk_weights: torch.Tensor,
+    topk_ids: torch.Tensor,
+    activation: Activation,
+    storage: weights.Storage,
+    tensors: list[torch.Tensor],
+) -> torch.Tensor:
+    """A warm call skips the weights' views and checks too."""
+    return fused_moe(x, storage.experts(tensors), topk_weights, topk_ids, activation=activation)

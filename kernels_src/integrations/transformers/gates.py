@@ -5,7 +5,6 @@ Many families spell the same gate in functions of their own, and a subclass may 
 
 from __future__ import annotations
 
-import itertools
 import math
 import re
 from collections.abc import Iterator
@@ -18,12 +17,12 @@ from flydsl.kernels.activations import GELU, Activation, ReLU2, SiLU, SiTU, SwiG
 from flydsl.kernels.integrations.engines import Unserved
 
 _SETTING = re.compile("limit|alpha|beta|cap")  # in the name of an attribute that may be one
+_NUMBERS = {int, float}
 _TOLERANCE = 1e-5  # some gates compute in f32. GELU's two forms are further apart than this
 
 
 def _settings(module: Any) -> tuple[float, ...]:
-    parts = (vars(part).items() for part in module.modules())
-    numbers = ((name, value) for name, value in itertools.chain(*parts) if type(value) in (int, float))
+    numbers = [pair for part in module.modules() for pair in vars(part).items() if type(pair[1]) in _NUMBERS]
     return tuple(float(value) for name, value in numbers if _SETTING.search(name) and 0 < value < math.inf)
 
 
@@ -90,15 +89,19 @@ def _activation(module: Any) -> Activation:
 
 def activation_of(module: Any) -> Activation:
     """It is noted on the module, where a compiled graph can read it, until anything that it depends on changes."""
-    if not torch.compiler.is_compiling() or not hasattr(module, "flydsl_activation"):
+    if not torch.compiler.is_compiling():
         _note_activation(module)
+    elif not hasattr(module, "flydsl_activation"):
+        _note_outside_the_graph(module)
     activation: Activation = module.flydsl_activation
     return activation
 
 
-@torch.compiler.disable  # type: ignore[untyped-decorator]
 def _note_activation(module: Any) -> None:
     sources = type(module), id(getattr(module, "act_fn", None)), id(vars(module).get("_apply_gate")), _settings(module)
     if getattr(module, "flydsl_sources", None) != sources:
         module.flydsl_activation = _activation(module)
         module.flydsl_sources = sources
+
+
+_note_outside_the_graph = torch.compiler.disable(_note_activation)  # type: ignore[no-untyped-call]
