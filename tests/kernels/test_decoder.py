@@ -12,7 +12,9 @@ from harness import relative_error
 from references import decoder as reference
 
 from flydsl import kernels
+from flydsl.cli.subjects import record
 from flydsl.kernels.decoder.sublayers import Batch
+from flydsl.runtime.launch.recording import Recorder
 
 # Every expert is picked, as rounding could otherwise change the picks.
 MOE = kernels.KimiK3MoEConfig(
@@ -119,6 +121,15 @@ def test_a_refused_call_leaves_the_caches(change, message):
     with pytest.raises((TypeError, ValueError), match=message):
         decoder(caches=caches, **arguments)
     assert not any(pool.any() for layer in caches.layers for pool in layer)
+
+
+@pytest.mark.sweep
+def test_a_bundle_of_it_has_every_kernel_of_a_step():
+    record(recorder := Recorder(), "kimi_k3_decoder ranks=8", "gfx950", [1])
+    names = {noted.specialisation.compiled.name for noted in recorder.noted.values()}
+    assert names >= {"look_up", "mix", "step", "attend", "gate_up", "project"}
+    with pytest.raises(ValueError, match="5 ranks cannot share"):
+        record(recorder, "kimi_k3_decoder ranks=5", "gfx950", [1])
 
 
 def test_pools_of_a_servers_own_are_checked():
