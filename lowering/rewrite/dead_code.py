@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
+
 from flydsl.ir import Block, Buffer, Op, Value, ops
 
 _Item = Op | Value
@@ -11,7 +13,16 @@ def remove_dead(body: Block) -> None:
     _prune(body, _live(body))
 
 
-def _live(body: Block) -> set[_Item]:
+def hint_loads(body: Block) -> frozenset[ops.Load]:
+    """The early loads that would be dead but for prefetches. Whatever they read, no result changes."""
+    prefetches = body.find(ops.PrefetchRun)
+    if not prefetches:
+        return frozenset()
+    needed = _live(body, ignored=prefetches)
+    return frozenset(load for load in body.find(ops.Load) if load.early and load not in needed)
+
+
+def _live(body: Block, ignored: Collection[Op] = ()) -> set[_Item]:
     owners = {block: op for op in body.walk() for block in op.blocks}
     parents = {inner: op for block, op in owners.items() for inner in block.ops}
     if_read: dict[Buffer, list[Op]] = {}  # a shared tile's views, and the stores to it
@@ -19,7 +30,7 @@ def _live(body: Block) -> set[_Item]:
     for op in body.walk():
         if isinstance(op, ops.View | ops.Store) and op.buffer.space == "shared":
             if_read.setdefault(op.buffer, []).append(op)
-        elif op.has_effects:
+        elif op.has_effects and op not in ignored:
             pending.append(op)
     live: set[_Item] = set()
     while pending:

@@ -22,11 +22,12 @@ ADDRESS: dict[str, type[int | str]] = {"constant": int, "signed": int, "bytes": 
 SHARED = Primitive("fly.shared", results=["shared"], attributes={"offset": int, "bytes": int})
 # A `bounded` access is of a tile, and stays within 2 GiB of its pointer. Such a load may have one more offset, which
 # is common to the block. Neither is then negative. A `fixed` load is of a scalar that stays as the kernel found it.
+# A `hint` serves only prefetches, so the emulator lets it race.
 LOAD = Primitive(
     "fly.load",
     [*_ACCESS, Many("i32")],
     [Many("i32")],
-    {**ADDRESS, "cache": str, "early": int, "bounded": int, "fixed": int},
+    {**ADDRESS, "cache": str, "early": int, "bounded": int, "fixed": int, "hint": int},
 )
 STORE = Primitive("fly.store", [*_ACCESS, Many("i32")], [], {**ADDRESS, "cache": str, "bounded": int})
 # On a GPU an atomic is relaxed, and the fences beside it order it. Its own `order` is for the emulator's checks.

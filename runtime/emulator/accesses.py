@@ -48,7 +48,7 @@ class Accesses:
         return self._blocks.positions(op, pointer, offset, enabled)
 
     def _check_read(self, op: Instruction, pointer: Pointer, positions: Lanes, enabled: Lanes) -> None:
-        if op.name in STORES:
+        if op.name in STORES or op.attrs.get("hint"):
             return
         self._overlap.check_read(op, pointer, positions, enabled)
         if self._knowledge.watches(pointer):

@@ -227,6 +227,22 @@ def test_only_what_is_stored_before_a_publishing_release_may_be_read_early(tenso
     assert torch.all(out == 1)
 
 
+def test_an_early_load_that_only_addresses_a_prefetch_may_read_anything(tensors):
+    @fly.kernel(dependent_launch=True)
+    def guess(w, out, is_used: fly.Constexpr[bool]):
+        row = fly.load(w, (0, 0), early=True).to(fly.i32)
+        fly.prefetch(w, (row, 0), 64)
+        out[0, 0] = w[row if is_used else 1, 0]
+
+    w, out, _ = tensors
+    write[1](w)
+    guess[1](w, out, False)
+    assert out[0, 0] == 1
+    write[1](w)
+    with pytest.raises(fly.KernelError, match="early load reads a part of w"):
+        guess[1](w, out, True)
+
+
 def test_a_release_before_the_wait_keeps_the_kernel_before_in_flight(tensors):
     w, out, other = tensors
     write[1](w)

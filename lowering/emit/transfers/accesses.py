@@ -21,6 +21,7 @@ from flydsl.lowering.emit.transfers.units import CopyEngine, Transfer
 from flydsl.lowering.plan.layout.layouts import SCALAR
 from flydsl.lowering.plan.shared.storage import EngineCopy
 from flydsl.lowering.rewrite import ring_ops
+from flydsl.lowering.rewrite.dead_code import hint_loads
 from flydsl.lowering.thread import primitives
 from flydsl.lowering.thread.builder import Reg
 
@@ -31,6 +32,7 @@ class Accesses:
         self._tiles = tiles
         self._written = written_buffers(context.schedule.program.body)
         self._sees_others = ops.synchronises(context.schedule.program.body)  # whose writes may come at any time
+        self._hints = hint_loads(context.schedule.program.body)
         self.views: dict[Value, memory.View] = {}
 
     def define_view(self, op: ops.View) -> None:
@@ -154,7 +156,7 @@ class Accesses:
     def _load(self, op: ops.Load, layout: Layout, places: memory.Places) -> Fragment:
         site = self._site(op, layout, "read")
         is_fixed = not op.shape and op.buffer.space == "global" and op.buffer.aliases not in self._written
-        caching = memory.Caching(op.cache, op.early, is_fixed and not self._sees_others)
+        caching = memory.Caching(op.cache, op.early, is_fixed and not self._sees_others, hint=op in self._hints)
         loaded = memory.load(self._context, places, layout.registers, site, caching)
         is_guarded = (
             op.buffer.space == "global" and bool(op.shape) and any(mask.constant != 1 for mask in places.masks.flat)

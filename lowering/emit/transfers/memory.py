@@ -152,6 +152,7 @@ class Caching(NamedTuple):
     cache: ops.Cache = "default"
     early: bool = False
     fixed: bool = False
+    hint: bool = False
 
 
 class Update(NamedTuple):
