@@ -106,6 +106,11 @@ class Coalescing:
         enough = 1 if bits < 32 or is_large_write else 0.5
         return efficiency >= enough or efficiency >= self._quality(access, self.preferred_layout(access)).efficiency
 
+    def instructions(self, access: ops.Access, layout: Layout) -> int:
+        """That each thread takes."""
+        vector = self.best_vector(access)
+        return math.prod(layout.registers) // math.gcd(vector.width, layout.run(vector.axis))
+
     def is_ideal(self, access: ops.Access, layout: Layout) -> bool:
         """Whether it takes the widest instructions, and whole sectors."""
         return self._quality(access, layout) == _Quality(VECTOR_BITS, 1)

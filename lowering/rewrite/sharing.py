@@ -12,12 +12,20 @@ from flydsl.lowering.rewrite.stageable import is_pure
 
 
 def share_operands(readers: Mapping[CopiedTile, Sequence[ops.Dot]]) -> None:
-    """A loaded tile is copied at once, which frees its registers. Any other waits for its first reader."""
+    """A tile that is loaded, or that several dots read, is copied at once, which frees its registers.
+
+    Any other waits for its first reader.
+    """
     for tile, dots in readers.items():
         block = tile.value.block
         first = next(op for op in block.ops if op in dots or any(_holds(op, dot) for dot in dots))
         source = tile.value.op
-        position = _after_small_loads(source, block) if isinstance(source, ops.Load) else block.ops.index(first)
+        if isinstance(source, ops.Load):
+            position = _after_small_loads(source, block)
+        elif source and len(dots) > 1:
+            position = block.ops.index(source) + 1
+        else:
+            position = block.ops.index(first)
         share = Share(tile.value, tile, is_for_block=first not in dots)
         block.ops.insert(position, share.place(block, dots[0].location))
 

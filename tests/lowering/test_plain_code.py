@@ -7,6 +7,7 @@ import torch
 from harness import poisoned, relative_error
 
 import flydsl as fly
+from flydsl.runtime.compiling.compiled import CompiledKernel
 
 BF16 = torch.bfloat16
 
@@ -138,3 +139,46 @@ def test_the_report_names_narrow_accesses_wide_integers_and_repeated_work():
     assert "slow: these integers reach bf16 by way of f32" in report
     assert "slow: each thread takes 64 elements of out one by one" in report
     assert "slow: many threads repeat the work" in report_of(repeat, torch.empty(128))
+
+
+def test_a_strided_vector_that_scales_both_ways_is_loaded_once(device):
+    @fly.kernel
+    def scaled(a, scales, out):
+        i = fly.arange(64)
+        scale = scales[i, 0]
+        out[i[:, None], i] = fly.dot(a[i[:, None], i], a[i[:, None], i]) * scale[:, None] * scale
+
+    a, scales = torch.randn(64, 64, dtype=BF16, device=device), torch.randn(64, 3, device=device)
+    out = poisoned((64, 64), torch.float32, device)
+    scaled[1](a, scales, out)
+    assert relative_error(out, a.double() @ a.double() * scales[:, :1] * scales[:, 0]) < 1e-6
+    assert "2 × loads 4 bytes of scales" in report_of(scaled, a, scales, out)
+
+
+def test_decoded_keys_that_are_also_the_values_are_copied_once_for_wgmma(device):
+    @fly.kernel
+    def attend(codes, q, out):
+        dims, heads = fly.arange(128), fly.arange(16)
+        queries = q[heads[:, None], dims]
+        sums = fly.zeros((128, 16))
+        for start in range(0, codes.shape[0], 64):
+            rows = codes[start + fly.arange(64)[:, None], dims].to(fly.f16)
+            sums = fly.dot(rows.T, fly.dot(rows, queries.T).to(fly.f16), sums)
+        out[dims[:, None], heads] = sums
+
+    codes = torch.randint(-3, 4, (150, 128), dtype=torch.int8, device=device)
+    q = torch.randint(-2, 3, (16, 128), device=device).half()
+    out = poisoned((128, 16), torch.float32, device)
+    attend[1](codes, q, out)
+    assert torch.equal(out.double(), codes.double().T @ (codes.double() @ q.double().T))
+    report = report_of(attend, codes, q, out)
+    assert (
+        "2 × multiplies by wgmma.m64n16, with A in shared memory" in report and report.count("copies f16[64, 128]") == 1
+    )
+
+
+@pytest.mark.parametrize(("registers", "is_advised"), [(168, False), (170, True), (200, False)])
+def test_the_report_says_when_another_block_nearly_fits(monkeypatch, registers, is_advised):
+    monkeypatch.setattr(CompiledKernel, "registers", registers)
+    report = square(torch.empty(64, 256, dtype=BF16), torch.empty(64, 64))
+    assert ("try blocks_per_sm=3" in report) == is_advised

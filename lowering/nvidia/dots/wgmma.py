@@ -3,25 +3,29 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import itertools
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from flydsl import dtypes
 from flydsl.ir import ops
 from flydsl.lowering.analysis.affine import Affine
+from flydsl.lowering.analysis.staged_tiles import CopiedTile
 from flydsl.lowering.emit.arithmetic.products import add_scaled, as_operand, as_scale, for_any_scales
 from flydsl.lowering.emit.context import Context, Elements, Fragment, each
 from flydsl.lowering.emit.transfers.stages import Stages
 from flydsl.lowering.nvidia import primitives
 from flydsl.lowering.nvidia.dots.shared_operands import SharedOperand
-from flydsl.lowering.nvidia.dots.wgmma_plans import DEPTH_BITS, THREADS, Wgmma
+from flydsl.lowering.nvidia.dots.wgmma_plans import DEPTH_BITS, ROWS, THREADS, Wgmma
 from flydsl.lowering.nvidia.fp4 import decode_byte, decode_word
 from flydsl.lowering.thread.builder import Builder, Reg
 from flydsl.lowering.thread.scalars import Element, as_field, symbol
 
 _A_WORDS = 4  # of one instruction, in registers
 _DECODED_STEPS = 4  # that are decoded together
+_FEW_DESCRIPTORS = 16
 _SWIZZLE_MODES = {16: 0, 128: 1, 64: 2, 32: 3}  # by the width of a row
 
 
@@ -181,6 +185,18 @@ class _Multiplier:
         pairs: list[Reg] = self._builder.known[key]
         return pairs[low.shift // dtypes.f4e2m1.bits]
 
+    @functools.cached_property
+    def _opaque_zero(self) -> Reg:
+        """ptxas neither sees through a shuffle nor moves it."""
+        return self._context.from_lane(self._context.scalars.integer(self._context.thread), Affine()) & 1
+
+    def _would_be_hoisted(self, operand: SharedOperand) -> bool:
+        """A copy stays in one place, so ptxas would keep all its descriptors in registers throughout a loop."""
+        rows = ROWS if operand is self._plan.a else self._plan.columns
+        descriptors = math.prod(operand.tile.shape) // (rows * self._step)
+        is_repeated = isinstance(operand.tile, CopiedTile) and self._context.ordering.in_loop
+        return is_repeated and descriptors > _FEW_DESCRIPTORS
+
     def _descriptor(self, operand: SharedOperand, side: int, register: int, depth: int) -> Reg:
         """Of the part of a tile that starts where a warpgroup's first thread has this register of the result.
 
@@ -195,6 +211,8 @@ class _Multiplier:
         eight_rows = 8 * operand.width
         leading, stride = (eight_rows, panel) if operand.is_transposed and operand.width == 16 else (panel, eight_rows)
         base = (self._builder.pure(primitives.SHARED_ADDRESS, [ring], "i32") >> 4) & 0x3FFF
+        if self._would_be_hoisted(operand):
+            base += self._opaque_zero
         constant = start.constant // 16 + (leading // 16 << 16)
         low: Reg = base + self._context.scalars.integer(start.variable // 16) + constant
         return low.resize(64) | (stride // 16 << 32 | _SWIZZLE_MODES[operand.width] << 62)

@@ -93,6 +93,8 @@ def _plan(dot: ops.Dot, setting: Setting) -> DotPlan | str | None:
     a = staged_operand(dot.a, setting.rings, ROWS) if is_ready else None
     b = staged_operand(dot.b, setting.rings, width)
     if setting.may_copy and is_ready and not dot.scales:
+        if not a and _is_used_both_ways(dot.a):
+            a = copied_operand(dot.a, ROWS)
         if not b and (columns >= _LEAST_COPIED_COLUMNS or (a and _is_copied_cheaply(dot))):
             b = copied_operand(dot.b, width)
         if not a and _is_better_shared(dot.a, across):
@@ -137,6 +139,13 @@ def _is_copied_cheaply(dot: ops.Dot) -> bool:
     value = source_of(dot.b).value
     origin = origin_of(value)
     return value.block is not dot.result.block or (origin is not None and isinstance(origin.op, ops.Dot))
+
+
+def _is_used_both_ways(a: Value) -> bool:
+    """As decoded keys that are also the values. No layout in registers suits both products, and one copy does."""
+    source = source_of(a)
+    others = (source_of(dot.a) for dot in source.value.block.find(ops.Dot))
+    return any(other.value is source.value and other.row_axis != source.row_axis for other in others)
 
 
 def _is_better_shared(a: Value, warpgroups_across: int) -> bool:

@@ -109,8 +109,7 @@ class _Chooser:
         count = _registers(layout)
         match op := node.op:
             case ops.Access():
-                vector = self._coalescing.best_vector(op)
-                count = count // math.gcd(vector.width, layout.run(vector.axis)) * _ACCESS
+                count = self._coalescing.instructions(op, layout) * _ACCESS
             case ops.Reduce():
                 threads = layout.axes[op.axis]
                 count += sum(_SHUFFLE * (factor.size - 1).bit_length() for factor in threads if factor.stride)

@@ -31,6 +31,7 @@ SCALAR = Layout(())
 _MAX_REMATERIALISED_DEPTH = 48  # such tiles are evaluated by recursion
 _MAX_REPEATED_DEPTH = 8
 _FEW_REGISTERS = 32  # a thread may hold this many replicated elements to save a conversion
+_FEW_LOADS = 8
 _MAX_REGISTERS = 4096
 _WIDE_ACCESS_CLAIM = 4
 
@@ -221,7 +222,15 @@ class _Inference:
             return []
         asked = list(wanted[node.outputs[0]])
         small = [each for each in asked if each and math.prod(each.registers) <= _FEW_REGISTERS]
-        return small if small == asked and all(self._accepts(node, each) for each in small) else []
+        if small != asked or not all(self._accepts(node, each) for each in small):
+            return []
+        return [each for each in small if not self._takes_many_loads(node.op, each)] or small
+
+    def _takes_many_loads(self, op: Op, layout: Layout) -> bool:
+        """As a strided vector does. Each has an address and a check of its own, so a conversion costs less."""
+        if not isinstance(op, ops.Load) or op.buffer.space != "global":
+            return False
+        return self._coalescing.instructions(op, layout) > _FEW_LOADS
 
     def _check_registers(self, node: Node, layout: Layout) -> None:
         held = math.prod(self._rules.result(node.op, layout).registers)
