@@ -27,6 +27,7 @@ LEAST_MAGNITUDE = 1e-4  # that a group's scale is made for
 # FP8 ends at 448, which is 1.75 * 2^8. Adding this to an f32's bits raises its exponent if it is above 1.75 * 2^n.
 _CARRY_ABOVE_1_75 = (1 << e8m0.FRACTION_BITS) // 4 - 1
 _LARGEST_EXPONENT = 8
+_VECTOR_BYTES = 16
 
 
 class Rows(NamedTuple):
@@ -101,13 +102,13 @@ def write_row(cache: fly.Tensor, block_size: int, slot: fly.Tile, values: fly.Ti
 def read_rows(cache: fly.Tensor, block_size: int, slots: fly.Tile, *, threads: int) -> tuple[Rows, fly.Tile]:
     """The rows of `slots` [rows, 1, 1], with zeros where the cache has no such slot; and where it has."""
     exists, block, data, scales = _locate(cache, block_size, slots)
-    rows = slots.shape[0]
-    lanes = threads // rows
+    lanes = max(threads // slots.shape[0], GROUP // _VECTOR_BYTES)
+    rows = threads // lanes  # at a time
     group = fly.arange(GROUPS)[:, None]
 
     def read(offsets: fly.Tile, row_layout: str) -> fly.Tile:
         loaded = fly.load(cache, (block, offsets), mask=exists, check=False)
-        return fly.with_layout(loaded, f"t{rows}@{lanes}, {row_layout}")
+        return fly.with_layout(loaded, f"r{slots.shape[0] // rows} t{rows}@{lanes}, {row_layout}")
 
     # A thread has a piece of each group of one row, so that it needs one address and one load for all the scales.
     stored = Rows(

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 import flydsl as fly
-from flydsl.kernels.deepseek import tuning
+from flydsl.kernels.deepseek import long_lists, tuning
 from flydsl.kernels.deepseek.attention import Tiling, attend
 from flydsl.kernels.deepseek.cache import DIM, GROUPS, ROW_BYTES, as_blocks
 from flydsl.kernels.deepseek.d_split import attend_group
@@ -22,11 +22,14 @@ _MAX_WIDTH = 1 << 30  # of both lists, whose entries are counted in 32 bits
 _ROWS = 32  # in a chunk of the d-split, and the unit in which the rules below count work
 _MAX_D_SPLIT_CHUNKS = 1024  # of all the tokens and groups of heads together
 
+_LONG = Tiling(rows=long_lists.ROWS, parts=1)
+
 # Where the heuristic switches. The same figures serve every target, and suit an H100.
 _MANY_BLOCKS = 64  # fill enough of the GPU with no splits
 _FEW_CHUNKS = 5  # of a token, which are then not worth splitting: a merge costs about as much as 3 do
 _TINY_WORK = 8  # chunks in all, up to which halving them pays
 _SMALL_WORK = 320  # chunks in all, up to which summing the scores in 8 parts pays
+_LARGE_WORK = 2048  # chunks in all, from which the kernel for long lists pays
 
 
 def _token_chunks(call: fly.Call) -> int:
@@ -44,6 +47,10 @@ def _refuse_d_split(call: fly.Call) -> str | None:
     return "its workspace holds every chunk's sums, so it serves only few tokens and short lists"
 
 
+def _refuse_long(call: fly.Call) -> str | None:
+    return None if "wgmma" in fly.properties(call.target).features else "it is for a target with wgmma"
+
+
 def _refuse_blocks(call: fly.Call) -> str | None:
     return None if call.tiling else "the d-split takes one chunk to a block"
 
@@ -51,6 +58,8 @@ def _refuse_blocks(call: fly.Call) -> str | None:
 def _heuristic(name: str, call: fly.Call) -> str:
     chunks = _token_chunks(call)
     blocks = _unsplit_blocks(call)
+    if blocks * chunks >= _LARGE_WORK and chunks > _FEW_CHUNKS and not _refuse_long(call):
+        return "256" if name == "blocks" else "64x1"
     if name == "blocks":
         return "unsplit" if blocks >= _MANY_BLOCKS and chunks <= _FEW_CHUNKS else "128"
     if blocks * chunks <= _TINY_WORK:
@@ -65,6 +74,7 @@ _VARIANTS = {
         fly.Variant("16x8", Tiling(rows=16, parts=8)),
         fly.Variant("32x8", Tiling(rows=32, parts=8)),
         fly.Variant("32x4", Tiling(rows=32, parts=4)),
+        fly.Variant("64x1", _LONG, refuse=_refuse_long),
         fly.Variant("d_split", None, refuse=_refuse_d_split, fast_path="qk_d_split"),
     ],
     # How many blocks to aim for, by splitting each token's rows.
@@ -144,17 +154,19 @@ def run_decode(
 
     wanted_splits = blocks // (tokens * head_groups)
     splits = max(min(wanted_splits, chunks, _MAX_SPLITS), 1)
-    looped = splits < chunks
     gpu = fly.properties(q.device)
-    wave = gpu.wave
     # A block that sums its scores in 8 parts has few enough registers to share a multiprocessor.
-    kernel = attend.options(blocks_per_sm=tight_blocks(2, gpu)) if tiling.parts == 8 else attend
+    kernel: fly.Kernel = attend.options(blocks_per_sm=tight_blocks(2, gpu)) if tiling.parts == 8 else attend
+    form: tuple[Any, ...] = tiling, splits < chunks, gpu.wave
+    if tiling == _LONG:
+        kernel = long_lists.attend_long
+        form = ()
     launch = kernel[tokens, splits, head_groups]
     if splits == 1:
-        launch(*inputs, sink, out, None, tiling, looped, wave)
+        launch(*inputs, sink, out, None, *form)
     else:
         sums, statistics = new_workspace(q, splits)
-        launch(*inputs, sink, sums, statistics, tiling, looped, wave)
+        launch(*inputs, sink, sums, statistics, *form)
         launch_merge(sums, statistics, sink, out)
 
 

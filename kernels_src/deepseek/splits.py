@@ -49,10 +49,19 @@ def in_stored_order(sums: fly.Tile) -> fly.Tile:
 
 
 def store_statistics(
-    statistics: fly.Tensor, token: fly.Tile, heads: fly.Tile, split: fly.Tile, *, peak: _Number, total: _Number
+    statistics: fly.Tensor,
+    token: fly.Tile,
+    heads: fly.Tile,
+    split: fly.Tile,
+    *,
+    peak: _Number,
+    total: _Number,
+    layout: str = BY_HEAD,
 ) -> None:
+    """`layout` is that of the heads, where the softmax has left them."""
     both = fly.broadcast_to(fly.where(fly.arange(2) == _PEAK, peak, total), (HEADS, 2))
-    both = fly.with_layout(both, f"{BY_HEAD}, r2")  # where the softmax has left them
+    if layout:
+        both = fly.with_layout(both, f"{layout}, r2")
     where = token, heads, fly.arange(2), split
     fly.store(statistics, where, both, mask=heads < statistics.shape[1], check=False)
 

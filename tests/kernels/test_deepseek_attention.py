@@ -89,7 +89,15 @@ def test_each_variant(device, tiling, blocks):
     check(device, *problem(20), tiling=tiling, blocks=blocks)
 
 
-@pytest.mark.parametrize("tiling", run_decode.stages["tiling"])
+@pytest.mark.parametrize("device", ["sm_90", pytest.param("gpu", marks=pytest.mark.gpu)], indirect=True)
+@pytest.mark.parametrize(("dtype", "blocks"), [(torch.float16, "256"), (torch.bfloat16, "unsplit")], ids=str)
+def test_the_variant_for_long_lists(device, dtype, blocks):
+    if "wgmma" not in fly.properties(device).features:
+        pytest.skip("this GPU has no wgmma")
+    check(device, *problem(20, dtype), tiling="64x1", blocks=blocks)
+
+
+@pytest.mark.parametrize("tiling", ["16x8", "32x8", "32x4", "d_split"])
 def test_each_variant_fits_the_least_shared_memory(monkeypatch, tiling):
     monkeypatch.setenv("FLYDSL_TARGET", "gfx942")
     check("cpu", *problem(2, torch.bfloat16), tiling=tiling, blocks="unsplit")
