@@ -20,6 +20,7 @@ TAPS = 4  # of the convolution
 _NAME = "kda_decode"
 _UNIT_EPS = 1e-6  # in making q and k unit vectors
 _MAX_DIM = 256
+_CROWD = 2  # blocks on a multiprocessor
 
 
 class _Head(NamedTuple):
@@ -28,7 +29,9 @@ class _Head(NamedTuple):
     dim: int
     rank: int  # of the forget gate's projection
     lower_bound: float | None
-    early: bool  # the previous kernel writes only qkv, f_a, beta and the gate
+    early: bool  # the previous kernel writes only qkv, f_a, beta and the gate, and the next reads only weights early
+    is_crowded: bool  # blocks share a multiprocessor, and lack the registers to load the state before it is needed
+    is_resident: bool  # all blocks start at once
 
 
 def _convolve(taps: list[fly.Tile], window: list[fly.Tile]) -> fly.Tile:
@@ -36,6 +39,11 @@ def _convolve(taps: list[fly.Tile], window: list[fly.Tile]) -> fly.Tile:
     for tap, x in zip(taps, window):
         total = fly.fma(tap.to(fly.f32), x.to(fly.f32), total)
     return total * fly.sigmoid(total)
+
+
+def _has(pool: fly.Tensor, slot: fly.Tile) -> fly.Tile:
+    has: fly.Tile = (slot >= 0) & (slot < pool.shape[0])
+    return has
 
 
 def _unit(x: fly.Tile) -> fly.Tile:
@@ -69,7 +77,7 @@ def step(
     out: fly.Tensor,
     form: fly.Constexpr[_Head],
 ) -> None:
-    """With `flat_state`, the state waits in the cache until it is needed, so that more blocks have the registers."""
+    """`flat_state` is for prefetching. The op's signature ties all sizes to the grid, so only the slots need a test."""
     head = fly.block_id(0)
     token = fly.block_id(1)
     dims = fly.arange(form.dim)
@@ -77,10 +85,17 @@ def step(
     channels = fly.arange(3)[:, None] * (fly.num_blocks(0) * form.dim) + own  # of q, k and v
     ranks = fly.arange(form.rank)
 
-    def kept(tensor: fly.Tensor, *indices: fly.Tile | int) -> fly.Tile:
-        """What was there before the previous kernel, in the model."""
-        return fly.load(tensor, indices, early=form.early)
+    def fresh(tensor: fly.Tensor, *indices: fly.Tile | int) -> fly.Tile:
+        return fly.load(tensor, indices, check=False)
 
+    def kept(tensor: fly.Tensor, *indices: fly.Tile | int, mask: fly.Tile | bool = True) -> fly.Tile:
+        """What was there before the previous kernel, in the model."""
+        return fly.load(tensor, indices, mask=mask, early=form.early, check=False)
+
+    if form.early:
+        fly.release_dependents(before_wait=True)
+    if flat_state is not None and form.is_resident:  # if the previous kernel changes the slot, this is merely wasted
+        fly.prefetch(flat_state, (fly.load(read_slots, token, early=True), head, 0), form.dim**2)
     source = kept(read_slots, token)
     destination = kept(write_slots, token)
     projection = kept(f_b_weight, own[:, None], ranks)
@@ -88,36 +103,37 @@ def step(
     bias = kept(dt_bias, own)
     rate = kept(a_log, head)
     gamma = None if norm_weight is None else kept(norm_weight, dims)
-    window = [kept(conv_state, source, channels, age) for age in range(TAPS - 1)]
+    window = [kept(conv_state, source, channels, age, mask=_has(conv_state, source)) for age in range(TAPS - 1)]
     place = head, dims[:, None], dims
-    matrix = kept(state, source, *place) if flat_state is None else None
+    matrix = None if form.is_crowded else kept(state, source, *place, mask=_has(state, source))
     fly.release_dependents()
-    window.append(qkv[token, channels])
-    forget = f_a[token, ranks]
-    share = beta[token, head]
-    gate = None if output_gate is None else output_gate[token, own]
-    if flat_state is not None:
+    window.append(fresh(qkv, token, channels))
+    forget = fresh(f_a, token, ranks)
+    share = fresh(beta, token, head)
+    gate = None if output_gate is None else fresh(output_gate, token, own)
+    if flat_state is not None and not form.is_resident:
         fly.prefetch(flat_state, (source, head, 0), form.dim**2)
 
     # Each thread works out an element or two of the vectors, and all are handed round in one exchange.
     vectors = fly.shared((4, form.dim))
     vectors[fly.arange(3)[:, None], dims] = _convolve(taps, window)
     vectors[3, dims] = fly.exp(_log_decay(fly.dot(projection, forget) + bias, rate, form.lower_bound))
-    matrix = state[source, *place] if matrix is None else matrix
+    if matrix is None:
+        matrix = fly.load(state, (source, *place), mask=_has(state, source), check=False)
     q, k, v, decay = (vectors[row, dims] for row in range(4))
     for age, x in enumerate(window[1:]):
-        conv_state[destination, channels, age] = x
+        fly.store(conv_state, (destination, channels, age), x, mask=_has(conv_state, destination), check=False)
     q = _unit(q)
     k = _unit(k)
 
     matrix = matrix.to(fly.f32) * decay
     update = fly.sigmoid(share.to(fly.f32)) * (v - fly.sum(matrix * k, axis=1))
     matrix = fly.fma(update[:, None], k, matrix)
-    state[destination, *place] = matrix.to(state.dtype)
+    fly.store(state, (destination, *place), matrix.to(state.dtype), mask=_has(state, destination), check=False)
     result = fly.sum(matrix * q, axis=1) * form.dim**-0.5
     if gate is not None and gamma is not None:
         result = rms_normalised(result, gamma, eps) * fly.sigmoid(gate.to(fly.f32))
-    out[token, head, dims] = result.to(out.dtype)
+    fly.store(out, (token, head, dims), result.to(out.dtype), check=False)
 
 
 def _flattened(state: torch.Tensor) -> torch.Tensor | None:
@@ -163,11 +179,11 @@ def kda_op(
         raise ValueError(f"{_NAME}: a_log must have an element for each of the {heads} heads, got {a_log.shape[0]}")
     gpu = fly.properties(out.device)
     is_crowded = tokens * heads > gpu.multiprocessors
-    flat_state = _flattened(state) if is_crowded else None
-    kernel = step if flat_state is None else step.options(blocks_per_sm=tight_blocks(2, gpu))
-    form = _Head(dim, rank, lower_bound if is_bounded else None, early)
+    is_resident = tokens * heads <= _CROWD * gpu.multiprocessors
+    kernel = step.options(blocks_per_sm=tight_blocks(_CROWD, gpu)) if is_crowded else step
+    form = _Head(dim, rank, lower_bound if is_bounded else None, early, is_crowded, is_resident)
     forgetting = f_a, f_b_weight, beta, a_log, dt_bias
-    pool = state, flat_state, read_slots, write_slots
+    pool = state, _flattened(state), read_slots, write_slots
     kernel[heads, tokens](qkv, conv_weight, conv_state, *forgetting, *pool, output_gate, norm_weight, eps, out, form)
 
 

@@ -13,7 +13,7 @@ import torch
 
 import flydsl as fly
 from flydsl.kernels.attention import shares
-from flydsl.kernels.attention.shares import Division, Shares, side_of
+from flydsl.kernels.attention.shares import Division, Lengths, slot_of, span_of
 from flydsl.kernels.softmax import LOG2_E
 
 LATENT = 512
@@ -22,23 +22,35 @@ ROW = LATENT + 64
 _NAME = "mla_decode"
 _MAX_ROWS = (1 << 31) - 1024  # of a sequence, and chunks of a batch: both are counted in 32 bits
 _STAGES = 2
+_FEW_HEADS = (
+    16  # in a block. With more, parts in f32 would take longer to write and merge than short sequences do to read
+)
 _SPARE_BYTES = 8 << 10  # of shared memory, beside the queries and the stages
 
 
 class _Tiling(NamedTuple):
     heads: int
+    overhangs: bool  # the last group of heads
     page_size: int
     division: Division
 
 
-def _locate(table: fly.Tensor, sequence: fly.Tile | int, chunk: fly.Tile, tiling: _Tiling) -> tuple[fly.Tile, fly.Tile]:
-    """The page of each of a chunk's rows, and its place there. A chunk that lies in one page is a box."""
+def _locate(chunk: fly.Tile, tiling: _Tiling) -> tuple[fly.Tile, fly.Tile]:
+    """Which of its sequence's pages has each of a chunk's rows, and where. A chunk that lies in one page is a box."""
     rows = fly.arange(tiling.division.rows)[:, None]
     chunks_in_page, rest = divmod(tiling.page_size, tiling.division.rows)
     if not rest:
-        return table[sequence, chunk // chunks_in_page], chunk % chunks_in_page * tiling.division.rows + rows
+        return chunk // chunks_in_page, chunk % chunks_in_page * tiling.division.rows + rows
     position = chunk * tiling.division.rows + rows
-    return table[sequence, position // tiling.page_size], position % tiling.page_size
+    return position // tiling.page_size, position % tiling.page_size
+
+
+def _in_whole_rows(x: fly.Tile) -> fly.Tile:
+    """A product leaves each thread with pairs, and as 16-bit numbers those would be stored 4 bytes at a time."""
+    rows, columns = x.shape
+    passage = fly.shared((rows, columns + 8), x.dtype)  # padded, for the sake of the banks
+    passage[:, :columns] = x
+    return passage[:, :columns]
 
 
 @fly.kernel(threads=256, dependent_launch=True)
@@ -47,7 +59,6 @@ def attend(
     cache: fly.Tensor,
     table: fly.Tensor,
     lengths: fly.Tensor,
-    firsts: fly.Tensor | None,
     spans: fly.Tensor | None,
     factor: float,
     parts: fly.Tensor,
@@ -55,23 +66,28 @@ def attend(
     out: fly.Tensor,
     tiling: fly.Constexpr[_Tiling],
 ) -> None:
-    """One block for each group of heads and each share. `factor` takes a product to a score."""
+    """One block for each group of heads and each share. `factor` takes a product to a score.
+
+    The op's signature ties q and the results to the batch, so only the heads need a test.
+    """
     fly.release_dependents()
     rows = tiling.division.rows
     heads = fly.block_id(0) * tiling.heads + fly.arange(tiling.heads)[:, None]
-    share = fly.block_id(1)
+    is_head = heads < q.shape[1] if tiling.overhangs else True
+    share = fly.block_id(1).to(fly.i32)
     latent = fly.arange(LATENT)
     rest = fly.arange(LATENT, ROW)
-    batch = Shares(tiling.division, lengths, table.shape[1] * tiling.page_size, firsts, spans)
-    size = batch.size()
-    start = share.to(fly.i32) * size
+    batch = Lengths(lengths, table.shape[1] * tiling.page_size, rows)
+    size, first_sequence, end_sequence, next_first = span_of(share, batch, spans, tiling.division)
+    start = share * size
 
-    for sequence in range(*batch.span(share)):
-        length = batch.length(sequence)
-        first = batch.first(sequence)
-        latent_query = q[sequence, heads, latent]
-        rest_query = q[sequence, heads, rest]
+    for sequence in range(first_sequence, end_sequence):
+        length = batch.rows(sequence)
+        first = next_first
+        latent_query = fly.load(q, (sequence, heads, latent), mask=is_head, check=False)
+        rest_query = fly.load(q, (sequence, heads, rest), mask=is_head, check=False)
         chunks = fly.cdiv(length, rows)
+        next_first += chunks
         own = fly.maximum(start - first, 0), fly.minimum(start + size - first, chunks)
         if own[0] >= own[1]:
             continue
@@ -80,8 +96,9 @@ def attend(
         totals = fly.zeros((tiling.heads, rows))
         sums = fly.zeros((tiling.heads, LATENT))
         for chunk in fly.range(*own, stages=_STAGES):
-            page, place = _locate(table, sequence, chunk, tiling)
-            exists = fly.arange(rows) < length - chunk * rows
+            entry, place = _locate(chunk, tiling)
+            page = table[sequence, entry]
+            exists = fly.arange(rows) < (length - chunk * rows).to(fly.i32)
             values = fly.load(cache, (page, place, latent), mask=exists[:, None])  # the others may hold NaN
             products = fly.dot(rest_query, cache[page, place, rest].T)
             products = fly.dot(latent_query, values.T, products)
@@ -95,12 +112,14 @@ def attend(
 
         total = fly.sum(totals, axis=1, keepdims=True)
         result = sums * (1 / total)
+        if parts.dtype is out.dtype:
+            result = _in_whole_rows(result.to(out.dtype))
         if own[1] - own[0] == chunks:
-            out[sequence, heads, latent] = result.to(out.dtype)
+            fly.store(out, (sequence, heads, latent), result.to(out.dtype), mask=is_head, check=False)
         else:
-            side = side_of(first, start)
-            parts[share, side, heads, latent] = result
-            weights[share, side, heads] = peak + fly.log2(total)
+            slot = slot_of(share, first // size)
+            fly.store(parts, (slot, heads, latent), result, mask=is_head, check=False)
+            weights[slot, heads] = peak + fly.log2(total)
 
 
 def _tiling(q: torch.Tensor, page_size: int) -> _Tiling:
@@ -112,21 +131,23 @@ def _tiling(q: torch.Tensor, page_size: int) -> _Tiling:
     most = next((count for count in (64, 32) if "wgmma" in gpu.features and _STAGES * rows + count <= room), 16)
     heads = next((count for count in (16, 32) if q.shape[1] <= count < most), most)
     groups = fly.cdiv(q.shape[1], heads)
-    return _Tiling(heads, page_size, Division(rows, max(gpu.multiprocessors // groups, 1), 64 // rows))
+    division = Division(rows, max(gpu.multiprocessors // groups, 1), 64 // rows, shares.bound_if_few(q.shape[0]))
+    return _Tiling(heads, q.shape[1] % heads != 0, page_size, division)
 
 
 @fly.op(
     f"flydsl::{_NAME}",
     f"""(q: bf16|f16[T, H, {ROW}], cache: q.dtype[P, S, {ROW}], block_table: i32|i64[T, N], lengths: i32|i64[T],
-         scale: float) -> (out: q.dtype[T, H, {LATENT}])""",
+         scale: float, releases_early: bool) -> (out: q.dtype[T, H, {LATENT}])""",
     replayed=True,
 )
-def _op(
+def mla_op(
     q: torch.Tensor,
     cache: torch.Tensor,
     block_table: torch.Tensor,
     lengths: torch.Tensor,
     scale: float,
+    releases_early: bool,
     out: torch.Tensor,
 ) -> None:
     tokens, heads, _ = q.shape
@@ -144,12 +165,13 @@ def _op(
     if not out.numel():
         return
     firsts, spans = shares.new_plan(lengths, capacity, division)
-    parts = q.new_empty(division.shares, 2, heads, LATENT, dtype=torch.float32)
-    weights = parts.new_empty(division.shares, 2, heads)
+    part_type = torch.float32 if tiling.heads <= _FEW_HEADS else q.dtype
+    parts = q.new_empty(2 * division.shares, heads, LATENT, dtype=part_type)
+    weights = parts.new_empty(2 * division.shares, heads, dtype=torch.float32)
     busy = min(fly.cdiv(most_chunks, division.least), division.shares)
     launch = attend[fly.cdiv(heads, tiling.heads), busy]
-    launch(q, cache, block_table, lengths, firsts, spans, scale * LOG2_E, parts, weights, out, tiling)
-    grid, tile = shares.merging(out, division)
+    launch(q, cache, block_table, lengths, spans, scale * LOG2_E, parts, weights, out, tiling)
+    grid, tile = shares.merging(out, division, releases_early)
     shares.merge[grid](lengths, capacity, firsts, parts, weights, out, division, tile)
 
 
@@ -161,5 +183,5 @@ def mla_decode(
     Token t has `lengths[t]` rows, and row n is in page `block_table[t, n // size]`. The result is [T, heads, 512].
     """
     with torch.no_grad():
-        out: torch.Tensor = _op(q, cache, block_table, lengths, scale)
+        out: torch.Tensor = mla_op(q, cache, block_table, lengths, scale, False)
     return out

@@ -23,7 +23,9 @@ class _Form(NamedTuple):
 
     width: int
     writes: bool  # the prefix to a block
-    early: bool  # the previous kernel writes only the prefix and the delta
+    early: (
+        bool  # the previous kernel writes only the prefix and the delta, and the next reads nothing early but weights
+    )
 
 
 def _sums(*vectors: fly.Tile) -> list[fly.Tile]:
@@ -56,6 +58,8 @@ def mix(
     form: fly.Constexpr[_Form],
 ) -> None:
     """The snapshots are mixed first, so that in a model that is over before the previous kernel is."""
+    if form.early:
+        fly.release_dependents(before_wait=True)
     token = fly.block_id(0)
     columns = fly.arange(form.width)
 

@@ -1,6 +1,7 @@
 """The decoder's small kernels: the embedding, and what MLA needs before and after `mla_decode`.
 
-Their weights are the model's own, which no kernel writes, so they are loaded early.
+Their weights are the model's own, which no kernel writes, so they are loaded early. All but the first release the next
+kernel at once, so that its weights too are on their way.
 """
 
 from __future__ import annotations
@@ -44,11 +45,11 @@ def normalise_and_append(
     query: fly.Tensor,
     rank: fly.Constexpr[int],
 ) -> None:
+    fly.release_dependents(before_wait=True)
     token = fly.block_id(0)
     if fly.block_id(1) == 0:
         dims = fly.arange(rank)
         gamma = fly.load(gammas, dims, early=True)
-        fly.release_dependents()
         query[token, dims] = rms_normalised(projected[token, dims], gamma, eps).to(query.dtype)
         return
     latent = fly.arange(LATENT)
@@ -57,7 +58,6 @@ def normalise_and_append(
     position = fly.load(lengths, token, early=True).to(fly.i64) - 1
     page = fly.load(table, (token, position // cache.shape[1]), other=-1, early=True)
     place = position % cache.shape[1]
-    fly.release_dependents()
     cache[page, place, rest] = projected[token, rank + rest]
     cache[page, place, latent] = rms_normalised(projected[token, rank + latent], gamma, eps).to(cache.dtype)
 
@@ -84,12 +84,12 @@ def append_latent(
 
 @fly.kernel(dependent_launch=True)
 def fold_keys(q: fly.Tensor, matrices: fly.Tensor, out: fly.Tensor) -> None:
+    fly.release_dependents(before_wait=True)
     head = fly.block_id(0)
     columns = fly.block_id(1) * _KEY_COLUMNS + fly.arange(_KEY_COLUMNS)
     tokens = fly.block_id(2) * _TOKENS + fly.arange(_TOKENS)[:, None]
     dims = fly.arange(HEAD_DIM)
     keys = fly.load(matrices, (head, dims[:, None], columns), early=True)
-    fly.release_dependents()
     queries = q[tokens, head, dims]
     if fly.block_id(1) == 0:
         out[tokens, head, fly.arange(LATENT, ROW)] = q[tokens, head, fly.arange(HEAD_DIM, QUERY_DIM)]
@@ -108,12 +108,12 @@ def latent_queries(q: torch.Tensor, matrices: torch.Tensor, out: torch.Tensor) -
 
 @fly.kernel(dependent_launch=True)
 def apply_values(attended: fly.Tensor, matrices: fly.Tensor, gate: fly.Tensor, out: fly.Tensor) -> None:
+    fly.release_dependents(before_wait=True)
     head = fly.block_id(0)
     rows = fly.block_id(1) * _VALUE_ROWS + fly.arange(_VALUE_ROWS)
     tokens = fly.block_id(2) * _TOKENS + fly.arange(_TOKENS)[:, None]
     latent = fly.arange(LATENT)
     values = fly.load(matrices, (head, rows[:, None], latent), early=True)
-    fly.release_dependents()
     columns = head * HEAD_DIM + rows
     opening = fly.sigmoid(gate[tokens, columns].to(fly.f32))
     out[tokens, columns] = (fly.dot(attended[tokens, head, latent], values.T) * opening).to(out.dtype)

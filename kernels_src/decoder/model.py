@@ -78,18 +78,14 @@ class _Layer(Sharded):
         self._add_zeros("attention_mix", 3, config.moe.hidden_dim)
         self._add_zeros("mlp_mix", 3, config.moe.hidden_dim)
 
-    def forward(
-        self, residuals: _Residuals, cache: tuple[torch.Tensor, ...], batch: Batch, upcoming: torch.Tensor
-    ) -> None:
+    def forward(self, residuals: _Residuals, cache: tuple[torch.Tensor, ...], batch: Batch) -> None:
         x = residuals.mix(self.attention_mix, then_snapshot=self.index % self.config.snapshot_period == 0)
-        second = self.mlp or self.block_sparse_moe
-        assert second is not None
-        residuals.add(self.self_attn(x, cache, batch, second.stacked))
+        residuals.add(self.self_attn(x, cache, batch))
         x = residuals.mix(self.mlp_mix)
         if self.mlp:
-            residuals.add(second(x))
-        else:
-            residuals.sums = second(x, residuals.sums, upcoming=upcoming)
+            residuals.add(self.mlp(x))
+        elif self.block_sparse_moe:
+            residuals.sums = self.block_sparse_moe(x, residuals.sums)
 
     def _needed_shapes(self) -> Shapes:
         hidden = self.config.moe.hidden_dim
@@ -158,9 +154,8 @@ class KimiK3Decoder(Sharded):
         batch = Batch(slots, block_table, lengths)
         check_call(tokens, caches, batch, [layer.self_attn for layer in self.layers])
         residuals = _Residuals(self._summed(embed(tokens, self.embeddings, self._vocabulary.start)), self.config)
-        following = [*(layer.self_attn.stacked for layer in self.layers[1:]), self.head]
-        for layer, cache, upcoming in zip(self.layers, caches.layers, following):
-            layer(residuals, cache, batch, upcoming)
+        for layer, cache in zip(self.layers, caches.layers):
+            layer(residuals, cache, batch)
         logits = project(residuals.mix(self.output_mix), self.head, dtype=torch.float32)
         if self.ranks == 1:
             return logits

@@ -1,6 +1,6 @@
 """The decoder's two kinds of attention, and its dense MLP. Each returns its result summed over the ranks.
 
-Projections of one input are stacked into one matrix. `upcoming` is the first matrix that the next sublayer reads.
+Projections of one input are stacked into one matrix.
 """
 
 from __future__ import annotations
@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 
 from flydsl.kernels.attention.kda import TAPS, kda_op
-from flydsl.kernels.attention.mla import LATENT, ROW, mla_decode
+from flydsl.kernels.attention.mla import LATENT, ROW, mla_op
 from flydsl.kernels.decoder.config import HEAD_DIM, KimiK3Config
 from flydsl.kernels.decoder.kernels import QUERY_DIM, append_latent, gated_values, latent_queries
 from flydsl.kernels.dense.layer_inputs import layer_inputs, stack_weights
@@ -77,9 +77,7 @@ class DeltaAttention(Sharded):
         inputs = self.conv.new_zeros(slots, TAPS - 1, len(self.conv)).mT
         return inputs, self.forget_bias.new_zeros(slots, len(self._heads), HEAD_DIM, HEAD_DIM)
 
-    def forward(
-        self, x: torch.Tensor, cache: tuple[torch.Tensor, ...], batch: Batch, upcoming: torch.Tensor | None = None
-    ) -> torch.Tensor:
+    def forward(self, x: torch.Tensor, cache: tuple[torch.Tensor, ...], batch: Batch) -> torch.Tensor:
         conv_state, state = cache
         qkv, gate, f_a, beta, _ = torch.split(project(x, self.stacked), self._widths, 1)
         forgetting = f_a, self.f_b, beta, self.a_log, self.forget_bias
@@ -87,7 +85,7 @@ class DeltaAttention(Sharded):
         options = bound or 0.0, bound is not None, self.config.moe.eps, True
         slots = batch.slots, batch.slots
         attended = kda_op(state, qkv, self.conv, conv_state, *forgetting, *slots, gate, self.norm, *options)
-        return self._summed(project(attended.flatten(1), self.output, upcoming))
+        return self._summed(project(attended.flatten(1), self.output))
 
     def _needed_shapes(self) -> Shapes:
         hidden = self.config.moe.hidden_dim
@@ -147,17 +145,15 @@ class LatentAttention(Sharded):
     def new_cache(self, slots: int, pages: int, page_size: int) -> tuple[torch.Tensor, ...]:
         return (self.kv_b.new_zeros(pages, page_size, ROW),)
 
-    def forward(
-        self, x: torch.Tensor, cache: tuple[torch.Tensor, ...], batch: Batch, upcoming: torch.Tensor | None = None
-    ) -> torch.Tensor:
+    def forward(self, x: torch.Tensor, cache: tuple[torch.Tensor, ...], batch: Batch) -> torch.Tensor:
         config = self.config
         (pages,) = cache
         rows = pages, batch.block_table, batch.lengths
         compressed, gate = torch.split(project(x, self.stacked), self._widths, 1)
         q_a = append_latent(config.q_lora_rank, compressed, self.norms, config.moe.eps, *rows)
         q = project(q_a, self.q_b).view(len(x), len(self._heads), QUERY_DIM)
-        attended = mla_decode(latent_queries(q, self.kv_b[:, 0]), *rows, QUERY_DIM**-0.5)
-        return self._summed(project(gated_values(attended, self.kv_b[:, 1], gate), self.output, upcoming))
+        attended = mla_op(latent_queries(q, self.kv_b[:, 0]), *rows, QUERY_DIM**-0.5, True)
+        return self._summed(project(gated_values(attended, self.kv_b[:, 1], gate), self.output))
 
     def _needed_shapes(self) -> Shapes:
         hidden = self.config.moe.hidden_dim

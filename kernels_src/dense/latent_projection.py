@@ -53,15 +53,19 @@ class _Operands(NamedTuple):
     shared: torch.Tensor
     gamma: torch.Tensor | None  # the norm's weight, if there is a norm
     eps: float
-    upcoming: torch.Tensor | None = None
+    early: bool = False  # the weights are a model's own, which no kernel writes
 
 
 @fly.kernel(threads=256, dependent_launch=True)
-def normalise(x: fly.Tensor, gamma: fly.Tensor, eps: float, out: fly.Tensor, width: fly.Constexpr[int]) -> None:
+def normalise(
+    x: fly.Tensor, gamma: fly.Tensor, eps: float, out: fly.Tensor, width: fly.Constexpr[int], early: fly.Constexpr[bool]
+) -> None:
+    if early:
+        fly.release_dependents(before_wait=True)
     token = fly.block_id(0)
     depth = fly.arange(width)
+    factors = fly.load(gamma, depth, early=early)
     values = x[token, depth]
-    factors = gamma[depth]
     fly.release_dependents()
     if token < x.shape[0]:  # always: with no branch, ptxas moves the release to after the loads have arrived
         out[token, depth] = rms_normalised(values, factors, eps).to(out.dtype)
@@ -151,17 +155,15 @@ def _example(device: torch.device, tokens: int, *, width: int, columns: int, nor
     monotonic=True,
 )
 def _run(x: torch.Tensor, operands: _Operands, out: torch.Tensor, *, path: str, tiling: Tiling) -> None:
-    weight, prefix, shared, gamma, eps, upcoming = operands
+    weight, prefix, shared, gamma, eps, early = operands
     if path == "fused" or gamma is None:
-        linear.launch(linear.project, tiling, x, weight, out, upcoming, prefix, shared, gamma, eps, early=False)
+        linear.launch(linear.project, tiling, x, weight, out, prefix, shared, gamma, eps, early=False)
         return
     tokens, width = x.shape
     normalised = x.new_empty(x.shape)
-    normalise[tokens](x, gamma, eps, normalised, width)
-    # The norm has waited for whatever wrote the weights, so the product may read them early.
-    linear.launch(
-        linear.project, tiling, normalised, weight, out, upcoming, prefix, shared, *linear.NO_NORM, early=True
-    )
+    normalise[tokens](x, gamma, eps, normalised, width, early)
+    # Unless nothing writes the weights, the norm has waited for whatever did. So the product may read them early.
+    linear.launch(linear.project, tiling, normalised, weight, out, prefix, shared, *linear.NO_NORM, early=True)
 
 
 def _forced_path(name: str, tokens: int, device: torch.device) -> str | None:
@@ -181,7 +183,7 @@ def _forced_path(name: str, tokens: int, device: torch.device) -> str | None:
     "flydsl::latent_projection",
     """(hidden_states: bf16|f16[M, D], weight: hidden_states.dtype[N, D], prefix: hidden_states.dtype[M, N],
         shared_output: hidden_states.dtype[M, N], norm_weight: hidden_states.dtype[D]?, eps: float, solution: str,
-        upcoming: any[R, C] = None) -> (out: hidden_states.dtype[M, N])""",
+        early: bool = False) -> (out: hidden_states.dtype[M, N])""",
     replayed=True,
 )
 def latent_projection_op(
@@ -192,7 +194,7 @@ def latent_projection_op(
     norm_weight: torch.Tensor | None,
     eps: float,
     solution: str,
-    upcoming: torch.Tensor | None,
+    early: bool,
     out: torch.Tensor,
 ) -> None:
     tokens, width = hidden_states.shape
@@ -202,7 +204,7 @@ def latent_projection_op(
     if norm_weight is None:  # then either path is the projection's one kernel
         path = None
     if out.numel():
-        _run(hidden_states, _Operands(weight, prefix, shared_output, norm_weight, eps, upcoming), out, path=path)
+        _run(hidden_states, _Operands(weight, prefix, shared_output, norm_weight, eps, early), out, path=path)
 
 
 def _check(name: str, tensor: torch.Tensor, like: torch.Tensor, shape: tuple[int, ...]) -> None:

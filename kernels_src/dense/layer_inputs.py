@@ -7,7 +7,6 @@ the shared experts' down projection.
 
 from __future__ import annotations
 
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -76,6 +75,11 @@ def _key(x: torch.Tensor, weights: _Weights, activation: SiTU, out: _Outputs) ->
     }
 
 
+def _heuristic(name: str, call: fly.Call) -> str | None:
+    """The second product is shallow, and gains nothing from more stages."""
+    return linear.for_a_chain(call, 2 * call.inner + call.latent + call.experts) if name == "first" else None
+
+
 def _reference(x: torch.Tensor, weights: _Weights, activation: SiTU, out: _Outputs) -> None:
     widths = [2 * weights.shared_down.shape[1], out.latent.shape[1], out.logits.shape[1]]
     gate_up, latent, logits = torch.split(x.float() @ weights.stacked.float().T, widths, 1)
@@ -109,11 +113,11 @@ def _example(device: torch.device, tokens: int, *, width: int, inner: int, laten
     "flydsl::layer_inputs",
     stages={"first": linear.TILINGS, "second": linear.TILINGS},
     key=_key,
+    heuristic=_heuristic,
     reference=_reference,
     outputs=("out",),
     example=_example,
     models={"kimi_k3": [({"width": 7168, "inner": 768, "latent": 3584, "experts": 896}, (1, 2, 4, 8, 16))]},
-    table=Path(__file__).parents[1] / "tables" / "layer_inputs.csv",
     tune_on_first_call=False,
     monotonic=True,
 )
@@ -122,7 +126,7 @@ def _run(x: torch.Tensor, weights: _Weights, activation: SiTU, out: _Outputs, *,
     hidden = x.new_empty(x.shape[0], shared_down.shape[1])
     # The weights are the layer's own, which no kernel writes, so both launches read them early.
     linear.launch(fan_out, first, x, stacked, hidden, out.latent, out.logits, activation, early=True)
-    linear.launch(linear.project, second, hidden, shared_down, out.shared, None, *linear.PRODUCT_ALONE, early=True)
+    linear.launch(linear.project, second, hidden, shared_down, out.shared, *linear.PRODUCT_ALONE, early=True)
 
 
 @fly.op(

@@ -14,11 +14,11 @@ import torch
 
 import flydsl as fly
 
+_PANEL = 64  # of the depth: as much as a row of TMA's box can have
 _MAX_GROUP = 16  # tiles of tokens
 _PORTABLE_BYTES = 48 << 10  # of stages, which every target has room for
 _FEW_TOKENS = 64  # in a tile: then each tile of W is read about once, and is not worth a place in the cache
 _FEW_SUMS = 32  # in a thread: then the addends have room to wait in registers
-_HEAD_START_BYTES = 14 << 20
 _COLD_BYTES = 512 << 20  # several times the largest cache
 
 
@@ -78,10 +78,13 @@ TILINGS = [
     variant(Tiling(8, 64, 256, 4, 128), 1, 8),
     variant(Tiling(8, 32, 256, 5, 128), 1, 8),
     variant(Tiling(8, 48, 512, 4, 192), 1, 8),
+    variant(Tiling(8, 32, 512, 5, 128), 1, 8),
+    variant(Tiling(8, 64, 256, 6, 128), 1, 8),
     variant(Tiling(16, 64, 128, 5, 128), 1, 16),
     variant(Tiling(16, 64, 128, 7, 128), 1, 16),
     variant(Tiling(16, 64, 256, 5, 128), 1, 16),
     variant(Tiling(16, 48, 512, 3, 192), 9, 16),
+    variant(Tiling(16, 32, 512, 4, 128), 9, 16),
     variant(Tiling(64, 64, 128, 5, 128), 17, 64),
     variant(Tiling(64, 56, 128, 6, 128), 1, 64),
     variant(Tiling(128, 64, 128, 4, 128), 65, 128),
@@ -92,6 +95,29 @@ TILINGS = [
     variant(Tiling(64, 64, 64, 3, 256), 17, 256),
     variant(Tiling(128, 128, 32, 3, 256), 257, math.inf),
 ]
+
+
+# Those whose stages fill shared memory, with the fewest tokens and then the fewest columns first.
+_DEEP = [
+    Tiling(8, 32, 512, 5, 128),
+    Tiling(8, 48, 512, 4, 192),
+    Tiling(8, 64, 256, 6, 128),
+    Tiling(16, 32, 512, 4, 128),
+    Tiling(16, 48, 512, 3, 192),
+    Tiling(16, 64, 256, 5, 128),
+]
+
+
+def for_a_chain(call: fly.Call, columns: int) -> str | None:
+    """The tiling for weights that are read early: a block on as many multiprocessors as can be, with deep stages.
+
+    Each then starts as the previous product's block ends, and fills its stages while the small kernels between run.
+    """
+    gpu = fly.properties(call.target)
+    for tiling in _DEEP:
+        if call.tokens <= tiling.tokens and columns <= tiling.columns * gpu.multiprocessors:
+            return tiling.name
+    return None
 
 
 def cold_copies(weight_bytes: int) -> int:
@@ -113,6 +139,8 @@ def launch(kernel: fly.Kernel, tiling: Tiling, x: torch.Tensor, weight: torch.Te
     power_of_two = 1 << (token_tiles - 1).bit_length()
     group = min(power_of_two, _MAX_GROUP)
     grid = group * column_tiles, fly.cdiv(token_tiles, group)
+    if early and tiling.depth > _PANEL and width % _PANEL == 0 and "tma" in fly.properties(x.device).features:
+        x, weight = (matrix.view(matrix.shape[0], width // _PANEL, _PANEL) for matrix in (x, weight))
     kernel.options(threads=tiling.threads)[grid](x, weight, *rest, Product(tiling, width, group, early))
 
 
@@ -124,12 +152,17 @@ def own_corner(product: Product) -> tuple[fly.Tile, fly.Tile]:
     return first_token, first_column
 
 
+def _place(matrix: fly.Tensor, rows: fly.Tile, depth: fly.Tile) -> tuple[fly.Tile, ...]:
+    """A matrix may come cut into panels, so that TMA copies a stage as one box. Each box takes a thread time."""
+    return (rows, depth) if matrix.ndim == 2 else (rows, depth // _PANEL, depth % _PANEL)
+
+
 def _inverse_rms(x: fly.Tensor, tokens: fly.Tile, eps: float, product: Product) -> fly.Tile:
     tiling, width, _, _ = product
     span = 8 * tiling.threads // tiling.tokens  # so narrow that a thread stays in one row, and has one sum to share
     squares = fly.zeros((tiling.tokens, span))
     for start in range(0, width, span):
-        values = x[tokens, start + fly.arange(span)].to(fly.f32)
+        values = x[_place(x, tokens, start + fly.arange(span))].to(fly.f32)
         squares = fly.fma(values, values, squares)
     mean_square = fly.sum(squares, axis=1, keepdims=True) * (1 / width)
     return fly.rsqrt(mean_square + eps)
@@ -169,8 +202,8 @@ def multiply(
             if norm is not None:
                 inverse_rms = _inverse_rms(x, tokens, norm.eps, product)
         depth = start + fly.arange(tiling.depth)
-        weights = fly.load(weight, (columns[:, None], depth), cache=cache, early=early)
-        inputs = x[tokens, depth]
+        weights = fly.load(weight, _place(weight, columns[:, None], depth), cache=cache, early=early)
+        inputs = x[_place(x, tokens, depth)]
         if norm is not None:
             inputs = (inputs * inverse_rms * norm.gamma[depth]).to(x.dtype)
         total = fly.dot(inputs, weights.T, total)
@@ -183,23 +216,6 @@ def multiply(
     return rounded + added
 
 
-def head_start(weight: torch.Tensor | None) -> torch.Tensor | None:
-    """The rows of a later product's weights that are worth fetching while the kernels in between leave memory idle.
-
-    They are spread through the matrix, so that the product still keeps memory busy while it finds them in the cache.
-    """
-    if weight is None:
-        return None
-    return weight[:: max(fly.cdiv(weight.numel() * weight.element_size(), _HEAD_START_BYTES), 1)]
-
-
-@fly.func
-def _prefetch_share(upcoming: fly.Tensor) -> None:
-    blocks = fly.num_blocks(0) * fly.num_blocks(1)
-    for row in range(fly.block_id(1) * fly.num_blocks(0) + fly.block_id(0), upcoming.shape[0], blocks):
-        fly.prefetch(upcoming, (row, 0), upcoming.shape[1])
-
-
 NO_NORM = None, 0.0  # as the gamma and eps of `project`
 PRODUCT_ALONE = None, None, *NO_NORM  # and with no addends
 
@@ -209,17 +225,13 @@ def project(
     x: fly.Tensor,
     weight: fly.Tensor,
     out: fly.Tensor,
-    upcoming: fly.Tensor | None,
     prefix: fly.Tensor | None,
     shared: fly.Tensor | None,
     gamma: fly.Tensor | None,
     eps: float,
     product: fly.Constexpr[Product],
 ) -> None:
-    """The product plus whichever addends there are. With `gamma`, x is normalised first.
-
-    `upcoming` is as `head_start` gives it.
-    """
+    """The product plus whichever addends there are. With `gamma`, x is normalised first."""
     fly.release_dependents()
     first_token, first_column = own_corner(product)
     if first_token < x.shape[0]:
@@ -228,6 +240,4 @@ def project(
         norm = None if gamma is None else Norm(gamma, eps)
         addends = [addend for addend in (prefix, shared) if addend is not None]
         total = multiply(x, weight, tokens, columns, product, norm=norm, addends=addends)
-        if upcoming is not None:
-            _prefetch_share(upcoming)
         out[tokens, columns] = total.to(out.dtype)

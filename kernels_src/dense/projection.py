@@ -18,13 +18,7 @@ def _key(x: torch.Tensor, weight: torch.Tensor, *rest: Any) -> dict[str, Any]:
     return {"tokens": x.shape[0], "width": x.shape[1], "columns": weight.shape[0]}
 
 
-def _heuristic(name: str, call: fly.Call) -> str | None:
-    """Narrow tiles, where wide ones would leave multiprocessors idle."""
-    is_short = call.columns < 64 * 0.8 * fly.properties(call.target).multiprocessors
-    return "8x32x256s5t128" if is_short else None
-
-
-def _reference(x: torch.Tensor, weight: torch.Tensor, upcoming: torch.Tensor | None, out: torch.Tensor) -> None:
+def _reference(x: torch.Tensor, weight: torch.Tensor, out: torch.Tensor) -> None:
     out.copy_(x.float() @ weight.float().T)
 
 
@@ -32,14 +26,14 @@ def _example(device: torch.device, tokens: int, *, width: int, columns: int) -> 
     x = random_bf16(device, tokens, width)
     out = random_bf16(device, tokens, columns)
     copies = linear.cold_copies(2 * width * columns)
-    return [(x, random_bf16(device, columns, width) / width**0.5, None, out) for _ in range(copies)]
+    return [(x, random_bf16(device, columns, width) / width**0.5, out) for _ in range(copies)]
 
 
 @fly.autotune(
     "flydsl::projection",
     stages={"tiling": linear.TILINGS},
     key=_key,
-    heuristic=_heuristic,
+    heuristic=lambda name, call: linear.for_a_chain(call, call.columns),
     reference=_reference,
     outputs=("out",),
     example=_example,
@@ -47,26 +41,21 @@ def _example(device: torch.device, tokens: int, *, width: int, columns: int) -> 
     tune_on_first_call=False,
     monotonic=True,
 )
-def _run(
-    x: torch.Tensor, weight: torch.Tensor, upcoming: torch.Tensor | None, out: torch.Tensor, *, tiling: Tiling
-) -> None:
-    linear.launch(linear.project, tiling, x, weight, out, upcoming, *linear.PRODUCT_ALONE, early=True)
+def _run(x: torch.Tensor, weight: torch.Tensor, out: torch.Tensor, *, tiling: Tiling) -> None:
+    linear.launch(linear.project, tiling, x, weight, out, *linear.PRODUCT_ALONE, early=True)
 
 
 @fly.op(
     "flydsl::projection",
-    "(x: bf16[M, D], weight: bf16[N, D], upcoming: any[R, C]?, mut out: bf16|f32[M, N]) -> ()",
+    "(x: bf16[M, D], weight: bf16[N, D], mut out: bf16|f32[M, N]) -> ()",
     replayed=True,
 )
-def _op(x: torch.Tensor, weight: torch.Tensor, upcoming: torch.Tensor | None, out: torch.Tensor) -> None:
+def _op(x: torch.Tensor, weight: torch.Tensor, out: torch.Tensor) -> None:
     if out.numel():
-        _run(x, weight, upcoming, out)
+        _run(x, weight, out)
 
 
-def project(
-    x: torch.Tensor, weight: torch.Tensor, upcoming: torch.Tensor | None = None, dtype: torch.dtype = torch.bfloat16
-) -> torch.Tensor:
-    """`upcoming` has the weights of the next product."""
+def project(x: torch.Tensor, weight: torch.Tensor, dtype: torch.dtype = torch.bfloat16) -> torch.Tensor:
     out = x.new_empty(x.shape[0], weight.shape[0], dtype=dtype)
-    _op(x, weight, linear.head_start(upcoming), out)
+    _op(x, weight, out)
     return out

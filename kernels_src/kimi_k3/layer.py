@@ -12,7 +12,6 @@ import flydsl as fly
 from flydsl.kernels.activations import SiTU
 from flydsl.kernels.dense.latent_projection import latent_projection_op
 from flydsl.kernels.dense.layer_inputs import layer_inputs
-from flydsl.kernels.dense.linear import head_start
 from flydsl.kernels.experts.moe import fused_moe
 from flydsl.kernels.experts.prepared import PreparedExperts
 from flydsl.kernels.formats.mxfp4 import PER_BYTE
@@ -44,19 +43,13 @@ def _run_experts(
 
 
 @fly.replayed
-def _add_up(
-    sums: torch.Tensor,
-    residual: torch.Tensor,
-    weights: tuple[torch.Tensor, ...],
-    eps: float,
-    upcoming: torch.Tensor | None,
-) -> torch.Tensor:
+def _add_up(sums: torch.Tensor, residual: torch.Tensor, weights: tuple[torch.Tensor, ...], eps: float) -> torch.Tensor:
     latent_up, norm_weight = weights
     hidden, width = latent_up.shape
     routed = sums[:, :width]
     shared = sums[:, width:]
     rows = residual.view(-1, hidden)
-    out = latent_projection_op(routed, latent_up, rows, shared, norm_weight, eps, "auto", head_start(upcoming))
+    out = latent_projection_op(routed, latent_up, rows, shared, norm_weight, eps, "auto", True)
     return cast(torch.Tensor, out.view(residual.shape))
 
 
@@ -123,19 +116,14 @@ class KimiK3MoE(Sharded):
         return f"{self.config}, parallel={self.parallel!r}, rank {self.rank} of {self.ranks}"
 
     @torch.no_grad()
-    def forward(
-        self, hidden_states: torch.Tensor, residual: torch.Tensor, *, upcoming: torch.Tensor | None = None
-    ) -> torch.Tensor:
-        """Both are bf16 [..., hidden_dim]. `hidden_states` is already normalised.
-
-        `upcoming` is the matrix that the model reads next, on which the layer's last kernel then makes a start.
-        """
+    def forward(self, hidden_states: torch.Tensor, residual: torch.Tensor) -> torch.Tensor:
+        """Both are bf16 [..., hidden_dim]. `hidden_states` is already normalised."""
         self._check_inputs(hidden_states, residual)
         dense = self.stacked, self.shared_down, self.router_bias
         routed = self.w1, self.w2, self.w1_scale, self.w2_scale
         sums = _run_experts(hidden_states, (*dense, *routed), self.expert_map, self.config)
         self._summed(sums)  # before the norm, which is not linear
-        return _add_up(sums, residual.contiguous(), (self.latent_up, self.norm_weight), self.config.eps, upcoming)
+        return _add_up(sums, residual.contiguous(), (self.latent_up, self.norm_weight), self.config.eps)
 
     def _check_inputs(self, hidden_states: torch.Tensor, residual: torch.Tensor) -> None:
         for name, tensor in (("hidden_states", hidden_states), ("residual", residual)):

@@ -141,7 +141,8 @@ def test_mla(device, lengths, heads, page_size):
     check_mla(mla_inputs(lengths, heads, page_size), device)
 
 
-def test_mla_with_several_sequences_in_a_share(device, monkeypatch):
+@pytest.mark.parametrize("empty", [2, 130], ids=["with no plan", "planned"])
+def test_mla_with_several_sequences_in_a_share(device, monkeypatch, empty):
     from flydsl.kernels.attention import mla
 
     def few_shares(q, page_size):
@@ -150,14 +151,15 @@ def test_mla_with_several_sequences_in_a_share(device, monkeypatch):
 
     tiling = mla._tiling
     monkeypatch.setattr(mla, "_tiling", few_shares)
-    check_mla(mla_inputs([5, 200, 0, 0, 30, 1, 260, *[0] * 130, 7], 3, 64), device)
+    check_mla(mla_inputs([5, 200, 0, 0, 30, 1, 260, *[0] * empty, 7], 3, 64), device)
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("heads", [12, 32, 128])
 @pytest.mark.parametrize("page_size", [1, 16, 64])
-def test_mla_with_lengths_that_differ_widely(heads, page_size):
-    check_mla(mla_inputs([20_000, 1, *torch.randint(0, 700, (14,)).tolist()], heads, page_size), "cuda")
+@pytest.mark.parametrize("batch", [16, 19])
+def test_mla_with_lengths_that_differ_widely(heads, page_size, batch):
+    check_mla(mla_inputs([20_000, 1, *torch.randint(0, 700, (batch - 2,)).tolist()], heads, page_size), "cuda")
 
 
 def test_mla_stops_at_the_end_of_its_table(device):
