@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from types import MappingProxyType
@@ -50,6 +51,8 @@ from flydsl.lowering.thread.builder import Builder, Signature
 from flydsl.lowering.thread.dialects import context_for
 from flydsl.lowering.thread.program import ThreadProgram
 from flydsl.lowering.vendors import vendor_and_target_names, vendor_of
+
+_MANY_SUMS = 32  # in a thread
 
 
 def lower(program: Program, target: Target) -> ThreadProgram:
@@ -215,10 +218,19 @@ def emit(schedule: Schedule, backend: Backend, build_time: BuildTime) -> ThreadP
         max_registers=producer.launch_registers if producer else program.options.max_registers,
         producer_threads=producer.threads - schedule.threads if producer else 0,
         cluster=schedule.cluster.blocks,
+        wastes_registers=_wastes_registers(schedule),
         notes=[*context.notes, *advise(schedule)],
         slow=build_time.slow,
         schedule=str(schedule),
     )
+
+
+def _wastes_registers(schedule: Schedule) -> bool:
+    """A unit that keeps its own sums needs them in unbroken runs of registers, which leaves gaps between them."""
+    options = schedule.program.options
+    sums = (math.prod(plan.result.registers) for plan in schedule.dots.values() if plan.bypasses_threads)
+    has_limit = options.blocks_per_sm or options.max_registers or schedule.producer
+    return not has_limit and max(sums, default=0) >= _MANY_SUMS
 
 
 def _register_type(parameter: Parameter) -> str:

@@ -19,8 +19,6 @@ from flydsl.runtime.compiling import cache, keys, locks
 from flydsl.runtime.compiling.stages import Assembler, Code, Stages
 
 _DUMP_DIGITS = 8  # of the key, which tell the folders of one kernel's specialisations apart
-_FEW_REGISTERS = 8
-_FEW_BLOCKS = 2
 
 
 class CompiledKernel:
@@ -85,14 +83,6 @@ class CompiledKernel:
     def _blocks_per_sm_with(self, registers: int) -> int:
         return occupancy.blocks_per_sm(self._target, self.threads, self.shared_bytes, registers)
 
-    def _blocks_within_reach(self) -> int | None:
-        """One more than fit now, if that would be a large gain and the author has not chosen."""
-        options = self._program.options
-        fitting = self._blocks_per_sm_with(self.registers)
-        could_fit = self._blocks_per_sm_with(max(self.registers - _FEW_REGISTERS, 1))
-        is_free = not (options.blocks_per_sm or options.max_registers or self._thread_program.producer_threads)
-        return fitting + 1 if is_free and fitting < could_fit and fitting <= _FEW_BLOCKS else None
-
     @property
     def report(self) -> str:
         """What it needs, and what became of each access, product and change of layout, line by line."""
@@ -101,8 +91,6 @@ class CompiledKernel:
         lines += [f"  warning: {warning}" for warning in self._resources.warnings]
         if self.spilled_bytes:
             lines.append(f"  {SLOW}registers spill: use smaller tiles, more threads, or a lower blocks_per_sm")
-        elif blocks := self._blocks_within_reach():
-            lines.append(f"  {SLOW}a few registers fewer would let another block fit: try blocks_per_sm={blocks}")
         by_line: dict[tuple[str, int], Counter[str]] = defaultdict(Counter)
         for file, line, text in self._thread_program.notes:
             by_line[file, line][text] += 1

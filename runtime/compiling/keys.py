@@ -37,6 +37,7 @@ EXPANDING = (
     "flydsl/ir/**/*.py",
     "lowering/*.py",
     "lowering/amd/**/*.py",
+    "lowering/analysis/occupancy.py",
     "lowering/binary/**/*.py",
     "lowering/nvidia/**/*.py",
     "lowering/thread/**/*.py",

@@ -15,6 +15,7 @@ from typing import NamedTuple, Protocol
 
 from flydsl.errors import CompileError
 from flydsl.ir import Program
+from flydsl.lowering.analysis import occupancy
 from flydsl.lowering.binary.tools import identify_package
 from flydsl.lowering.target import Target
 from flydsl.lowering.thread.program import SlowBuild, TensorMap, ThreadProgram
@@ -60,19 +61,38 @@ class Stages:
         return lowered
 
     def code(self, program: ThreadProgram) -> Code:
-        compiler = vendor_of(self.target).compiler
+        vendor = vendor_of(self.target)
 
         def build() -> cache.Parts:
-            from flydsl.lowering.pipeline import to_llvm
-
             self._warn_if_slow()
-            llvm = compiler.optimise(to_llvm(program, self.target), self.target)
-            assembly = compiler.to_assembly(llvm, self.target)
-            return {"llvm": llvm.encode(), "asm": assembly.encode()}
+            code = self._compile(program)
+            if program.wastes_registers:
+                code = self._for_another_block(program, code) or code
+            return {"llvm": code.llvm.encode(), "asm": code.assembly.encode()}
 
-        key = keys.of_assembly(program, self.target)
-        parts = self._fetch("asm", key, [_mlir_identity(), compiler.identity()], build)
+        tools = [_mlir_identity(), vendor.compiler.identity()]
+        if program.wastes_registers:
+            tools.append(vendor.assembler.identity())
+        parts = self._fetch("asm", keys.of_assembly(program, self.target), tools, build)
         return Code(parts["llvm"].decode(), parts["asm"].decode())
+
+    def _compile(self, program: ThreadProgram) -> Code:
+        from flydsl.lowering.pipeline import to_llvm
+
+        compiler = vendor_of(self.target).compiler
+        llvm = compiler.optimise(to_llvm(program, self.target), self.target)
+        return Code(llvm, compiler.to_assembly(llvm, self.target))
+
+    def _for_another_block(self, program: ThreadProgram, code: Code) -> Code | None:
+        """The code with few enough registers for that, if it is within reach and costs nothing."""
+        resources = vendor_of(self.target).assembler.resources
+        usual = resources(code.assembly, self.target)
+        blocks = occupancy.blocks_within_reach(self.target, program.threads, program.shared_bytes, usual.registers)
+        if blocks is None:
+            return None
+        tighter = self._compile(dataclasses.replace(program, blocks_per_sm=blocks))
+        needs = resources(tighter.assembly, self.target)
+        return None if needs.spilled_bytes or needs.warnings != usual.warnings else tighter
 
     def binary(self, assembly: str, driver: Assembler | None = None) -> bytes:
         """What a driver makes is for one model of GPU, so it is kept apart from what the vendor's assembler makes."""

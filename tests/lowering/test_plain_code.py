@@ -7,7 +7,8 @@ import torch
 from harness import poisoned, relative_error
 
 import flydsl as fly
-from flydsl.runtime.compiling.compiled import CompiledKernel
+from flydsl.lowering.binary.tools import Resources
+from flydsl.lowering.nvidia import assembler
 
 BF16 = torch.bfloat16
 
@@ -177,8 +178,19 @@ def test_decoded_keys_that_are_also_the_values_are_copied_once_for_wgmma(device)
     )
 
 
-@pytest.mark.parametrize(("registers", "is_advised"), [(168, False), (170, True), (200, False)])
-def test_the_report_says_when_another_block_nearly_fits(monkeypatch, registers, is_advised):
-    monkeypatch.setattr(CompiledKernel, "registers", registers)
-    report = square(torch.empty(64, 256, dtype=BF16), torch.empty(64, 64))
-    assert ("try blocks_per_sm=3" in report) == is_advised
+@pytest.mark.parametrize(
+    ("registers", "spills", "is_asked"), [(168, 0, False), (170, 0, True), (170, 8, False), (200, 0, False)]
+)
+def test_another_block_is_asked_for_if_it_nearly_fits(monkeypatch, tmp_path, registers, spills, is_asked):
+    @fly.kernel
+    def gram(a, out):
+        i = fly.arange(64)
+        out[i[:, None], i] = fly.dot(a[i[:, None], i], a[i[:, None], i])
+
+    def resources(assembly, target):
+        return Resources(168, spills, ()) if "minnctapersm" in assembly else Resources(registers, 0, ())
+
+    monkeypatch.setenv("FLYDSL_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(assembler, "resources", resources)
+    compiled = fly.compile(gram, torch.empty(64, 64, dtype=BF16), torch.empty(64, 64), target="sm_90")
+    assert (".minnctapersm 3" in compiled.asm) == is_asked
