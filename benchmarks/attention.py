@@ -15,6 +15,7 @@ sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 from references import attention as reference
 
 COLD_BYTES = 1 << 28  # among which the calls take turns
+LEAST_CALLS = 16
 MOST_CALLS = 64
 HEADS = 12  # of one rank in eight
 DIM = 128
@@ -28,7 +29,7 @@ def normal(*shape: int) -> torch.Tensor:
 
 
 def calls_for(size: int) -> int:
-    return min(max(fly.cdiv(COLD_BYTES, size), 4), MOST_CALLS)
+    return min(max(fly.cdiv(COLD_BYTES, size), LEAST_CALLS), MOST_CALLS)
 
 
 def kda_inputs(tokens: int) -> list[torch.Tensor]:

@@ -13,7 +13,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 import torch
-from figures import optional, record
+from figures import TIMELINE, optional, record
 from timing import microseconds, read_floor, relative_error
 
 from flydsl import kernels
@@ -32,6 +32,11 @@ PAGE = 64
 BATCHES = 1, 4, 16
 ROUTED = "w1", "w2", "w1_scale", "w2_scale"
 TOLERANCE = 0.05
+# What each launch of the kernel `project` makes, in a layer of either kind.
+PRODUCTS = {
+    "KDA": ["q, k, v and gates", "o_proj", "shared down", "latent up"],
+    "MLA": ["q_a, kv_a and gate", "q_b", "o_proj", "shared down", "latent up"],
+}
 TABLE = "A step: sequences"
 
 
@@ -93,7 +98,7 @@ def time_of_step(step: Callable[[], torch.Tensor], caches: kernels.KimiK3Caches)
 
 
 def record_layers(step: Callable[[], torch.Tensor]) -> None:
-    """Kernels overlap, so each is charged from the end of the one before it to its own end."""
+    """When each kernel starts and ends, from the end of the layer before."""
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         step()
@@ -102,16 +107,19 @@ def record_layers(step: Callable[[], torch.Tensor]) -> None:
         graph.replay()
         torch.cuda.synchronize()
     events = sorted((each for each in profile.events() if each.name[:4] == "fly_"), key=lambda e: e.time_range.start)
-    ends = list(itertools.accumulate((each.time_range.end for each in events), max))
-    names = [each.name[4:] for each in events]
-    starts = [index for index, name in enumerate(names) if name == "mix"][::2]
-    layers = collections.defaultdict(list)
-    for first, last in itertools.pairwise(starts[1:]):
-        layers[tuple(names[first:last])].append([ends[index] - ends[index - 1] for index in range(first, last)])
-    for kernel_names, times in layers.items():
-        kind = "MLA" if "attend" in kernel_names else "KDA"
-        for number, (name, each) in enumerate(zip(kernel_names, zip(*times)), 1):
-            record(f"A layer with {kind}", f"{number}. `{name}`", "µs", statistics.mean(each))
+    firsts = [index for index, each in enumerate(events) if each.name == "fly_mix"][::2]
+    spans = collections.defaultdict(list)
+    for first, last in itertools.pairwise(firsts[1:]):  # layer 0 has no experts
+        names = [each.name.removeprefix("fly_") for each in events[first:last]]
+        kind = "MLA" if "attend" in names else "KDA"
+        products = iter(PRODUCTS[kind])
+        origin = events[first - 1].time_range.end
+        for number, (name, event) in enumerate(zip(names, events[first:last]), 1):
+            row = f"{number}. {next(products) if name == 'project' else name}"
+            spans[kind, row].append((event.time_range.start - origin, event.time_range.end - origin))
+    for (kind, row), times in spans.items():
+        for column, each in zip(("Starts", "Ends"), zip(*times)):
+            record(f"{TIMELINE}{kind}", row, column, statistics.mean(each))
 
 
 def triton_layer(state: dict):

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 LOG = "FLYDSL_BENCH_LOG"  # names the file that `run.py` reads
+TIMELINE = "A layer with "  # starts the heading of a table that is only drawn
 
 
 class Figure(NamedTuple):
@@ -48,7 +49,8 @@ def spelled(value: float) -> str:
 def markdown(figures: Iterable[Figure]) -> str:
     tables: dict[str, dict[str, dict[str, float]]] = {}
     for table, row, column, value in figures:
-        tables.setdefault(table, {}).setdefault(row, {})[column] = value
+        if not table.startswith(TIMELINE):
+            tables.setdefault(table, {}).setdefault(row, {})[column] = value
     return "\n\n".join(_table(*each) for each in tables.items())
 
 

@@ -1,15 +1,18 @@
-"""The headline figures as a picture."""
+"""Pictures of the headline figures, and of where a decoder layer's time goes."""
 
-from collections.abc import Sequence
+import contextlib
+import itertools
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import matplotlib
-from figures import Figure, spelled
+from figures import TIMELINE, Figure, spelled
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure as Canvas
 
 BENCHMARKS = {"kimi_k3_batch1", "deepseek", "experts"}  # that it shows
 COLOURS = {"flydsl": "#0b6bcb", "Triton": "#e08a1e", "Reading the weights": "#9aa0a6"}
+_EARLY = "#c5dcf5"
 Values = dict[tuple[str, str, str], float]
 
 
@@ -46,16 +49,45 @@ def _against_triton(axes: Axes, values: Values) -> None:
     axes.invert_yaxis()
 
 
+def _timeline(axes: Axes, values: Values, table: str) -> None:
+    """Kernels overlap, so each is charged from the end of the one before it to its own end."""
+    rows = [row for heading, row, column in values if heading == table and column == "Ends"]
+    starts = [max(values[table, row, "Starts"], 0) for row in rows]
+    ends = [values[table, row, "Ends"] for row in rows]
+    turns = [0, *itertools.accumulate(ends[:-1], max)]
+    waits = [max(turn - start, 0) for start, turn in zip(starts, turns)]
+    charges = [max(end - turn, 0) for end, turn in zip(ends, turns)]
+    axes.barh(rows, waits, left=starts, color=_EARLY, label="early loads")
+    drawn = axes.barh(rows, charges, left=turns, color=COLOURS["flydsl"], label="its turn")
+    axes.bar_label(drawn, fmt="%.1f", padding=2)
+    axes.set(title=f"{table}: {spelled(max(ends))} µs", xlabel="µs", xmargin=0.1)
+    axes.invert_yaxis()
+    axes.legend(frameon=False, loc="upper right")
+
+
+@contextlib.contextmanager
+def _picture(path: Path, machine: str, height: float) -> Iterator[Canvas]:
+    with matplotlib.rc_context({"font.size": 9, "svg.fonttype": "none", "svg.hashsalt": "", "axes.titlesize": 10}):
+        canvas = Canvas((9, height), layout="constrained")
+        yield canvas
+        for axes in canvas.axes:
+            axes.spines[["top", "right"]].set_visible(False)
+        canvas.suptitle(machine, fontsize=9)
+        canvas.savefig(path, metadata={"Date": None, "Creator": None} if path.suffix == ".svg" else None)
+
+
 def draw(figures: Sequence[Figure], machine: str, path: Path) -> None:
     values = {figure[:3]: figure.value for figure in figures}
-    with matplotlib.rc_context({"font.size": 9, "svg.fonttype": "none", "svg.hashsalt": "", "axes.titlesize": 10}):
-        canvas = Canvas((9, 5.4), layout="constrained")
+    with _picture(path, machine, 5.4) as canvas:
         first, second, third, fourth = canvas.subplots(2, 2).flat
         _handoff(first, values)
         _against_triton(second, values)
         _experts(third, values, "Kimi-K3 MXFP4")
         _experts(fourth, values, "MiniMax-M2.5 FP8")
-        for axes in canvas.axes:
-            axes.spines[["top", "right"]].set_visible(False)
-        canvas.suptitle(machine, fontsize=9)
-        canvas.savefig(path, metadata={"Date": None, "Creator": None} if path.suffix == ".svg" else None)
+
+
+def draw_layers(figures: Sequence[Figure], machine: str, path: Path) -> None:
+    values = {figure[:3]: figure.value for figure in figures}
+    with _picture(path, machine, 4.2) as canvas:
+        for axes, kind in zip(canvas.subplots(1, 2), ("KDA", "MLA")):
+            _timeline(axes, values, f"{TIMELINE}{kind}")

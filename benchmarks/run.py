@@ -51,7 +51,9 @@ def report(folder: Path, into_docs: bool) -> None:
     import plot  # only now, so that the tables do not depend on matplotlib
 
     plot.draw([figure for found in results.values() for figure in found], machine, folder / "speed.svg")
-    print(f"wrote results.md and speed.svg in {folder}")
+    if "decoder" in results:
+        plot.draw_layers(results["decoder"], machine, folder / "layer.svg")
+    print(f"wrote results.md and its pictures in {folder}")
     if into_docs:
         page = HERE.parent / "docs" / "performance.md"
         marked = re.compile(r"<!-- (\w+) -->\n(.*?)\n<!-- end -->", re.DOTALL)
@@ -60,6 +62,8 @@ def report(folder: Path, into_docs: bool) -> None:
         )
         if results.keys() >= plot.BENCHMARKS:
             shutil.copy(folder / "speed.svg", page.parent)
+        if "decoder" in results:
+            shutil.copy(folder / "layer.svg", page.parent)
 
 
 def main() -> int:
