@@ -10,6 +10,7 @@ from types import MappingProxyType
 
 from flydsl.ir import Parameter, Program, ops
 from flydsl.ir.verifier import verify
+from flydsl.lowering.analysis import occupancy
 from flydsl.lowering.analysis.assembly import check_addressees
 from flydsl.lowering.analysis.probe import Probe
 from flydsl.lowering.analysis.staged_tiles import StagedTile
@@ -27,7 +28,6 @@ from flydsl.lowering.plan.layout.held_loads import plan_held_loads
 from flydsl.lowering.plan.layout.layout_rules import Rules
 from flydsl.lowering.plan.layout.layouts import infer_layouts
 from flydsl.lowering.plan.producers import gains_from_producer, is_small, overlap_iterations
-from flydsl.lowering.plan.registers import blocks_to_leave_room_for
 from flydsl.lowering.plan.rings import plan_rings, with_overlaps
 from flydsl.lowering.plan.schedule import Schedule
 from flydsl.lowering.plan.shared.clusters import plan_cluster
@@ -211,7 +211,7 @@ def emit(schedule: Schedule, backend: Backend, build_time: BuildTime) -> ThreadP
         symbol,
         producer.threads if producer else schedule.threads,
         schedule.shared_memory.size,
-        1 if producer else blocks_to_leave_room_for(schedule),
+        1 if producer else _blocks_to_leave_room_for(schedule),
         dependent_launch=schedule.overlaps_neighbours and not program.options.cooperative,
         cooperative=program.options.cooperative,
         tensor_maps=schedule.tensor_maps,
@@ -237,3 +237,12 @@ def _register_type(parameter: Parameter) -> str:
     if parameter.part == "pointer":
         return "global"
     return parameter.dtype.name if parameter.dtype.is_float else f"i{max(parameter.dtype.bits, 32)}"
+
+
+def _blocks_to_leave_room_for(schedule: Schedule) -> int | None:
+    """Registers are not held back for blocks that a multiprocessor lacks the threads or the shared memory for."""
+    asked = schedule.program.options.blocks_per_sm
+    if asked is None:
+        return None
+    fitting = occupancy.blocks_per_sm(schedule.target, schedule.threads, schedule.shared_memory.size, registers=1)
+    return max(min(asked, fitting), 1)

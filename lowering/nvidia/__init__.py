@@ -89,6 +89,7 @@ _SM_86 = dataclasses.replace(
     multiprocessors=82,  # RTX 3090
     shared_bytes=99 << 10,
     capacity=_SM_80.capacity._replace(waves=48, blocks=16),
+    spills_early=True,
     formerly="sm_80",
 )
 _SM_89 = dataclasses.replace(

@@ -62,16 +62,19 @@ class Stages:
 
     def code(self, program: ThreadProgram) -> Code:
         vendor = vendor_of(self.target)
+        may_spill_early = self.target.spills_early and not (program.blocks_per_sm or program.max_registers)
 
         def build() -> cache.Parts:
             self._warn_if_slow()
             code = self._compile(program)
             if program.wastes_registers:
                 code = self._for_another_block(program, code) or code
+            elif may_spill_early:
+                code = self._for_a_block_fewer(program, code) or code
             return {"llvm": code.llvm.encode(), "asm": code.assembly.encode()}
 
         tools = [_mlir_identity(), vendor.compiler.identity()]
-        if program.wastes_registers:
+        if program.wastes_registers or may_spill_early:
             tools.append(vendor.assembler.identity())
         parts = self._fetch("asm", keys.of_assembly(program, self.target), tools, build)
         return Code(parts["llvm"].decode(), parts["asm"].decode())
@@ -93,6 +96,18 @@ class Stages:
         tighter = self._compile(dataclasses.replace(program, blocks_per_sm=blocks))
         needs = resources(tighter.assembly, self.target)
         return None if needs.spilled_bytes or needs.warnings != usual.warnings else tighter
+
+    def _for_a_block_fewer(self, program: ThreadProgram, code: Code) -> Code | None:
+        """The code with the registers that this frees, if the usual code spills and that does not."""
+        resources = vendor_of(self.target).assembler.resources
+        usual = resources(code.assembly, self.target)
+        if not usual.spilled_bytes:
+            return None
+        fitting = occupancy.blocks_per_sm(self.target, program.threads, 0, usual.registers)
+        by_shared_memory = occupancy.blocks_per_sm(self.target, program.threads, program.shared_bytes, registers=1)
+        blocks = max(min(fitting - 1, by_shared_memory), 1)
+        looser = self._compile(dataclasses.replace(program, blocks_per_sm=blocks))
+        return None if resources(looser.assembly, self.target).spilled_bytes else looser
 
     def binary(self, assembly: str, driver: Assembler | None = None) -> bytes:
         """What a driver makes is for one model of GPU, so it is kept apart from what the vendor's assembler makes."""

@@ -6,6 +6,8 @@ from harness import check, poisoned, relative_error
 
 import flydsl as fly
 from flydsl.cli.subjects import record
+from flydsl.lowering.binary.tools import Resources
+from flydsl.lowering.nvidia import assembler
 from flydsl.runtime.launch.recording import Recorder
 
 E4M3 = torch.float8_e4m3fn
@@ -78,17 +80,13 @@ def test_no_registers_are_held_back_for_blocks_that_cannot_fit():
 
 
 @pytest.mark.parametrize(
-    ("target", "floats", "is_told"), [("sm_120", 20_000, True), ("sm_120", 256, False), ("sm_89", 20_000, False)]
+    ("target", "spills", "is_told"),
+    [("sm_86", (8, 0), True), ("sm_120", (0, 0), False), ("sm_120", (8, 8), False), ("sm_90", (8, 0), False)],
 )
-def test_blackwells_assembler_is_told_when_shared_memory_keeps_other_blocks_out(target, floats, is_told):
-    @fly.kernel(threads=256)
-    def reverse(x):
-        i = fly.arange(256)
-        scratch = fly.shared(floats)
-        scratch[i] = x[i]
-        x[i] = scratch[255 - i]
-
-    assert (".minnctapersm 1" in fly.compile(reverse, torch.empty(256), target=target).asm) == is_told
+def test_a_block_fewer_is_asked_for_if_that_ends_a_spill(cache, monkeypatch, target, spills, is_told):
+    monkeypatch.setattr(assembler, "resources", lambda ptx, _: Resources(64, spills["minnctapersm" in ptx], ()))
+    kernel = fly.kernel(threads=256)(lambda x: fly.store(x, 0, 1.0))
+    assert (".minnctapersm 3" in fly.compile(kernel, torch.empty(1), target=target).asm) == is_told
 
 
 @pytest.mark.sweep
@@ -98,6 +96,7 @@ def test_blackwells_assembler_is_told_when_shared_memory_keeps_other_blocks_out(
         ("sm_86", "fused_moe experts=256 topk=8 width=3072 inner=768 weights=fp8", 4096),
         ("sm_89", "fused_moe experts=256 topk=6 width=4096 inner=512 weights=mxfp4 dtype=float16", 4096),
         ("sm_100", "sparse_mla_decode heads=16 dtype=float16 window=128 extra=512", 16),
+        ("sm_100", "fused_moe experts=896 topk=16 width=3584 inner=384 weights=fp8", 1),
         ("sm_100", "mla_decode heads=12", 1),
         ("sm_120", "fused_moe experts=128 topk=8 width=2048 inner=768 weights=bf16", 1),
         ("sm_120", "moe_route experts=896 topk=16 bias=bfloat16", 4096),
