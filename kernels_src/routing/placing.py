@@ -32,6 +32,8 @@ class Plan(NamedTuple):
     span: int  # the routes that each block counts for itself; 0 if earlier launches count them
     groups: int  # in a chunk
     group_size: int
+    tallied_chunks: int = 1  # that an earlier launch counts together, as a *tally*
+    tallies: int = 0  # that each block adds up for itself; 0 if an earlier launch does
 
     @property
     def chunk(self) -> int:
@@ -66,7 +68,7 @@ class Choices(NamedTuple):
         return fly.clamp(expert, -1, plan.experts).to(fly.i32)  # so that a wide id does not wrap into the range
 
 
-def own_routes(plan: Plan) -> fly.Tile:
+def _own_routes(plan: Plan) -> fly.Tile:
     """The numbers of those in this block's chunk."""
     return fly.block_id(0).to(fly.i32) * plan.chunk + fly.arange(plan.chunk)
 
@@ -103,6 +105,21 @@ def _running_sum(counts: fly.Tile) -> fly.Tile:
     return within_row + fly.sum(earlier_rows, axis=1, keepdims=True)
 
 
+def _read_counts(counted: fly.Tensor, experts: fly.Tile, plan: Plan) -> tuple[fly.Tile, fly.Tile]:
+    """Each expert's routes before this block's chunk, and in all."""
+    block = fly.block_id(0).to(fly.i32)
+    if not plan.tallies:
+        return counted[block - 1, experts], counted[counted.shape[0] - 1, experts]  # zeros for the first chunk
+    before = fly.load(counted, (block - 1, experts), mask=block % plan.tallied_chunks > 0)
+    total = fly.zeros(experts.shape, fly.i32)
+    for tally in range(plan.tallies):
+        end = (tally + 1) * plan.tallied_chunks
+        counts = fly.load(counted, (end - 1, experts), mask=experts < plan.experts, check=False)
+        before += fly.where(end <= block, counts, 0)
+        total += counts
+    return before, total
+
+
 def place_chunk(
     choices: Choices,
     weights: fly.Tensor,
@@ -113,14 +130,15 @@ def place_chunk(
 ) -> None:
     """Writes this block's chunk of routes, and its share of the padding.
 
-    `counted` has, for each chunk and expert, the routes up to the chunk's end. Without it, the block counts them.
+    `counted` has, for each chunk and expert, the routes up to the chunk's end, from the start of its tally if those
+    are still to be added up. Without it, the block counts them.
     Every place is within `out`, whose length the callers have checked against the most that a routing can fill.
     """
     block = fly.block_id(0).to(fly.i32)
     block_size = plan.block_size
     thread_experts = fly.cdiv(plan.experts, plan.threads)
     experts = fly.arange(thread_experts * plan.threads).reshape(plan.threads // _LANES, -1)
-    route = own_routes(plan)
+    route = _own_routes(plan)
     group = fly.arange(plan.chunk) // plan.group_size
     token = route // plan.topk
     choice = route % plan.topk
@@ -142,8 +160,7 @@ def place_chunk(
         chunk_experts[:] = expert
         *before_groups, total = itertools.accumulate(table[row, experts] for row in range(histograms))
     else:
-        before_chunk = counted[block - 1, experts]  # zeros for the first chunk
-        total = counted[counted.shape[0] - 1, experts]
+        before_chunk, total = _read_counts(counted, experts, plan)
         fly.atomic_add(table, (group + 1, expert), 1)
         chunk_experts[:] = expert
         in_groups = (table[row + 1, experts] for row in range(plan.groups))

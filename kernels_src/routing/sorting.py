@@ -1,20 +1,25 @@
 """The launches that sort routes by expert, into aiter's padded blocks. `placing.py` has the method.
 
-With few routes, every block counts all of them for itself, and the sort is one launch. With many, two launches first
-count each chunk and sum the counts.
+With few routes, every block counts all of them for itself, and the sort is one launch. With more, a launch first counts
+each chunk, and every block adds up the counts. With very many, a third launch does that once for all.
 """
 
 from __future__ import annotations
 
+import itertools
+
 import torch
 
 import flydsl as fly
-from flydsl.kernels.routing.placing import Choices, Plan, own_routes, place_chunk
+from flydsl.kernels.routing.placing import Choices, Plan, place_chunk
 from flydsl.kernels.routing.routes import Routing, SortedRoutes, Sorting, most_blocks
 
 # The tile of counts that `sum_chunks` takes at once.
 _SUMMED_EXPERTS = 8
 _SUMMED_CHUNKS = 256
+
+_COUNTED_TOGETHER = 8  # chunks, by a block of `count_chunks`
+_MOST_TALLIES = 16  # of those blocks' counts, that a block of `place_routes` adds up for itself
 
 _ZEROING_BLOCKS = 256  # at most
 _ZEROED_COLUMNS = 8192  # at once
@@ -34,7 +39,9 @@ def plan_sort(tokens: int, topk: int, experts: int, block_size: int) -> Plan:
         if tokens * topk <= span:
             return Plan(experts, topk, block_size, threads, span, groups, group_size)
     groups = 8 if experts <= 1024 else 4  # each has a histogram in shared memory
-    return Plan(experts, topk, block_size, threads=512, span=0, groups=groups, group_size=64)
+    plan = Plan(experts, topk, block_size, threads=512, span=0, groups=groups, group_size=64)
+    is_tallied = experts <= 1024 and tokens * topk <= _MOST_TALLIES * _COUNTED_TOGETHER * plan.chunk
+    return plan._replace(tallies=_MOST_TALLIES, tallied_chunks=_COUNTED_TOGETHER) if is_tallied else plan
 
 
 def _live_choices(ids: fly.Tensor, expert_map: fly.Tensor | None, live: fly.Tensor | None) -> Choices:
@@ -50,7 +57,7 @@ def number_experts(expert_mask: fly.Tensor, expert_map: fly.Tensor, experts: fly
     expert_map[fly.arange(experts)] = fly.where(is_local, fly.cumsum(is_local) - 1, -1)
 
 
-@fly.kernel(threads=256, dependent_launch=True)
+@fly.kernel(dependent_launch=True)
 def count_chunks(
     ids: fly.Tensor,
     expert_map: fly.Tensor | None,
@@ -58,13 +65,17 @@ def count_chunks(
     counted: fly.Tensor,
     plan: fly.Constexpr[Plan],
 ) -> None:
-    """One block for each chunk, whose routes to each expert it counts."""
+    """One block for each tally. Each of its chunks gets the routes to each expert from the tally's start to its end."""
     fly.release_dependents()
-    counts = fly.shared(plan.experts, fly.i32)
-    counts[:] = 0
-    choices = _live_choices(ids, expert_map, live)
-    fly.atomic_add(counts, choices.expert_of(own_routes(plan), plan), 1)
-    counted[fly.block_id(0), fly.arange(plan.experts)] = counts[:]
+    counts = fly.shared((plan.tallied_chunks, plan.experts), fly.i32)
+    counts[...] = 0
+    first_chunk = fly.block_id(0).to(fly.i32) * plan.tallied_chunks
+    members = fly.arange(plan.tallied_chunks * plan.chunk)
+    chosen = _live_choices(ids, expert_map, live).expert_of(first_chunk * plan.chunk + members, plan)
+    fly.atomic_add(counts, (members // plan.chunk, chosen), 1)
+    experts = fly.arange(plan.experts)
+    for chunk, so_far in enumerate(itertools.accumulate(counts[row, experts] for row in range(plan.tallied_chunks))):
+        counted[first_chunk + chunk, experts] = so_far
 
 
 @fly.kernel(threads=256, dependent_launch=True)
@@ -121,10 +132,11 @@ def launch_sort(
     plan = plan_sort(tokens, topk, experts, out.block_size)
     counted = None
     if not plan.span:
-        chunks = fly.cdiv(tokens * topk, plan.chunk)
-        counted = ids.new_empty(chunks, experts, dtype=torch.int32)
-        count_chunks[chunks](ids, expert_map, live, counted, plan)
-        sum_chunks[fly.cdiv(experts, _SUMMED_EXPERTS)](counted)
+        tallies = plan.tallies or fly.cdiv(tokens * topk, plan.chunk)
+        counted = ids.new_empty(tallies * plan.tallied_chunks, experts, dtype=torch.int32)
+        count_chunks.options(threads=1024 if plan.tallies else 256)[tallies](ids, expert_map, live, counted, plan)
+        if not plan.tallies:
+            sum_chunks[fly.cdiv(experts, _SUMMED_EXPERTS)](counted)
     sorting_blocks = max(plan.blocks_needed(tokens))
     zeroing_blocks = 0 if zeroed is None else min(zeroed.shape[0], _ZEROING_BLOCKS)
     kernel = place_routes.options(threads=plan.threads)

@@ -9,6 +9,8 @@ from flydsl.kernels.routing.routes import Routing
 
 pytestmark = pytest.mark.usefixtures("poisoned_allocations")
 
+MOST_TALLIED = [pytest.param(tokens, marks=pytest.mark.sweep) for tokens in (4096, 4097)]  # and one more
+
 
 def check_sort(device, ids, experts, block_size):
     weights = torch.rand(ids.shape)
@@ -18,7 +20,7 @@ def check_sort(device, ids, experts, block_size):
 
 
 @pytest.mark.sweep_unless_on("sm_90")
-@pytest.mark.parametrize("tokens", [1, 16, 17, 64, 65, 256, 257, 512, 513, 1024, 1025])
+@pytest.mark.parametrize("tokens", [1, 16, 17, 64, 65, 256, 257, 512, 513, 1024, 1025, *MOST_TALLIED])
 def test_sorts_on_both_sides_of_every_threshold(device, tokens):
     check_sort(device, torch.randint(896, (tokens, 16), dtype=torch.int32), 896, 16)
 
@@ -68,7 +70,7 @@ def test_allocates_by_the_bound_on_blocks(device, routes, blocks):
 
 
 def test_token_counts_share_a_few_plans():
-    assert len({sorting.plan_sort(tokens, 16, 896, 32) for tokens in range(20000)}) <= 6
+    assert len({sorting.plan_sort(tokens, 16, 896, 32) for tokens in range(20000)}) <= 7
 
 
 @pytest.mark.sweep_unless_on("sm_90")
