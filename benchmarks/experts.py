@@ -40,6 +40,7 @@ class Comparison:
     def __init__(self, name: str, model: Model, has_baseline: bool) -> None:
         self.table = f"{name}: tokens"
         self.model = model
+        self._other_reductions = ("ordered", "atomic") if model.shows_reductions else ()
         self.layers = [checkpoints.random_layer(model)]
         count = min(fly.cdiv(COLD_BYTES, model.experts * self.layers[0].expert_bytes), MOST_CALLS)
         self.layers += [checkpoints.random_layer(model) for _ in range(count - 1)]
@@ -51,36 +52,56 @@ class Comparison:
 
                 self.theirs = [baseline.prepare(*layer, model.activation) for layer in self.layers]
 
+    def precompile(self, counts: Sequence[int]) -> None:
+        """On all cores, which the calls themselves would not use."""
+        inputs = [random_inputs(self.model, tokens, skewed=False) for tokens in counts]
+
+        def rehearse(number: int) -> None:
+            for reduction in ("auto", *self._other_reductions):
+                self._fused_moe(self.ours[0], inputs[number - 1], reduction)
+
+        fly.precompile(rehearse, len(inputs), progress=False)
+        if self.theirs:
+            with optional("Triton"):
+                from baselines import experts as baseline
+
+                baseline.precompile(self.theirs[0], [self._for_triton(each) for each in inputs])
+
     def measure(self, tokens: int, skewed: bool) -> None:
         calls = MOST_CALLS if tokens == 1 else 32 if tokens <= 64 else 4
+        torch.manual_seed(tokens)  # so that the routes, and with them the bytes, are the same in every run
         inputs = [random_inputs(self.model, tokens, skewed) for _ in range(calls)]
         self._ours("flydsl", inputs, "auto")
         touched = sum(len(ids.unique()) for *_, ids in inputs) * self.layers[0].expert_bytes // calls
         record(self.table, "Reading the weights", tokens, read_floor(touched, 4 if touched > 1 << 27 else 32))
-        for reduction in ("ordered", "atomic") if self.model.shows_reductions else ():
+        for reduction in self._other_reductions:
             self._ours(f'`reduction="{reduction}"`', inputs, reduction)
         if self.theirs:
             with optional("Triton"):
                 self._triton(inputs)
 
-    def _ours(self, row: str, inputs: list[Inputs], reduction: str) -> None:
+    def _fused_moe(self, experts: kernels.PreparedExperts, inputs: Inputs, reduction: str) -> torch.Tensor:
+        x, weights, ids = inputs
         activation = ACTIVATIONS.get(self.model.activation, self.model.activation)
+        return kernels.fused_moe(x, experts, weights, ids, activation=activation, reduction=reduction)
 
+    def _ours(self, row: str, inputs: list[Inputs], reduction: str) -> None:
         def call(index: int) -> torch.Tensor:
-            x, weights, ids = inputs[index]
-            experts = self.ours[index % len(self.ours)]
-            return kernels.fused_moe(x, experts, weights, ids, activation=activation, reduction=reduction)
+            return self._fused_moe(self.ours[index % len(self.ours)], inputs[index], reduction)
 
         self._time(row, call, inputs, self.ours[0].w1.dtype)
+
+    def _for_triton(self, inputs: Inputs) -> Inputs:
+        x, *routes = inputs
+        return x.bfloat16() if self.model.format in models.FOUR_BITS else x, *routes
 
     def _triton(self, inputs: list[Inputs]) -> None:
         from baselines import experts as baseline
 
-        if self.model.format in models.FOUR_BITS:
-            inputs = [(x.bfloat16(), *routes) for x, *routes in inputs]
+        inputs = [self._for_triton(each) for each in inputs]
         calls = [(self.theirs[index % len(self.theirs)], given) for index, given in enumerate(inputs)]
-        setting = baseline.best_setting(calls[:16])
-        self._time("Triton", lambda i: baseline.experts(calls[i][0], setting, *calls[i][1]), inputs, checkpoints.FP8)
+        setting = baseline.best_setting(calls)
+        self._time("Triton", lambda i: baseline.experts(calls[i][0], setting, calls[i][1]), inputs, checkpoints.FP8)
 
     def _time(self, row: str, call: Callable[[int], torch.Tensor], inputs: list[Inputs], fp8: torch.dtype) -> None:
         time, out = microseconds(call, len(inputs), replays=9, cold=len(self.layers) > 1)
@@ -101,7 +122,9 @@ def main() -> None:
     torch.manual_seed(0)
     for name, model in chosen.items():
         comparison = Comparison(name, model, has_baseline=not options.no_baseline)
-        for tokens in options.counts or model.tokens:
+        counts = options.counts or model.tokens
+        comparison.precompile(counts)
+        for tokens in counts:
             comparison.measure(tokens, options.skewed)
         del comparison  # so that the next has its memory
 

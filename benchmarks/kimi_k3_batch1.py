@@ -92,9 +92,10 @@ def main() -> None:
             weights, ids, *_ = route_sort(logits[i], bias, warps, overlap)
             return x, weights[None], ids[None]
 
+        experts.precompile(layer, [routed(0)])
         setting = experts.best_setting([(layer, routed(i)) for i in range(CALLS)])
         time_routing("Triton", with_or_without_overlap(lambda on: lambda i: route_sort(logits[i], bias, warps, on)))
-        time_handoff("Triton", lambda i: experts.experts(layer, setting, *routed(i, setting.overlap)))
+        time_handoff("Triton", lambda i: experts.experts(layer, setting, routed(i, setting.overlap)))
     with optional("torch routing"):
         time_routing("torch routing", lambda i: torch_route_sort(logits[i], bias))
         time_handoff("torch routing", unfused)

@@ -29,19 +29,24 @@ def replayed_once(call: Call, calls: int) -> Any:
     return results[-1]
 
 
-def least(candidates: Iterable[Any], launch: Callable[[Any], Any], time_of: Callable[[Any], float]) -> Any:
+def quickest(candidates: Iterable[Any], time_of: Callable[[Any], float]) -> Any:
     """The candidate that takes least time. One that cannot be compiled or launched is passed over."""
     times = []
-    candidates = list(candidates)
-    with ThreadPoolExecutor() as pool:  # compiles them side by side
-        for candidate in candidates:
-            pool.submit(launch, candidate)
     for candidate in candidates:
         try:
             times.append((time_of(candidate), candidate))
         except Exception as error:
             print(f"  passing over {candidate}: {type(error).__name__}")
     return min(times, key=lambda pair: pair[0])[1]
+
+
+def least(candidates: Iterable[Any], launch: Callable[[Any], Any], time_of: Callable[[Any], float]) -> Any:
+    """The quickest, once a launch of each has compiled them side by side."""
+    candidates = list(candidates)
+    with ThreadPoolExecutor() as pool:
+        for candidate in candidates:
+            pool.submit(launch, candidate)
+    return quickest(candidates, time_of)
 
 
 def fastest(candidates: Iterable[Any], call_with: Callable[[Any], Call], calls: int = 64, cold: bool = False) -> Any:

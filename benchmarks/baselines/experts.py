@@ -4,22 +4,30 @@ It is given the same sort as the kernels that it is compared with. With few rout
 for each. 4-bit weights take tokens of bf16.
 """
 
-import itertools
-from collections.abc import Sequence
+import functools
+import math
+import multiprocessing
+import os
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor, wait
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import triton
 import triton.language as tl
-from timing import Call, fastest
+from timing import microseconds, quickest
 
+import flydsl as fly
 from baselines.overlap import launched, start
 from baselines.weights import FP4_SHORTFALL, Matrices, Shape, decode, repack
 from flydsl.kernels.routing.routes import Routing
 from flydsl.kernels.routing.sorting import sort_routes
 
 NARROWEST = 16  # routes in a block
+_TUNED_BYTES = 1 << 29  # of weights, that the calls of one trial read between them
+
+Inputs = Sequence[torch.Tensor]  # tokens, their routes' weights, and their ids
 
 
 class Layer(NamedTuple):
@@ -92,9 +100,9 @@ def _product(total, x, x_scale, w, w_scales, matrix, first_column, SHAPE: tl.con
 
 @triton.jit(do_not_specialize=["tokens"])
 def _project(
-    x, x_scales, w, w_scales, out, entries, route_weights, experts, count, tokens,
+    x, x_scales, w, w_scales, out, entries, route_weights, experts, count,
     TOPK: tl.constexpr, ACTIVATION: tl.constexpr, ROUTES: tl.constexpr,
-    SHAPE: tl.constexpr, TILE: tl.constexpr, OVERLAP: tl.constexpr,
+    SHAPE: tl.constexpr, TILE: tl.constexpr, tokens, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     """The down projection has no ACTIVATION. Routes that are not sorted have no `entries`."""
     start(OVERLAP)
@@ -181,7 +189,12 @@ def prepare(gate_up: Sequence, down: Sequence, activation: str) -> Layer:
     return Layer(repack(*gate_up), repack(*down), activation)
 
 
-def experts(layer: Layer, setting: Setting, x: torch.Tensor, weights: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
+def _launch(blocks: int, *arguments: Any, **options: Any) -> None:
+    _project[(blocks,)](*arguments, **options)
+
+
+def experts(layer: Layer, setting: Setting, inputs: Inputs, launch: Callable[..., None] = _launch) -> torch.Tensor:
+    x, weights, ids = inputs
     tokens, topk = ids.shape
     width = x.shape[1]
     if setting.block_size is None:
@@ -197,7 +210,7 @@ def experts(layer: Layer, setting: Setting, x: torch.Tensor, weights: torch.Tens
             blocks = routes[2].numel() * triton.cdiv(shape.rows, tile.columns)
             constants = topk, activation, setting.block_size or NARROWEST, shape, tile
             options = {"num_warps": tile.warps, "num_stages": tile.stages, **launched(setting.overlap)}
-            _project[(blocks,)](*operands, *matrices[1:], result, *routes, tokens, *constants, **options)
+            launch(blocks, *operands, *matrices[1:], result, *routes, *constants, tokens=tokens, **options)
         return result
 
     hidden = project(x, layer.gate_up, setting.gate_up, layer.activation)
@@ -209,17 +222,15 @@ def experts(layer: Layer, setting: Setting, x: torch.Tensor, weights: torch.Tens
 
 def tiles(shape: Shape, block_size: int | None) -> list[Tile]:
     """The candidates. Decoded weights do best as the first operand, which stays in registers."""
-    is_decoded = shape.format not in ("fp8", "bf16", "f16")
     if (block_size or NARROWEST) <= 32:
         slabs = triton.cdiv(shape.depth, shape.slab)
         deepest = max(count for count in (1, 2, 3, 4) if slabs % count == 0)
-        sizes = [(16, 1), (32, 2), (64, 4), (128, 4)]
-        steps = dict.fromkeys([(1, 3), (1, 6), (deepest, 3)])
-        return [Tile(columns, count, warps, stages, True) for columns, warps in sizes for count, stages in steps]
-    sizes = [(64, 4), (128, 4), (128, 8)] + [(256, 8)] * (shape.parts == 1 and shape.format != "fp8")
-    orders = [True] if is_decoded else [False, True] if block_size == 64 else [False]
-    combinations = itertools.product(sizes, (3, 4), orders)
-    return [Tile(columns, 1, warps, stages, order) for (columns, warps), stages, order in combinations]
+        sizes = [(32, deepest, 2, 3), (64, deepest, 4, 3), (64, 1, 4, 5), (128, 1, 4, 4)]
+        sizes += [(16, deepest, 1, 3)] if block_size is None else []
+        return [Tile(*size, weights_first=True) for size in sizes]
+    is_decoded = shape.format not in ("fp8", "bf16", "f16")
+    sizes = [(64, 4, 3), (128, 4, 3), (128, 8, 4)] + [(256, 8, 3)] * (shape.parts == 1 and shape.format != "fp8")
+    return [Tile(columns, 1, warps, stages, is_decoded) for columns, warps, stages in sizes]
 
 
 def block_sizes(routes: int, experts: int) -> list[int | None]:
@@ -227,24 +238,62 @@ def block_sizes(routes: int, experts: int) -> list[int | None]:
     share = routes / experts
     if share <= 1:
         return [None, NARROWEST]
-    return [size for size in (16, 32, 64, 128) if min(share / 2, 64) <= size <= max(4 * share, NARROWEST)]
+    return [size for size in (16, 32, 64, 128) if min(share / 2, 64) <= size <= max(3 * share, NARROWEST)]
 
 
-def best_setting(calls: Sequence[tuple[Layer, Sequence[torch.Tensor]]]) -> Setting:
-    """The one that takes least time over these layers and their inputs. Each projection is tuned alone."""
-
-    def call_with(setting: Setting) -> Call:
-        return lambda i: experts(calls[i][0], setting, *calls[i][1])
-
-    def best(settings: list[Setting]) -> Setting:
-        return fastest(settings, call_with, len(calls), cold=True)
-
-    layer, (_, _, ids) = calls[0]
-    finalists = []
+def _candidates(layer: Layer, inputs: Inputs) -> Iterator[tuple[list[Setting], list[Setting]]]:
+    """For each block size, the settings of gate_up alone and of down alone."""
+    x, _, ids = inputs
+    overlap = "dependent_launch" in fly.properties(x.device).features
     for size in block_sizes(ids.numel(), len(layer.down.weights)):
-        gate_up = best([Setting(size, tile, None) for tile in tiles(layer.gate_up.shape, size)]).gate_up
-        down = best([Setting(size, None, tile) for tile in tiles(layer.down.shape, size)]).down
-        finalists += [Setting(size, gate_up, down, overlap) for overlap in (False, True)]
-    setting = best(finalists)
+        gate_ups = [Setting(size, tile, None, overlap) for tile in tiles(layer.gate_up.shape, size)]
+        yield gate_ups, [Setting(size, None, tile, overlap) for tile in tiles(layer.down.shape, size)]
+
+
+@functools.cache
+def _compilers() -> ProcessPoolExecutor:
+    """Threads would take turns in Triton's front end, and a fork could not ask the GPU what it is."""
+    return ProcessPoolExecutor(len(os.sched_getaffinity(0)), multiprocessing.get_context("spawn"))
+
+
+def _compile(*arguments: Any, **options: Any) -> None:
+    _project.warmup(*arguments, grid=(1,), **options)
+
+
+def precompile(layer: Layer, all_inputs: Sequence[Inputs]) -> None:
+    """Fills Triton's cache with every candidate, on all cores."""
+    jobs = {}
+
+    def submit(blocks: int, *arguments: Any, **options: Any) -> None:
+        kinds = [each.dtype if isinstance(each, torch.Tensor) else each for each in arguments]
+        if (key := tuple(kinds)) not in jobs:
+            jobs[key] = _compilers().submit(_compile, *kinds, **options)
+
+    def rehearse(number: int) -> None:
+        for gate_ups, downs in _candidates(layer, all_inputs[number - 1]):
+            for setting in gate_ups + downs:
+                experts(layer, setting, all_inputs[number - 1], submit)
+
+    fly.precompile(rehearse, len(all_inputs), progress=False)  # for the sorts
+    wait(jobs.values())
+
+
+def best_setting(calls: Sequence[tuple[Layer, Inputs]]) -> Setting:
+    """The one that takes least time over these layers and their inputs. Each projection is tuned alone."""
+    layer, inputs = calls[0]
+    weights = layer.gate_up.weights
+    count = math.ceil(_TUNED_BYTES / weights[: inputs[2].numel()].nbytes)
+
+    def time_of(setting: Setting) -> float:
+        def call(index: int) -> torch.Tensor:
+            return experts(calls[index][0], setting, calls[index][1])
+
+        return microseconds(call, min(count, len(calls)), replays=3, cold=True)[0]
+
+    finalists = [
+        quickest(gate_ups, time_of)._replace(down=quickest(downs, time_of).down)
+        for gate_ups, downs in _candidates(layer, inputs)
+    ]
+    setting = quickest(finalists, time_of)
     print(f"  Triton takes {setting}")
     return setting
