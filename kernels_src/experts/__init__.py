@@ -7,8 +7,8 @@ An expert is two *projections* with an activation between them:
     result = down(hidden)
 
 There are two ways to run them: the *direct* kernels for a few tokens, and the *grouped* kernels for many. `moe.py` is
-the entry, `dispatch.py` runs either, and `heuristic.py` chooses. Neither knows one format from another, beyond FP8's
-quantising: `formats/matrices.py` reads them all.
+the entry, `dispatch.py` runs either, and `heuristic.py` chooses. The kernels differ between formats only in how they
+want their tokens: `formats/matrices.py` reads all the weights.
 """
 
 # Pickles that the first release wrote look for the class here.

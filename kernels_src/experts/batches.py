@@ -7,7 +7,8 @@ from typing import NamedTuple
 import torch
 
 import flydsl as fly
-from flydsl.kernels.experts.grouped import GroupedPlan, SortedWork, launch_projections
+from flydsl.kernels.experts.cuts import SortedWork
+from flydsl.kernels.experts.grouped import GroupedPlan, launch_projections
 from flydsl.kernels.experts.projections import Experts, Result
 from flydsl.kernels.experts.tokens import Tokens
 from flydsl.kernels.routing.routes import SortedRoutes, Sorting, entry_of

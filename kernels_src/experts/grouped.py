@@ -1,8 +1,9 @@
 """Experts for many tokens: the routes are sorted by expert, so that a tile of weights serves several of them.
 
 The activations between the projections stay in sorted order. With FP8 weights, they and the input are quantised to FP8
-too. The launches are: the sort, unless the caller has sorted; `convert_rows`, unless the input is as the weights need
-it; `gate_up`; `down`; and `sum_routes`, unless `down` adds atomically or the routes are left unsummed.
+too. The launches are: the sort, unless the caller has sorted; `convert_rows` or `gather_rows`, unless the input is as
+the weights need it; `gate_up`; `quantize_rows`, if its tiles are too narrow to do that; `down`; and `sum_routes`,
+unless `down` adds atomically or the routes are left unsummed.
 """
 
 from __future__ import annotations
@@ -14,14 +15,15 @@ import torch
 
 import flydsl as fly
 from flydsl.kernels.activations import Activation
-from flydsl.kernels.experts import summing, tilings
-from flydsl.kernels.experts.grouped_tiles import Cut, Inputs, Work, for_own_tiles, multiply
+from flydsl.kernels.experts import sorted_rows, summing
+from flydsl.kernels.experts.cuts import Cut, SortedWork, crowded_rows, cuts_of
+from flydsl.kernels.experts.grouped_tiles import Inputs, Work, for_own_tiles, multiply
 from flydsl.kernels.experts.projections import Experts, Result, gates_and_ups
 from flydsl.kernels.experts.tilings import Tiling
 from flydsl.kernels.experts.tokens import Tokens, as_multiplied
-from flydsl.kernels.formats import fp8, paired
+from flydsl.kernels.formats import fp8
 from flydsl.kernels.formats.matrices import Matrices, projection_of
-from flydsl.kernels.routing.routes import Routing, SortedRoutes, Sorting, most_blocks
+from flydsl.kernels.routing.routes import Routing, SortedRoutes, Sorting
 from flydsl.kernels.routing.sorting import sort_routes
 
 _NEIGHBOURS = 4  # tiles of the same rows, which so share a cache. More would leave dies idle where few tiles are real
@@ -32,15 +34,6 @@ class GroupedPlan(NamedTuple):
     down: Tiling
     block_size: int  # to sort into, if the caller has not sorted
     atomic: bool  # each route is added to the result as it comes
-
-
-class SortedWork(NamedTuple):
-    sorting: Sorting
-    topk: int
-    most_routes: int
-    likely_routes: int  # fewer, if only some are this rank's
-    short_rows: int | None = None  # if the blocks are larger than most experts need
-    counts: torch.Tensor | None = None  # of each expert's tokens, if they come in batches
 
 
 @fly.kernel(dependent_launch=True, neighbours=_NEIGHBOURS)
@@ -57,15 +50,16 @@ def gate_up(
     rounded_to: fly.Constexpr[fly.DType],
 ) -> None:
     def run(work: Work) -> None:
-        rows = (work.expert, work.tokens) if cut.is_batched else (work.tokens,)
-        parts = multiply(Inputs(x, x_scales, rows), projection_of(matrices, w1), work, cut)
+        tokens = cut.form.rows_of(work.tokens)
+        inputs = Inputs(x, x_scales, (work.expert, tokens) if cut.is_batched else (tokens,), tokens < x.shape[-2])
+        if cut.is_gathered:
+            inputs = Inputs(x, x_scales, (work.rows(),))
+        parts = multiply(inputs, projection_of(matrices, w1), work, cut)
         result = activation(*gates_and_ups(matrices, parts)).to(rounded_to)
         if hidden_scales is not None:
             result, scale = fp8.quantize_blocks(result, hidden.dtype)
-            hidden_scales[work.rows, work.first_column // fp8.BLOCK] = scale
-        if cut.is_reordered:
-            result = paired.as_if_paired(result)
-        hidden[work.rows, work.first_column + fly.arange(cut.tiling.columns)] = result
+            hidden_scales[work.rows(), work.first_column // fp8.BLOCK] = scale
+        cut.form.store(hidden, (work.rows(),), work.first_column + fly.arange(cut.tiling.columns), result)
 
     for_own_tiles(SortedRoutes(*routes), matrices, cut, run)
 
@@ -84,7 +78,8 @@ def down(
     """Adds each weighted route to `out` [tokens, width], or stores it in [tokens, choices, width] or in its batch."""
 
     def run(work: Work) -> None:
-        (total,) = multiply(Inputs(hidden, hidden_scales, (work.rows,)), projection_of(matrices, w2), work, cut)
+        inputs = Inputs(hidden, hidden_scales, (work.rows(cut.form.terms),))
+        (total,) = multiply(inputs, projection_of(matrices, w2), work, cut)
         result = (total * (work.weights * scale)).to(out.dtype)
         columns = work.first_column + fly.arange(cut.tiling.columns)
         if cut.is_batched:
@@ -115,7 +110,7 @@ def run_grouped_experts(
         work = SortedWork(given, *sizes)
     else:
         target = fly.properties(x.device).target
-        block_size = tilings.crowded_rows(plan.block_size, tokens, experts.format, target, [plan.gate_up, plan.down])
+        block_size = crowded_rows(plan.block_size, tokens, experts.format, target, [plan.gate_up, plan.down])
         sorting = sort_routes(routing, experts.number, block_size, zeroed=out if plan.atomic else None)
         work = SortedWork(sorting, *sizes, short_rows=plan.block_size)
     launch_projections(x, experts, work, plan, result._replace(out=stored), is_summed_next=needs_sum)
@@ -123,54 +118,47 @@ def run_grouped_experts(
         summing.launch_sum(stored, None if given else routing, experts.number, out)
 
 
-def _cut(work: SortedWork, experts: Experts, tiling: Tiling, out: torch.Tensor) -> Cut:
-    target = fly.properties(out.device).target
-    block_size = work.sorting.block_size
-    rows = tilings.tile_rows(block_size, experts.format, target)
-    short_rows = min(work.short_rows or rows, rows)
-    is_read_once = work.likely_routes <= short_rows * experts.number  # an expert has one tile at most, on average
-    is_batched = work.counts is not None
-    return Cut(
-        tiling,
-        rows,
-        short_rows,
-        block_size,
-        work.topk,
-        cache="stream" if is_read_once else "default",
-        is_reordered=tilings.is_reordered(short_rows, experts.format, out.dtype, target),
-        is_batched=is_batched,
-        # Even a block with no tile takes a multiprocessor's time, so where most would have none, fewer are launched.
-        is_looped=is_batched or 2 * work.likely_routes <= work.most_routes,
-    )
+def _on_every_tile(kernel: fly.Kernel, work: SortedWork, matrices: Matrices, cut: Cut) -> Callable[..., None]:
+    threads = cut.tiling.waves * fly.properties(work.sorting.routes.entries.device).wave
+    return kernel.options(threads=threads, blocks_per_sm=cut.tiling.blocks_per_sm)[cut.grid(work, matrices)]
+
+
+def _activations(x: Tokens, experts: Experts, work: SortedWork, cut: Cut, dtype: torch.dtype) -> Tokens:
+    """In sorted order, as `down` multiplies them."""
+    if cut.is_gathered:
+        inputs = sorted_rows.gathered(x.values, work.sorting, work.topk, work.blocks)
+    else:
+        inputs = as_multiplied(x, experts, dtype, work.counts, cut.form)
+    is_converted = inputs is not x  # then the kernel before gate_up is not the sort, and has waited for it
+    cut = cut._replace(early=is_converted, releases_early=is_converted)
+    matrices = experts.gate_up.matrices
+    rows = cut.form.terms * work.blocks * cut.block_size
+
+    def make(hidden: Tokens) -> Tokens:
+        launch = _on_every_tile(gate_up, work, matrices, cut)
+        routes = tuple(work.sorting.routes)
+        launch(*inputs, experts.gate_up.tensors, routes, *hidden, matrices, cut, experts.activation, dtype)
+        return hidden
+
+    if experts.format != "fp8":
+        return make(Tokens(inputs.values.new_empty(rows, experts.inner)))
+    values = x.values.new_empty(rows, experts.inner, dtype=experts.down.weights.dtype)
+    quantized = Tokens(values, values.new_empty(rows, fly.cdiv(experts.inner, fp8.BLOCK), dtype=torch.float32))
+    if cut.tiling.columns == fp8.BLOCK:
+        return make(quantized)
+    wide = make(Tokens(values.new_empty(rows, experts.inner, dtype=dtype)))
+    sorted_rows.quantize_sorted(wide.values, work.sorting, work.topk, quantized)
+    return quantized
 
 
 def launch_projections(
     x: Tokens, experts: Experts, work: SortedWork, plan: GroupedPlan, result: Result, *, is_summed_next: bool = False
 ) -> None:
-    routes, block_size = work.sorting
-    cut = _cut(work, experts, plan.gate_up, result.out)
-    blocks = min(fly.cdiv(routes.entries.shape[0], block_size), work.most_routes)  # each has a route or more
-    inputs = as_multiplied(x, experts, result.out.dtype, work.counts, reorders=cut.is_reordered)
-    hidden = inputs.values.new_empty(blocks * block_size, experts.inner)
-    hidden_scales = None
-    if experts.format == "fp8":
-        hidden = hidden.view(experts.down.weights.dtype)
-        hidden_scales = hidden.new_empty(hidden.shape[0], fly.cdiv(experts.inner, fp8.BLOCK), dtype=torch.float32)
-    if cut.is_looped:
-        blocks = min(blocks, most_blocks(work.likely_routes, experts.number, block_size))
-
-    def on_every_tile(kernel: fly.Kernel, matrices: Matrices, cut: Cut) -> Callable[..., None]:
-        tiles = blocks * (block_size // cut.rows) * cut.column_tiles(matrices)
-        threads = cut.tiling.waves * fly.properties(x.device).wave
-        return kernel.options(threads=threads, blocks_per_sm=cut.tiling.blocks_per_sm)[tiles]
-
-    is_converted = inputs is not x  # then the kernel before gate_up is not the sort, and has waited for it
-    matrices = experts.gate_up.matrices
-    cut = cut._replace(early=is_converted, releases_early=is_converted)
-    tensors = experts.gate_up.tensors, tuple(routes), hidden, hidden_scales
-    on_every_tile(gate_up, matrices, cut)(*inputs, *tensors, matrices, cut, experts.activation, result.out.dtype)
-
+    first, second = cuts_of(work, experts, [plan.gate_up, plan.down], result.out)
+    if x.scales is not None:  # it must be expanded, which gathering does not do
+        first = first._replace(is_gathered=False)
+    hidden = _activations(x, experts, work, first, result.out.dtype)
     matrices = experts.down.matrices
-    cut = cut._replace(tiling=plan.down, early=True, releases_early=is_summed_next)  # the sum reads nothing early
-    launch = on_every_tile(down, matrices, cut)
-    launch(hidden, hidden_scales, experts.down.tensors, tuple(routes), *result, matrices, cut)
+    cut = second._replace(early=True, releases_early=is_summed_next)  # the sum reads nothing early
+    launch = _on_every_tile(down, work, matrices, cut)
+    launch(*hidden, experts.down.tensors, tuple(work.sorting.routes), *result, matrices, cut)

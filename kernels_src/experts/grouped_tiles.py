@@ -6,11 +6,10 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import flydsl as fly
+from flydsl.kernels.experts.cuts import Cut, Height
 from flydsl.kernels.experts.projections import local_expert
-from flydsl.kernels.experts.tilings import Tiling
 from flydsl.kernels.formats import catalogue, fp8, paired
 from flydsl.kernels.formats.matrices import (
-    Cache,
     Matrices,
     Operand,
     Projection,
@@ -22,40 +21,20 @@ from flydsl.kernels.formats.matrices import (
 from flydsl.kernels.routing.routes import TOKEN_LIMIT, SortedRoutes, choice_of, token_of
 
 
-class Cut(NamedTuple):
-    """How a projection is cut into tiles."""
-
-    tiling: Tiling
-    rows: int  # in a tile
-    short_rows: int  # in a tile that has no more routes than this
-    block_size: int  # of the sort, which `rows` divides
-    topk: int
-    cache: Cache  # for the weights
-    is_reordered: bool  # the inputs' rows are as `paired.as_if_paired` gives them
-    is_batched: bool  # each expert has a batch of tokens of its own
-    is_looped: bool  # there may be fewer blocks than tiles
-    early: bool = False  # the routing and the weights are read while the previous kernel still runs
-    releases_early: bool = False  # the next kernel may start before the previous one has ended
-
-    @property
-    def tall_depth(self) -> int:
-        """Of a tile that is not short. With larger stages, a multiprocessor would hold fewer of the usual ones."""
-        return max(self.tiling.depth // 2, min(self.tiling.depth, fp8.BLOCK))
-
-    def column_tiles(self, matrices: Matrices) -> int:
-        return fly.cdiv(matrices.outputs, self.tiling.columns)
-
-
 class Work(NamedTuple):
     """One tile."""
 
     expert: fly.Tile
-    rows: fly.Tile  # [rows, 1], as are the next three
-    tokens: fly.Tile  # past the last token in the padding
+    height: Height
+    first_row: fly.Tile
+    tokens: fly.Tile  # [rows, 1], as are the next two. In the padding they are past the last token
     choices: fly.Tile
     weights: fly.Tile
     first_column: fly.Tile
-    depth: int  # of each turn
+
+    def rows(self, terms: int = 1) -> fly.Tile:
+        """Of a tensor in sorted order, which has so many for each route."""
+        return terms * self.first_row + fly.arange(terms * self.height.rows)[:, None]
 
 
 class Inputs(NamedTuple):
@@ -64,6 +43,19 @@ class Inputs(NamedTuple):
     values: fly.Tensor
     scales: fly.Tensor | None
     rows: tuple[fly.Tile, ...]  # an index for each axis but the last
+    exists: fly.Tile | None = None  # if the rows are scattered, which of them are in the tensor
+
+    def load(self, start: fly.Tile, depth: int, width: int) -> Operand:
+        """Scattered rows are checked against a `width` that is known, which halves the work on their addresses."""
+
+        def stretch(tensor: fly.Tensor, unit: int) -> fly.Tile:
+            columns = start // unit + fly.arange(depth // unit)
+            if self.exists is None:
+                return tensor[(*self.rows, columns)]
+            is_inside = self.exists & (columns < fly.cdiv(width, unit))
+            return fly.load(tensor, (*self.rows, columns), mask=is_inside, check=False)
+
+        return Operand(stretch(self.values, 1), None if self.scales is None else stretch(self.scales, fp8.BLOCK))
 
 
 @fly.func
@@ -71,8 +63,8 @@ def for_own_tiles(routes: SortedRoutes[fly.Tensor], matrices: Matrices, cut: Cut
     if not cut.is_looped:
         _run_tile(routes, matrices, cut, fly.block_id(0), run)
         return
-    tiles = routes.counts[0] // cut.rows * cut.column_tiles(matrices)
-    fly.release_dependents()
+    tiles = fly.load(routes.counts, 0, early=cut.early) // cut.rows * cut.column_tiles(matrices)
+    fly.release_dependents(before_wait=cut.releases_early)
     for tile in fly.range(fly.block_id(0), tiles, fly.num_blocks(0)):
         _run_tile(routes, matrices, cut, tile, run)
 
@@ -81,50 +73,61 @@ def for_own_tiles(routes: SortedRoutes[fly.Tensor], matrices: Matrices, cut: Cut
 def _run_tile(
     routes: SortedRoutes[fly.Tensor], matrices: Matrices, cut: Cut, tile: fly.Tile, run: Callable[[Work], None]
 ) -> None:
-    first_row = tile // cut.column_tiles(matrices) * cut.rows
-    first_column = tile % cut.column_tiles(matrices) * cut.tiling.columns
+    across = cut.column_tiles(matrices)
+    first_row = tile // across * cut.rows
+    slab = fly.block_id(1) if cut.slabs > 1 else 0
+    first_column = (slab * across + tile % across) * cut.tiling.columns
     chosen = fly.load(routes.experts, first_row // cut.block_size, early=cut.early)
-    expert, exists = local_expert(chosen, None, matrices.experts)
+    expert, is_real = local_expert(chosen, None, matrices.experts)
 
-    def work_of(height: int, depth: int) -> Work:
-        rows = first_row + fly.arange(height)[:, None]
+    def work_of(height: Height) -> Work:
+        rows = first_row + fly.arange(height.rows)[:, None]
         entries = fly.load(routes.entries, rows, early=cut.early)
         weights = fly.load(routes.weights, rows, early=cut.early)
         choices = choice_of(entries.view(fly.u32))
         tokens = fly.where(choices < cut.topk, token_of(entries), TOKEN_LIMIT)
-        return Work(expert, rows, tokens, choices, weights, first_column, depth)
+        return Work(expert, height, first_row, tokens, choices, weights, first_column)
+
+    def holds_all(height: Height) -> fly.Tile:
+        """Padding comes only at the end of an expert's routes."""
+        return choice_of(fly.load(routes.entries, first_row + height.rows, early=cut.early)) >= cut.topk
 
     # All that a block needs to know is asked for at once, before it branches.
-    short = work_of(cut.short_rows, cut.tiling.depth)
-    tall = work_of(cut.rows, cut.tall_depth)
-    is_short: fly.Tile | bool = True
-    if cut.short_rows < cut.rows:  # padding comes only at the end of an expert's routes
-        is_short = choice_of(fly.load(routes.entries, first_row + cut.short_rows, early=cut.early)) >= cut.topk
-    is_real = exists & (first_row < fly.load(routes.counts, 0, early=cut.early))
+    works = [work_of(height) for height in cut.heights]
+    suffices = [holds_all(height) for height in cut.heights[:-1]]
+    if cut.slabs > 1:
+        is_real &= first_column < matrices.outputs
     if not cut.is_looped:
+        is_real &= first_row < fly.load(routes.counts, 0, early=cut.early)
         fly.release_dependents(before_wait=cut.releases_early)
     if is_real:
-        if is_short:
-            run(short)
-        else:
-            run(tall)
+        _run_shortest(works, suffices, run)
+
+
+@fly.func
+def _run_shortest(works: list[Work], suffices: list[fly.Tile], run: Callable[[Work], None]) -> None:
+    """The last always suffices."""
+    if not suffices or suffices[0]:
+        run(works[0])
+    else:
+        _run_shortest(works[1:], suffices[1:], run)
 
 
 @fly.func
 def multiply(inputs: Inputs, projection: Projection[fly.Tensor], work: Work, cut: Cut) -> list[fly.Tile]:
     """The inputs times each part of the expert's matrix, plus its bias."""
     matrices = projection.matrices
-    depth = work.depth
-    rows = work.rows.shape[0]
+    depth = work.height.depth
+    rows = cut.form.terms * work.height.rows
     height = cut.tiling.columns * matrices.rows_per_output
     first_row = work.first_column * matrices.rows_per_output
     # Matrix units take their first operand from registers, which is where these weights are decoded.
-    is_transposed = matrices.layout == catalogue.PAIRED or cut.is_reordered
+    is_transposed = matrices.layout == catalogue.PAIRED or cut.form.is_reordered
 
     def add_product(total: fly.Tile, part: int, start: fly.Tile, tokens: Operand) -> fly.Tile:
         window = Window(work.expert, part, first_row, start, height, depth, early=cut.early, cache=cut.cache)
         weights = load_window(projection, window, inputs.values.dtype)
-        if cut.is_reordered:
+        if cut.form.is_reordered:
             weights = weights._replace(values=paired.as_if_paired(weights.values))
         first, second = (weights, tokens) if is_transposed else (tokens, weights)
         return product(first, second.transposed(), total)
@@ -132,14 +135,11 @@ def multiply(inputs: Inputs, projection: Projection[fly.Tensor], work: Work, cut
     zeros = fly.zeros((height, rows) if is_transposed else (rows, height))
     totals = [zeros for _ in range(matrices.parts)]
     for start in fly.range(0, matrices.depth, depth, stages=cut.tiling.stages):
-        values = inputs.values[(*inputs.rows, start + fly.arange(depth))]
-        scales = None
-        if inputs.scales is not None:
-            scales = inputs.scales[(*inputs.rows, start // fp8.BLOCK + fly.arange(depth // fp8.BLOCK))]
-        totals = [add_product(total, part, start, Operand(values, scales)) for part, total in enumerate(totals)]
+        tokens = inputs.load(start, depth, matrices.depth)
+        totals = [add_product(total, part, start, tokens) for part, total in enumerate(totals)]
 
     results = []
     for part, total in enumerate(totals):
         correction = load_correction(projection, work.expert, part, first_row + fly.arange(height))
-        results.append(correction.apply(total.T if is_transposed else total))
+        results.append(correction.apply(cut.form.joined(total.T if is_transposed else total)))
     return results

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from statistics import NormalDist
 
 import flydsl as fly
 from flydsl.kernels.experts import tilings, variants
@@ -18,13 +19,14 @@ _LONG_BLOCK_BYTES = 128 << 10  # of weights, for which a block of gate_up is wor
 _FEW_TURNS = 4
 _MOST_BLOCKS = 5  # of down, for which a multiprocessor's shared memory is divided
 _TALL_ROWS = {4: 48, 8: 32}  # of a tile, by the bits of a weight
+_WHOLE_ROWS = 128  # of a tile that has the widest products. Others may pad less, but must be multiplied transposed
 _TILES_PER_MULTIPROCESSOR = 1.5  # that keep the memory busy
 
 
 def choose(stage: str, call: fly.Call) -> str | None:
     """For one of the keys of `VARIANTS`, the variant to try first. None leaves it to their order."""
     if stage == "sort":
-        return "none" if _is_better_direct(call) else str(variants.usual_block_size(call))
+        return "none" if _is_better_direct(call) else str(_block_size(call))
     is_direct = call.sort in variants.DIRECT_SORTS
     if stage == "reduction":
         return "atomic" if not is_direct and _is_better_atomic(call) else "ordered"
@@ -33,7 +35,38 @@ def choose(stage: str, call: fly.Call) -> str | None:
     if _would_spill(stage, call):
         return "n64k128s3w4" if stage == "gate_up" else "n64k128s4w4"
     tiling = _tiling(stage, call)
+    if stage == "gate_up" and tiling and tiling.blocks_per_sm and _mean_routes(call) < 1.5 * variants.tile_rows(call):
+        return "n128k128s6w8"  # memory is the limit, and a deep ring keeps it busier than a second block does
     return tiling.name if tiling else None
+
+
+def _mean_routes(call: fly.Call) -> float:
+    """Of an expert."""
+    return float(variants.routes(call) / call.experts)
+
+
+def _terms(call: fly.Call, rows: int) -> int:
+    return tilings.terms(rows, call.weights, call.dtype == "float16", call.target)
+
+
+def _expected_tiles(rows: int, call: fly.Call) -> float:
+    """Of an expert that has any routes, if the routing is even."""
+    mean = _mean_routes(call)
+    routes = NormalDist(mean, math.sqrt(mean) or 1)
+    sure = max(int(mean - 4 * routes.stdev) // rows, 0)  # tiles that are full
+    ends = range((sure + 1) * rows, int(mean + 4 * routes.stdev), rows)
+    return 1 + sure + sum(1 - routes.cdf(end + 0.5) for end in ends)
+
+
+def _block_size(call: fly.Call) -> int:
+    tallest = variants.tallest_usual_tile(call)
+    if _terms(call, tallest) > 1:
+        tallest = tilings.tallest_tile(call.weights, call.target) // 2
+    if bits_of(call.weights) == 16 and _mean_routes(call) > tilings.MANY_TILES * _WHOLE_ROWS:
+        tallest = min(tallest, _WHOLE_ROWS)
+    sizes = [size for size in tilings.usual_block_sizes(call.weights) if size <= tallest]
+    admitted = [size for size in sizes if not variants.refuse_sort(size, call)] or sizes
+    return min(admitted, key=lambda size: _expected_tiles(size, call) * (size + variants.TILE_COST))
 
 
 def _would_spill(projection: str, call: fly.Call) -> bool:
@@ -111,11 +144,12 @@ def _first_that_fits(options: list[Direct], call: fly.Call, blocks: int) -> Dire
 
 def _tiling(projection: str, call: fly.Call) -> Tiling | None:
     """The first of the usual ones that has tiles enough for the device, or else the one that has most."""
-    rows = variants.tile_rows(call)
+    tokens = variants.tile_rows(call)
+    rows = _terms(call, tokens) * tokens
     is_gate_up = projection == "gate_up"
     parts = variants.parts(call) if is_gate_up else 1
     outputs = call.inner if is_gate_up else call.width
-    row_tiles = max(_experts_used(call), variants.routes(call) / rows)
+    row_tiles = max(_experts_used(call), variants.routes(call) / tokens)
 
     def fits(tiling: Tiling) -> bool:
         bits = bits_of(call.weights)
@@ -126,10 +160,14 @@ def _tiling(projection: str, call: fly.Call) -> Tiling | None:
         return min(math.ceil(row_tiles * fly.cdiv(outputs, tiling.columns)), enough)
 
     enough = int(_TILES_PER_MULTIPROCESSOR * _multiprocessors(call))
+    if is_gate_up and call.weights == "fp8":  # more tiles are not worth the launch that narrower ones need
+        enough = 1
     usual = tilings.usual_tilings(projection, call.weights, rows)
     if (call.width if is_gate_up else call.inner) > _FEW_TURNS * fp8.BLOCK:  # then stages are worth more than blocks
         usual = [each for each in usual if (each.blocks_per_sm or 1) <= 2]
     if variants.is_short_of_registers(call) and rows > BAND:  # then the largest would spill
         usual = [each for each in usual if max(each.columns, each.depth) <= fp8.BLOCK]
     admitted = [each for each in usual if not variants.refuse_tiling(each, projection, call)]
-    return max(list(filter(fits, admitted)) or admitted[-1:], key=tiles, default=None)
+    fitting = list(filter(fits, admitted)) or admitted[-1:]
+    well_filled = [each for each in fitting if 4 * (-outputs % each.columns) <= outputs]
+    return max(well_filled or fitting, key=tiles, default=None)

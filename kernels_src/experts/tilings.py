@@ -4,10 +4,7 @@ from __future__ import annotations
 
 import functools
 import re
-from collections.abc import Sequence
 from typing import NamedTuple
-
-import torch
 
 import flydsl as fly
 from flydsl.kernels.formats import fp8
@@ -15,6 +12,9 @@ from flydsl.kernels.formats.catalogue import FORMATS
 from flydsl.kernels.formats.preshuffled import BAND
 
 WARP = 32  # the direct kernels count their threads in these, whatever a target's wave
+MANY_TILES = 4  # of one expert, beside which its last one's padding hardly counts
+
+_MAX_SUMS = 160  # in one thread's registers
 
 
 def _blocks_suffix(blocks_per_sm: int | None) -> str:
@@ -33,6 +33,10 @@ class Tiling(NamedTuple):
     @property
     def name(self) -> str:
         return f"n{self.columns}k{self.depth}s{self.stages}w{self.waves}{_blocks_suffix(self.blocks_per_sm)}"
+
+    def holds(self, rows: int, wave: int) -> bool:
+        """Whether its registers have room for so many rows of sums."""
+        return rows * self.columns <= _MAX_SUMS * self.waves * wave
 
 
 class Direct(NamedTuple):
@@ -107,16 +111,16 @@ _USUAL = {
         32: ("n64k128s3w4", "n128k128s3w4 n64k128s4w4"),
         48: ("n64k128s3w4", "n256k128s2w4 n128k128s2w4 n64k128s4w4"),
         64: ("n64k128s3w4", "n128k128s2w8b2 n128k128s2w4 n64k128s4w4"),
-        96: ("n64k128s3w4", "n128k128s2w8b2 n128k128s2w4 n64k128s4w4"),
+        96: ("n64k128s3w4", "n128k128s2w4 n64k128s4w4"),
         128: ("n64k128s2w4", "n128k128s2w4 n64k128s4w4"),
         160: ("n64k128s2w4", "n128k128s2w4 n64k128s4w4"),
     },
     8: {
-        8: ("n128k256s3w8 n128k128s3w8", "n128k256s3w4 n128k128s4w4 n64k256s3w4"),
-        16: ("n128k256s3w8 n128k128s3w8", "n128k256s3w4 n128k128s4w4 n64k256s3w4"),
-        32: ("n128k256s3w8 n128k128s2w8", "n128k256s2w4 n128k128s4w4 n64k256s3w4"),
+        8: ("n128k256s3w8 n128k128s3w8 n64k256s3w4", "n128k256s3w4 n128k128s4w4 n64k256s3w4"),
+        16: ("n128k256s3w8 n128k128s3w8 n64k256s3w4", "n128k256s3w4 n128k128s4w4 n64k256s3w4"),
+        32: ("n128k256s3w8 n128k128s2w8 n64k256s3w4", "n128k256s2w4 n128k128s4w4 n64k256s3w4"),
         48: ("n128k256s2w8 n128k128s3w8", "n128k256s2w4 n128k128s3w4 n64k128s4w4"),
-        64: ("n128k128s2w8b2 n128k128s2w8", "n128k128s3w4 n64k128s4w4"),
+        64: ("n128k128s2w8b2 n128k128s2w8", "n128k128s2w4b4 n128k128s3w4 n64k128s4w4"),
     },
     16: {
         8: ("n32k256s3w4 n64k128s3w4 n64k64s4w4", "n64k256s3w4 n32k256s4w4 n64k128s4w4 n128k64s4w4"),
@@ -138,9 +142,6 @@ _OTHERS = {
     "gate_up": "n64k256s3w4 n32k512s3w4 n128k128s4w8 n128k128s6w8",
     "down": "n256k128s3w8 n256k64s3w8 n128k128s2w8",
 }
-
-_LEAST_REORDERED_ROWS = 24
-_SUMS_OF_A_CROWD = 64  # in one thread's registers
 
 
 def usual_block_sizes(weights: str) -> list[int]:
@@ -177,20 +178,7 @@ def tile_rows(block_size: int, weights: str, target: str) -> int:
     return max(rows for rows in heights if block_size % rows == 0)
 
 
-def crowded_rows(rows: int, tokens: int, weights: str, target: str, tilings: Sequence[Tiling]) -> int:
-    """The height of a second kind of tile, for an expert that has far more routes than is usual; or else `rows`.
-
-    Skewed routes would otherwise have its weights fetched, and decoded, once for every few tokens.
-    """
-    if not takes_tall_tiles(target) or tokens < 16 * rows:
-        return rows
-    tallest = 16 if bits_of(weights) == 4 else 64
-    gate_up, down = tilings
-    columns_per_wave = max(2 * gate_up.columns // gate_up.waves, down.columns // down.waves)
-    return max(min(tallest, _SUMS_OF_A_CROWD * WARP // columns_per_wave), rows)
-
-
-def is_reordered(rows: int, weights: str, dtype: torch.dtype, target: str) -> bool:
-    """Whether tiles of MXFP4 are worth a launch that reorders the tokens, as `paired.as_if_paired` explains."""
-    takes_them = weights == "mxfp4" and dtype is torch.bfloat16 and takes_tall_tiles(target)
-    return takes_them and rows >= _LEAST_REORDERED_ROWS
+def terms(rows: int, weights: str, is_f16: bool, target: str) -> int:
+    """How many rows of a product each of a tile's tokens takes, as `tokens.RowForm` explains."""
+    is_split = weights == "mxfp4" and is_f16 and takes_tall_tiles(target)
+    return 2 if is_split and 2 * rows <= tallest_tile(weights, target) else 1

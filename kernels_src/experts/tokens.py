@@ -25,6 +25,39 @@ class Tokens(NamedTuple):
         return self.values.device
 
 
+class RowForm(NamedTuple):
+    """How the grouped kernels want a row of 16-bit values beside MXFP4.
+
+    f16 lacks the range for those weights, so they are multiplied in bf16, by two *terms* that add up to the row. Each
+    term is a row of its own.
+    """
+
+    terms: int = 1
+    is_reordered: bool = False  # as `paired.as_if_paired` gives it
+
+    def dtype(self, of_row: torch.dtype) -> torch.dtype:
+        return torch.bfloat16 if self.terms > 1 else of_row
+
+    def store(self, out: fly.Tensor, rows: tuple[fly.Tile, ...], columns: fly.Tile, values: fly.Tile) -> None:
+        *batch, row = rows
+        terms = [values.to(out.dtype)]
+        if self.terms > 1:
+            rest = values.to(fly.f32) - terms[0].to(fly.f32)
+            terms.append(fly.where(fly.isnan(rest), 0, rest).to(out.dtype))  # an infinity stays one
+        for number, term in enumerate(terms):
+            out[(*batch, self.terms * row + number, columns)] = paired.as_if_paired(term) if self.is_reordered else term
+
+    def rows_of(self, tokens: fly.Tile) -> fly.Tile:
+        return tokens if self.terms == 1 else (self.terms * tokens + fly.arange(self.terms)).reshape(-1, 1)
+
+    def joined(self, products: fly.Tile) -> fly.Tile:
+        """From the terms' products, the rows'."""
+        return products if self.terms == 1 else products[0::2] + products[1::2]
+
+
+_AS_IT_IS = RowForm()
+
+
 def tokens_of(x: torch.Tensor, scales: torch.Tensor | None) -> Tokens:
     """An axis of the scales may have the size 1."""
     *rows, width = x.shape
@@ -39,7 +72,7 @@ def convert_rows(
     out: fly.Tensor,
     out_scales: fly.Tensor | None,
     row_blocks: fly.Constexpr[int],
-    reorders: fly.Constexpr[bool],
+    form: fly.Constexpr[RowForm],
 ) -> None:
     """Takes 16 blocks of 128 elements at a time. With `counts`, it takes so many rows of each batch."""
     batch = () if counts is None else (fly.block_id(1),)
@@ -56,8 +89,7 @@ def convert_rows(
             fly.release_dependents()
         if out_scales is not None:
             values, out_scales[(*rows, blocks)] = fp8.quantize_blocks(values, out.dtype)
-        converted = values.to(out.dtype)
-        out[(*rows, columns)] = paired.as_if_paired(converted) if reorders else converted
+        form.store(out, rows, columns, values)
 
     own_first = fly.block_id(0) * _BLOCKS_AT_ONCE
     if counts is None:
@@ -70,23 +102,21 @@ def convert_rows(
 
 
 def as_multiplied(
-    x: Tokens, experts: Experts, dtype: torch.dtype, counts: torch.Tensor | None = None, *, reorders: bool = False
+    x: Tokens, experts: Experts, dtype: torch.dtype, counts: torch.Tensor | None = None, form: RowForm = _AS_IT_IS
 ) -> Tokens:
-    """FP8 for FP8 experts, and otherwise of the 16-bit type `dtype`. It is `x` itself if that is so already.
-
-    If it `reorders`, each row is as `paired.as_if_paired` gives it.
-    """
+    """FP8 for FP8 experts, and otherwise of the 16-bit type `dtype`. It is `x` itself if that is so already."""
     needs_fp8 = experts.format == "fp8"
-    if needs_fp8 == (x.scales is not None) and not reorders:
+    if needs_fp8 == (x.scales is not None) and form == _AS_IT_IS:
         return x
     *rows, width = x.values.shape
     row_blocks = fly.cdiv(width, fp8.BLOCK)
-    values = x.values.new_empty(*rows, width, dtype=experts.down.weights.dtype if needs_fp8 else dtype)
+    stored = experts.down.weights.dtype if needs_fp8 else form.dtype(dtype)
+    values = x.values.new_empty(*rows[:-1], form.terms * rows[-1], width, dtype=stored)
     scales = x.values.new_empty(*rows, row_blocks, dtype=torch.float32) if needs_fp8 else None
     blocks = fly.cdiv(rows[-1] * row_blocks, _BLOCKS_AT_ONCE)
     batches = 1
     if counts is not None:
         batches = len(counts)
         blocks = min(blocks, fly.cdiv(_BLOCKS_PER_MULTIPROCESSOR * fly.properties(x.device).multiprocessors, batches))
-    convert_rows[blocks, batches](*x, counts, values, scales, row_blocks, reorders)
+    convert_rows[blocks, batches](*x, counts, values, scales, row_blocks, form)
     return Tokens(values, scales)

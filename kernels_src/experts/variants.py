@@ -23,8 +23,8 @@ GIVEN = -1  # the caller has sorted
 _BLOCK_SIZES = 1, 8, 16, 24, 32, 48, 64, 96, 128, 144, 160
 DIRECT_SORTS = UNSORTED, 1  # the direct kernels take one route at a time
 
-_TILE_COST = 48  # what a tile costs besides its rows, in rows
-_MAX_SUMS = 160  # in one thread's registers
+TILE_COST = 48  # what a tile costs besides its rows, in rows
+_SHORT_ROWS = 32  # of a tile, up to which FP8's activations are few enough for a launch of their own to quantise
 _MAX_THREADS = 1024  # in a block
 
 # For the direct kernels, whose blocks hold all their weights at once.
@@ -65,7 +65,7 @@ def _lacks_matrix_units(call: fly.Call) -> bool:
 def _cost(block_size: int, call: fly.Call) -> int:
     """Of one expert, in rows."""
     blocks = math.ceil(_routes_per_expert(call) / block_size)
-    return blocks * (block_size + _TILE_COST)
+    return blocks * (block_size + TILE_COST)
 
 
 def is_short_of_registers(call: fly.Call) -> bool:
@@ -78,13 +78,17 @@ def doubles_tokens(call: fly.Call) -> bool:
     return bool(call.weights == "mxfp4" and call.dtype == "float16")
 
 
-def usual_block_size(call: fly.Call) -> int:
+def tallest_usual_tile(call: fly.Call) -> int:
     tallest = tallest_tile(call.weights, call.target)
     if doubles_tokens(call):
         tallest = min(tallest, 16 if is_short_of_registers(call) else 32)
     if call.weights == "fp8" and is_short_of_registers(call):
         tallest = min(tallest, 32)
-    sizes = [size for size in tilings.usual_block_sizes(call.weights) if size <= tallest]
+    return tallest
+
+
+def _usual_block_size(call: fly.Call) -> int:
+    sizes = [size for size in tilings.usual_block_sizes(call.weights) if size <= tallest_usual_tile(call)]
     return min(sizes, key=lambda size: _cost(size, call))
 
 
@@ -122,7 +126,7 @@ def _refuse_block_size(size: int, call: fly.Call) -> str | None:
     tallest = tallest_tile(call.weights, call.target)
     if size > tallest:
         return f"tiles of {call.weights} on {call.target} have at most {tallest} rows"
-    usual = usual_block_size(call)
+    usual = _usual_block_size(call)
     excess = _cost(size, call) / _cost(usual, call)
     if size < usual and excess > 2:
         return "its blocks are too small for this many tokens"
@@ -184,15 +188,15 @@ def refuse_tiling(tiling: Tiling, projection: str, call: fly.Call) -> str | None
         return f"its depth does not suit {call.weights}"
     if tiling.depth > fp8.BLOCK and 8 * (-depth % tiling.depth) > depth:
         return "too much of its depth would lie beyond the weights'"
-    if call.weights == "fp8" and is_gate_up and tiling.columns != fp8.BLOCK:
-        return f"to quantise its own result, gate_up of FP8 is {fp8.BLOCK} wide"
 
     rows = tile_rows(call)
+    if call.weights == "fp8" and is_gate_up and tiling.columns != fp8.BLOCK:
+        is_worth_a_launch = 2 * tiling.columns == fp8.BLOCK and rows <= _SHORT_ROWS and takes_tall_tiles(call.target)
+        if not is_worth_a_launch:
+            return f"to quantise its own result, gate_up of FP8 is {fp8.BLOCK} wide"
     if tiling.blocks_per_sm and not takes_tall_tiles(call.target):
         return "its limit on registers is for targets with wgmma"
-    threads = tiling.waves * fly.properties(call.target).wave
-    sums = (parts(call) if is_gate_up else 1) * rows * tiling.columns
-    if sums > _MAX_SUMS * threads:
+    if not tiling.holds((parts(call) if is_gate_up else 1) * rows, fly.properties(call.target).wave):
         return "its sums would not fit the registers"
     if tiling.columns < min(2 * rows, 64):
         return "it is too narrow for so many rows"
