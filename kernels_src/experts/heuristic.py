@@ -20,6 +20,7 @@ _FEW_TURNS = 4
 _MOST_BLOCKS = 5  # of down, for which a multiprocessor's shared memory is divided
 _TALL_ROWS = {4: 48, 8: 32}  # of a tile, by the bits of a weight
 _WHOLE_ROWS = 128  # of a tile that has the widest products. Others may pad less, but must be multiplied transposed
+_NEARLY = 0.9  # of the blocks that run at once: from so many expected tiles, uneven routes often make too many
 _TILES_PER_MULTIPROCESSOR = 1.5  # that keep the memory busy
 
 
@@ -59,6 +60,8 @@ def _expected_tiles(rows: int, call: fly.Call) -> float:
 
 
 def _block_size(call: fly.Call) -> int:
+    if variants.routes_per_expert(call) <= variants.SHORT_ROWS:  # a second tile would cost far more than padding
+        return variants.usual_block_size(call)
     tallest = variants.tallest_usual_tile(call)
     if _terms(call, tallest) > 1:
         tallest = tilings.tallest_tile(call.weights, call.target) // 2
@@ -157,17 +160,22 @@ def _tiling(projection: str, call: fly.Call) -> Tiling | None:
         return 2 * stage_bits // 8 < fly.properties(call.target).shared_bytes
 
     def tiles(tiling: Tiling) -> int:
-        return min(math.ceil(row_tiles * fly.cdiv(outputs, tiling.columns)), enough)
+        return math.ceil(row_tiles * fly.cdiv(outputs, tiling.columns))
+
+    def spares_a_round(tiling: Tiling) -> bool:
+        """Whether all its tiles run at once, as they might not with a block fewer on each multiprocessor."""
+        blocks = tiling.blocks_per_sm or 1
+        return _NEARLY * (blocks - 1) < tiles(tiling) / _multiprocessors(call) <= _NEARLY * blocks
 
     enough = int(_TILES_PER_MULTIPROCESSOR * _multiprocessors(call))
     if is_gate_up and call.weights == "fp8":  # more tiles are not worth the launch that narrower ones need
         enough = 1
     usual = tilings.usual_tilings(projection, call.weights, rows)
     if (call.width if is_gate_up else call.inner) > _FEW_TURNS * fp8.BLOCK:  # then stages are worth more than blocks
-        usual = [each for each in usual if (each.blocks_per_sm or 1) <= 2]
+        usual = [each for each in usual if (each.blocks_per_sm or 1) <= 2 or spares_a_round(each)]
     if variants.is_short_of_registers(call) and rows > BAND:  # then the largest would spill
         usual = [each for each in usual if max(each.columns, each.depth) <= fp8.BLOCK]
     admitted = [each for each in usual if not variants.refuse_tiling(each, projection, call)]
     fitting = list(filter(fits, admitted)) or admitted[-1:]
     well_filled = [each for each in fitting if 4 * (-outputs % each.columns) <= outputs]
-    return max(well_filled or fitting, key=tiles, default=None)
+    return max(well_filled or fitting, key=lambda each: min(tiles(each), enough), default=None)

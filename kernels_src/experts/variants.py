@@ -24,7 +24,7 @@ _BLOCK_SIZES = 1, 8, 16, 24, 32, 48, 64, 96, 128, 144, 160
 DIRECT_SORTS = UNSORTED, 1  # the direct kernels take one route at a time
 
 TILE_COST = 48  # what a tile costs besides its rows, in rows
-_SHORT_ROWS = 32  # of a tile, up to which FP8's activations are few enough for a launch of their own to quantise
+SHORT_ROWS = 32  # of a tile, up to which its weights' bytes are all that counts
 _MAX_THREADS = 1024  # in a block
 
 # For the direct kernels, whose blocks hold all their weights at once.
@@ -39,7 +39,7 @@ def routes(call: fly.Call) -> int:
     return int(call.tokens * call.topk)
 
 
-def _routes_per_expert(call: fly.Call) -> float:
+def routes_per_expert(call: fly.Call) -> float:
     """A count that few experts exceed, if the routing is even: 1.5 standard deviations above the mean."""
     mean: float = routes(call) / call.experts
     return mean + 1.5 * math.sqrt(mean)
@@ -64,7 +64,7 @@ def _lacks_matrix_units(call: fly.Call) -> bool:
 
 def _cost(block_size: int, call: fly.Call) -> int:
     """Of one expert, in rows."""
-    blocks = math.ceil(_routes_per_expert(call) / block_size)
+    blocks = math.ceil(routes_per_expert(call) / block_size)
     return blocks * (block_size + TILE_COST)
 
 
@@ -87,7 +87,7 @@ def tallest_usual_tile(call: fly.Call) -> int:
     return tallest
 
 
-def _usual_block_size(call: fly.Call) -> int:
+def usual_block_size(call: fly.Call) -> int:
     sizes = [size for size in tilings.usual_block_sizes(call.weights) if size <= tallest_usual_tile(call)]
     return min(sizes, key=lambda size: _cost(size, call))
 
@@ -126,11 +126,11 @@ def _refuse_block_size(size: int, call: fly.Call) -> str | None:
     tallest = tallest_tile(call.weights, call.target)
     if size > tallest:
         return f"tiles of {call.weights} on {call.target} have at most {tallest} rows"
-    usual = _usual_block_size(call)
+    usual = usual_block_size(call)
     excess = _cost(size, call) / _cost(usual, call)
     if size < usual and excess > 2:
         return "its blocks are too small for this many tokens"
-    is_mostly_padding = size > 4 * _routes_per_expert(call)
+    is_mostly_padding = size > 4 * routes_per_expert(call)
     if size > usual and (is_mostly_padding or excess > 1.3):
         return "its blocks are too large for this many tokens"
     return None
@@ -191,7 +191,7 @@ def refuse_tiling(tiling: Tiling, projection: str, call: fly.Call) -> str | None
 
     rows = tile_rows(call)
     if call.weights == "fp8" and is_gate_up and tiling.columns != fp8.BLOCK:
-        is_worth_a_launch = 2 * tiling.columns == fp8.BLOCK and rows <= _SHORT_ROWS and takes_tall_tiles(call.target)
+        is_worth_a_launch = 2 * tiling.columns == fp8.BLOCK and rows <= SHORT_ROWS and takes_tall_tiles(call.target)
         if not is_worth_a_launch:
             return f"to quantise its own result, gate_up of FP8 is {fp8.BLOCK} wide"
     if tiling.blocks_per_sm and not takes_tall_tiles(call.target):
