@@ -151,7 +151,7 @@ def _tiling(projection: str, call: fly.Call) -> Tiling | None:
     rows = _terms(call, tokens) * tokens
     is_gate_up = projection == "gate_up"
     parts = variants.parts(call) if is_gate_up else 1
-    outputs = call.inner if is_gate_up else call.width
+    outputs: int = call.inner if is_gate_up else call.width
     row_tiles = max(_experts_used(call), variants.routes(call) / tokens)
 
     def fits(tiling: Tiling) -> bool:
