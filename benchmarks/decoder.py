@@ -144,6 +144,7 @@ def in_torch(decoder: kernels.KimiK3Decoder, short: kernels.KimiK3Decoder, layer
     batch = len(tokens)
     ids = (torch.rand(batch, MOE.num_experts).topk(MOE.topk).indices.int() for _ in range(16))
     inputs = [(torch.randn(batch, MOE.latent_dim).bfloat16(), torch.rand(each.shape), each) for each in ids]
+    experts.precompile(layer, inputs[:1])
     setting = experts.best_setting([(layer, each) for each in inputs])
     trial = random_call(short, batch, CONTEXT)
     theirs = baseline.step(short, trial[0], copy.deepcopy(trial[1]), (layer, setting))

@@ -64,7 +64,7 @@ def _moe(layer, x: torch.Tensor, experts) -> torch.Tensor:
     scores = logits.float().sigmoid()
     ids = (scores + layer.router_bias).topk(config.topk).indices
     weights = functional.normalize(scores.gather(1, ids), p=1) * config.routed_scale
-    routed = triton_experts.experts(*experts, latent.contiguous(), weights, ids.int())
+    routed = triton_experts.experts(*experts, (latent.contiguous(), weights, ids.int()))
     return torch.addmm(_mlp(gate_up, layer.shared_down, config), _norm(routed, layer.norm_weight), layer.latent_up.T)
 
 
