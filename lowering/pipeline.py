@@ -227,10 +227,8 @@ def emit(schedule: Schedule, backend: Backend, build_time: BuildTime) -> ThreadP
 
 def _wastes_registers(schedule: Schedule) -> bool:
     """A unit that keeps its own sums needs them in unbroken runs of registers, which leaves gaps between them."""
-    options = schedule.program.options
     sums = (math.prod(plan.result.registers) for plan in schedule.dots.values() if plan.bypasses_threads)
-    has_limit = options.blocks_per_sm or options.max_registers or schedule.producer
-    return not has_limit and max(sums, default=0) >= _MANY_SUMS
+    return max(sums, default=0) >= _MANY_SUMS
 
 
 def _register_type(parameter: Parameter) -> str:

@@ -27,6 +27,11 @@ LLVM_OPTIONS = ("-opt-disable=slsr,nary-reassociate", "-cgpp-huge-func=200")
 _QUOTED_LINES = 12  # of what a failed program said. LLVM follows its message with a long stack dump
 
 
+class Code(NamedTuple):
+    llvm: str  # after optimisation
+    assembly: str
+
+
 class Resources(NamedTuple):
     """What one thread needs."""
 

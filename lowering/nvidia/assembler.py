@@ -1,4 +1,4 @@
-"""PTX to a cubin, with no GPU. A launch has the driver do this instead."""
+"""ptxas, which counts registers, and makes a cubin with no GPU. A launch has the driver make that instead."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ def _find() -> Tool:
     remedy = pip_install("nvidia-cuda-nvcc-cu12")
     path = _path()
     if path is None:
-        raise ToolchainError(f"making a cubin with no GPU needs ptxas: {remedy}")
+        raise ToolchainError(f"counting a kernel's registers, or making a cubin with no GPU, needs ptxas: {remedy}")
     return Tool((str(path),), remedy)
 
 

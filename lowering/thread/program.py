@@ -87,7 +87,7 @@ class ThreadProgram:
     slow: SlowBuild | None = None
     producer_threads: int = 0  # the last of the `threads`
     cluster: int = 1  # blocks
-    wastes_registers: bool = False  # the assembler is likely to, and the author has set no limit
+    wastes_registers: bool = False  # the assembler is likely to, unless it is given a limit
     schedule: str = ""  # as it prints
 
     @property

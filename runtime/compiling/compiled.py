@@ -10,13 +10,13 @@ from collections.abc import Callable
 
 from flydsl.ir import Program
 from flydsl.lowering.analysis import occupancy
-from flydsl.lowering.binary.tools import Resources
+from flydsl.lowering.binary.tools import Code, Resources
 from flydsl.lowering.target import Target
 from flydsl.lowering.thread.program import SLOW, ThreadProgram
 from flydsl.lowering.vendors import vendor_of
 from flydsl.runtime import settings
 from flydsl.runtime.compiling import cache, keys, locks
-from flydsl.runtime.compiling.stages import Assembler, Code, Stages
+from flydsl.runtime.compiling.stages import Assembler, Stages
 
 _DUMP_DIGITS = 8  # of the key, which tell the folders of one kernel's specialisations apart
 

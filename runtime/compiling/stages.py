@@ -11,12 +11,12 @@ import dataclasses
 import json
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 from flydsl.errors import CompileError
 from flydsl.ir import Program
-from flydsl.lowering.analysis import occupancy
-from flydsl.lowering.binary.tools import identify_package
+from flydsl.lowering.binary import registers
+from flydsl.lowering.binary.tools import Code, identify_package
 from flydsl.lowering.target import Target
 from flydsl.lowering.thread.program import SlowBuild, TensorMap, ThreadProgram
 from flydsl.lowering.vendors import vendor_of
@@ -29,11 +29,6 @@ class Assembler(Protocol):
     def identity(self) -> str | None: ...
 
     def assemble(self, assembly: str, target: Target) -> bytes: ...
-
-
-class Code(NamedTuple):
-    llvm: str  # after optimisation
-    assembly: str
 
 
 @dataclass
@@ -62,19 +57,18 @@ class Stages:
 
     def code(self, program: ThreadProgram) -> Code:
         vendor = vendor_of(self.target)
-        may_spill_early = self.target.spills_early and not (program.blocks_per_sm or program.max_registers)
+        asks_assembler = registers.are_in_doubt(program, self.target)
 
         def build() -> cache.Parts:
             self._warn_if_slow()
-            code = self._compile(program)
-            if program.wastes_registers:
-                code = self._for_another_block(program, code) or code
-            elif may_spill_early:
-                code = self._for_a_block_fewer(program, code) or code
+            if asks_assembler:
+                code = registers.corrected(program, self.target, vendor.assembler, self._compile)
+            else:
+                code = self._compile(program)
             return {"llvm": code.llvm.encode(), "asm": code.assembly.encode()}
 
         tools = [_mlir_identity(), vendor.compiler.identity()]
-        if program.wastes_registers or may_spill_early:
+        if asks_assembler:
             tools.append(vendor.assembler.identity())
         parts = self._fetch("asm", keys.of_assembly(program, self.target), tools, build)
         return Code(parts["llvm"].decode(), parts["asm"].decode())
@@ -85,29 +79,6 @@ class Stages:
         compiler = vendor_of(self.target).compiler
         llvm = compiler.optimise(to_llvm(program, self.target), self.target)
         return Code(llvm, compiler.to_assembly(llvm, self.target))
-
-    def _for_another_block(self, program: ThreadProgram, code: Code) -> Code | None:
-        """The code with few enough registers for that, if it is within reach and costs nothing."""
-        resources = vendor_of(self.target).assembler.resources
-        usual = resources(code.assembly, self.target)
-        blocks = occupancy.blocks_within_reach(self.target, program.threads, program.shared_bytes, usual.registers)
-        if blocks is None:
-            return None
-        tighter = self._compile(dataclasses.replace(program, blocks_per_sm=blocks))
-        needs = resources(tighter.assembly, self.target)
-        return None if needs.spilled_bytes or needs.warnings != usual.warnings else tighter
-
-    def _for_a_block_fewer(self, program: ThreadProgram, code: Code) -> Code | None:
-        """The code with the registers that this frees, if the usual code spills and that does not."""
-        resources = vendor_of(self.target).assembler.resources
-        usual = resources(code.assembly, self.target)
-        if not usual.spilled_bytes:
-            return None
-        fitting = occupancy.blocks_per_sm(self.target, program.threads, 0, usual.registers)
-        by_shared_memory = occupancy.blocks_per_sm(self.target, program.threads, program.shared_bytes, registers=1)
-        blocks = max(min(fitting - 1, by_shared_memory), 1)
-        looser = self._compile(dataclasses.replace(program, blocks_per_sm=blocks))
-        return None if resources(looser.assembly, self.target).spilled_bytes else looser
 
     def binary(self, assembly: str, driver: Assembler | None = None) -> bytes:
         """What a driver makes is for one model of GPU, so it is kept apart from what the vendor's assembler makes."""
