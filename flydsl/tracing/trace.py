@@ -42,7 +42,12 @@ class TensorKind:
     aligned: bool  # to 16 bytes
     small: bool  # its sizes, strides and byte offsets fit in i32
     aliases: str  # the first argument that starts at the same address
-    short_axes: bool = False  # it is not small, but each size is below `SHORT_AXIS`, and each stride below a terabyte
+    short_axes: bool = True  # each size is below `SHORT_AXIS`, and each stride below a terabyte
+
+    @property
+    def relies_on_short_axes(self) -> bool:
+        """Code for a small tensor has no need to."""
+        return self.short_axes and not self.small
 
 
 @dataclass(frozen=True)
@@ -161,7 +166,7 @@ def _tensor(program: Program, name: str, kind: TensorKind) -> Tensor:
     alignment = 16 if kind.aligned else max(kind.dtype.bits // 8, 1)
     buffer = Buffer(name, "global", numbers[name], numbers[kind.aliases], alignment, _I32_MAX if kind.small else None)
     width = dtypes.i32 if kind.small else dtypes.i64
-    longest = SHORT_AXIS - 1 if kind.short_axes else None
+    longest = SHORT_AXIS - 1 if kind.relies_on_short_axes else None
     axes = []
     for axis, (size_divisor, stride_divisor) in enumerate(zip(kind.size_divisors, kind.stride_divisors)):
         size = _read(program, Parameter(name, "size", width, axis), size_divisor, longest)

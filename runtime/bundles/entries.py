@@ -42,7 +42,7 @@ def _holds_of_tensor(assumed: TensorKind, actual: TensorKind) -> bool:
         and assumed.aliases == actual.aliases
         and (actual.aligned or not assumed.aligned)
         and (actual.small or not assumed.small)
-        and (actual.small or actual.short_axes or not assumed.short_axes)
+        and (actual.short_axes or not assumed.relies_on_short_axes)
         and all(true % needed == 0 for needed, true in sizes)
         and all(map(_holds_of_stride, assumed.stride_divisors, actual.stride_divisors))
     )

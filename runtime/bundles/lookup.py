@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import warnings
 from collections.abc import Callable, Mapping, Sequence
@@ -146,14 +147,21 @@ def _facts(name: str, assumed: Assumption) -> list[str]:
         f"a {len(assumed.size_divisors)}-D tensor of {assumed.dtype}",
         "apart from the others" if assumed.aliases == name else f"at {assumed.aliases}'s address",
         "aligned to 16 bytes" if assumed.aligned else "unaligned",
+        "short in every axis" if assumed.short_axes else "very long in an axis",
         "under 2 GB" if assumed.small else "over 2 GB",
-        "with short axes" if assumed.small or assumed.short_axes else "with a very long axis",
         f"of strides [{', '.join(strides)}]",
         f"of sizes [{', '.join(sizes)}]",
     ]
 
 
 def _describe(name: str, actual: Assumption, assumed: Assumption) -> str:
-    """The first fact in which they differ."""
+    """The first fact in which they differ, leaving out those in which the entry merely assumes less."""
+    if isinstance(actual, TensorKind) and isinstance(assumed, TensorKind):
+        actual = dataclasses.replace(
+            actual,
+            aligned=actual.aligned and assumed.aligned,
+            small=actual.small and assumed.small,
+            short_axes=actual.short_axes if assumed.relies_on_short_axes else assumed.short_axes,
+        )
     facts = zip(_facts(name, actual), _facts(name, assumed))
     return next(f"{true}, not {needed}" for true, needed in facts if true != needed)

@@ -69,7 +69,7 @@ def _write_argument(assumed: Assumption) -> dict[str, Any]:
         "aligned": assumed.aligned,
         "small": assumed.small,
         "aliases": assumed.aliases,
-        **({"short_axes": True} if assumed.short_axes else {}),
+        **({"short_axes": True} if assumed.relies_on_short_axes else {}),
     }
 
 
@@ -109,7 +109,7 @@ def _read_argument(fields: Fields) -> Assumption:
         aligned=_typed(bool, fields["aligned"]),
         small=_typed(bool, fields["small"]),
         aliases=_typed(str, fields["aliases"]),
-        short_axes=_typed(bool, fields.get("short_axes", False)),
+        short_axes=_typed(bool, fields.get("short_axes", fields["small"])),
     )
 
 

@@ -173,13 +173,12 @@ def geometry_kind(tensor: Strided, dtype: DType) -> dict[str, Any]:
     def divisor(number: int) -> int:
         return in_a_vector if number % in_a_vector == 0 else in_a_byte
 
-    is_small = all(number < I32_LIMIT for number in (span_bytes(tensor), *sizes, *strides))
     return {
         # Only along a stride of 1 can a size make or break a vector. Other sizes, such as token counts, may be any.
         "size_divisors": tuple(divisor(size) if stride == 1 else 1 for size, stride in zip(sizes, strides)),
         "stride_divisors": tuple(None if stride == 1 else divisor(stride) for stride in strides),
-        "small": is_small,
-        "short_axes": not is_small and _has_short_axes(tensor),
+        "small": all(number < I32_LIMIT for number in (span_bytes(tensor), *sizes, *strides)),
+        "short_axes": _has_short_axes(tensor),
     }
 
 

@@ -17,7 +17,9 @@ import flydsl as fly
 from flydsl import cli
 from flydsl.cli import recipes
 from flydsl.lowering.thread.program import ThreadProgram
+from flydsl.lowering.vendors import target_named
 from flydsl.runtime.bundles import archive, lookup
+from flydsl.runtime.calls.arguments import _tensor_kind
 from flydsl.runtime.compiling.compiled import CompiledKernel
 from flydsl.runtime.launch import recording
 from flydsl.runtime.tuning.dispatch import OPERATORS
@@ -163,6 +165,29 @@ def test_code_that_assumes_less_serves_but_not_code_that_assumes_more(mine, serv
     serve()
     with pytest.raises(fly.ToolchainError, match="tokens is a multiple of 1, not a multiple of 16"):
         mine().scaled(torch.zeros(3, 64))
+
+
+def test_code_for_a_huge_tensor_serves_a_small_one_only_if_its_axes_are_short(tmp_path, monkeypatch):
+    @fly.kernel
+    def is_short(x):
+        x[0, 0] = (x.shape[1] < 1 << 27).to(x.dtype)
+
+    def find(x):
+        return lookup.find(is_short.__wrapped__, is_short._options, {"x": _tensor_kind("x", x, {})}, target)
+
+    target = target_named("sm_90")
+    recorder = recording.Recorder()
+    with recorder.recording(target.name):
+        is_short[1](recipes.empty("uint8", 1 << 16, 1 << 16))
+    entries = recording.compile_entries(list(recorder.noted.values()))
+    archive.write(tmp_path / "b.zip", archive.Bundle("", {}, entries))
+    monkeypatch.setenv("FLYDSL_BUNDLES", str(tmp_path / "b.zip"))
+    monkeypatch.setenv("FLYDSL_RUN_ONLY", "1")
+    assert find(recipes.empty("uint8", 16, 16))
+    with pytest.raises(fly.ToolchainError, match="x is very long in an axis"):
+        find(recipes.empty("uint8", 2, 1 << 28))
+    with pytest.raises(fly.ToolchainError, match="x is of strides"):
+        find(recipes.empty("uint8", 16, 16).T)
 
 
 def test_other_gpus_and_rollbacks(mine, serve, monkeypatch):
