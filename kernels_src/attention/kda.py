@@ -86,10 +86,11 @@ def step(
     ranks = fly.arange(form.rank)
 
     def fresh(tensor: fly.Tensor, *indices: fly.Tile | int) -> fly.Tile:
+        """What the previous kernel may write."""
         return fly.load(tensor, indices, check=False)
 
     def kept(tensor: fly.Tensor, *indices: fly.Tile | int, mask: fly.Tile | bool = True) -> fly.Tile:
-        """What was there before the previous kernel, in the model."""
+        """What the previous kernel leaves alone, if `form.early` says so."""
         return fly.load(tensor, indices, mask=mask, early=form.early, check=False)
 
     if form.early:
@@ -109,7 +110,7 @@ def step(
     fly.release_dependents()
     window.append(fresh(qkv, token, channels))
     forget = fresh(f_a, token, ranks)
-    share = fresh(beta, token, head)
+    raw_beta = fresh(beta, token, head)
     gate = None if output_gate is None else fresh(output_gate, token, own)
     if flat_state is not None and not form.is_resident:
         fly.prefetch(flat_state, (source, head, 0), form.dim**2)
@@ -127,7 +128,7 @@ def step(
     k = _unit(k)
 
     matrix = matrix.to(fly.f32) * decay
-    update = fly.sigmoid(share.to(fly.f32)) * (v - fly.sum(matrix * k, axis=1))
+    update = fly.sigmoid(raw_beta.to(fly.f32)) * (v - fly.sum(matrix * k, axis=1))
     matrix = fly.fma(update[:, None], k, matrix)
     fly.store(state, (destination, *place), matrix.to(state.dtype), mask=_has(state, destination), check=False)
     result = fly.sum(matrix * q, axis=1) * form.dim**-0.5

@@ -14,7 +14,7 @@ import torch
 import flydsl as fly
 from flydsl.kernels.attention import shares
 from flydsl.kernels.attention.shares import Division, Lengths, slot_of, span_of
-from flydsl.kernels.softmax import LOG2_E
+from flydsl.kernels.softmax import LOG2_E, check_scale
 
 LATENT = 512
 ROW = LATENT + 64
@@ -22,15 +22,16 @@ ROW = LATENT + 64
 _NAME = "mla_decode"
 _MAX_ROWS = (1 << 31) - 1024  # of a sequence, and chunks of a batch: both are counted in 32 bits
 _STAGES = 2
-_FEW_HEADS = (
-    16  # in a block. With more, parts in f32 would take longer to write and merge than short sequences do to read
-)
+_LEAST_SIDE = 16  # of a matrix instruction
+_LEAST_SHARE_ROWS = 64
+# With more heads in a block, parts in f32 would take longer to write and merge than short sequences do to read.
+_FEW_HEADS = 16
 _SPARE_BYTES = 8 << 10  # of shared memory, beside the queries and the stages
 
 
 class _Tiling(NamedTuple):
-    heads: int
-    overhangs: bool  # the last group of heads
+    heads: int  # in a block's group
+    overhangs: bool  # whether the last group of heads does
     page_size: int
     division: Division
 
@@ -68,7 +69,7 @@ def attend(
 ) -> None:
     """One block for each group of heads and each share. `factor` takes a product to a score.
 
-    The op's signature ties q and the results to the batch, so only the heads need a test.
+    The op's signature ties q and the results to the batch, and `parts` has every slot, so only the heads need a test.
     """
     fly.release_dependents()
     rows = tiling.division.rows
@@ -88,14 +89,15 @@ def attend(
         rest_query = fly.load(q, (sequence, heads, rest), mask=is_head, check=False)
         chunks = fly.cdiv(length, rows)
         next_first += chunks
-        own = fly.maximum(start - first, 0), fly.minimum(start + size - first, chunks)
-        if own[0] >= own[1]:
+        own_start = fly.maximum(start - first, 0)
+        own_end = fly.minimum(start + size - first, chunks)
+        if own_start >= own_end:
             continue
 
         peak = fly.full((tiling.heads, 1), -math.inf)
         totals = fly.zeros((tiling.heads, rows))
         sums = fly.zeros((tiling.heads, LATENT))
-        for chunk in fly.range(*own, stages=_STAGES):
+        for chunk in fly.range(own_start, own_end, stages=_STAGES):
             entry, place = _locate(chunk, tiling)
             page = table[sequence, entry]
             exists = fly.arange(rows) < (length - chunk * rows).to(fly.i32)
@@ -114,7 +116,7 @@ def attend(
         result = sums * (1 / total)
         if parts.dtype is out.dtype:
             result = _in_whole_rows(result.to(out.dtype))
-        if own[1] - own[0] == chunks:
+        if own_end - own_start == chunks:
             fly.store(out, (sequence, heads, latent), result.to(out.dtype), mask=is_head, check=False)
         else:
             slot = slot_of(share, first // size)
@@ -126,12 +128,19 @@ def _tiling(q: torch.Tensor, page_size: int) -> _Tiling:
     """The longest chunks that fit shared memory, and then as many heads as fit beside them."""
     gpu = fly.properties(q.device)
     room = (gpu.shared_bytes - _SPARE_BYTES) // (ROW * q.element_size())  # in rows, of the cache or of q
-    lengths = (64, 32) if "wgmma" in gpu.features else (32,)  # other units take 64 rows into registers, and spill
-    rows = next((count for count in lengths if _STAGES * count + 16 <= room), 16)
-    most = next((count for count in (64, 32) if "wgmma" in gpu.features and _STAGES * rows + count <= room), 16)
-    heads = next((count for count in (16, 32) if q.shape[1] <= count < most), most)
+    has_wgmma = "wgmma" in gpu.features
+    row_counts = (64, 32) if has_wgmma else (32,)  # other units take 64 rows into registers, and spill
+    head_counts = (64, 32) if has_wgmma else ()
+    rows = next((count for count in row_counts if _STAGES * count + _LEAST_SIDE <= room), _LEAST_SIDE)
+    most_heads = next((count for count in head_counts if _STAGES * rows + count <= room), _LEAST_SIDE)
+    heads = next((count for count in (16, 32) if q.shape[1] <= count < most_heads), most_heads)
     groups = fly.cdiv(q.shape[1], heads)
-    division = Division(rows, max(gpu.multiprocessors // groups, 1), 64 // rows, shares.bound_if_few(q.shape[0]))
+    division = Division(
+        rows,
+        shares=max(gpu.multiprocessors // groups, 1),
+        least=_LEAST_SHARE_ROWS // rows,
+        few=shares.bound_if_few(q.shape[0]),
+    )
     return _Tiling(heads, q.shape[1] % heads != 0, page_size, division)
 
 
@@ -150,6 +159,8 @@ def mla_op(
     releases_early: bool,
     out: torch.Tensor,
 ) -> None:
+    """With `releases_early`, the next kernel must read nothing early but weights."""
+    check_scale(_NAME, scale)
     tokens, heads, _ = q.shape
     if not heads:
         return
@@ -168,7 +179,8 @@ def mla_op(
     part_type = torch.float32 if tiling.heads <= _FEW_HEADS else q.dtype
     parts = q.new_empty(2 * division.shares, heads, LATENT, dtype=part_type)
     weights = parts.new_empty(2 * division.shares, heads, dtype=torch.float32)
-    busy = min(fly.cdiv(most_chunks, division.least), division.shares)
+    # Even with no rows there is a block, as only this launch keeps `merge` from reading the plan too soon.
+    busy = min(max(fly.cdiv(most_chunks, division.least), 1), division.shares)
     launch = attend[fly.cdiv(heads, tiling.heads), busy]
     launch(q, cache, block_table, lengths, spans, scale * LOG2_E, parts, weights, out, tiling)
     grid, tile = shares.merging(out, division, releases_early)

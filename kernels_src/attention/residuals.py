@@ -23,9 +23,7 @@ class _Form(NamedTuple):
 
     width: int
     writes: bool  # the prefix to a block
-    early: (
-        bool  # the previous kernel writes only the prefix and the delta, and the next reads nothing early but weights
-    )
+    early: bool  # the previous kernel writes only the prefix and the delta, and the next reads only weights early
 
 
 def _sums(*vectors: fly.Tile) -> list[fly.Tile]:

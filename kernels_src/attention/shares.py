@@ -38,12 +38,12 @@ class Division(NamedTuple):
 
 
 class Lengths(NamedTuple):
-    """Those of a batch, in a kernel."""
+    """The lengths of a batch's sequences, in a kernel."""
 
     given: fly.Tensor
     capacity: Any  # the rows that the table has pages for
     chunk_rows: int
-    early: bool = False  # they are loaded so
+    early: bool = False  # whether they are loaded before the previous kernel ends
 
     def rows(self, sequence: fly.Tile | int) -> fly.Tile:
         given = fly.load(self.given, sequence, early=self.early)
@@ -63,7 +63,7 @@ class Span(NamedTuple):
 
 
 def span_of(share: fly.Tile, lengths: Lengths, spans: fly.Tensor | None, division: Division) -> Span:
-    """It takes only scalars, so that a producer wave can follow."""
+    """From the plan's `spans`, or else from the lengths: with scalars alone, so that a producer wave can follow."""
     if spans is not None:
         return Span(*(spans[share, field] for field in range(len(Span._fields))))
     chunks = [lengths.chunks(sequence) for sequence in range(division.few)]
@@ -79,7 +79,10 @@ def span_of(share: fly.Tile, lengths: Lengths, spans: fly.Tensor | None, divisio
 
 
 def slot_of(share: fly.Tile, first_share: fly.Tile) -> fly.Tile:
-    """Where a part is kept, of a sequence that begins in `first_share`. Its parts lie in a row, and meet no other's."""
+    """Where a part is kept, of a sequence that begins in `first_share`.
+
+    One that is cut, and runs from share a to share b, takes slots 2a to a + b. The next then starts at 2b or later.
+    """
     return first_share + share
 
 
@@ -87,6 +90,7 @@ def slot_of(share: fly.Tile, first_share: fly.Tile) -> fly.Tile:
 def plan(
     lengths: fly.Tensor, capacity: int, firsts: fly.Tensor, spans: fly.Tensor, division: fly.Constexpr[Division]
 ) -> None:
+    """Writes the tensors that `new_plan` returns."""
     fly.release_dependents()
     batch = Lengths(lengths, capacity, division.rows)
     total = fly.zeros((), fly.i32)
@@ -116,7 +120,10 @@ def plan(
 def _chunks_before(
     sequences: Sequence[fly.Tile], lengths: Lengths, firsts: fly.Tensor | None, few: int
 ) -> list[fly.Tile]:
-    """Each of them. The kernel that attends writes neither the lengths nor the plan, so both are read early."""
+    """How many chunks come before each of these sequences.
+
+    The kernel that attends writes neither the lengths nor the plan, so both are read early.
+    """
     if firsts is not None:
         return [fly.load(firsts, sequence, early=True) for sequence in sequences]
     chunks = lengths.chunks(fly.arange(few))
@@ -124,7 +131,7 @@ def _chunks_before(
 
 
 class _Merging(NamedTuple):
-    """What `merge` is compiled for: first a block's tile."""
+    """What `merge` is compiled for. A block's tile is [parts, heads, dims]."""
 
     parts: int
     heads: int

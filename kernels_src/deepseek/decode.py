@@ -14,7 +14,7 @@ from flydsl.kernels.deepseek.d_split import attend_group
 from flydsl.kernels.deepseek.lists import RowList
 from flydsl.kernels.deepseek.splits import HEADS, launch_merge, new_workspace
 from flydsl.kernels.register_limits import tight_blocks
-from flydsl.kernels.softmax import LOG2_E
+from flydsl.kernels.softmax import LOG2_E, check_scale
 
 _NAME = "sparse_mla_decode"
 _MAX_SPLITS = 128
@@ -108,6 +108,16 @@ def _list_arguments(main: RowList, extra: RowList | None) -> tuple[*_List, *_Opt
     return *first, *second, (main.cache.shape[1], extra.cache.shape[1])
 
 
+def _kernel_for(tiling: Tiling, is_looped: bool, device: torch.device) -> tuple[fly.Kernel, tuple[Any, ...]]:
+    """And the constants that end its arguments."""
+    if tiling == _LONG:
+        return long_lists.attend_long, ()
+    gpu = fly.properties(device)
+    # A block that sums its scores in 8 parts has few enough registers to share a multiprocessor.
+    kernel = attend.options(blocks_per_sm=tight_blocks(2, gpu)) if tiling.parts == 8 else attend
+    return kernel, (tiling, is_looped, gpu.wave)
+
+
 @fly.autotune(
     f"flydsl::{_NAME}",
     stages=_VARIANTS,
@@ -154,19 +164,13 @@ def run_decode(
 
     wanted_splits = blocks // (tokens * head_groups)
     splits = max(min(wanted_splits, chunks, _MAX_SPLITS), 1)
-    gpu = fly.properties(q.device)
-    # A block that sums its scores in 8 parts has few enough registers to share a multiprocessor.
-    kernel: fly.Kernel = attend.options(blocks_per_sm=tight_blocks(2, gpu)) if tiling.parts == 8 else attend
-    form: tuple[Any, ...] = tiling, splits < chunks, gpu.wave
-    if tiling == _LONG:
-        kernel = long_lists.attend_long
-        form = ()
+    kernel, constants = _kernel_for(tiling, splits < chunks, q.device)
     launch = kernel[tokens, splits, head_groups]
     if splits == 1:
-        launch(*inputs, sink, out, None, *form)
+        launch(*inputs, sink, out, None, *constants)
     else:
         sums, statistics = new_workspace(q, splits)
-        launch(*inputs, sink, sums, statistics, *form)
+        launch(*inputs, sink, sums, statistics, *constants)
         launch_merge(sums, statistics, sink, out)
 
 
@@ -189,6 +193,7 @@ def _decode_op(
     extra_indices: torch.Tensor | None,
     extra_lengths: torch.Tensor | None,
 ) -> None:
+    check_scale(_NAME, scale)
     main = RowList(main_cache, main_indices, main_lengths)
     if extra_cache is None and extra_indices is None and extra_lengths is None:
         extra = None

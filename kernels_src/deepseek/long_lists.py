@@ -1,7 +1,7 @@
 """The kernel of `sparse_mla_decode` for long lists, where the matrix unit reads its operands from shared memory itself.
 
-There `attention.py` is bound by shared memory, from which its threads fetch each row twice. Here the rows are the tall
-side of both products, so that a decoded chunk is stored once and left to the unit. The splits are as they are there.
+On such lists `attention.py` is bound by shared memory, from which its threads fetch each row twice. Here the rows are
+the tall side of both products, so that a decoded chunk is stored once and left to the unit. Both leave the same splits.
 """
 
 from __future__ import annotations
@@ -75,4 +75,4 @@ def attend_long(
         out[token, heads, fly.arange(DIM)] = (sums.T * reciprocal(total, peak.T, sink[heads])).to(out.dtype)
     else:
         out[token, heads, split, fly.arange(DIM)] = in_stored_order(sums.T)
-        store_statistics(statistics, token, heads, split, peak=peak.T, total=total, layout="")
+        store_statistics(statistics, token, heads, split, peak=peak.T, total=total, layout=None)

@@ -56,9 +56,9 @@ def store_statistics(
     *,
     peak: _Number,
     total: _Number,
-    layout: str = BY_HEAD,
+    layout: str | None = BY_HEAD,
 ) -> None:
-    """`layout` is that of the heads, where the softmax has left them."""
+    """`layout` is that of the heads, where the softmax has left them. With None, the compiler chooses."""
     both = fly.broadcast_to(fly.where(fly.arange(2) == _PEAK, peak, total), (HEADS, 2))
     if layout:
         both = fly.with_layout(both, f"{layout}, r2")

@@ -212,6 +212,17 @@ def test_mla_with_no_heads_gives_nothing():
     assert kernels.mla_decode(**inputs).shape == (1, 0, 512)
 
 
+def test_a_planned_mla_with_an_empty_table_gives_zeros(device):
+    inputs = mla_inputs([3] * 17, 1, 64) | {"block_table": torch.zeros(17, 0, dtype=torch.int32)}
+    assert not kernels.mla_decode(**moved(inputs, device), scale=0.1).any()
+
+
+@pytest.mark.parametrize("scale", [math.nan, -math.inf, 1e39])
+def test_mla_refuses_a_scale_that_is_not_finite(scale):
+    with pytest.raises(ValueError, match="scale must be finite"):
+        kernels.mla_decode(**mla_inputs([3], 1, 64), scale=scale)
+
+
 def test_they_compile_into_one_graph():
     inputs = kda_inputs(2, 1, 2, dim=16) | {"read_slots": torch.arange(2)}
     attention = mla_inputs([3], 1, 64)

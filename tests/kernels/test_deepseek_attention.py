@@ -204,6 +204,7 @@ def test_a_graph_follows_64_changes_of_queries_indices_and_lengths():
     [
         (2, torch.Tensor.long, TypeError, "main_indices must be torch.int32"),
         (2, lambda x: torch.stack([x, x], 1), ValueError, "main_indices must have shape"),
+        (4, lambda x: math.nan, ValueError, "scale must be finite"),
         (5, lambda x: x[:8], ValueError, r"attn_sink must have shape \[H\] with H = 16"),
         (6, torch.Tensor.bfloat16, TypeError, "out must be torch.float16, like q"),
         (7, lambda x: x.transpose(0, 1), ValueError, "each block of extra_cache must be"),
