@@ -6,6 +6,7 @@ import inspect
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+from flydsl.builtins.arithmetic import maximum, minimum
 from flydsl.builtins.casts import convert_losslessly
 from flydsl.builtins.operands import as_tile
 from flydsl.dtypes import DType
@@ -24,6 +25,8 @@ def trace_function(
     function: Callable[..., Any], what: str, arguments: Sequence[DType], results: Sequence[DType] | None = None
 ) -> Closure:
     """Calls it once, on scalars. Its results may have any types, unless those are given."""
+    if function is min or function is max:  # as a kernel's own calls of these are rewritten
+        function = minimum if function is min else maximum
     _check_takes(function, what, len(arguments))
     trace = builder.current()
     with trace.inside(Block()) as traced:

@@ -113,7 +113,7 @@ def _scalar_kind(name: str, role: Role, value: Any) -> ScalarKind:
 
 def integer_kind(name: str, number: Any) -> ScalarKind:
     if not -_I64_LIMIT <= number < _I64_LIMIT:
-        raise ValueError(f"{name} must fit in 64 bits, got {number}")
+        raise ValueError(f"{name} must fit in 64 bits with a sign, got {number}")
     passed_as = dtypes.i32 if -I32_LIMIT <= number < I32_LIMIT else dtypes.i64
     divisor = INTEGER_DIVISOR if number % INTEGER_DIVISOR == 0 else 1
     return ScalarKind(passed_as, divisor)

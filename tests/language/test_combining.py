@@ -82,6 +82,12 @@ def test_a_linear_recurrence_agrees_with_f64(any_device):
     torch.testing.assert_close(out.cpu().double(), expected, rtol=0, atol=2e-6)
 
 
+def test_pythons_min_and_max_combine(device):
+    x = torch.randn(50)
+    expected = x.cummax(0).values - x.min()
+    check(lambda v: fly.associative_scan(v, 0, max) - fly.reduce(v, 0, min), x, expected=expected, device=device)
+
+
 def test_a_scan_of_a_tuple_has_wide_accesses_and_one_barrier():
     asm = fly.compile(recurrence, *torch.empty(3, 8, 2048), 2048, target="sm_90").asm
     assert len(re.findall(r"ld\.global", asm)) == len(re.findall(r"ld\.global\.v(4\.b32|2\.b64)", asm)) == 8
