@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 import torch
 
 import flydsl as fly
+from flydsl.kernels.sizes import next_power_of_two
 from flydsl.kernels.softmax import LOWEST
 
 _SEQUENCES = 32  # that `plan` takes at a time. Each meets every share, so more would spill
@@ -203,12 +204,8 @@ def new_plan(lengths: torch.Tensor, capacity: int, division: Division) -> tuple[
 def merging(out: torch.Tensor, division: Division, releases_early: bool) -> tuple[tuple[int, int, int], _Merging]:
     """The grid and the tile: one that takes an even batch's parts at once, in enough blocks to fill the GPU."""
     batch, heads, dim = out.shape
-    parts = division.shares if batch == 1 else _power_of_two(fly.cdiv(division.shares, batch) + 1)
-    spread = _power_of_two(fly.cdiv(out.numel(), 4 * fly.properties(out.device).multiprocessors))
-    outputs = max(min(spread, _MERGED // _power_of_two(parts)), _LEAST_OUTPUTS)
+    parts = division.shares if batch == 1 else next_power_of_two(fly.cdiv(division.shares, batch) + 1)
+    spread = next_power_of_two(fly.cdiv(out.numel(), 4 * fly.properties(out.device).multiprocessors))
+    outputs = max(min(spread, _MERGED // next_power_of_two(parts)), _LEAST_OUTPUTS)
     tile = _Merging(parts, max(outputs // dim, 1), min(outputs, dim), releases_early)
     return (batch, fly.cdiv(heads, tile.heads), fly.cdiv(dim, tile.dims)), tile
-
-
-def _power_of_two(least: int) -> int:
-    return 1 << (least - 1).bit_length()

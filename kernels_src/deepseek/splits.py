@@ -15,6 +15,7 @@ import torch
 
 import flydsl as fly
 from flydsl.kernels.deepseek.cache import DIM
+from flydsl.kernels.sizes import next_power_of_two
 from flydsl.kernels.softmax import LOG2_E, LOWEST
 
 HEADS = 16  # in a block that attends: the height of a matrix instruction
@@ -32,7 +33,7 @@ _Number = fly.Tile | float
 def new_workspace(q: torch.Tensor, splits: int) -> tuple[torch.Tensor, torch.Tensor]:
     """Each split's sums, and its statistics. Those have room for a power of two, which `merge` is compiled for."""
     tokens, heads, _ = q.shape
-    capacity = 1 << (splits - 1).bit_length()
+    capacity = next_power_of_two(splits)
     sums = q.new_empty(tokens, heads, splits, DIM, dtype=torch.float32)
     statistics = q.new_empty(tokens, heads, 2, capacity, dtype=torch.float32)
     return sums, statistics

@@ -13,6 +13,7 @@ from typing import Any, Literal, NamedTuple
 import torch
 
 import flydsl as fly
+from flydsl.kernels.sizes import next_power_of_two
 
 _PANEL = 64  # of the depth: as much as a row of TMA's box can have
 _MAX_GROUP = 16  # tiles of tokens
@@ -136,10 +137,10 @@ def launch(kernel: fly.Kernel, tiling: Tiling, x: torch.Tensor, weight: torch.Te
     token_tiles = fly.cdiv(tokens, tiling.tokens)
     column_tiles = fly.cdiv(weight.shape[0], tiling.columns)
     # The group is a constant, as a division would delay the first load. Powers of two keep the compilations few.
-    power_of_two = 1 << (token_tiles - 1).bit_length()
-    group = min(power_of_two, _MAX_GROUP)
+    group = min(next_power_of_two(token_tiles), _MAX_GROUP)
     grid = group * column_tiles, fly.cdiv(token_tiles, group)
-    if early and tiling.depth > _PANEL and width % _PANEL == 0 and "tma" in fly.properties(x.device).features:
+    has_whole_panels = tiling.depth > _PANEL and width % _PANEL == 0
+    if early and has_whole_panels and "tma" in fly.properties(x.device).features:  # see `_place`
         x, weight = (matrix.view(matrix.shape[0], width // _PANEL, _PANEL) for matrix in (x, weight))
     kernel.options(threads=tiling.threads)[grid](x, weight, *rest, Product(tiling, width, group, early))
 
