@@ -93,9 +93,11 @@ def plan(program: Program, target: Target, units: Units, build_time: BuildTime) 
         has_copies = bool(copied_operands(schedule.dots))
         room = shared_room(program, target) if has_copies else target.shared_bytes
         by_threads = [tile for tile, storage in schedule.storage.items() if not storage.engine_copy]
-        if schedule.producer and by_threads and means.small_tiles and all(map(is_small, by_threads)):
+        producer_cannot_fill = schedule.producer and by_threads
+        left_out_in_vain = not schedule.producer and not means.small_tiles
+        if producer_cannot_fill and means.small_tiles and all(map(is_small, by_threads)):
             means = dataclasses.replace(means, small_tiles=False)
-        elif (schedule.producer and by_threads) or not (schedule.producer or means.small_tiles):
+        elif producer_cannot_fill or left_out_in_vain:
             means = dataclasses.replace(means, producer=False, small_tiles=True)
         elif schedule.shared_memory.size <= room:
             return schedule
@@ -197,7 +199,7 @@ def _held_loads(
 def emit(schedule: Schedule, backend: Backend, build_time: BuildTime) -> ThreadProgram:
     program = schedule.program
     symbol = f"fly_{program.name}"
-    types = [*map(_register_type, program.parameters), *("tensor_map" for _ in schedule.tensor_maps)]
+    types = [*map(_parameter_type, program.parameters), *("tensor_map" for _ in schedule.tensor_maps)]
     with context_for((*primitives.PORTABLE, *backend.primitives)) as mlir_context:
         builder = Builder(mlir_context, Signature(symbol, types, program.location), build_time)
         if schedule.overlaps_neighbours and not program.options.dependent_launch:
@@ -231,7 +233,7 @@ def _wastes_registers(schedule: Schedule) -> bool:
     return max(sums, default=0) >= _MANY_SUMS
 
 
-def _register_type(parameter: Parameter) -> str:
+def _parameter_type(parameter: Parameter) -> str:
     if parameter.part == "pointer":
         return "global"
     return parameter.dtype.name if parameter.dtype.is_float else f"i{max(parameter.dtype.bits, 32)}"

@@ -11,6 +11,12 @@ from flydsl.dtypes import DType, f32, i32, working
 from flydsl.ir.ops import Precision
 from flydsl.layouts import Factor, Factors, extent
 
+# Registers, which the compiler counts alike on every target.
+REGISTER_FILE = 1 << 16  # that a multiprocessor's threads share
+SIMD_REGISTERS = 512  # for each lane, that the waves on one SIMD share
+MAX_REGISTERS = 255  # of a thread
+REGISTER_STEP = 8  # a thread is given a multiple of this
+
 
 @dataclass(frozen=True)
 class MatrixInstruction:

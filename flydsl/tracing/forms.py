@@ -20,10 +20,10 @@ from flydsl.ir import Block, Value, builder
 from flydsl.layouts import Shape
 from flydsl.objects import anatomy, holders
 from flydsl.objects.anatomy import same_value
-from flydsl.objects.holders import Contents, Holder, Namespace
+from flydsl.objects.holders import Contents, Holder
 from flydsl.tile import Tile
 from flydsl.tracing.aliases import Spoilt
-from flydsl.tracing.state import Missing, Place, Snapshot, State, name_of
+from flydsl.tracing.state import Missing, Place, Snapshot, State
 
 Parts = dict[tuple[int, Any], Any]  # of an object: by the number of its holder, and the key there
 
@@ -297,21 +297,3 @@ def _assemble(group: Group, parts: Mapping[tuple[int, Any], Any]) -> Any:
     for number, holder in enumerate(holders.holders_of(made, group.name)):
         holder.write(Contents.of({key: item for (own, key), item in parts.items() if own == number}))
     return made
-
-
-def changed_places(first: Snapshot, second: Snapshot, holder: Holder) -> tuple[list[Any], str | None]:
-    """The keys that both sides have; and how else the holder differs, if it does."""
-    before = first.contents[holder]
-    after = second.contents[holder]
-    if before.keys == after.keys:
-        return list(before.keys), None
-    if isinstance(holder, holders.Items | holders.Members):
-        return [], f"`{holder.name}` cannot grow or shrink"
-    later = set(after.keys)
-    common = [key for key in before.keys if key in later]
-    odd = [key for key in (*before.keys, *after.keys) if key not in common][:1]
-    if not odd:
-        return common, None if isinstance(holder, Namespace) and holder.only else f"`{holder.name}` cannot be reordered"
-    if isinstance(holder, holders.Entries):
-        return common, f"`{holder.name}` cannot grow or shrink"
-    return common, f"`{name_of((holder, odd[0]))}` cannot be added or deleted"

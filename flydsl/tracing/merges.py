@@ -10,7 +10,7 @@ from flydsl import frames
 from flydsl.errors import CompileError
 from flydsl.ir import Value, builder
 from flydsl.objects import holders
-from flydsl.objects.holders import Holder, Opaque
+from flydsl.objects.holders import Holder, Namespace, Opaque
 from flydsl.tracing import attempts, forms
 from flydsl.tracing.aliases import Origin, Spoilt, Tally
 from flydsl.tracing.forms import Form, Forms, Group, Join, Kept, Mismatch, Side
@@ -67,7 +67,7 @@ class Merge:
                 self.advanced += [] if first.contents[holder].is_same(second.contents[holder]) else [holder]
                 continue
             self.state.host.is_changed_under_control_flow |= holder in self.state.host.initial
-            keys, difference = forms.changed_places(first, second, holder)
+            keys, difference = _changed_places(first, second, holder)
             if difference:
                 has_other_keys = any(len(side.contents[holder].keys) > len(keys) for side in (first, second))
                 self._doubt(difference, has_other_keys and isinstance(holder, holders.Entries | holders.Namespace))
@@ -195,3 +195,21 @@ def _lost(holder: Holder) -> str:
     if holder.is_iterator:
         return "is a Python iterator, which only some paths at run time advance: make a list of it first"
     return f"is a {type(holder.owner).__name__}, which only some paths at run time change: use numbers or tiles"
+
+
+def _changed_places(first: Snapshot, second: Snapshot, holder: Holder) -> tuple[list[Any], str | None]:
+    """The keys that both sides have; and how else the holder differs, if it does."""
+    before = first.contents[holder]
+    after = second.contents[holder]
+    if before.keys == after.keys:
+        return list(before.keys), None
+    if isinstance(holder, holders.Items | holders.Members):
+        return [], f"`{holder.name}` cannot grow or shrink"
+    later = set(after.keys)
+    common = [key for key in before.keys if key in later]
+    odd = [key for key in (*before.keys, *after.keys) if key not in common][:1]
+    if not odd:
+        return common, None if isinstance(holder, Namespace) and holder.only else f"`{holder.name}` cannot be reordered"
+    if isinstance(holder, holders.Entries):
+        return common, f"`{holder.name}` cannot grow or shrink"
+    return common, f"`{name_of((holder, odd[0]))}` cannot be added or deleted"

@@ -31,11 +31,10 @@ from flydsl.lowering.binary.expansion import (
     vector,
 )
 from flydsl.lowering.sizes import cdiv
-from flydsl.lowering.target import Target
+from flydsl.lowering.target import SIMD_REGISTERS, Target
 from flydsl.lowering.thread import primitives as fly
 from flydsl.lowering.thread.program import ThreadProgram
 
-_SIMD_REGISTERS = 512
 _MAX_WAVES = 8  # on one SIMD
 _GRID_ARGUMENT = 88  # bytes into the implicit arguments
 _GRID_COUNTER = 32  # bytes into the `mg_info` that it points to
@@ -59,7 +58,7 @@ def _kernel_attributes(target: Target, program: ThreadProgram, parameters: int) 
         "target_cpu": ir.StringAttr.get(target.name),
     }
     if program.max_registers:
-        waves = min(_SIMD_REGISTERS // program.max_registers, _MAX_WAVES)
+        waves = min(SIMD_REGISTERS // program.max_registers, _MAX_WAVES)
     else:
         waves = cdiv((program.blocks_per_sm or 0) * program.threads, target.wave * target.simds)
     # LLVM cannot see the launch's shared memory, and would save registers for waves that have no room there.

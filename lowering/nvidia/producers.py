@@ -6,12 +6,10 @@ from typing import Any
 
 from flydsl.lowering.nvidia import primitives
 from flydsl.lowering.plan.producers import ProducerPlan
+from flydsl.lowering.target import MAX_REGISTERS, REGISTER_FILE, REGISTER_STEP
 from flydsl.lowering.thread.builder import Builder, Reg
 
 _THREADS = 128
-_REGISTER_FILE = 1 << 16
-_MAX_REGISTERS = 255
-_REGISTER_STEP = 8
 _PRODUCER_REGISTERS = (40, 32, 24)  # it takes the most that costs the consumers nothing that they need
 _ROOMY = 232
 _CONSUMERS_BARRIER = 1  # the whole block's is 0
@@ -20,13 +18,13 @@ _CONSUMERS_BARRIER = 1  # the whole block's is 0
 class ProducerWarpgroup:
     def plan(self, consumers: int) -> ProducerPlan:
         threads = consumers + _THREADS
-        at_launch = _REGISTER_FILE // threads // _REGISTER_STEP * _REGISTER_STEP
-        if at_launch >= _MAX_REGISTERS:
-            return ProducerPlan(threads, _MAX_REGISTERS, _MAX_REGISTERS, _MAX_REGISTERS)
+        at_launch = REGISTER_FILE // threads // REGISTER_STEP * REGISTER_STEP
+        if at_launch >= MAX_REGISTERS:
+            return ProducerPlan(threads, MAX_REGISTERS, MAX_REGISTERS, MAX_REGISTERS)
 
         def left_by(producer: int) -> int:
             left = at_launch * threads - producer * _THREADS
-            return min(left // consumers // _REGISTER_STEP * _REGISTER_STEP, _ROOMY)
+            return min(left // consumers // REGISTER_STEP * REGISTER_STEP, _ROOMY)
 
         producer = max(_PRODUCER_REGISTERS, key=left_by)
         return ProducerPlan(threads, at_launch, producer, left_by(producer))

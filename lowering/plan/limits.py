@@ -14,10 +14,8 @@ from flydsl.lowering.plan.layout.layouts import Layouts
 from flydsl.lowering.plan.products import Product
 from flydsl.lowering.plan.shared.shared_memory import SharedMemory
 from flydsl.lowering.sizes import next_multiple
-from flydsl.lowering.target import Target
+from flydsl.lowering.target import MAX_REGISTERS, REGISTER_FILE, Target
 
-_REGISTER_FILE = 1 << 16
-_MAX_REGISTERS = 255
 _SCALAR_REGISTERS = 24
 MAX_WORK = 100_000
 
@@ -49,8 +47,8 @@ def out_of_shared_memory(memory: SharedMemory, target: Target) -> CompileError:
 
 def registers_per_thread(options: Options, threads: int) -> int:
     """The most that a thread may have. Both vendors' multiprocessors have at least this large a file."""
-    shared_out = _REGISTER_FILE // (threads * (options.blocks_per_sm or 1))
-    return min(shared_out, options.max_registers or _MAX_REGISTERS, _MAX_REGISTERS)
+    shared_out = REGISTER_FILE // (threads * (options.blocks_per_sm or 1))
+    return min(shared_out, options.max_registers or MAX_REGISTERS, MAX_REGISTERS)
 
 
 def spare_registers(program: Program, layouts: Layouts, threads: int) -> int:

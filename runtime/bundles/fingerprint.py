@@ -23,7 +23,7 @@ import torch
 
 from flydsl.dtypes import DType
 from flydsl.frames import PACKAGE, is_compiler_module
-from flydsl.objects.anatomy import ANNOTATING, is_library
+from flydsl.objects.anatomy import ANNOTATING, is_library, is_special
 from flydsl.runtime.bundles.indirect import Indirect
 from flydsl.runtime.bundles.syntax import syntax_of
 
@@ -138,7 +138,7 @@ class _Walk:
         if isinstance(value, type):
             return self._class(number, value)
         if isinstance(value, types.ModuleType):
-            self._namespaces[number] = {name: item for name, item in vars(value).items() if not _is_special(name)}
+            self._namespaces[number] = {name: item for name, item in vars(value).items() if not is_special(name)}
             return "module"
         if is_compiler_module(type(value).__module__) or inspect.isroutine(value):
             return _named(value)
@@ -166,12 +166,12 @@ class _Walk:
         self._namespaces[number] = {
             name: member
             for name, member in members.items()
-            if not _is_special(name) and (isinstance(member, property) or not inspect.isdatadescriptor(member))
+            if not is_special(name) and (isinstance(member, property) or not inspect.isdatadescriptor(member))
         }
         special = {
             name: member
             for name, member in sorted(members.items())
-            if _is_special(name)
+            if is_special(name)
             and isinstance(member, types.FunctionType)
             and not is_library(member.__globals__.get("__name__"))
             and not (self._indirect and name in ANNOTATING)
@@ -186,7 +186,7 @@ class _Walk:
 
     def _instance(self, number: int, value: Any) -> Any:
         kind = type(value)
-        slots = [name for base in kind.__mro__ for name in vars(base).get("__slots__", ()) if not _is_special(name)]
+        slots = [name for base in kind.__mro__ for name in vars(base).get("__slots__", ()) if not is_special(name)]
         state = {**{name: getattr(value, name, None) for name in slots}, **getattr(value, "__dict__", {})}
         self._namespaces[number] = {
             name: item
@@ -197,10 +197,6 @@ class _Walk:
             return kind, dict(value)
         is_opaque = is_library(kind.__module__) and not hasattr(value, "__dict__") and " at 0x" not in repr(value)
         return kind, repr(value) if is_opaque else None  # such as a Fraction
-
-
-def _is_special(name: str) -> bool:
-    return name.startswith("__") and name.endswith("__")
 
 
 def _contents(array: Any) -> str | None:

@@ -23,7 +23,7 @@ from typing import Any
 
 import torch
 
-from flydsl.objects.anatomy import is_installed, is_library, is_weightless, package_of
+from flydsl.objects.anatomy import is_installed, is_library, is_special, is_weightless, package_of
 from flydsl.runtime.bundles.syntax import syntax_of
 
 Finding = tuple[str, Any]  # a label, which is the same in every process, and a value
@@ -32,10 +32,6 @@ _DATA = (tuple, list, set, frozenset, dict, int, float, str, enum.Enum)  # whose
 _LISTING_MODULES = {"children", "named_children", "modules", "named_modules", "get_submodule", "_modules"}
 _LISTING_TENSORS = {"parameters", "named_parameters", "buffers", "named_buffers", "state_dict"}
 _IMPORTING = {"modules", "import_module", "__import__"}
-
-
-def _is_special(name: str) -> bool:
-    return name.startswith("__") and name.endswith("__")
 
 
 class Indirect:
@@ -89,7 +85,7 @@ class Indirect:
 
     def _mentioned(self, table: Mapping[str, Any]) -> Iterator[Finding]:
         for name in sorted(table):
-            if not _is_special(name) and (name in self._names or self._reflects):
+            if not is_special(name) and (name in self._names or self._reflects):
                 yield name, table[name]
 
     def _settings(self, objects: Sequence[Any]) -> Iterator[Finding]:
@@ -118,7 +114,7 @@ class Indirect:
                     yield from [] if is_library(module.__name__) else [(f"import {number} {name}", module)]
             if {"globals", "eval", "exec"} & set(syntax.globals):
                 words = {word for text in strings for word in _words(text)}
-                named = sorted(word for word in words & function.__globals__.keys() if not _is_special(word))
+                named = sorted(word for word in words & function.__globals__.keys() if not is_special(word))
                 yield from ((f"global {number} {name}", function.__globals__[name]) for name in named)
 
     def _of_object(self, value: Any) -> Iterator[Finding]:
@@ -153,7 +149,7 @@ class Indirect:
 
     def _is_wrapped_special_method(self, name: str, member: Any) -> bool:
         """Such as a `__call__` under `fly.func`. Those that Python generates differ by version."""
-        inner: Any = _unwrapped(member) if _is_special(name) and not _is_authors_function(member) else None
+        inner: Any = _unwrapped(member) if is_special(name) and not _is_authors_function(member) else None
         return self._is_own(inner) and inner.__code__.co_filename != "<string>"
 
     def _of_function(self, function: Any) -> Iterator[Finding]:

@@ -8,6 +8,7 @@ from typing import NoReturn
 import numpy as np
 
 from flydsl.errors import KernelError
+from flydsl.lowering.sizes import next_multiple
 from flydsl.lowering.thread.program import ThreadProgram
 from flydsl.runtime.emulator.memory import Pointer
 from flydsl.runtime.emulator.models.arithmetic import signed
@@ -47,7 +48,7 @@ class Blocks:
         self.waiting: Lanes = np.zeros((1, 1), bool)
         # A phase is the time between two barriers. No two blocks have one in common.
         self.phases = ((numbers.astype(np.int64) + 1) << _PHASE_BITS)[:, None]
-        self.shared_bytes = -(-program.shared_bytes // 16) * 16  # of each block
+        self.shared_bytes = next_multiple(program.shared_bytes, 16)  # of each block
         self.shared = np.zeros(len(numbers) * self.shared_bytes, np.uint8)
         self.written = np.zeros(len(self.shared), bool)
         self.watch_shared: SharedWatcher | None = None

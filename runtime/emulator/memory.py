@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from flydsl.lowering.sizes import next_multiple
 from flydsl.runtime.emulator.models.arithmetic import HALVES, extreme
 from flydsl.runtime.emulator.program import Instruction, Lanes
 from flydsl.runtime.emulator.races import RaceDetector
@@ -50,7 +51,7 @@ class Pointer:
     def to_host(tensor: HostTensor, races: RaceDetector | None) -> Pointer:
         name, address, size, contents = tensor
         start = address % 16
-        raw = (ctypes.c_uint8 * (-(-(start + size) // 16) * 16)).from_address(address - start)
+        raw = (ctypes.c_uint8 * next_multiple(start + size, 16)).from_address(address - start)
         data = np.frombuffer(memoryview(raw), np.uint8)
         return Pointer(name, data, start, size, races, origin=address - start, contents=contents)
 

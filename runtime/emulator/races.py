@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
+from flydsl.lowering.sizes import cdiv
 from flydsl.runtime.emulator.program import Lanes
 
 _SEVERAL = -1
@@ -32,7 +33,7 @@ class RaceDetector:
 
     def __init__(self, size: int, cell_bytes: int) -> None:
         self._cell_bytes = cell_bytes
-        count = -(-size // cell_bytes)
+        count = cdiv(size, cell_bytes)
         self._reads = _Last(count)
         self._writes = _Last(count)
         self._writer = np.zeros(count, np.int32)

@@ -7,12 +7,12 @@ from collections.abc import Mapping
 from typing import Any
 
 from flydsl.ir import Options
+from flydsl.lowering.target import MAX_REGISTERS
 
 _NAMES = [option.name for option in dataclasses.fields(Options)]
 _WARP = 32
 _MAX_BLOCKS_PER_SM = 32
 _MIN_REGISTERS = 24
-_MAX_REGISTERS = 255
 _MAX_NEIGHBOURS = 1 << 16
 _CLUSTERS = (1, 2, 4, 8)
 
@@ -40,7 +40,7 @@ def check_options(options: Options) -> None:
     if type(threads) is not int or threads < _WARP or threads % _WARP:
         raise ValueError(f"threads must be a positive multiple of {_WARP}, got {threads!r}")
     _check_optional("blocks_per_sm", options.blocks_per_sm, 1, _MAX_BLOCKS_PER_SM)
-    _check_optional("max_registers", options.max_registers, _MIN_REGISTERS, _MAX_REGISTERS)
+    _check_optional("max_registers", options.max_registers, _MIN_REGISTERS, MAX_REGISTERS)
     if options.max_registers and options.blocks_per_sm:
         raise ValueError("blocks_per_sm and max_registers both limit registers: give one of them")
     if type(options.cluster) is not int or options.cluster not in _CLUSTERS:

@@ -25,7 +25,7 @@ from flydsl.lowering.thread.scalars import Element, as_field, symbol
 
 _A_WORDS = 4  # of one instruction, in registers
 _DECODED_STEPS = 4  # that are decoded together
-_FEW_DESCRIPTORS = 16
+_FEW_DESCRIPTORS = 16  # of one operand, for which there are registers to spare
 _SWIZZLE_MODES = {16: 0, 128: 1, 64: 2, 32: 3}  # by the width of a row
 
 
@@ -187,7 +187,7 @@ class _Multiplier:
 
     @functools.cached_property
     def _opaque_zero(self) -> Reg:
-        """ptxas neither sees through a shuffle nor moves it."""
+        """A zero that keeps what it is added to in a loop: ptxas neither sees through a shuffle nor moves it."""
         return self._context.from_lane(self._context.scalars.integer(self._context.thread), Affine()) & 1
 
     def _would_be_hoisted(self, operand: SharedOperand) -> bool:

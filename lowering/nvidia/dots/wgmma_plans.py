@@ -23,6 +23,7 @@ from flydsl.lowering.nvidia.dots.shared_operands import (
 )
 from flydsl.lowering.plan.dots import DotPlan, Setting
 from flydsl.lowering.plan.products import Scale, scaled_while_decoded, stored_bits
+from flydsl.lowering.target import MAX_REGISTERS, REGISTER_FILE
 
 THREADS = 128
 ROWS = 64
@@ -35,8 +36,6 @@ _LEAST_COPIED_COLUMNS = 32  # a narrower B is better read straight into register
 # A narrow product is bound by memory. A is decoded whole before it starts, so a large one leaves room for few blocks.
 _NARROW_COLUMNS = 16
 _MANY_DECODED_WORDS = 64
-_REGISTER_FILE = 1 << 16
-_MAX_REGISTERS = 255
 _OTHER_REGISTERS = 24  # that a thread needs beside its sums
 
 
@@ -172,6 +171,6 @@ def _is_reordered(operand: Value) -> bool:
 
 def _widest_beside(totals: int, setting: Setting) -> int:
     """A chain's own sums need registers beside the total's, and narrower instructions need fewer."""
-    registers = min(_REGISTER_FILE // (setting.threads * setting.blocks_per_sm), _MAX_REGISTERS)
+    registers = min(REGISTER_FILE // (setting.threads * setting.blocks_per_sm), MAX_REGISTERS)
     room = registers - totals // setting.threads - _OTHER_REGISTERS
     return min(max(2 * room, 64), _MAX_COLUMNS)

@@ -25,8 +25,9 @@ def plan_held_loads(
 ) -> frozenset[StagedTile]:
     held: list[StagedTile] = []
     for loop, tiles in stageable.items():
+        # Over 2 GiB, masked loads are branches, which no wait can count. A held tile would wait for them all.
         if any(tile.load.buffer.max_bytes is None for tile in tiles):
-            continue  # its masked loads are branches, which no wait can count, so a held tile would wait for them all
+            continue
         wanted = _sole_layouts(loop, rules)
         room = 32 * _MOST_REGISTERS
         for tile in tiles:

@@ -31,9 +31,9 @@ SCALAR = Layout(())
 _MAX_REMATERIALISED_DEPTH = 48  # such tiles are evaluated by recursion
 _MAX_REPEATED_DEPTH = 8
 _FEW_REGISTERS = 32  # a thread may hold this many replicated elements to save a conversion
-_FEW_LOADS = 8
-_MAX_REGISTERS = 4096
-_WIDE_ACCESS_CLAIM = 4
+_FEW_LOADS = 8  # and may make this many loads to save one
+_MAX_HELD = 4096  # elements of one tile in a thread
+_WIDE_ACCESS_CLAIM = 4  # how many times its size such an access counts for, in choosing a seed
 
 
 class Placement(NamedTuple):
@@ -234,9 +234,9 @@ class _Inference:
 
     def _check_registers(self, node: Node, layout: Layout) -> None:
         held = math.prod(self._rules.result(node.op, layout).registers)
-        if held > _MAX_REGISTERS:
+        if held > _MAX_HELD:
             raise CompileError(
                 f"a tile of shape {node.shape} needs {held} registers in each of {self._threads} threads, and the "
-                f"limit is {_MAX_REGISTERS}: use more threads, or loop over smaller tiles",
+                f"limit is {_MAX_HELD}: use more threads, or loop over smaller tiles",
                 node.op.location,
             )

@@ -14,6 +14,7 @@ from typing import NoReturn
 import numpy as np
 
 from flydsl.errors import KernelError
+from flydsl.lowering.sizes import cdiv
 from flydsl.runtime.emulator.blocks import Blocks, block_name
 from flydsl.runtime.emulator.memory import Pointer
 from flydsl.runtime.emulator.ordering.dataflow import Dataflow, inputs
@@ -40,7 +41,7 @@ class _Marks:
 
     def __init__(self, size: int, cell_bytes: int) -> None:
         self._cell_bytes = cell_bytes
-        self.writer, self.reader, self.other_reader = (np.zeros(-(-size // cell_bytes), np.int64) for _ in range(3))
+        self.writer, self.reader, self.other_reader = (np.zeros(cdiv(size, cell_bytes), np.int64) for _ in range(3))
 
     def cells(self, op: Instruction, positions: Lanes) -> Lanes:
         cells: Lanes = positions[:, None] // self._cell_bytes + np.arange(op.attrs["bytes"] // self._cell_bytes)
