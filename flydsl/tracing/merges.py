@@ -33,12 +33,13 @@ class Merge:
     """The forms of what differs between two sides, and what could not be given one."""
 
     def __init__(self, first: Side, second: Side, began: int) -> None:
+        """`began` is when the paths parted, by the clock of `aliases`."""
         self.state = first.state
         self.first = first
         self.second = second
         self.forms: Forms = {}
-        self.doubts: list[str] = []
-        self.is_memo = True
+        self.doubts: list[str] = []  # differences that are harmless only if the kernel is the same either way
+        self.is_memo = True  # whether each of those is only an entry or an attribute that one side lacks
         self.abandoned: set[Place] = set()  # places of holders, whose two values cannot be one
         self.advanced: list[Holder] = []  # opaque ones that changed
         self._join = Join(first, second)

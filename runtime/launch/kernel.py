@@ -226,8 +226,7 @@ class Kernel(Generic[P]):
     def _compile_and_load(self, call: Call, target: Target) -> Ready:
         found = self._specialisations.get(call.kinds, target)
         if call.device not in found.loaded:
-            with self._specialisations.dropping_on_failure(found):
-                found.loaded[call.device] = open_device(call.device).load(found.compiled)
+            found.loaded[call.device] = open_device(call.device).load(found.compiled)
         return Ready(found.contract, found.dependencies, found.loaded[call.device])
 
     def _specialise_for(self, args: Any, kwargs: Mapping[str, Any], target: Target) -> Specialisation:
@@ -313,8 +312,7 @@ def compile(kernel: Kernel, /, *args: Any, **kwargs: Any) -> CompiledKernel:
     try:
         with locks.compiling:
             found = kernel._specialise_for(args, kwargs, target)
-            with kernel._specialisations.dropping_on_failure(found):
-                found.compiled.mlir  # noqa: B018  (the remaining mistakes show while lowering)
+            found.compiled.mlir  # noqa: B018  (the remaining mistakes show while lowering)
     except CompileError as error:
         raise error.with_traceback(None) from None
     if isinstance(device, Gpu):

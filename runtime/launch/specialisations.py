@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
@@ -55,15 +55,6 @@ class Specialisations:
             found.loaded = known.loaded
         self._known[key] = found
         return found
-
-    @contextlib.contextmanager
-    def dropping_on_failure(self, found: Specialisation) -> Iterator[None]:
-        """Lowering rewrites a program in place, so one that it left halfway, as on an interrupt, is traced again."""
-        try:
-            yield
-        except BaseException:
-            self._known = {key: each for key, each in self._known.items() if each is not found}
-            raise
 
     def _novelty(self, kinds: Mapping[str, Kind], target: Target) -> str:
         """For the log: which arguments set it apart from the nearest that was traced before."""
