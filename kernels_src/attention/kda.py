@@ -188,6 +188,10 @@ def kda_op(
     kernel[heads, tokens](qkv, conv_weight, conv_state, *forgetting, *pool, output_gate, norm_weight, eps, out, form)
 
 
+def is_valid_lower_bound(bound: object) -> bool:
+    return bound is None or (isinstance(bound, (int, float)) and -math.inf < bound <= 0)
+
+
 def kda_decode(
     qkv: torch.Tensor,
     conv_weight: torch.Tensor,
@@ -212,7 +216,7 @@ def kda_decode(
     """
     if (output_gate is None) != (norm_weight is None):
         raise ValueError(f"{_NAME}: output_gate and norm_weight must be given together")
-    if lower_bound is not None and not (isinstance(lower_bound, (int, float)) and -math.inf < lower_bound <= 0):
+    if not is_valid_lower_bound(lower_bound):
         raise ValueError(f"{_NAME}: lower_bound is a logarithm of decay, so at most 0, or None; got {lower_bound!r}")
     check_eps(_NAME, eps)
     slots = read_slots, read_slots if write_slots is None else write_slots

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
-import math
 
+from flydsl.kernels.attention.kda import is_valid_lower_bound
 from flydsl.kernels.kimi_k3.config import KimiK3MoEConfig
 
 HEAD_DIM = 128  # of KDA's heads, and of MLA's before their matrices are folded in
@@ -32,7 +32,7 @@ class KimiK3Config:
             if field.type == "int" and (type(value) is not int or value < 1):
                 raise ValueError(f"{field.name} must be a positive int, got {value!r}")
         bound = self.gate_lower_bound
-        if bound is not None and not (isinstance(bound, (int, float)) and -math.inf < bound <= 0):
+        if not is_valid_lower_bound(bound):
             raise ValueError(f"gate_lower_bound must be at most 0, or None, got {bound!r}")
 
     def has_mla(self, layer: int) -> bool:

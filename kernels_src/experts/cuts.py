@@ -22,9 +22,8 @@ _COMPUTE_BOUND_ROWS = {4: 64, 8: 64, 16: 128}  # the least of a tile that is, by
 _TRIMMED_ROWS = 16  # between one height and the next
 _LEAST_GATHERED_INNER = 2048  # from which gate_up gains more from a sorted copy of the tokens than that costs
 _SLAB_TILES = 16  # across a slab of gate_up, at most
-_SLAB_SHARE = (
-    4  # a slab of down is at least so many times as wide as a tile, and as the activations, which each reads again
-)
+# A slab of down is at least so many times as wide as a tile, and as the activations, which each slab reads again.
+_SLAB_SHARE = 4
 
 
 class SortedWork(NamedTuple):

@@ -18,7 +18,7 @@ from flydsl.kernels.formats.matrices import (
     load_window,
     product,
 )
-from flydsl.kernels.routing.routes import TOKEN_LIMIT, SortedRoutes, choice_of, token_of
+from flydsl.kernels.routing.routes import SortedRoutes, choice_of, token_unless_padding
 
 
 class Work(NamedTuple):
@@ -85,7 +85,7 @@ def _run_tile(
         entries = fly.load(routes.entries, rows, early=cut.early)
         weights = fly.load(routes.weights, rows, early=cut.early)
         choices = choice_of(entries.view(fly.u32))
-        tokens = fly.where(choices < cut.topk, token_of(entries), TOKEN_LIMIT)
+        tokens = token_unless_padding(entries, cut.topk)
         return Work(expert, height, first_row, tokens, choices, weights, first_column)
 
     def holds_all(height: Height) -> fly.Tile:

@@ -11,7 +11,7 @@ import torch
 import flydsl as fly
 from flydsl.kernels.experts.tokens import Tokens
 from flydsl.kernels.formats import fp8, paired
-from flydsl.kernels.routing.routes import TOKEN_LIMIT, SortedRoutes, Sorting, choice_of, token_of
+from flydsl.kernels.routing.routes import SortedRoutes, Sorting, choice_of, token_unless_padding
 
 ROWS_AT_ONCE = 16  # at most
 _GATHERED_COLUMNS = 512
@@ -47,8 +47,7 @@ def gather_rows(
     columns = fly.block_id(1) * _GATHERED_COLUMNS + fly.arange(_GATHERED_COLUMNS)
 
     def gather(rows: fly.Tile) -> None:
-        entries = sorted_routes.entries[rows]
-        tokens = fly.where(choice_of(entries.view(fly.u32)) < sorted_rows.topk, token_of(entries), TOKEN_LIMIT)
+        tokens = token_unless_padding(sorted_routes.entries[rows], sorted_rows.topk)
         # Left where they are loaded, the reordered values would be stored four bytes at a time.
         out[rows, columns] = fly.with_layout(paired.as_if_paired(x[tokens, columns]), "r4 t4@64, t64@1 r8")
 

@@ -17,7 +17,9 @@ from flydsl.kernels.experts.prepared import PreparedExperts
 from flydsl.kernels.formats.catalogue import HALVES
 from flydsl.kernels.integrations.engines import Unserved
 from flydsl.kernels.routing.ops import MAX_GROUPS, MAX_ROUTED_EXPERTS, moe_route
+from flydsl.kernels.routing.picking import SCORINGS
 from flydsl.kernels.routing.routes import MAX_EXPERTS, MAX_TOPK
+from flydsl.kernels.sizes import next_power_of_two
 
 Step = Callable[[int], object]  # makes a call with so many tokens
 
@@ -49,7 +51,7 @@ def _described(tensor: torch.Tensor | None) -> Hashable:
 def _blank(dtype: torch.dtype, device: torch.device, *shape: int) -> torch.Tensor:
     """It has room for a power of two. Of thousands of growing sizes, torch's allocator would keep a block for each."""
     count = math.prod(shape)
-    return torch.empty(1 << (count - 1).bit_length(), dtype=dtype, device=device)[:count].view(shape)
+    return torch.empty(next_power_of_two(count), dtype=dtype, device=device)[:count].view(shape)
 
 
 class ExpertsCall(NamedTuple):
@@ -123,7 +125,7 @@ class RouterCall(NamedTuple):
     def is_served(self) -> bool:
         in_group = self.experts // self.groups
         return (
-            self.scoring in ("sigmoid", "softmax", "sqrtsoftplus")
+            self.scoring in SCORINGS
             and self.experts <= MAX_ROUTED_EXPERTS
             and self.groups <= MAX_GROUPS
             and self.experts % self.groups == 0

@@ -65,6 +65,11 @@ def choice_of(entry: fly.Tile) -> fly.Tile:
     return entry >> _CHOICE_SHIFT
 
 
+def token_unless_padding(entry: fly.Tile, topk: int) -> fly.Tile:
+    """For padding it is a token that no call has, so that its loads give zeros and its stores are dropped."""
+    return fly.where(choice_of(entry.view(fly.u32)) < topk, token_of(entry), TOKEN_LIMIT)
+
+
 def allocated_rows(tokens: int, topk: int, experts: int, block_size: int) -> int:
     """The length of `moe_sorting`'s results, as in aiter."""
     return tokens * topk + experts * block_size - min(topk, experts)

@@ -6,7 +6,7 @@ from typing import Any
 
 from flydsl.kernels.activations import GELU, Activation, ReLU2, SiLU, SiTU, SwiGLU
 from flydsl.kernels.formats import fp8
-from flydsl.kernels.integrations import calls, packings
+from flydsl.kernels.integrations import calls, packings, refusals
 from flydsl.kernels.integrations.engines import Unserved
 from flydsl.kernels.integrations.packings import Packing
 from flydsl.kernels.integrations.sglang import internals
@@ -43,7 +43,7 @@ def check_layer(layer: Any) -> None:
     for backend in filter(None, (internals.chosen_backend(), layer.runner_backend)):
         if backend.value not in _BACKENDS:
             raise Unserved(f"it is set up for {backend.value}: pass --moe-runner-backend triton")
-    refusals = {
+    reasons = {
         f"tokens reach it through {all_to_all.value}": not all_to_all.is_none(),
         f"{type(layer).__name__} is a layer of the model's own": type(layer) is not internals.FusedMoE,
         "SGLANG_USE_AITER asks for aiter": internals.is_set("SGLANG_USE_AITER"),
@@ -58,9 +58,7 @@ def check_layer(layer: Any) -> None:
         and config.intermediate_size_per_partition % fp8.BLOCK,
         "it scales the input of several routes": config.apply_router_weight_on_input and config.top_k != 1,
     }
-    for reason, applies in refusals.items():
-        if applies:
-            raise Unserved(reason)
+    refusals.raise_first(reasons)
     calls.check_model(config.params_dtype, next(layer.parameters()).device)
 
 
@@ -71,8 +69,7 @@ def packing_of(layer: Any) -> Packing:
         raise Unserved(f"the kernels do not have {name}'s format")
     config = getattr(scheme, "quant_config", None)
     bits = getattr(scheme, "num_bits", None) or getattr(config, "weight_bits", 4)
-    if bits != 4:
-        raise Unserved(f"its weights are integers of {bits} bits")
+    refusals.check_integer_bits(bits)
     if getattr(config, "desc_act", False) or getattr(scheme, "actorder", None) not in (None, "static"):
         raise Unserved("its groups of weights are reordered")
     if name == "GPTQMarlinMoEScheme" and not scheme.quant_config.is_sym:
@@ -81,9 +78,7 @@ def packing_of(layer: Any) -> Packing:
         raise Unserved("SGLang does not load zero points as compressed-tensors stores them")
     if not all(getattr(config, f"is_checkpoint_{kind}_serialized", True) for kind in _checkpoint_kinds(name)):
         raise Unserved("it is quantised as it loads")
-    block = getattr(scheme, "weight_block_size", None)
-    if block and any(fp8.BLOCK % side for side in block):
-        raise Unserved(f"its scales are for blocks of {block}")
+    refusals.check_scale_block(getattr(scheme, "weight_block_size", None))
     return _PACKINGS[name]
 
 

@@ -5,8 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from flydsl.kernels.activations import GELU, Activation, ReLU2, SiLU, SiTU, SwiGLU
-from flydsl.kernels.formats import fp8
-from flydsl.kernels.integrations import calls, packings
+from flydsl.kernels.integrations import calls, packings, refusals
 from flydsl.kernels.integrations.engines import Unserved
 from flydsl.kernels.integrations.packings import Packing
 from flydsl.kernels.integrations.vllm import internals
@@ -36,7 +35,7 @@ def check_layer(layer: Any) -> None:
     config = internals.current_config()
     moe = layer.moe_config
     offload = config.offload_config
-    refusals = {
+    reasons = {
         f"{type(layer).__name__} is a layer of the model's own": type(layer).__name__ not in _LAYERS,
         f"--moe-backend asks for {moe.moe_backend}": moe.moe_backend != "auto",
         "VLLM_ROCM_USE_AITER asks for aiter": moe.rocm_aiter_fmoe_enabled,
@@ -49,9 +48,7 @@ def check_layer(layer: Any) -> None:
         "the weights come laid out for another kernel": internals.is_preprocessed()
         or "sharded" in config.load_config.load_format,
     }
-    for reason, applies in refusals.items():
-        if applies:
-            raise Unserved(reason)
+    refusals.raise_first(reasons)
     calls.check_model(moe.in_dtype, moe.device)
 
 
@@ -61,15 +58,12 @@ def packing_of(method: Any) -> Packing:
         raise Unserved(f"the kernels do not have {name}'s format")
     config = getattr(method, "quant_config", None)
     bits = getattr(config, "weight_bits", None) or getattr(method, "num_bits", 4)
-    if bits != 4:
-        raise Unserved(f"its weights are integers of {bits} bits")
+    refusals.check_integer_bits(bits)
     if name == "AutoGPTQMoEMethod" and not method.quant_config.is_sym:
         raise Unserved("its GPTQ weights are not symmetric")
     if getattr(config, "weight_scale_encoding", None):
         raise Unserved("its scales are compressed")
-    block = getattr(method, "weight_block_size", None)
-    if block and any(fp8.BLOCK % side for side in block):
-        raise Unserved(f"its scales are for blocks of {block}")
+    refusals.check_scale_block(getattr(method, "weight_block_size", None))
     return _PACKINGS[name]
 
 
