@@ -100,7 +100,7 @@ class _Closer:
 
     def _copy_op(self, op: Op) -> None:
         match op:
-            case ops.Constant() | ops.BlockId() | ops.NumBlocks():
+            case ops.Constant() | ops.ReadParameter() | ops.BlockId() | ops.NumBlocks():
                 outer = builder.current().blocks[-1]
                 op.result.block = outer
                 outer.ops.append(op)

@@ -144,6 +144,15 @@ def test_combine_may_use_the_kernels_scalars(device):
     check(total, x, torch.tensor([100], dtype=torch.int32), expected=(x.sum() % 101).int(), device=device)
 
 
+def test_a_float_argument_keeps_its_bits_where_combine_gives_it_to_an_f64():
+    @fly.kernel(threads=32)
+    def at_least(x, floor):
+        x[0] = fly.reduce(x[0:2], 0, lambda a, b: fly.maximum(fly.maximum(a, b), floor))
+
+    at_least[1](x := torch.zeros(2, dtype=torch.float64), 0.1)
+    assert x[0].item() == 0.1
+
+
 def test_a_result_may_be_either_side_as_it_is(device):
     x = torch.randn(3, 200).half()
     check(lambda x: fly.reduce(x, 1, lambda left, right: right), x, expected=x[:, -1], device=device)
