@@ -50,6 +50,11 @@ class _Inputs:
             return None
         if parameter.scalar:
             return self._known[parameter.name]
+        if parameter.is_list:
+            raise ValueError(
+                f"fields cannot describe the list {parameter.name}: name a function that calls the op, "
+                "as FILE.py:FUNCTION"
+            )
         shape = [evaluate(size, self._known) for size in parameter.shape]
         if parameter.leading:
             shape.insert(0, self._tokens)

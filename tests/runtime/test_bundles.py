@@ -44,6 +44,9 @@ MINE = """
     def scaled(x, out):
         scale[len(x)](x, out, len(x), x.shape[1])
 
+    @fly.op("mine::listed", "(xs: list[f32[_, D]]) -> ()")
+    def listed(xs): ...
+
     @fly.autotune("mine::tuned", stages={"threads": [64]}, key=lambda x: {"tokens": len(x)}, tune_on_first_call=False,
                   example=lambda device, tokens, *, width: [(torch.randn(tokens, width, device=device),)])
     def tuned(x, *, threads):
@@ -250,6 +253,7 @@ def test_a_stale_entry_is_compiled_with_a_warning_where_that_is_allowed_and_one_
         (["moe_route experts=8 topk=9"], "for sm_90 and tokens=1 failed: ValueError: topk is 9"),
         (["mine::scaled M=tokens x=f32"], "needs a value for D"),
         (["mine::scaled M=1 D=8 x=f32 Z=1"], "has no size or input Z"),
+        (["mine::listed D=8"], "fields cannot describe the list xs"),
         (["mine.py:absent"], "mine.py has no function 'absent'"),
         (["absent.py"], "there is no file absent.py"),
         (["builtins:print"], "launched no kernel"),
