@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 
 class Location(NamedTuple):
-    """A span on one line of the author's source. Columns count from zero."""
+    """A span on one line of the author's source. Columns count bytes of UTF-8 from zero, as Python's do."""
 
     file: str
     line: int
@@ -21,9 +21,14 @@ class Location(NamedTuple):
         code = text.lstrip()
         if not code:
             return ""
-        start = max(self.column - (len(text) - len(code)), 0)
-        width = self.end_column - self.column if self.end_column > self.column else len(code) - start
-        return f"\n    {code}\n    {' ' * start}{'^' * max(min(width, len(code) - start), 1)}"
+        indent = len(text) - len(code)
+
+        def characters_before(column: int) -> int:
+            return len(text.encode()[indent:column].decode(errors="ignore"))
+
+        start = characters_before(self.column)
+        end = characters_before(self.end_column) if self.end_column > self.column else len(code)
+        return f"\n    {code}\n    {' ' * start}{'^' * max(end - start, 1)}"
 
 
 class _LocatedError(Exception):

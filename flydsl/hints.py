@@ -126,6 +126,7 @@ _CALLS = {
     r"rand\w*": {"'n_rounds'": "Philox always has ten rounds"},
     "range": {"'num_stages'": "write stages=", "'loop_unroll_factor'": "fly.static_range unrolls"},
     "Tile.to": {"'bitcast'": "write x.view(dtype)"},
+    "Tile.view|Tensor.view": {"positional": "it takes a type, and x.reshape(...) takes a shape"},
     "dot": {
         "'out_dtype'": "the operands decide the result's type: convert it with .to(...)",
         "'(allow_tf32|input_precision)'": 'write precision="tf32"',

@@ -69,6 +69,8 @@ def unequal(a: Any, b: Any) -> Any:
 
 
 def among(item: Any, items: Any) -> Any:
+    if isinstance(item, Tile) and isinstance(items, range):
+        raise CompileError("a run-time value cannot be looked for in a range: write `start <= i < stop`")
     if isinstance(items, tuple | list | set | frozenset | dict) and _has_tile([item, *items]):
         return _joined((item is each if item is None or each is None else equal(item, each) for each in items), True)
     if _equals_only_itself(item):

@@ -39,6 +39,16 @@ def run_time_key(x):
     x[0, 0] = {1: 5.0}.get(fly.block_id(0), 0.0)  # here
 
 
+@mistake("write `start <= i < stop`")
+def run_time_value_in_a_range(x):
+    x[0, 0] = fly.block_id(0) in range(4)  # here
+
+
+@mistake(r"x.reshape\(...\) takes a shape")
+def view_with_a_shape(x):
+    fly.arange(4).view(2, 2)  # here
+
+
 @mistake("a run-time value never `is` True")
 def identity_of_a_run_time_flag(x):
     x[0, 0] = (x[0, 0] > 0) is True  # here
@@ -340,6 +350,13 @@ def test_the_caret_is_under_the_expression():
     with pytest.raises(fly.CompileError) as caught:
         fly.compile(MISTAKES["assigned_on_one_side"][0], torch.ones(8, 16))
     assert str(caught.value).splitlines()[1:] == ["    x[0, 2] = y  # here", "              ^"]
+
+
+def test_the_caret_counts_characters_and_not_bytes():
+    with pytest.raises(fly.CompileError) as caught:
+        fly.compile(fly.kernel(lambda x: ("µs, µs", x[-1], "µs")), torch.ones(8))
+    _, code, caret = str(caught.value).splitlines()
+    assert code[caret.index("^") : len(caret)] == "x[-1]"
 
 
 def test_a_block_that_the_target_cannot_hold():
