@@ -8,6 +8,7 @@ from flydsl import dtypes
 from flydsl.builtins import addressing
 from flydsl.builtins.arithmetic import minimum, where
 from flydsl.builtins.casts import convert_losslessly
+from flydsl.builtins.operands import static_flag
 from flydsl.builtins.tensor import Tensor
 from flydsl.builtins.tensor_like import TensorLike
 from flydsl.dtypes import DType
@@ -57,12 +58,6 @@ def _choice(value: object, choices: Any, what: str) -> Any:
     return value
 
 
-def _flag(value: object, what: str) -> bool:
-    if not isinstance(value, bool):
-        raise CompileError(f"{what} must be True or False at compile time, not {value!r}")
-    return value
-
-
 def load(
     tensor: TensorLike,
     indices: Any,
@@ -79,8 +74,8 @@ def load(
     not wait for the previous kernel under dependent launch. `check=False` waives the bounds checks.
     """
     cache = _choice(cache, Cache, "cache")
-    early = _flag(early, "early")
-    check = _flag(check, "check")
+    early = static_flag(early, "early")
+    check = static_flag(check, "check")
     view = _view_of(tensor)
     enabled, digits, _, shape = addressing.operands(view, indices, mask)
     loaded = emit(ops.Load(view.value, enabled, digits, shape, check, cache, early))
@@ -106,7 +101,7 @@ def store(
     `cache="stream"` marks data that will not be read soon, and `"l2"` keeps it out of the first-level cache.
     """
     cache = _choice(cache, Cache, "cache")
-    check = _flag(check, "check")
+    check = static_flag(check, "check")
     addressing.store(_view_of(tensor), indices, value, mask, check, cache)
 
 
