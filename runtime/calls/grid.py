@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import numbers
 import operator
 from typing import Any
 
@@ -26,6 +27,12 @@ def check_grid(grid: Any, target: Target, options: Options) -> Grid:
     if not is_empty and x % options.cluster:
         raise ValueError(f"with cluster={options.cluster}, the grid's first size must be a multiple of that, got {x}")
     return x, y, z
+
+
+def cannot_change(grid: Any) -> bool:
+    """Only such a grid may be kept in a plan. A list, or a size that is held in a tensor, may be changed in place."""
+    sizes = grid if isinstance(grid, tuple) else (grid,)
+    return all(isinstance(size, numbers.Integral | Symbol) for size in sizes)
 
 
 def check_resident(grid: Grid, program: ThreadProgram, blocks_per_sm: int, multiprocessors: int) -> None:

@@ -32,6 +32,7 @@ import torch
 
 from flydsl.runtime.calls.arguments import I32_LIMIT, INTEGER_DIVISOR, VECTOR_BYTES
 from flydsl.runtime.calls.constants import OWN_IDENTITY, identity
+from flydsl.runtime.calls.grid import cannot_change
 from flydsl.runtime.calls.torch_hooks import same_geometry
 from flydsl.runtime.calls.tuples import is_record, is_tensor_tuple, with_fields, with_members
 from flydsl.runtime.compiling import locks
@@ -196,7 +197,7 @@ class FastPath:
 
     def remember(self, grid: Any, arguments: Mapping[str, Any], is_valid: Callable[[], bool], launch: Launch) -> None:
         """A plan for just this geometry."""
-        if isinstance(grid, int | tuple):  # a list cannot be part of a key
+        if cannot_change(grid):
             key, tensors = self._key_and_tensors(grid, *arguments.values())
             self.plans.add(Place(key, size_of(tensors)), (same_geometry(tensors), is_valid, launch))
 

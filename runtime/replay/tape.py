@@ -18,6 +18,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from flydsl.runtime.calls import dry_run
 from flydsl.runtime.calls.constants import identity
+from flydsl.runtime.calls.grid import cannot_change
 from flydsl.runtime.calls.torch_hooks import Extent, without_mode
 from flydsl.runtime.calls.tuples import is_tensor_tuple, with_members
 from flydsl.runtime.launch.kernel import Call, Kernel
@@ -191,6 +192,9 @@ class Tape(TorchFunctionMode):
                 self._launcher(kernel, grid, arguments)
                 self.calls.append(kernel._classify(grid, arguments).without_arguments())
         with self._noting():
+            grid = tuple(grid) if isinstance(grid, list) else grid
+            if not cannot_change(grid):
+                raise Unrepeatable(f"it reads the grid of {kernel!r} from a tensor or another object")
             flat = {name: value for name, value in with_members(arguments).items() if not is_tensor_tuple(value)}
             constants = {name: identity(value) for name, value in flat.items() if kernel._roles.get(name) == "constant"}
             self.steps.append(Launched(kernel, grid, self._described(flat) | constants))
@@ -226,15 +230,14 @@ class Tape(TorchFunctionMode):
         view = self.tensors.find(value)
         if any(value is given for given in self._inputs):
             return view
-        # A replay would lose a subclass, an attribute or a gradient.
-        if (
-            view
-            and not view.owner.is_input
-            and type(value) is torch.Tensor
-            and not (vars(value) or value.requires_grad)
-        ):
+        if view and not view.owner.is_input and _is_bare(value):
             return view
         raise Unrepeatable("it returns something other than its arguments and new tensors")
+
+
+def _is_bare(tensor: torch.Tensor) -> bool:
+    """A replay would lose a subclass, an attribute or a gradient."""
+    return type(tensor) is torch.Tensor and not vars(tensor) and not tensor.requires_grad
 
 
 def _op_name(function: Any) -> str:

@@ -46,6 +46,17 @@ def test_grids_of_three_axes(device):
     assert out.flatten().tolist() == list(range(30))
 
 
+@pytest.mark.parametrize("holder", [torch.tensor, np.array])
+def test_a_size_of_the_grid_that_can_change_in_place_is_read_at_each_launch(holder):
+    x = torch.zeros(2048)
+    blocks = holder(0)
+    for expected in (512, 1024, 1536):
+        blocks += 1
+        out = torch.zeros(2048)
+        axpy[blocks, 1](x, out)
+        assert out.sum() == expected
+
+
 def test_an_empty_grid_does_nothing():
     out = torch.zeros(4)
     axpy[0](out, out)

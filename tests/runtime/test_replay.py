@@ -146,6 +146,28 @@ def test_a_call_that_does_more_is_never_replayed(seen, caplog, also, reason):
     assert len(runs) == 4 and sum(reason in message for message in caplog.messages) == 1
 
 
+def test_a_grid_that_is_read_from_a_tensor_is_not_replayed(seen):
+    fill = fly.kernel(lambda x: fly.store(x, 0, 1.0))
+    run = fly.replayed(lambda x, blocks: fill[blocks](x))
+    for blocks in (1, 2, 3, 4):
+        run(torch.zeros(8), torch.tensor(blocks))
+        assert seen.geometry[0] == blocks
+
+
+def test_a_list_may_serve_as_the_grid_of_several_launches(seen):
+    fill = fly.kernel(lambda x: fly.store(x, 0, 1.0))
+
+    @fly.replayed
+    def run(x):
+        grid = [2, 3]
+        fill[grid](x)
+        grid[0] = 5
+
+    for _ in range(3):
+        run(torch.zeros(8))
+        assert seen.geometry[:2] == [2, 3]
+
+
 def test_an_argument_that_may_change_unseen_is_not_replayed_or_kept(seen, caplog):
     caplog.set_level(logging.INFO, "flydsl")
     fill = fly.kernel(lambda x, out, value: fly.store(out, 0, value))
