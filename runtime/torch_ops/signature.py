@@ -6,6 +6,7 @@ import ast
 import functools
 import itertools
 import keyword
+import numbers
 from dataclasses import dataclass
 from typing import Any
 
@@ -37,7 +38,7 @@ _GRAMMAR = r"""
     LITERAL: /None|True|False|"[\w .-]*"|'[\w .-]*'|-?(0|[1-9][0-9]{0,17})(\.[0-9]*)?(e-?[0-9]{1,2})?/
     %ignore /\s+/
 """
-_SCALARS = {"int": (int,), "float": (float, int), "bool": (bool,), "str": (str,)}
+_SCALARS: dict[str, type] = {"int": numbers.Integral, "float": numbers.Real, "bool": bool, "str": str}
 _RESERVED = {*keyword.kwlist, "Ellipsis", "NoneType"}  # the last two by torch's schemas
 _TOKENS = {
     "NAME": "a name",

@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 import torch
 from hypothesis import given, strategies as st
@@ -37,6 +38,15 @@ def test_allocates_its_outputs_and_applies_defaults(device):
     assert torch.equal(torch.ops.tests.gated(x, calls, 24, scale=2.0, bias=bias), x[:, :24] * x[:, 24:] * 2 + bias)
     assert gated(x[:0].bfloat16(), calls, 24).shape == (0, 24)
     assert calls.item() == 6 and calls._version == 3 and gated.__doc__ == "Multiplies the halves of each row."
+
+
+def test_an_error_of_its_function_is_not_blamed_on_a_numpy_scalar():
+    @fly.op("tests::failing", "(x: f32[N], count: int, scale: float) -> ()")
+    def failing(x, count, scale):
+        raise RuntimeError("out of memory")
+
+    with pytest.raises(RuntimeError, match="out of memory"):
+        failing(torch.zeros(4), np.int64(3), np.float32(0.5))
 
 
 def test_passes_opcheck(device):
