@@ -184,6 +184,13 @@ class OnGpu:
         return functools.partial(self._driver.slot, self._function, self._program, grid, block)
 
 
+def with_index(device: torch.device) -> torch.device:
+    """A GPU that is named without one is the current GPU, which may change. A tensor's device has its index."""
+    if device.index is None and device.type == "cuda":
+        return torch.device("cuda", torch.cuda.current_device())
+    return device
+
+
 def open_device(device: torch.device) -> Cpu | Gpu:
     if dry_run.recorder and device.type == "meta":  # a build's tensors, whose target FLYDSL_TARGET gives
         return Cpu()
@@ -198,7 +205,7 @@ def _open(device: torch.device) -> Cpu | Gpu:
         raise ValueError(f"kernels run on CUDA, ROCm and CPU tensors, not on {device}")
     from flydsl.runtime.drivers import cuda, hip
 
-    index = torch.cuda.current_device() if device.index is None else device.index
+    index = with_index(device).index
     return Gpu(hip.HipDriver(index) if torch.version.hip else cuda.CudaDriver(index))
 
 
@@ -212,4 +219,4 @@ def is_capturing(device: torch.device) -> bool:
 
 def target_of(device: torch.device | str = "cpu") -> str:
     """The name of the target that kernels on this device are compiled for: a key for tuned constants."""
-    return open_device(torch.device(device)).target().name
+    return open_device(with_index(torch.device(device))).target().name

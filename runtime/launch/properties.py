@@ -13,7 +13,7 @@ from flydsl import dtypes
 from flydsl.lowering.target import Target
 from flydsl.lowering.vendors import targets
 from flydsl.runtime.calls.torch_hooks import constant_in_graphs
-from flydsl.runtime.launch.devices import open_device
+from flydsl.runtime.launch.devices import open_device, with_index
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ def properties(where: torch.device | str = "cpu") -> Properties:
 def _look_up(where: torch.device | str) -> Properties:
     if isinstance(where, str) and where in targets():
         return _of_usual_card(where)
-    device = where if isinstance(where, torch.device) else _device_named(where)
+    device = with_index(where if isinstance(where, torch.device) else _device_named(where))
     target = open_device(device).target()
     key = device, target.name
     if key not in _of_devices:

@@ -50,6 +50,20 @@ def test_a_gpu_gives_its_own_figures(monkeypatch):
     assert fly.properties("sm_120").multiprocessors == 170
 
 
+def test_a_gpu_with_no_index_is_the_current_one_each_time(monkeypatch):
+    def open_gpu(device):
+        generation = (80, 90)[device.index]
+        facts = {"architecture": f"sm_{generation}", "generation": generation, "shared_bytes": 227 << 10}
+        return devices.Gpu(types.SimpleNamespace(vendor="nvidia", reads=lambda target: True, **facts))
+
+    monkeypatch.setattr(devices, "_open", open_gpu)
+    monkeypatch.setattr(properties, "_of_devices", {})
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: types.SimpleNamespace(multi_processor_count=48))
+    for index, name in enumerate(["sm_80", "sm_90"]):
+        monkeypatch.setattr(torch.cuda, "current_device", lambda index=index: index)
+        assert fly.target_of("cuda") == fly.properties("cuda").target == name
+
+
 @pytest.mark.gpu
 def test_a_real_gpu_agrees_with_torch():
     found = fly.properties("cuda")
