@@ -157,8 +157,10 @@ def _facts(name: str, assumed: Assumption) -> list[str]:
 def _describe(name: str, actual: Assumption, assumed: Assumption) -> str:
     """The first fact in which they differ, leaving out those in which the entry merely assumes less."""
     if isinstance(actual, TensorKind) and isinstance(assumed, TensorKind):
+        strides_hold = holds(assumed, dataclasses.replace(assumed, stride_divisors=actual.stride_divisors))
         actual = dataclasses.replace(
             actual,
+            stride_divisors=assumed.stride_divisors if strides_hold else actual.stride_divisors,
             aligned=actual.aligned and assumed.aligned,
             small=actual.small and assumed.small,
             short_axes=actual.short_axes if assumed.relies_on_short_axes else assumed.short_axes,

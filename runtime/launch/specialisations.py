@@ -66,7 +66,7 @@ class Specialisations:
             return [name for name, kind in kinds.items() if kind != other.get(name)]
 
         fewest = min(map(differences, earlier), key=len)
-        return f"a new specialisation of {', '.join(fewest)}"
+        return f"a new specialisation of {', '.join(fewest)}" if fewest else "the target's features differ"
 
 
 def load_side_by_side(

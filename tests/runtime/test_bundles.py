@@ -146,6 +146,12 @@ def test_a_call_that_the_bundle_was_not_built_for_is_refused_by_name(mine, serve
     assert seen.launches == before
 
 
+def test_a_refusal_does_not_name_strides_of_which_the_entry_only_assumes_less():
+    assumed = _tensor_kind("x", torch.zeros(2, 65)[:, :64], {})
+    actual = _tensor_kind("x", torch.zeros(2, 64)[:, :63], {})
+    assert lookup._describe("x", actual, assumed) == "of sizes [1n, 1n], not of sizes [1n, 4n]"
+
+
 def test_a_bundled_kernel_is_still_cooperative(mine, serve):
     edit = "dependent_launch=True", "cooperative=True"
     mine(*edit)
