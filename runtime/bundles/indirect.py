@@ -70,9 +70,8 @@ class Indirect:
             parts = [*self._of_object(value), *self._mentioned(unread.get(number, {}))]
             found += [(f"#{number}:{label}", each) for label, each in parts]
         for number, value in enumerate(self._data.values()):
-            found += [
-                (f"data {number}:{label}", each) for label, each in self._mentioned(getattr(value, "__dict__", {}))
-            ]
+            attributes = self._mentioned(getattr(value, "__dict__", {}))
+            found += [(f"data {number}:{label}", each) for label, each in attributes]
             if isinstance(value, int | float | str) and not isinstance(value, enum.Enum):  # spelt without its class
                 found.append((f"data {number} class", type(value)))
         new = [finding for finding in found if finding[0] not in self._given]
@@ -111,7 +110,8 @@ class Indirect:
             for name in syntax.imports:
                 with contextlib.suppress(ImportError, TypeError, ValueError):
                     module = importlib.import_module(name, function.__globals__.get("__package__"))
-                    yield from [] if is_library(module.__name__) else [(f"import {number} {name}", module)]
+                    if not is_library(module.__name__):
+                        yield f"import {number} {name}", module
             if {"globals", "eval", "exec"} & set(syntax.globals):
                 words = {word for text in strings for word in _words(text)}
                 named = sorted(word for word in words & function.__globals__.keys() if not is_special(word))
@@ -123,20 +123,23 @@ class Indirect:
         elif isinstance(value, types.FunctionType):
             yield from self._of_function(value)
         elif isinstance(value, type):
-            yield from [] if is_library(type(value).__module__) else [("metaclass", type(value))]
+            if not is_library(type(value).__module__):
+                yield "metaclass", type(value)
             yield from (each for each in sorted(vars(value).items()) if self._is_wrapped_special_method(*each))
         elif isinstance(value, torch.Tensor):
             yield from self._mentioned(vars(value))
         elif isinstance(value, property):
-            yield from [("setter", value.fset)] if self._is_own(_unwrapped(value.fset)) else []
+            if self._is_own(_unwrapped(value.fset)):
+                yield "setter", value.fset
         elif inspect.ismethoddescriptor(value) and not is_library(type(value).__module__):  # version 1 only names it
             yield "class", type(value)
             yield from self._mentioned(getattr(value, "__dict__", {}))
         elif isinstance(value, types.ModuleType):
-            yield from [("fallback", vars(value)["__getattr__"])] if "__getattr__" in vars(value) else []
+            if "__getattr__" in vars(value):
+                yield "fallback", vars(value)["__getattr__"]
         elif isinstance(value, types.BuiltinFunctionType):
-            has_owner = value.__self__ is not None and not isinstance(value.__self__, types.ModuleType | type)
-            yield from [("self", value.__self__)] if has_owner else []
+            if not isinstance(value.__self__, types.ModuleType | type | None):
+                yield "self", value.__self__
         elif isinstance(value, functools.partialmethod):
             yield "parts", (value.func, value.args, value.keywords)
         elif isinstance(value, weakref.ref):

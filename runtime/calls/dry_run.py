@@ -48,8 +48,8 @@ def using(notes: Notes | None) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def taking_notes(launcher: Launcher | None = None, *, may_tune: bool = False) -> Iterator[Notes]:
-    notes = Notes(launcher, may_tune)
+def taking_notes(launcher: Launcher | None = None) -> Iterator[Notes]:
+    notes = Notes(launcher)
     with using(notes):
         yield notes
 

@@ -77,6 +77,7 @@ class Accesses:
         found, order = memory.update(op, pointer, positions, values)
         if before is not None:
             self._after_writing(op, pointer, positions, enabled, before)
+        # A grid's barriers count as two places by turns, or a block that is slow to leave one would hear of the next.
         places = found >> 31 if pointer is self._launch.counter else positions
         self._synchronise(op, pointer, places, enabled, order)
         return [scattered(found, enabled) for _ in op.results]
@@ -84,8 +85,7 @@ class Accesses:
     def _atomic_load(self, op: Instruction, pointer: Pointer, offset: Lanes, mask: Lanes) -> Lanes:
         enabled, positions = self._positions(op, pointer, offset, mask)
         found = pointer.read(positions, op.attrs["bytes"]).view(op.types[0])[:, 0]
-        # A grid's barriers count as two places by turns, or a block that is slow to leave one would hear of the next.
-        places = ~found >> 31 if pointer is self._launch.counter else positions
+        places = ~found >> 31 if pointer is self._launch.counter else positions  # the last barrier to have ended
         self._synchronise(op, pointer, places, enabled)
         return scattered(found, enabled)
 

@@ -12,16 +12,7 @@ from flydsl.lowering.sizes import next_multiple
 from flydsl.lowering.thread.program import ThreadProgram
 from flydsl.runtime.emulator.memory import Pointer
 from flydsl.runtime.emulator.models.arithmetic import signed
-from flydsl.runtime.emulator.program import (
-    ATOMICS,
-    READS as READS,
-    STORES,
-    Instruction,
-    Lanes,
-    chosen,
-    expanded,
-    scattered,
-)
+from flydsl.runtime.emulator.program import ATOMICS, READS, STORES, Instruction, Lanes, chosen, expanded, scattered
 from flydsl.runtime.emulator.races import RaceDetector
 
 _ANY_ATOMIC = -1

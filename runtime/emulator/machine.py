@@ -75,7 +75,7 @@ class Emulator:
             aliases = {number: tensor for number, tensor in tensors.items() if tensor.address == address}
             size = max(tensor.size for tensor in aliases.values()) + 16
             accesses = [op for op in self.accesses if op.operands[0] in aliases]
-            races = self.detector(size, accesses)
+            races = _detector(size, accesses)
             causality.watch(address, size, accesses)
             values.update({number: Pointer.to_host(tensor, races) for number, tensor in aliases.items()})
         scalars = [0 if isinstance(argument, HostTensor) else argument.item() for argument in arguments]
@@ -83,11 +83,12 @@ class Emulator:
             values[number] = MappedTensor.of(values[parameters[layout.parameter]], layout, scalars)
         return values
 
-    @staticmethod
-    def detector(size: int, accesses: Sequence[Instruction]) -> RaceDetector | None:
-        if len({op.attrs["site"] for op in accesses}) < 2 or all(op.name in READS for op in accesses):
-            return None
-        return RaceDetector(size, min(op.attrs["bytes"] for op in accesses))
+
+def _detector(size: int, accesses: Sequence[Instruction]) -> RaceDetector | None:
+    """For memory of this size. None if these accesses to it cannot race."""
+    if len({op.attrs["site"] for op in accesses}) < 2 or all(op.name in READS for op in accesses):
+        return None
+    return RaceDetector(size, min(op.attrs["bytes"] for op in accesses))
 
 
 class _Interpreter:
@@ -111,7 +112,7 @@ class _Interpreter:
             units_handlers["nv.tensor_copy"] = overlap.watching_boxes(units_handlers["nv.tensor_copy"])
             self.shared_races: RaceDetector | None = races
         else:
-            self.shared_races = emulator.detector(len(blocks.shared), shared_accesses)
+            self.shared_races = _detector(len(blocks.shared), shared_accesses)
         self.handlers: dict[str, Callable[..., Any]] = {
             **MODELS,
             **dict.fromkeys(WAVE_MODELS, self._across_wave),

@@ -38,18 +38,22 @@ class RaceDetector:
         self._writes = _Last(count)
         self._writer = np.zeros(count, np.int32)
 
+    def _cells(self, offsets: Lanes, size: int) -> Lanes:
+        cells: Lanes = offsets[:, None] // self._cell_bytes + np.arange(max(size // self._cell_bytes, 1))
+        return cells
+
     def settle(self, offsets: Lanes, size: int) -> None:
         """Every thread has waited for the last writes here, so they race with nothing."""
-        self._writes.phase[offsets[:, None] // self._cell_bytes + np.arange(size // self._cell_bytes)] = 0
+        self._writes.phase[self._cells(offsets, size)] = 0
 
     def forget(self, offsets: Lanes, size: int) -> None:
         """Something other than a barrier has ordered all the accesses here before whatever follows."""
-        cells = offsets[:, None] // self._cell_bytes + np.arange(size // self._cell_bytes)
+        cells = self._cells(offsets, size)
         self._reads.phase[cells] = self._writes.phase[cells] = 0
 
     def check(self, offsets: Lanes, size: int, threads: Lanes, phases: Lanes, writer: int | None) -> str | None:
         """Notes accesses, and says what they race with. Writes by one same `writer` may overlap; None is a read."""
-        cells = offsets[:, None] // self._cell_bytes + np.arange(max(size // self._cell_bytes, 1))
+        cells = self._cells(offsets, size)
         who = cells, threads[:, None], phases[:, None]
         if np.any(self._writes.by_another(*who) & (writer is None or self._writer[cells] != writer)):
             return "wrote"

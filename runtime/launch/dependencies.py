@@ -90,8 +90,9 @@ class Dependencies:
         absent = frozenset(holder.only or ()).difference(present)
         if len(absent) > _MAX_LOOKED_FOR:
             self._require(f"{self._name(holder.table.keys())}.isdisjoint({self._name(absent)})", holder.name)
-        for key in sorted(absent) if len(absent) <= _MAX_LOOKED_FOR else ():
-            self._require(f"{key!r} not in {table}", holder.name_of(key))
+        else:
+            for key in sorted(absent):
+                self._require(f"{key!r} not in {table}", holder.name_of(key))
 
     def _watch_fields(self, holder: Fields) -> None:
         owner = self._name(holder.owner)

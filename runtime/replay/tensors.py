@@ -29,7 +29,9 @@ def mapped(function: Callable[[Any], Any], value: Any) -> Any:
         return {name: mapped(function, item) for name, item in value.items()}
     if isinstance(value, tuple | list):
         items = [mapped(function, item) for item in value]
-        return value._make(items) if hasattr(value, "_make") else list(items) if type(value) is list else tuple(items)
+        if hasattr(value, "_make"):
+            return value._make(items)
+        return items if type(value) is list else tuple(items)
     return function(value)
 
 
@@ -106,10 +108,10 @@ class Tensors:
         source = self.find(args[0]) if args else None
         if source is None or result.untyped_storage()._cdata != args[0].untyped_storage()._cdata:
             return
-        on = result.storage_offset() * result.element_size() - args[0].storage_offset() * args[0].element_size()
-        if on and name == "as_strided" and source.owner.is_input:
+        shift = result.storage_offset() * result.element_size() - args[0].storage_offset() * args[0].element_size()
+        if shift and name == "as_strided" and source.owner.is_input:
             raise Unrepeatable("it reads an argument's storage from an offset of its own")
-        actual = View(source.owner, value_of(source.offset) + on, tuple(result.shape), result.stride(), result.dtype)
+        actual = View(source.owner, value_of(source.offset) + shift, tuple(result.shape), result.stride(), result.dtype)
         view = None
         with contextlib.suppress(KeyError, TypeError, IndexError, ZeroDivisionError):  # no rule takes these arguments
             view = views.RULES[name](source, *args[1:], **kwargs)

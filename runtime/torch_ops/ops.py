@@ -78,9 +78,8 @@ class Definition:
         self.mutated = [index for index, parameter in enumerate(signature.inputs) if parameter.mutated]
         code = tape.HostCode(name, _python_signature(signature), self._run_as_written, function, is_op=True)
         self.code = code if replayed else code._replace(skipped=None, handed_on=_numbers_besides_sizes(signature))
-        self.run = replaying(
-            self.code, is_dispatched=True
-        )  # its defaults serve too: the dispatcher drops trailing ones
+        # It has the signature's defaults, as the dispatcher drops trailing arguments that equal theirs.
+        self.run = replaying(self.code, is_dispatched=True)
         self._watched: dict[Any, set[Any]] = {}  # for each geometry of the tensors, the scalars that came with it
 
     def _run_as_written(self, *arguments: Any) -> Any:

@@ -122,9 +122,8 @@ class Tuned:
         if choices is None:
             if len(self._known) > _MAX_SHAPES:
                 self._known.clear()
-            choices = self._known[memo] = self._new_choices(
-                device_name(device), _key_of(shape, device), _forced(pinned)
-            )
+            choices = self._new_choices(device_name(device), _key_of(shape, device), _forced(pinned))
+            self._known[memo] = choices
         return choices
 
     def _new_choices(self, device: str, key: Key, pinned: Pins) -> Choices:

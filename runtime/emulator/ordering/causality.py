@@ -90,9 +90,9 @@ class Knowledge:
         return pointer.address in self._shared.marks
 
     def synchronise(self, op: Instruction, addresses: Lanes, rows: Lanes) -> None:
-        """The addresses of an atomic, and their blocks, in the order in which it reached them."""
+        """The addresses of an atomic that is not relaxed, and their blocks, in the order in which it reached them."""
         order = op.attrs["order"]
-        if order == "relaxed" or op.attrs["scope"] == "block" or not self._shared.marks:
+        if op.attrs["scope"] == "block" or not self._shared.marks:
             return
         released = self._shared.released
         for address, row in dict.fromkeys(zip(addresses.tolist(), rows.tolist())):

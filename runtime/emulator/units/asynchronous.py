@@ -13,17 +13,22 @@ from typing import Any
 
 import numpy as np
 
-from flydsl.runtime.emulator.blocks import READS, Blocks
+from flydsl.runtime.emulator.blocks import Blocks
 from flydsl.runtime.emulator.memory import Pointer
 from flydsl.runtime.emulator.models import wgmma
 from flydsl.runtime.emulator.models.arithmetic import signed
-from flydsl.runtime.emulator.program import Instruction, Lanes, chosen
+from flydsl.runtime.emulator.program import READS, Instruction, Lanes, chosen
 from flydsl.runtime.emulator.races import RaceDetector
 
 _WORD = 4
 CHUNK = 16
 _AMD_WAVE = 64
 _MATRIX_UNIT = 2048  # it races like threads with numbers from here up, one for each warpgroup
+
+
+def _words(positions: Lanes, size: int) -> Any:
+    """For each access of this size, the words of shared memory that it touches."""
+    return positions[:, None] // _WORD + np.arange(max(size // _WORD, 1))
 
 
 @dataclass
@@ -38,7 +43,7 @@ class Work:
 
     @property
     def words(self) -> Any:
-        return self.positions[:, None] // _WORD + np.arange(self.size // _WORD)
+        return _words(self.positions, self.size)
 
     def part(self, which: Lanes) -> Work:
         return Work(self.size, self.positions[which], self.blocks[which], self.threads[which], self.tickets[which])
@@ -97,7 +102,7 @@ class AsynchronousUnits:
         return next(self._clock)
 
     def _check_access(self, op: Instruction, positions: Lanes, size: int, is_load: bool, where: Lanes) -> None:
-        words = positions[:, None] // _WORD + np.arange(max(size // _WORD, 1))
+        words = _words(positions, size)
         if self.arriving[words].any():
             verb = "reads" if is_load else "overwrites"
             self.blocks.fail(op, where, f"this {verb} shared memory whose copy has not been waited for")
@@ -109,7 +114,7 @@ class AsynchronousUnits:
     def _watch_threads(self, op: Instruction, positions: Lanes, enabled: Lanes) -> None:
         size = op.attrs["bytes"]
         self._check_access(op, positions, size, op.name in READS, enabled)
-        words = positions[:, None] // _WORD + np.arange(max(size // _WORD, 1))
+        words = _words(positions, size)
         self.touched[words] = self.blocks.phases[positions // self.blocks.shared_bytes]
         self.used_at[words] = self.tick()
 
@@ -157,14 +162,13 @@ class AsynchronousUnits:
     ) -> list[Any]:
         size = op.attrs["bytes"]
         active = self.active
-        machine = self.blocks
-        enabled, positions = machine.positions(op, source, offset, active & mask)
-        data = np.zeros((*machine.shape, size), np.uint8)
+        enabled, positions = self.blocks.positions(op, source, offset, active & mask)
+        data = np.zeros((*self.blocks.shape, size), np.uint8)
         data[enabled] = source.read(positions, size).view(np.uint8)
         blocks, threads = np.nonzero(active)
         inside = chosen(signed(to), active).astype(np.int64) + op.attrs["to"]
         if np.any((inside < 0) | (inside > ring.size - size) | (inside % size != 0)):
-            machine.fail(op, active, "this copy is misaligned, or outside its shared memory")
+            self.blocks.fail(op, active, "this copy is misaligned, or outside its shared memory")
         work = Work(size, blocks * ring.block_stride + ring.start + inside, blocks, threads, self.copy_groups[active])
         self.start_writing(op, work, data[active])
         self.copies.append(work)
@@ -197,28 +201,27 @@ class AsynchronousUnits:
         return []
 
     def _multiply(self, op: Instruction, *operands: Lanes) -> list[Lanes]:
-        machine = self.blocks
         active = self.active.reshape(-1, wgmma.THREADS)
         if np.any(active.any(1) != active.all(1)):
-            machine.fail(op, ~self.active, "only some threads of a warpgroup reach wgmma")
+            self.blocks.fail(op, ~self.active, "only some threads of a warpgroup reach wgmma")
         groups = np.flatnonzero(active[:, 0])
-        blocks, threads = np.divmod(groups * wgmma.THREADS, machine.shape[1])
+        blocks, threads = np.divmod(groups * wgmma.THREADS, self.blocks.shape[1])
 
         def read(offsets: Lanes) -> Any:
             """The 16-byte chunks at these offsets, which are [warpgroups, ...]."""
             count = offsets[0].size
             whose = np.repeat(blocks, count), np.repeat(threads, count)
-            positions = whose[0] * machine.shared_bytes + offsets.reshape(-1)
+            positions = whose[0] * self.blocks.shared_bytes + offsets.reshape(-1)
             work = Work(CHUNK, positions, *whose, self.product_groups[whose])
             chunks = self.start_reading(op, work)
             self._race(op, work, None, _MATRIX_UNIT)
             self.products.append(work)
             return chunks.reshape(*offsets.shape, CHUNK)
 
-        spread = [np.broadcast_to(operand, machine.shape).reshape(active.shape)[groups] for operand in operands]
+        spread = [np.broadcast_to(operand, self.blocks.shape).reshape(active.shape)[groups] for operand in operands]
         results = np.zeros((len(op.results), *active.shape), op.types[0])
         results[:, groups] = wgmma.multiply(op, spread, read)
-        return list(results.reshape(-1, *machine.shape))
+        return list(results.reshape(-1, *self.blocks.shape))
 
     def _wait_for_products(self, op: Instruction) -> list[Any]:
         for work in self.older(self.products, self.product_groups, op.attrs["pending"]):
