@@ -11,7 +11,7 @@ _LOG_SECONDS = 10
 
 
 def progress_bar(title: str, unit: str, total: int, is_shown: bool = True) -> Any:
-    from tqdm import tqdm  # which a host that runs from bundles need not have
+    from tqdm import tqdm  # which a host that only launches from bundles need not have
 
     interval = _TERMINAL_SECONDS if sys.stderr.isatty() else _LOG_SECONDS
     return tqdm(desc=title, unit=unit, total=total, dynamic_ncols=True, mininterval=interval, disable=not is_shown)
