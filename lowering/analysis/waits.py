@@ -109,24 +109,33 @@ def _plain_poll(loop: ops.Loop, flow: _Dependence) -> ops.Load | None:
     is_idle = all(isinstance(op, ops.Assume) for op in loop.body.walk() if op.has_effects)
     if not is_idle or not all(is_steady(load.result) for load in loop.body.find(ops.Load)):
         return None
-    choices = (choice for each in loop.carried for choice in _choices(each.passed))
+    choices = _choices(each.passed for each in loop.carried)
     if not all(each.dtype is dtypes.bool or not each.op or _adds_one(each) or is_steady(each) for each in choices):
         return None
     tests = [value for value in flow.closure([goes_on], loop) if value.dtype is dtypes.bool and is_steady(value)]
     return next((load for test in tests for load in loads_behind(test)), None)
 
 
-def _choices(value: Value) -> list[Value]:
-    """The values that it may be, whichever way the branches go."""
-    op = value.op
-    if isinstance(op, ops.Select):
-        return _choices(op.then) + _choices(op.otherwise)
-    if isinstance(op, ops.If):
-        return [choice for arm in op.blocks for choice in _choices(arm.yields[op.results.index(value)])]
-    return [value]
+def _choices(values: Iterable[Value]) -> Iterator[Value]:
+    """The values that these may be, whichever way the branches go."""
+    seen = set()
+    pending = list(values)
+    while pending:
+        value = pending.pop()
+        if value in seen:
+            continue
+        seen.add(value)
+        match op := value.op:
+            case ops.Select():
+                pending += [op.then, op.otherwise]
+            case ops.If():
+                pending += [arm.yields[op.results.index(value)] for arm in op.blocks]
+            case _:
+                yield value
 
 
 def _adds_one(value: Value) -> bool:
     op = value.op
-    is_sum = isinstance(op, ops.Binary) and op.kind == "add" and value.dtype.is_integer and not value.shape
-    return is_sum and op is not None and any(isinstance(x.op, ops.Constant) and x.op.value == 1 for x in op.operands)
+    if not isinstance(op, ops.Binary) or op.kind != "add" or not value.dtype.is_integer or value.shape:
+        return False
+    return any(isinstance(x.op, ops.Constant) and x.op.value == 1 for x in op.operands)

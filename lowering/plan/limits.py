@@ -27,9 +27,11 @@ def threads_in_block(program: Program, target: Target) -> int:
         raise CompileError(
             f"a block on {target.name} has at most {target.max_threads} threads, not {threads}", program.location
         )
+    # This is what the largest multiprocessors hold. On others, a kernel that is tuned for those gets fewer blocks.
     if threads * (program.options.blocks_per_sm or 1) > 2 * target.max_threads:
+        held = target.capacity.waves * target.wave
         raise CompileError(
-            f"a multiprocessor of {target.name} holds {2 * target.max_threads} threads, which is fewer than "
+            f"a multiprocessor of {target.name} holds {held} threads, which is fewer than "
             f"blocks_per_sm={program.options.blocks_per_sm} blocks of {threads}",
             program.location,
         )

@@ -154,7 +154,7 @@ class Builder:
         self._constants: dict[tuple[int, str], Reg] = {}
         self._barrier: Callable[[], Any] = lambda: self.create("gpu.barrier")
         self.at(source)
-        with context, ir.Location.file(source.file, source.line, source.column):
+        with context, self._location:
             self._module = ir.Module.create()
             self._entry = self._declare(symbol, [self._types[kind] for kind in parameter_types])
         self._point = ir.InsertionPoint(self._entry)

@@ -362,9 +362,29 @@ def giving_up_by_range(x, out):
             break
 
 
+def giving_up_after_many_choices(x, out):
+    tries = 0
+    found = 0
+    while x[0] == 0 and tries < 1000:  # here
+        tries += 1
+        for k in fly.static_range(40):  # each doubles the paths to the first
+            found = fly.where(out[k] > 0, found, fly.where(out[k + 1] > 0, found, k))
+    out[0] = found
+
+
 @pytest.mark.parametrize(
     "function",
-    [bare, counting, breaking, keeping_the_value, over_a_tile, over_an_inner_loop, giving_up, giving_up_by_range],
+    [
+        bare,
+        counting,
+        breaking,
+        keeping_the_value,
+        over_a_tile,
+        over_an_inner_loop,
+        giving_up,
+        giving_up_by_range,
+        giving_up_after_many_choices,
+    ],
 )
 def test_polling_with_a_plain_load_is_refused(function):
     refused(function, r"this loop waits for x to change.*fly\.atomic_load")

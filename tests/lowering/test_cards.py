@@ -1,5 +1,7 @@
 """What only sm_86, sm_89, sm_100 or sm_120 has. The rest of their code is that of sm_80 and sm_90."""
 
+import runpy
+
 import pytest
 import torch
 from harness import check, poisoned, relative_error
@@ -105,3 +107,16 @@ def test_a_block_fewer_is_asked_for_if_that_ends_a_spill(cache, monkeypatch, tar
 def test_the_operators_that_come_nearest_to_it_do_not_spill(target, subject, tokens):
     record(recorder := Recorder(), subject, target, [tokens])
     assert {noted.specialisation.compiled.spilled_bytes for noted in recorder.noted.values()} == {0}
+
+
+def test_a_quote_in_the_kernels_path_does_not_reach_ptxas(tmp_path):
+    script = tmp_path / 'a "b".py'
+    script.write_text("def fill(x):\n    x[0:4] = 1.0\n")
+    kernel = fly.kernel(runpy.run_path(str(script))["fill"])
+    assert fly.compile(kernel, torch.zeros(4), target="sm_86").binary.startswith(b"\x7fELF")
+
+
+def test_too_many_threads_are_compared_with_what_the_card_holds():
+    kernel = fly.kernel(threads=1024, blocks_per_sm=3)(lambda x: fly.store(x, 0, 1.0))
+    with pytest.raises(fly.CompileError, match="sm_86 holds 1536 threads"):
+        fly.compile(kernel, torch.zeros(1), target="sm_86")
