@@ -112,7 +112,7 @@ class Target:
     max_grid_threads: int  # along one axis
     matrix_instructions: tuple[MatrixInstruction, ...]  # the usual one first
     build_rates: BuildRates
-    instructions: frozenset[str] = frozenset()  # that only some of its vendor's targets have
+    instructions: frozenset[str] = frozenset()  # that not every target has. docs/architecture.md lists them
     features: frozenset[str] = frozenset()  # the same, but FLYDSL_DISABLE can roll each back, and bundles record them
     exclusive: frozenset[str] = frozenset()  # the features that later generations lack
     needs: tuple[tuple[str, str], ...] = ()  # a feature, and another that it goes only with

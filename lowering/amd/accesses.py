@@ -1,8 +1,7 @@
 """The expansions of loads, stores and barriers.
 
 A *buffer* instruction takes a base, a size and an offset in scalar registers, and a 32-bit offset in each lane. Beyond
-that size it reads zeros and writes nothing, so a masked lane needs only such an offset,
-and no branch.
+that size it reads zeros and writes nothing, so a masked lane needs only such an offset, and no branch.
 """
 
 from __future__ import annotations
@@ -24,7 +23,6 @@ from flydsl.lowering.binary.expansion import (
     integer,
     offset_by,
     parse,
-    truncated,
     vector,
 )
 
@@ -75,8 +73,7 @@ def store(op: Use) -> list[Any]:
         return expansion.store(op, **_apart_from_copies())
     if not (op.is_masked and op.attrs["bounded"]):
         return expansion.store(op)
-    size = op.attrs["bytes"]
-    data = vector(op.data) if size >= 4 else truncated(op.data[0], 8 * size)
+    data = expansion.stored_value(op)
     cache = constant(_CACHE_BITS["stream"] if op.attrs["cache"] == "stream" else 0)
     rocdl.raw_ptr_buffer_store(data, *_buffer_address(op), constant(0), cache)
     return []
@@ -118,9 +115,8 @@ def _buffer_address(op: Use, most_immediate: int = _MAX_IMMEDIATE) -> tuple[Any,
     # LLVM would merge these two choices if they had the same alternative.
     offset = _if_all(fixed, offset, constant(_BUFFER_BYTES + _MAX_IMMEDIATE + 1))
     offset = _if_all(changing, offset, constant(_BUFFER_BYTES))
-    return _descriptor(op.operands[0], [each.owner.operands[0] for each in of_wave]), llvm.add(
-        offset, constant(immediate), 0
-    )
+    descriptor = _descriptor(op.operands[0], [each.owner.operands[0] for each in of_wave])
+    return descriptor, llvm.add(offset, constant(immediate), 0)
 
 
 def _if_all(conditions: Sequence[Any], value: Any, otherwise: Any) -> Any:

@@ -11,6 +11,7 @@ import functools
 
 from flydsl.ir import ops
 from flydsl.layouts import Factor
+from flydsl.lowering.analysis.banks import reads_can_transpose
 from flydsl.lowering.analysis.origins import origin_of
 from flydsl.lowering.analysis.probe import VECTOR_BITS
 from flydsl.lowering.plan.dots import DotPlan, Setting
@@ -46,7 +47,7 @@ def _row_run(dot: ops.Dot, setting: Setting) -> int:
     if not origin or not isinstance(origin.op, ops.Load) or origin.axis != 0:
         return 1
     bits = origin.op.dtype.bits
-    reads_transpose = bits == 16 and "transposing_reads" in setting.target.features
+    reads_transpose = reads_can_transpose(bits, setting.target)
     staged = (tile for ring in setting.rings for tile in ring.tiles if tile.load is origin.op)
     return 1 if any(reads_transpose or tile.turned_axis is not None for tile in staged) else VECTOR_BITS // bits
 

@@ -74,16 +74,19 @@ def _block_id(op: Use) -> Any:
     return getattr(rocdl, f"workgroup_id_{'xyz'[op.attrs['axis']]}")(integer(32))
 
 
+def _implicit_argument(kind: Any, offset: int, size: int) -> Any:
+    arguments = intrinsic("llvm.amdgcn.implicitarg.ptr", [], parse("!llvm.ptr<4>"))
+    return llvm.load(kind, offset_by(arguments, constant(offset)), alignment=size)
+
+
 def _num_blocks(op: Use) -> Any:
     """The first three words of a kernel's implicit arguments count its blocks."""
-    implicit = intrinsic("llvm.amdgcn.implicitarg.ptr", [], parse("!llvm.ptr<4>"))
-    return llvm.load(integer(32), offset_by(implicit, constant(4 * op.attrs["axis"])), alignment=4)
+    return _implicit_argument(integer(32), 4 * op.attrs["axis"], size=4)
 
 
 def _grid_counter(op: Use) -> Any:
     """The implicit argument `hidden_multigrid_sync_arg` leads to the word that ROCm's own grid barrier counts in."""
-    implicit = intrinsic("llvm.amdgcn.implicitarg.ptr", [], parse("!llvm.ptr<4>"))
-    grid = llvm.load(op.types[0], offset_by(implicit, constant(_GRID_ARGUMENT)), alignment=8)
+    grid = _implicit_argument(op.types[0], _GRID_ARGUMENT, size=8)
     return offset_by(grid, constant(_GRID_COUNTER))
 
 

@@ -71,9 +71,9 @@ class AmdIntrinsics:
         largest = dtype.format.largest
         clamped = [value.call(primitives.MEDIAN, -largest, largest) for value in (low, high)]
         codes = self._builder.pure(primitives.NARROW_TO_FP8, clamped, "i32", dtype=dtype.name)
-        nans = low.compare("ne", low).select(codes.like(0xFF), 0) | high.compare("ne", high).select(
-            codes.like(0xFF00), 0
-        )
+        low_nan = low.compare("ne", low).select(codes.like(0xFF), 0)
+        high_nan = high.compare("ne", high).select(codes.like(0xFF00), 0)
+        nans = low_nan | high_nan
         return codes & ~nans | nans & dtype.format.nan * 0x0101
 
     def widen_fp8(self, word: Reg) -> Reg | None:
@@ -83,12 +83,11 @@ class AmdIntrinsics:
         if f"{dtype}_conversions" not in self._has:
             return None
         half, which = divmod(byte, 2)
-        key = primitives.WIDEN_FP8, word, half, dtype
-        known = self._builder.known
-        if key not in known:
-            known[key] = self._builder.effect(primitives.WIDEN_FP8, [word], ["f32"] * 2, half=half, dtype=dtype.name)
-        found: Reg = known[key][which]
-        return found
+
+        def widen_half() -> list[Reg]:
+            return self._builder.effect(primitives.WIDEN_FP8, [word], ["f32"] * 2, half=half, dtype=dtype.name)
+
+        return self._builder.once((primitives.WIDEN_FP8, word, half, dtype), widen_half)[which]
 
     def widen_fp4(self, word: Reg) -> Reg | None:
         return None

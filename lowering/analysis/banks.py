@@ -37,9 +37,13 @@ def reading(offsets: Any, bits: int, target: Target) -> Cost:
     return _cost(offsets, bits, target.wave, target.read_banks)
 
 
+def reads_can_transpose(bits: int, target: Target) -> bool:
+    return bits == 16 and "transposing_reads" in target.features
+
+
 def reading_stage(offsets: Any, bits: int, target: Target) -> Cost:
-    """The same, but by transposing reads where they serve."""
-    axis = transposing_axis(offsets) if bits == 16 and "transposing_reads" in target.features else None
+    """As `reading`, but by transposing reads where they serve."""
+    axis = transposing_axis(offsets) if reads_can_transpose(bits, target) else None
     if axis is None:
         return reading(offsets, bits, target)
     fours = np.moveaxis(offsets, axis + 1, -1).reshape(target.wave, -1, QUAD)

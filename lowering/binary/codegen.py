@@ -21,9 +21,8 @@ _END_COLUMN = re.compile(r"(?<=\d) to :\d+(?=\))")  # line tables take only poin
 _MATHS = re.compile(r"= llvm\.intr\.(fma|fabs|sqrt|floor|ceil|trunc|roundeven)\(")
 # This pattern compares every pair of the values that a loop carries, and LLVM merges such duplicates itself.
 _CANONICALIZE = 'canonicalize{disable-patterns="{anonymous}::RemoveDuplicateSuccessorInputUses"}'
-_LINE_TABLES = (
-    "ensure-debug-info-scope-on-llvm-func{emission-kind=DebugDirectivesOnly}"  # more would stop ptxas optimising
-)
+# Any more debug information would stop ptxas optimising.
+_LINE_TABLES = "ensure-debug-info-scope-on-llvm-func{emission-kind=DebugDirectivesOnly}"
 
 
 @dataclass(frozen=True)

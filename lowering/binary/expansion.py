@@ -179,10 +179,15 @@ def where_enabled(op: Use, expansion: Expansion) -> list[Any]:
     return list(branch.results)
 
 
+def stored_value(op: Use) -> Any:
+    size = op.attrs["bytes"]
+    return vector(op.data) if size >= 4 else truncated(op.data[0], 8 * size)
+
+
 def store(op: Use, **options: Any) -> list[Any]:
     """It takes "l2" to need nothing, which holds where stores write through the first-level cache."""
     size = op.attrs["bytes"]
-    data = vector(op.data) if size >= 4 else truncated(op.data[0], 8 * size)
+    data = stored_value(op)
     streams = op.attrs["cache"] == "stream" and not op.is_shared
     return where_enabled(op, lambda op: llvm.store(data, op.address(), alignment=size, nontemporal=streams, **options))
 

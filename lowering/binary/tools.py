@@ -140,6 +140,5 @@ def pip_install(*distributions: str) -> str:
     except importlib.metadata.PackageNotFoundError:
         listed = []
     pinned = {re.split("[<=>]", each)[0]: each.partition(";")[0] for each in listed}
-    return "pip install --force-reinstall --no-deps " + " ".join(
-        f"'{pinned.get(name, name)}'" for name in distributions
-    )
+    quoted = " ".join(f"'{pinned.get(name, name)}'" for name in distributions)
+    return f"pip install --force-reinstall --no-deps {quoted}"

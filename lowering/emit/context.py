@@ -109,11 +109,8 @@ class Context:
 
     def coordinates(self, layout: Layout) -> list[Elements]:
         """For each axis, where this thread's registers lie along it. The arrays broadcast together."""
-        key = "coordinates", layout
-        if key not in self.builder.known:
-            self.builder.known[key] = [self._along(layout, axis) for axis in range(len(layout.axes))]
-        found: list[Elements] = self.builder.known[key]
-        return found
+        axes = range(len(layout.axes))
+        return self.builder.once(("coordinates", layout), lambda: [self._along(layout, axis) for axis in axes])
 
     def _along(self, layout: Layout, axis: int) -> Elements:
         start = layout.coordinate(axis, self.thread, 0)
@@ -160,9 +157,8 @@ class Context:
 
     def tensor_map(self, copy: EngineCopy | None) -> Reg:
         assert copy is not None
-        return self.builder.parameters[
-            len(self.schedule.program.parameters) + self.schedule.tensor_maps.index(copy.map)
-        ]
+        first_map = len(self.schedule.program.parameters)
+        return self.builder.parameters[first_map + self.schedule.tensor_maps.index(copy.map)]
 
     def across_lanes(self, reg: Reg, send: Callable[[Reg], Reg]) -> Reg:
         """Applies an exchange of i32 words to a register of any type."""

@@ -58,9 +58,8 @@ def assemble(assembly: str, target: Target) -> bytes:
 def resources(assembly: str, target: Target) -> Resources:
     _, said = _run(assembly, target, "--verbose")
     registers, spilled = (int(re.findall(each, said)[0]) for each in (r"Used (\d+) reg", r"(\d+) bytes spill stores"))
-    return Resources(
-        registers, spilled, tuple(re.findall(r"Potential Performance Loss: (.*?)(?: in the func.*)?$", said, re.M))
-    )
+    warnings = re.findall(r"Potential Performance Loss: (.*?)(?: in the func.*)?$", said, re.M)
+    return Resources(registers, spilled, tuple(warnings))
 
 
 def identity() -> str | None:

@@ -65,7 +65,6 @@ def _scaled(tiny: Reg, scale: Reg | None, is_usual: bool) -> Reg:
     if scale is None:
         return pair
     exponents = scale * BOTH_EXPONENTS
-    is_special = (scale - 1).compare(
-        "uge", 254
-    )  # a top mantissa bit turns the exponent 0 into 2^-127, and 255 into NaN
+    # A top mantissa bit turns the exponent 0 into 2^-127, and 255 into NaN.
+    is_special = (scale - 1).compare("uge", 254)
     return pair.call(PAIRWISE, exponents | is_special.select(scale.like(0x00400040), 0), kind="mul", dtype="bf16")

@@ -1,6 +1,6 @@
 """Makes a `dot`'s partial sums explicit, and adds them up once after a chain or a loop of dots instead of after each.
 
-A dot that splits or folds its depth (see `plan.dots`) leaves several partial sums for each result. This rewrites
+A dot that splits or folds its depth (see `plan.products`) leaves several partial sums for each result. This rewrites
 `dot(a, b, start)` as `start + sum(dot(a, b, zeros))`, where the new dot has a leading axis of partial sums. When
 `start` is itself such a total, and nothing else reads it, the new dot continues from those partial sums instead.
 

@@ -100,9 +100,8 @@ class Writer:
         loop = self.ring.loop
         candidates = replayable(loop)
         facts: list[Op] = []
-        if (
-            self.block is loop.body
-        ):  # its addresses are kept to those of a real iteration, so what is known of one holds
+        if self.block is loop.body:
+            # Its addresses are kept to those of a real iteration, so what is known of one holds.
             last = self.value(ops.Binary("sub", loop.trips, self.number(1)))
             iteration = self.value(ops.Binary("min", iteration, last))
             facts = [op for op in candidates if isinstance(op, ops.Assume)]

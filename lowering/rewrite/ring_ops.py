@@ -59,7 +59,7 @@ class Ring:
 
 
 class Step(Op):
-    """One in getting tiles into shared memory, and out again."""
+    """An op that helps to get tiles into shared memory, and out again."""
 
     has_effects: ClassVar[bool] = True
 

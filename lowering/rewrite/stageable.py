@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable
 
 from flydsl.ir import Block, Op, Program, Value, ops
+from flydsl.lowering.analysis.banks import reads_can_transpose
 from flydsl.lowering.analysis.dataflow import all_blocks, uses, written_buffers
 from flydsl.lowering.analysis.origins import depth_axes
 from flydsl.lowering.analysis.probe import Probe
@@ -34,8 +35,7 @@ def expose_stageable_tiles(program: Program, target: Target) -> dict[ops.Loop, l
 def _turned_axis(load: ops.Load, loop: ops.Loop, probe: Probe, target: Target) -> int | None:
     """The depth of the dots that read a tile, if its rows run across that, and no read can transpose them."""
     bits = load.dtype.bits
-    reads_transpose = bits == 16 and "transposing_reads" in target.features
-    if "turned_stages" not in target.instructions or bits not in (8, 16) or reads_transpose:
+    if "turned_stages" not in target.instructions or bits not in (8, 16) or reads_can_transpose(bits, target):
         return None
     depths = {axis for dot in loop.body.find(ops.Dot) for side in dot.sides for axis in depth_axes(side, load)}
     if len(depths) != 1:

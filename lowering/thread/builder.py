@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 import contextlib
-import sys
 from collections import ChainMap
-from collections.abc import Callable, Iterator, Sequence
-from types import ModuleType
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 from mlir import ir
 
@@ -20,6 +18,7 @@ INTEGER_PREDICATES = ("eq", "ne", "slt", "sle", "sgt", "sge", "ult", "ule", "ugt
 _FLOAT_PREDICATES = {"eq": 1, "lt": 4, "le": 5, "ne": 13}  # `ne` holds for NaN, and the others do not
 
 Operation = Primitive | str  # one of ours, or the name of one of MLIR's
+_Built = TypeVar("_Built")
 
 
 def _operator(on_integers: str, on_floats: str = "") -> Callable[[Reg, Reg | float], Reg]:
@@ -143,9 +142,6 @@ class Builder:
     """Builds one kernel's function."""
 
     def __init__(self, context: Any, signature: Signature, build_time: BuildTime) -> None:
-        # The bindings look for a dialect's Python module again at each of its ops, for as long as they find none.
-        for dialect in ("fly", "nv", "amd"):
-            sys.modules.setdefault(f"mlir.dialects.{dialect}", ModuleType(dialect))
         symbol, parameter_types, source = signature
         self.context = context
         self.build_time = build_time
@@ -210,6 +206,13 @@ class Builder:
         found: Reg | None = self.known.get(identity)
         if found is None:
             found = self.known[identity] = self.effect(op, operands, [type], **attrs)[0]
+        return found
+
+    def once(self, key: Hashable, build: Callable[[], _Built]) -> _Built:
+        """What was built under this key in a block that encloses this one. If nothing was, it is built now."""
+        if key not in self.known:
+            self.known[key] = build()
+        found: _Built = self.known[key]
         return found
 
     def barrier(self) -> Any:

@@ -7,8 +7,10 @@ to one instruction. The emulator has a model of each, and `binary.codegen` expan
 from __future__ import annotations
 
 import functools
+import sys
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from types import ModuleType
 from typing import Any, NamedTuple
 
 from mlir import ir
@@ -54,9 +56,12 @@ def context_for(primitives: tuple[Primitive, ...] | None = None) -> Any:
     context.enable_multithreading(False)
     if primitives is None:
         context.allow_unregistered_dialects = True
-    else:
-        with context:
-            irdl.load_dialects(ir.Module.parse(_as_irdl(primitives)))
+        return context
+    with context:
+        irdl.load_dialects(ir.Module.parse(_as_irdl(primitives)))
+    # The bindings look for a dialect's Python module again at each of its ops, for as long as they find none.
+    for dialect in {primitive.name.partition(".")[0] for primitive in primitives}:
+        sys.modules.setdefault(f"mlir.dialects.{dialect}", ModuleType(dialect))
     return context
 
 

@@ -12,7 +12,7 @@ from flydsl.ir import ops
 from flydsl.lowering.analysis import integers
 from flydsl.lowering.analysis.affine import Affine
 from flydsl.lowering.thread.builder import Reg
-from flydsl.lowering.thread.scalars import Scalars, as_field, extract, field, symbol
+from flydsl.lowering.thread.scalars import Scalars, as_field, extract, field, in_every_field, symbol, symbol_like
 
 BITWISE: dict[str, Callable[[Reg, Reg], Reg]] = {"and": operator.and_, "or": operator.or_, "xor": operator.xor}
 
@@ -25,7 +25,7 @@ def bounded(scalars: Scalars, value: Affine) -> Affine:
     """The same number, worked out in a register if its expression has grown too large."""
     if len(value.terms) <= _MAX_TERMS and value.depth <= _MAX_DEPTH:
         return value
-    return symbol(scalars.exact(value), value.low, value.high, value.divisor)
+    return symbol_like(scalars.exact(value), value)
 
 
 def compare(scalars: Scalars, kind: ops.CompareKind, a: Affine, b: Affine) -> Reg:
@@ -50,8 +50,7 @@ def apply(scalars: Scalars, op: ops.Unary | ops.Binary, operands: Sequence[Affin
     if kind == "shr" and b.constant > 0 and b.variable.low >= 0 and b.high < dtype.bits:
         return apply(scalars, op, [a, b.variable]) // (1 << b.constant)  # the fields of a word share one shift
     if kind == "xor" and dtype.bits < 32 and not b.terms and (packed := as_field(a, dtype.bits)):
-        every_field = 0xFFFFFFFF // ((1 << dtype.bits) - 1)
-        return field(packed.word ^ b.constant % (1 << dtype.bits) * every_field, packed.shift, dtype)
+        return field(packed.word ^ in_every_field(b.constant, dtype.bits), packed.shift, dtype)
     low, high = _range(kind, dtype, a, b)
     least, most = (dtypes.i32 if min(a.low, b.low) < 0 else dtypes.u32).integer_range
     is_narrow = dtype.bits <= 32 or (least <= min(a.low, b.low, low) and max(a.high, b.high, high) <= most)

@@ -42,7 +42,7 @@ class _Access:
     buffer: Buffer
     kind: str  # "read", "write", or the name of an update that commutes with others of that name
     pattern: Pattern | None = None
-    early: bool = False
+    early: bool = False  # it need not wait for the previous kernel
     wait: _Wait | None = None
     barrier: Any = None
     needs_barrier: bool = False

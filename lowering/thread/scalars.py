@@ -38,6 +38,17 @@ def symbol(reg: Reg, low: int, high: int, divisor: int = 1) -> Affine:
     return found
 
 
+def symbol_like(reg: Reg, value: Affine) -> Affine:
+    """A register as an integer with the range and the divisor of another."""
+    return symbol(reg, value.low, value.high, value.divisor)
+
+
+def in_every_field(number: int, bits: int) -> int:
+    """A word whose fields of this many bits all hold the number."""
+    ones = 0xFFFFFFFF // ((1 << bits) - 1)
+    return number % (1 << bits) * ones
+
+
 def field(word: Reg, shift: int, dtype: DType) -> Affine:
     low, high = dtype.integer_range
     if word.constant is not None:
@@ -218,9 +229,8 @@ class Scalars:
         shifts = {found.shift for found in fields if found}
         if len(shifts) != 1 or any(value.terms and not found for value, found in zip((a, b), fields)):
             return None
-        repeat = 0xFFFFFFFF // ((1 << dtype.bits) - 1)
         words = [
-            found.word if found else value.constant % (1 << dtype.bits) * repeat for value, found in zip((a, b), fields)
+            found.word if found else in_every_field(value.constant, dtype.bits) for value, found in zip((a, b), fields)
         ]
         return field(condition.select(*words), shifts.pop(), dtype)
 

@@ -8,6 +8,7 @@ from flydsl.dtypes import DType
 from flydsl.ir import ops
 from flydsl.lowering.emit.context import Context
 from flydsl.lowering.thread import primitives
+from flydsl.lowering.thread.builder import Reg
 from flydsl.lowering.thread.scalars import Element, word_count
 
 
@@ -22,14 +23,16 @@ def emit(context: Context, op: ops.Assembly, operands: Sequence[Element], meant:
     values = zip([*operands[: len(taken)], *meant], [*taken, *given], strict=True)
     words = [word for element, dtype in values for word in scalars.pack([element], dtype)]
     counts = list(map(word_count, given))
-    key = "assembly", op.meaning, *words  # each result is an op of its own, and they share one instruction
-    known = context.builder.known
-    if key not in known:
-        attributes = {"text": text, "takes": _spelled(taken), "gives": _spelled(given)}
-        known[key] = context.builder.effect(primitives.ASSEMBLY, words, ["i32"] * sum(counts), **attributes)
+
+    def run() -> list[Reg]:
         context.note("runs inline assembly")
+        attributes = {"text": text, "takes": _spelled(taken), "gives": _spelled(given)}
+        return context.builder.effect(primitives.ASSEMBLY, words, ["i32"] * sum(counts), **attributes)
+
+    # Each result is an op of its own, and they share one instruction.
+    results = context.builder.once(("assembly", op.meaning, *words), run)
     first = sum(counts[: op.index])
-    return scalars.unpack(known[key][first : first + counts[op.index]], op.result.dtype, 1)[0]
+    return scalars.unpack(results[first : first + counts[op.index]], op.result.dtype, 1)[0]
 
 
 def _spelled(dtypes: Sequence[DType]) -> str:

@@ -21,7 +21,7 @@ from flydsl.lowering.emit.arithmetic import elementwise
 from flydsl.lowering.emit.context import Context, Elements, Fragment, array, each
 from flydsl.lowering.emit.transfers import moves
 from flydsl.lowering.thread.builder import Reg
-from flydsl.lowering.thread.scalars import Element, symbol, word_count
+from flydsl.lowering.thread.scalars import Element, symbol, symbol_like, word_count
 
 Item = list[Elements]  # for each tile of the tuple, an array over the registers of the other axes
 
@@ -58,7 +58,7 @@ class Combiner:
         """In a register: a partial result may wrap around, which is no mistake even if the whole becomes an index."""
         if isinstance(element, Reg) or not element.terms:
             return element
-        return symbol(self.context.scalars.exact(element), element.low, element.high, element.divisor)
+        return symbol_like(self.context.scalars.exact(element), element)
 
     def join(self, left: Item, right: Item, are_both_there: Reg, alone: Item) -> Item:
         """There is no identity to stand in for a side that is missing, so `alone` is what remains then."""
@@ -81,7 +81,7 @@ class Combiner:
                 return send(element)
             if not element.terms:
                 return element
-            return symbol(send(self.context.scalars.exact(element)), element.low, element.high, element.divisor)
+            return symbol_like(send(self.context.scalars.exact(element)), element)
 
         return [each(sent, elements) for elements in item]
 

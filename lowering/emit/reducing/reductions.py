@@ -13,8 +13,9 @@ import numpy as np
 from flydsl import dtypes
 from flydsl.dtypes import DType
 from flydsl.ir import ops
-from flydsl.layouts import Factors, extent, split_at_wave
+from flydsl.layouts import Factors, extent
 from flydsl.lowering.analysis.affine import Affine
+from flydsl.lowering.analysis.lanes import lane_distances, lane_factors, wave_factors
 from flydsl.lowering.emit.arithmetic.elementwise import ON_FLOATS
 from flydsl.lowering.emit.context import Context, Fragment, array, each
 from flydsl.lowering.emit.transfers import moves
@@ -52,11 +53,8 @@ class _Combiner:
         return {"add": 0, "mul": 1, "min": high, "max": low}[self.kind]
 
     def tree(self, regs: Sequence[Reg]) -> Reg:
-        if (
-            self.dtype is dtypes.f32
-            and self.kind in ("min", "max")
-            and (found := self.intrinsics.extreme(self.kind, regs))
-        ):
+        is_f32_extreme = self.dtype is dtypes.f32 and self.kind in ("min", "max")
+        if is_f32_extreme and (found := self.intrinsics.extreme(self.kind, regs)):
             return found
         half = len(regs) // 2
         return self(self.tree(regs[:half]), self.tree(regs[half:])) if half else regs[0]
@@ -90,9 +88,8 @@ def _share_out(context: Context, source: Fragment, axis: int, combine: _Combiner
 def _reduce_in_waves(context: Context, source: Fragment, axis: int, combine: _Combiner) -> Fragment:
     """Leaves one element along the axis for each wave that holds a part of it. All its lanes get the same bits."""
     wave = context.wave
-    factors = split_at_wave(source.layout.axes[axis], wave)
-    lanes = tuple(factor for factor in factors if 0 < factor.stride < wave)
-    waves = tuple(factor for factor in factors if factor.stride >= wave)
+    lanes = lane_factors(source.layout.axes[axis], wave)
+    waves = wave_factors(source.layout.axes[axis], wave)
     # Replicas do not change an extreme, so lanes that hold them may join in.
     has_one_row = all(factor.stride >= wave for factor in source.layout.replace(axis, ()).thread_factors)
     takes_replicas = combine.kind not in ("add", "mul") and has_one_row and extent(lanes) > 2
@@ -108,7 +105,7 @@ def _reduce_in_waves(context: Context, source: Fragment, axis: int, combine: _Co
 
 
 def _reduce_row(context: Context, row: list[Element], combine: _Combiner, lanes: Factors, is_whole_wave: bool) -> Reg:
-    distances = [factor.stride << bit for factor in lanes for bit in range(factor.size.bit_length() - 1)]
+    distances = lane_distances(lanes)
     regs = [context.scalars.register(element, combine.dtype) for element in row]
     is_count = combine.kind == "add" and all(isinstance(element, Affine) and element.within(0, 1) for element in row)
     if is_count and len(distances) > 1 and len(row) <= _MAX_BALLOTS:

@@ -48,10 +48,8 @@ class Accesses:
     def _pointer(self, op: ops.View) -> Reg:
         builder = self._context.builder
         if op.buffer.space == "shared":
-            if op.buffer not in builder.known:
-                _, builder.known[op.buffer] = self._context.open_shared(op.buffer)
-            opened: Reg = builder.known[op.buffer]
-            return opened
+            _, pointer = builder.once(op.buffer, lambda: self._context.open_shared(op.buffer))
+            return pointer
         pointers = [builder.parameters[argument.number] for argument in op.buffer.candidates]
         return self._chosen(self._tiles.scalar(op.choice), pointers) if op.choice else pointers[0]
 
@@ -134,7 +132,7 @@ class Accesses:
         )
 
     def transfer(self, op: ops.Addressing, tile: AccessedTile, copy: EngineCopy | None) -> Transfer:
-        """The same, for the copy engine."""
+        """Where an access goes, as the copy engine is told it."""
         assert copy is not None
         context = self._context
 
@@ -158,9 +156,8 @@ class Accesses:
         is_fixed = not op.shape and op.buffer.space == "global" and op.buffer.aliases not in self._written
         caching = memory.Caching(op.cache, op.early, is_fixed and not self._sees_others, hint=op in self._hints)
         loaded = memory.load(self._context, places, layout.registers, site, caching)
-        is_guarded = (
-            op.buffer.space == "global" and bool(op.shape) and any(mask.constant != 1 for mask in places.masks.flat)
-        )
+        is_global_tile = op.buffer.space == "global" and bool(op.shape)
+        is_guarded = is_global_tile and any(mask.constant != 1 for mask in places.masks.flat)
         # A stream comes from far, so as much as possible should be under way. A load that is masked with no branch
         # would be put off until it is needed, or moved into the branch of a store.
         if op.cache == "stream" or is_guarded:

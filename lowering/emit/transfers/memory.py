@@ -147,7 +147,7 @@ def _in_bytes(offset: Affine, bits: int) -> Affine:
 
 
 class Caching(NamedTuple):
-    """What is known of a load. Each vendor's `expansions` picks the instruction."""
+    """What is known of a load. Each vendor's `accesses` picks the instruction."""
 
     cache: ops.Cache = "default"
     early: bool = False

@@ -17,7 +17,7 @@ from flydsl.lowering.emit.transfers import memory
 from flydsl.lowering.emit.transfers.units import Destination, MatrixUnit
 from flydsl.lowering.plan.layout.moves import Move, Request, ThroughShared, WithinWave
 from flydsl.lowering.thread.builder import Reg
-from flydsl.lowering.thread.scalars import Element, as_field, field, symbol
+from flydsl.lowering.thread.scalars import Element, as_field, field, symbol_like
 
 
 def move(context: Context, source: Fragment, planned: Move, unit: MatrixUnit | None = None) -> Fragment:
@@ -64,7 +64,7 @@ def _shuffle(context: Context, element: Element, dtype: DType, lane: Affine) -> 
         return context.from_lane(element, lane)
     if dtype.bits < 32 and (packed := as_field(element, dtype.bits)):  # neighbours travel in one word
         return field(context.from_lane(packed.word, lane), packed.shift, dtype)
-    return symbol(context.from_lane(context.scalars.exact(element), lane), element.low, element.high, element.divisor)
+    return symbol_like(context.from_lane(context.scalars.exact(element), lane), element)
 
 
 def _through_shared(
@@ -81,11 +81,10 @@ def _through_shared(
     held = context.coordinates(source.layout)
     site = context.ordering.access(buffer, "write")
     inner = _transposed_axis(source, route)
-    if (
-        unit is None
-        or inner is None
-        or not unit.write(context, source, Destination(pointer, route.offset, inner), site)
-    ):
+    is_written = False
+    if unit is not None and inner is not None:
+        is_written = unit.write(context, source, Destination(pointer, route.offset, inner), site)
+    if not is_written:
         memory.store(context, places(held), source.elements, site, context.is_first_replica(source.layout))
 
     wanted = planned.request.source_coordinates(context.coordinates(layout))

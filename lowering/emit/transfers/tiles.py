@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -60,12 +61,7 @@ class Tiles:
         for made in self._made.get(value, ()):
             if made.layout == layout:
                 return made
-        key = "fragment", value, layout
-        known = self._context.builder.known
-        if key not in known:
-            known[key] = self._obtain(site, value, layout)
-        found: Fragment = known[key]
-        return found
+        return self._context.builder.once(("fragment", value, layout), lambda: self._obtain(site, value, layout))
 
     def _obtain(self, site: Site, value: Value, layout: Layout) -> Fragment:
         schedule = self._context.schedule
@@ -88,12 +84,8 @@ class Tiles:
             return self.as_made(value).elements
         grid = [each if isinstance(each, np.ndarray) else single(Affine() + each) for each in coordinates]
         key = "evaluated", value, *((each.shape, *each.flat) for each in grid)
-        known = self._context.builder.known
-        if key not in known:
-            assert value.op is not None
-            known[key] = self._evaluate(value.op, grid)
-        found: Elements = known[key]
-        return found
+        assert value.op is not None
+        return self._context.builder.once(key, functools.partial(self._evaluate, value.op, grid))
 
     def _evaluate(self, op: Op, grid: Sequence[Elements]) -> Elements:
         if isinstance(op, ops.Iota):

@@ -14,7 +14,8 @@ from types import MappingProxyType
 from typing import NamedTuple
 
 from flydsl.ir import Block, Op, Program, Value, ops
-from flydsl.layouts import Factor, Factors, Layout, extent, fit, split_at_wave
+from flydsl.layouts import Factor, Factors, Layout, extent, fit
+from flydsl.lowering.analysis.lanes import lane_factors, wave_factors
 from flydsl.lowering.plan.layout.layouts import Layouts, Placement
 from flydsl.lowering.plan.layout.moves import Held, Move, Request, plan_move
 from flydsl.lowering.plan.layout.scatter import plan_scatter
@@ -131,15 +132,14 @@ class _Planner:
 
     def _gather_partial_results(self, op: ops.Reduce, layout: Layout) -> Iterator[Request]:
         """Each wave has reduced its part of a row. One wave must see all the parts."""
-        waves = tuple(f for f in split_at_wave(layout.axes[op.axis], self._wave) if f.stride >= self._wave)
+        waves = wave_factors(layout.axes[op.axis], self._wave)
         if not waves:
             return
         shape = (*op.x.shape[: op.axis], extent(waves), *op.x.shape[op.axis + 1 :])
         partial = layout.replace(op.axis, waves)
         helpers: Factors = ()  # lanes that hold replicas, and can each take some of the parts
         if extent(waves) * math.prod(partial.registers) > _MAX_GATHERED:
-            replicas = split_at_wave(partial.replicas(self._threads), self._wave)
-            helpers = tuple(factor for factor in replicas if factor.stride < self._wave)
+            helpers = lane_factors(partial.replicas(self._threads), self._wave)
         takes_one_instruction = helpers == (Factor(self._wave, 1),) and op.x.dtype.is_integer
         gathered = partial.replace(op.axis, helpers if takes_one_instruction else fit(helpers, extent(waves)))
         yield Request(op.x.dtype, Held(shape, partial), Held(shape, gathered))

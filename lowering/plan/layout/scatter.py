@@ -11,7 +11,8 @@ import math
 from typing import NamedTuple
 
 from flydsl.ir import ops
-from flydsl.layouts import Factor, Layout, split_at_wave
+from flydsl.layouts import Factor, Layout
+from flydsl.lowering.analysis.lanes import lane_distances, lane_factors, wave_factors
 from flydsl.lowering.target import Target
 
 # With fewer, it saves too little to pay for bringing the totals back to every lane.
@@ -30,9 +31,8 @@ class Scatter(NamedTuple):
 
 
 def plan_scatter(op: ops.Reduce, layout: Layout, target: Target) -> Scatter:
-    factors = split_at_wave(layout.axes[op.axis], target.wave)
-    lanes = (factor for factor in factors if 0 < factor.stride < target.wave)
-    distances = sorted(factor.stride << bit for factor in lanes for bit in range(factor.size.bit_length() - 1))
+    factors = layout.axes[op.axis]
+    distances = sorted(lane_distances(lane_factors(factors, target.wave)))
     rows = math.prod(layout.replace(op.axis, ()).registers)
     is_cheap_anyway = op.x.dtype.is_integer or "fused_butterflies" in target.instructions
     if is_cheap_anyway or rows < _LEAST_ROWS or len(distances) < _LEAST_STEPS:
@@ -42,7 +42,7 @@ def plan_scatter(op: ops.Reduce, layout: Layout, target: Target) -> Scatter:
         while distances and axis != op.axis and (halved := _shared_out(layout, axis, distances[-1])):
             layout = halved
             swaps.append(Swap(distances.pop(), axis))
-    waves = [factor for factor in factors if factor.stride >= target.wave]
+    waves = wave_factors(factors, target.wave)
     return Scatter(tuple(swaps), layout.replace(op.axis, [*(Factor(2, each) for each in distances), *waves]))
 
 

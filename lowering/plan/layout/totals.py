@@ -11,7 +11,8 @@ from collections.abc import Iterator
 
 from flydsl import dtypes
 from flydsl.ir import ops
-from flydsl.layouts import Factor, Factors, Layout, extent, fit, split_at_wave
+from flydsl.layouts import Factor, Layout, extent, fit, split_at_wave
+from flydsl.lowering.analysis.lanes import lane_factors
 from flydsl.lowering.plan.layout.moves import Held, Request
 from flydsl.lowering.sizes import cdiv
 from flydsl.lowering.thread.scalars import word_count
@@ -30,11 +31,7 @@ def gather_totals(op: ops.Combining, layout: Layout, threads: int, wave: int) ->
     shape = (*op.shape[: op.axis], *op.shape[op.axis + 1 :], stretches, words)
     others = Layout((*layout.axes[: op.axis], *layout.axes[op.axis + 1 :]))
     is_few = stretches * math.prod(others.registers) <= _FEW_TOTALS or stretches <= 2
-    lanes = () if is_few else _idle_lanes(others, threads, wave)
+    lanes = () if is_few else lane_factors(others.replicas(threads), wave)
     scattered = Layout.of([*others.axes, factors[first:], [Factor(words)]])
     gathered = Layout.of([*others.axes, fit(lanes, stretches), [Factor(words)]])
     yield Request(dtypes.u32, Held(shape, scattered), Held(shape, gathered))
-
-
-def _idle_lanes(layout: Layout, threads: int, wave: int) -> Factors:
-    return tuple(factor for factor in split_at_wave(layout.replicas(threads), wave) if factor.stride < wave)
