@@ -82,6 +82,14 @@ def test_nvfp4s_global_scale_multiplies_in_modelopt_and_divides_in_compressed_te
     assert torch.equal(meaning(converted), weights)
 
 
+def test_reordered_groups_of_fp4_are_refused():
+    tensors = torch.zeros(ROWS, DEPTH // 2).byte(), torch.ones(ROWS, DEPTH // 16).to(FP8)
+    g_idx = torch.arange(DEPTH) // 16
+    kernels.from_compressed_tensors(*tensors, weight_global_scale=torch.ones(1), weight_g_idx=g_idx)
+    with pytest.raises(ValueError, match="weight_g_idx must put neighbouring columns"):
+        kernels.from_compressed_tensors(*tensors, weight_global_scale=torch.ones(1), weight_g_idx=g_idx.flip(0))
+
+
 @pytest.mark.parametrize(
     ("convert", "shape", "expected"),
     [
@@ -121,6 +129,10 @@ def test_prepare_experts_takes_a_converters_results(layer):
         (lambda w, s: kernels.from_compressed_tensors(w.byte(), s.to(FP8)), "need weight_global_scale"),
         (lambda w, s: kernels.from_modelopt(w.byte(), s.to(FP8)), "need weight_scale_2"),
         (lambda w, s: kernels.from_modelopt(w.to(FP8), None), "weight_scale must be a tensor"),
+        (lambda w, s: kernels.from_modelopt(w.to(FP8), s[0, 0], s), "weight_scale_2 must be None for FP8"),
+        (lambda w, s: kernels.from_compressed_tensors(w.to(FP8), s, s), "weight_zero_point must be None for FP8"),
+        (lambda w, s: kernels.from_compressed_tensors(w, s, weight_global_scale=s), "must be None for int4"),
+        (lambda w, s: kernels.from_gptq(w, None, s, [0] * 32), "g_idx must be a tensor"),
     ],
 )
 def test_other_packings_are_refused_by_name(convert, message):
