@@ -52,7 +52,8 @@ def check_types(tensors: Tensors, asked: object = None) -> Format:
         raise ValueError(f"format must be one of {', '.join(map(repr, FORMATS))}, got {asked!r}")
     if form is None:
         known = dict.fromkeys(dtype for each in FORMATS.values() for dtype in each.types)
-        advice = ": convert words with from_awq, from_gptq or from_compressed_tensors" * (w1.dtype is torch.int32)
+        is_words = w1.dtype is torch.int32
+        advice = ": convert words with from_awq, from_gptq or from_compressed_tensors" if is_words else ""
         raise TypeError(f"w1 must have one of the types {', '.join(map(str, known))}, got {w1.dtype}{advice}")
 
     for name, tensor in tensors.items():
@@ -77,11 +78,12 @@ def _allowed_types(name: str, form: Format, w1: torch.dtype) -> tuple[torch.dtyp
 
 def check_shapes(tensors: Tensors, form: Format, *, gated: bool, layout: str) -> Sizes:
     """Scales have the shape that goes with the `layout`."""
-    is_plain = layout in (catalogue.PLAIN, catalogue.ALTERNATING)
+    is_plain = layout in catalogue.PLAIN_LAYOUTS
     sizes = _check_weights(tensors, form, gated, multiple=1 if is_plain and not form.is_repacked else paired.RUN)
     experts, parts, width, inner = sizes
     for matrix in (_Matrix("w1", experts, parts, inner, width), _Matrix("w2", experts, 1, width, inner)):
         name = matrix.name
+        all_rows = matrix.parts * matrix.rows
         scales = tensors[f"{name}_scale"]
         if form.name == "fp8":
             _check_block_scales(scales, matrix, alternating=layout == catalogue.ALTERNATING and name == "w1")
@@ -89,16 +91,13 @@ def check_shapes(tensors: Tensors, form: Format, *, gated: bool, layout: str) ->
             _check_group_scales(scales, matrix)
             _check_shape(tensors, f"{name}_zero", [tuple(scales.shape)], f"like {name}_scale")
         elif form.group:
-            groups = (
-                padded_groups(matrix.depth) if form.name == "mxfp4" and not is_plain else matrix.depth // form.group
-            )
+            is_in_layout_s = form.name == "mxfp4" and not is_plain
+            groups = padded_groups(matrix.depth) if is_in_layout_s else matrix.depth // form.group
             reason = f"with one for each {form.group} weights of {form.name}"
-            _check_shape(tensors, f"{name}_scale", [(experts, matrix.parts * matrix.rows, groups)], reason)
+            _check_shape(tensors, f"{name}_scale", [(experts, all_rows, groups)], reason)
         for_matrices = dict.fromkeys([(experts,), (experts, 1), (experts, 1, 1), (experts, matrix.parts)])
         _check_shape(tensors, f"{name}_global_scale", list(for_matrices), "with one for each matrix")
-        _check_shape(
-            tensors, f"{name}_bias", [(experts, matrix.parts * matrix.rows)], f"with one for each row of {name}"
-        )
+        _check_shape(tensors, f"{name}_bias", [(experts, all_rows)], f"with one for each row of {name}")
     return sizes
 
 
@@ -113,7 +112,7 @@ def _check_weights(tensors: Tensors, form: Format, gated: bool, multiple: int) -
         )
     sizes = Sizes(w1.shape[0], parts, w1.shape[2] * form.per_item, w1.shape[1] // parts)
     reason = f"as w1 is {form.name} of shape {tuple(w1.shape)}"
-    inner_otherwise = w1.shape[1] // (3 - parts)
+    inner_otherwise = w1.shape[1] if gated else w1.shape[1] // 2
     if tensors["w2"].shape == (sizes.experts, sizes.width, inner_otherwise // form.per_item):
         reason += f", unless gated={not gated}"
     _check_shape(tensors, "w2", [(sizes.experts, sizes.width, sizes.inner // form.per_item)], reason)

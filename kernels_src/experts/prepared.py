@@ -14,6 +14,7 @@ from flydsl.kernels.formats import catalogue, mxfp4, repacking
 from flydsl.kernels.formats.catalogue import ALTERNATING, PLAIN, Format
 from flydsl.kernels.formats.checkpoints import QuantizedWeights
 from flydsl.kernels.formats.preshuffled import INTERLEAVED, SEPARATED
+from flydsl.kernels.formats.repacking import movable
 
 _NAMES = tuple(
     f"{matrix}{suffix}" for suffix in ("", "_scale", "_bias", "_zero", "_global_scale") for matrix in ("w1", "w2")
@@ -73,7 +74,7 @@ class PreparedExperts:
                 object.__setattr__(self, name, _by_expert(getattr(self, name), weights))
         must_be_gated = layout in (ALTERNATING, INTERLEAVED) or self.w1.ndim != 3 or self.w2.ndim != 3
         checks.check_shapes(self._everything(), form, gated=must_be_gated or self.gated, layout=layout)
-        is_shuffled = layout not in (PLAIN, ALTERNATING)
+        is_shuffled = layout not in catalogue.PLAIN_LAYOUTS
         for name, tensor in self.tensors().items():
             if name in ("w1", "w2") and bool(getattr(tensor, "is_shuffled", is_shuffled)) != is_shuffled:
                 marked = "not preshuffled" if is_shuffled else "preshuffled"
@@ -116,7 +117,7 @@ class PreparedExperts:
         plain = self.tensors()
         if self.layout == ALTERNATING:
             by_row = [name for name in plain if name.startswith("w1") and plain[name].shape[1] > 1]
-            return plain | {name: repacking.separate(_movable(plain[name])).view(plain[name].dtype) for name in by_row}
+            return plain | {name: repacking.separate(plain[name]) for name in by_row}
         if self.layout == PLAIN:
             return plain
         for matrix, depth in (("w1", self.model_dim), ("w2", self.intermediate_dim)):
@@ -127,14 +128,9 @@ class PreparedExperts:
             plain[matrix] = weights.view(plain[matrix].dtype)
             for name in (f"{matrix}_scale", f"{matrix}_zero"):
                 if name in plain and self.format != "fp8":
-                    scales = repacking.unpack_scales(_movable(plain[name]), layout, depth // mxfp4.GROUP)
+                    scales = repacking.unpack_scales(movable(plain[name]), layout, depth // mxfp4.GROUP)
                     plain[name] = scales.view(plain[name].dtype)
         return plain
-
-
-def _movable(tensor: torch.Tensor) -> torch.Tensor:
-    """Much of torch cannot handle the 4- and 8-bit floats."""
-    return tensor.detach().view(torch.uint8) if tensor.element_size() == 1 else tensor.detach()
 
 
 def prepare_experts(
@@ -185,8 +181,8 @@ def prepare_experts(
         made = _copied(made, _checked_destination(into, made))
     # Last, when nothing is left that could fail.
     for name in ("w1", "w2"):
-        out = _movable(getattr(made, name))
-        repacking.repack_weights(_movable(present[name]), out, layout, alternating=alternating and name == "w1")
+        out = movable(getattr(made, name))
+        repacking.repack_weights(movable(present[name]), out, layout, alternating=alternating and name == "w1")
         if _is_same_memory(present[name], out):
             present[name].is_shuffled = True
     return made
@@ -220,7 +216,7 @@ def _check_not_repacked(given: checks.Tensors, form: Format, into: PreparedExper
                 f"{name} is already preshuffled: adopt it with PreparedExperts(..., layout=...), or if plain weights "
                 "have since been copied into it, pass the earlier result as `into`"
             )
-        expert = repacking.first_repacked(_movable(weights)) if form.is_repacked else None
+        expert = repacking.first_repacked(movable(weights)) if form.is_repacked else None
         if expert is not None:
             raise ValueError(
                 f"{name} is already preshuffled, as expert {expert} shows, and repacking twice would scramble "
@@ -241,7 +237,7 @@ def _repacked(name: str, given: checks.Tensors, form: Format, alternating: bool)
     tensor: torch.Tensor = given[name].detach()
     if name.endswith("global_scale"):
         return tensor.reshape(len(tensor), -1).contiguous()
-    moved = _movable(tensor)
+    moved = movable(tensor)
     if alternating and name.startswith("w1"):
         moved = repacking.separate(moved)
     if name.endswith("bias"):
@@ -278,5 +274,5 @@ def _checked_destination(into: PreparedExperts, made: PreparedExperts) -> Prepar
 def _copied(made: PreparedExperts, into: PreparedExperts) -> PreparedExperts:
     for source, destination in zip(made.tensors().values(), into.tensors().values()):
         if not _is_same_memory(source, destination):
-            _movable(destination).copy_(_movable(source))
+            movable(destination).copy_(movable(source))
     return into

@@ -16,6 +16,8 @@ from flydsl.kernels.experts.projections import Experts, Weights, experts_of
 from flydsl.kernels.experts.tokens import Tokens
 from flydsl.kernels.formats import fp8, repacking
 from flydsl.kernels.formats.catalogue import FORMATS, FormatName
+from flydsl.kernels.formats.checkpoints import QuantizedWeights
+from flydsl.kernels.formats.dequantizing import dequantized
 from flydsl.kernels.formats.matrices import Projection
 from flydsl.kernels.routing.routes import MAX_BLOCK_SIZE, Routing, Sorting
 from flydsl.kernels.routing.sorting import sort_routes
@@ -34,7 +36,6 @@ _MAX_LAYERS = 16
 _MAX_CALLS = 32
 _EXPANDED_AT_ONCE = 1 << 25  # items of w1, by the reference
 _INT4_GROUP = 128
-_FP4_VALUES = (0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6)
 
 
 def _random_matrices(device: torch.device, form: str, experts: int, rows: int, depth: int) -> list[torch.Tensor | None]:
@@ -130,18 +131,12 @@ def _plain(projection: Projection[torch.Tensor], chosen: torch.Tensor) -> torch.
     if scales is None:
         return weights[chosen].float()
     assert matrices.blocks
-    block_rows, block_depth, part_rows = matrices.blocks
-    raw = weights.view(torch.uint8)[chosen]
-    factors = scales.view(torch.uint8)[chosen].view(scales.dtype)
-    if matrices.is_plain:
-        values = raw.view(weights.dtype).float()
-    else:
-        codes = repacking.unpack_nibbles(repacking.unpack_weights(raw, matrices.layout)).int()
-        values = codes - 8.0 if matrices.format == "int4" else torch.tensor(_FP4_VALUES, device=raw.device)[codes]
-        factors = repacking.unpack_scales(factors.float(), matrices.layout, matrices.depth // block_depth)
-    rows = torch.arange(values.shape[1], device=raw.device)
-    blocks = (rows // matrices.rows * part_rows + rows % matrices.rows) // block_rows
-    return values * factors[:, blocks].repeat_interleave(block_depth, -1)[..., : matrices.depth]
+    values = weights.view(torch.uint8)[chosen].view(weights.dtype)
+    factors = scales.view(torch.uint8)[chosen].view(scales.dtype).float()
+    if not matrices.is_plain:
+        values = repacking.unpack_weights(values, matrices.layout)
+        factors = repacking.unpack_scales(factors, matrices.layout, matrices.depth // matrices.blocks.depth)
+    return dequantized(QuantizedWeights(values, factors), matrices.format, matrices.parts)
 
 
 def _as_multiplied(x: torch.Tensor, experts: Experts) -> torch.Tensor:

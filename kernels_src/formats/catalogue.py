@@ -15,6 +15,8 @@ FormatName = Literal["mxfp4", "nvfp4", "int4", "fp8", "bf16", "f16"]
 # A checkpoint's own layouts: the gate's rows and then the up projection's, or one of each in turn.
 PLAIN = "gate_up_separated"
 ALTERNATING = "gate_up_alternating"
+PLAIN_LAYOUTS = PLAIN, ALTERNATING
+
 PAIRED = "gate_up_separated_paired_v1"  # see `paired.py`
 
 BYTES = torch.uint8, torch.int8
@@ -43,14 +45,14 @@ class Format(NamedTuple):
         return max(8 // self.bits, 1)
 
 
-_SIXTEEN_BIT_LAYOUTS = PLAIN, ALTERNATING, SEPARATED, INTERLEAVED
+_SIXTEEN_BIT_LAYOUTS = *PLAIN_LAYOUTS, SEPARATED, INTERLEAVED
 FORMATS: dict[str, Format] = {
     each.name: each
     for each in (
         Format("mxfp4", 4, _FP4_TYPES, (_E8M0, *BYTES), (SEPARATED, INTERLEAVED), group=mxfp4.GROUP),
         Format("nvfp4", 4, _FP4_TYPES, (torch.float8_e4m3fn,), (PAIRED,), group=16),
         Format("int4", 4, BYTES, FLOATS, (PAIRED,)),
-        Format("fp8", 8, tuple(fp8.TYPES), (*FLOATS, _E8M0), (PLAIN, ALTERNATING, SEPARATED)),
+        Format("fp8", 8, tuple(fp8.TYPES), (*FLOATS, _E8M0), (*PLAIN_LAYOUTS, SEPARATED)),
         Format("bf16", 16, (torch.bfloat16,), (), _SIXTEEN_BIT_LAYOUTS, token_types=(torch.bfloat16,)),
         Format("f16", 16, (torch.float16,), (), _SIXTEEN_BIT_LAYOUTS, token_types=(torch.float16,)),
     )

@@ -47,7 +47,7 @@ class Matrices(NamedTuple):
 
     @property
     def is_plain(self) -> bool:
-        return self.layout in (catalogue.PLAIN, catalogue.ALTERNATING)
+        return self.layout in catalogue.PLAIN_LAYOUTS
 
     @property
     def scales_whole_rows(self) -> bool:

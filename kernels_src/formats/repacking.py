@@ -71,9 +71,19 @@ def pack_nibbles(nibbles: torch.Tensor) -> torch.Tensor:
     return nibbles[..., ::2] | nibbles[..., 1::2] << 4
 
 
+def movable(tensor: torch.Tensor) -> torch.Tensor:
+    """Much of torch cannot handle the 4- and 8-bit floats, so those become bytes."""
+    return tensor.detach().view(torch.uint8) if tensor.element_size() == 1 else tensor.detach()
+
+
 def separate(alternating: torch.Tensor) -> torch.Tensor:
     """The even rows, and then the odd ones."""
-    return _separating(alternating).apply(alternating)
+    return _separating(alternating).apply(movable(alternating)).view(alternating.dtype)
+
+
+def alternate(separated: torch.Tensor) -> torch.Tensor:
+    """Undoes `separate`."""
+    return _separating(separated).undo(movable(separated)).view(separated.dtype)
 
 
 def pack_weights(plain: torch.Tensor, layout: str) -> torch.Tensor:

@@ -16,6 +16,8 @@ from flydsl.kernels.formats.repacking import pack_nibbles, unpack_nibbles
 
 Tensors = Mapping[str, torch.Tensor]  # by role
 
+QUANTIZED_ROLES = "", "_scale", "_zero", "_global_scale"  # of the fields of `QuantizedWeights`
+
 _AWQ_ROWS = [0, 2, 4, 6, 1, 3, 5, 7]  # for each nibble of a word, its row among eight neighbours
 
 
@@ -40,14 +42,8 @@ def _for_each_matrix(convert: Callable[[Tensors], Tensors], tensors: Tensors) ->
     return converted
 
 
-def alternate(separated: torch.Tensor) -> torch.Tensor:
-    """A row of each expert's gate and one of its up projection in turn, as they were before repacking."""
-    rows = separated.view(torch.uint8) if separated.element_size() == 1 else separated
-    return torch.stack(rows.chunk(2, dim=1), dim=2).flatten(1, 2).view(separated.dtype)
-
-
 def _by_role(converted: QuantizedWeights) -> Tensors:
-    roles = zip(("", "_scale", "_zero", "_global_scale"), converted)
+    roles = zip(QUANTIZED_ROLES, converted)
     return {role: tensor for role, tensor in roles if tensor is not None}
 
 

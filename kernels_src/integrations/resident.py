@@ -9,8 +9,9 @@ import torch
 
 from flydsl.kernels.experts.prepared import PreparedExperts, prepare_experts
 from flydsl.kernels.formats.catalogue import FORMATS
+from flydsl.kernels.formats.repacking import alternate
 from flydsl.kernels.integrations.engines import Unserved
-from flydsl.kernels.integrations.packings import Packing, alternate
+from flydsl.kernels.integrations.packings import Packing
 
 # vLLM and SGLang name parameters alike: one of these, and then one of the names of a role.
 _PREFIXES = {"w13_": "w1", "w2_": "w2"}

@@ -14,15 +14,15 @@ from typing import Any
 
 import torch
 
-from flydsl.kernels.formats import catalogue
-from flydsl.kernels.formats.repacking import unpack_nibbles
-from flydsl.kernels.integrations.packings import alternate
+from flydsl.kernels.formats.checkpoints import QuantizedWeights
+from flydsl.kernels.formats.dequantizing import dequantized
+from flydsl.kernels.formats.repacking import alternate
+from flydsl.kernels.integrations import packings
 from flydsl.kernels.integrations.transformers import internals, weights
 from flydsl.kernels.integrations.transformers.gates import is_alternating
 
 _OF_FIRST_EXPERT = re.compile(r"(?P<linear>.*experts\.0\.\w+)\.(?P<tensor>weight\w*|scale)")
 _OF_ALL_EXPERTS = re.compile(r"(?P<projection>.*experts\.\w+_proj)(?P<suffix>\w*)")
-_E2M1 = 0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6
 
 
 def _described(files: list[str]) -> Iterator[tuple[str, torch.Tensor]]:
@@ -70,13 +70,13 @@ def _hold_as_stored(module: Any, stored: dict[str, list[torch.Tensor]]) -> None:
     dense = dict(module._parameters)
     count = len(module.down_proj)
     width = module.down_proj.shape[2 if module.is_transposed else 1]
-    for projection in weights.projections(module).values():
+    projections = weights.projections(module).values()
+    known = {projection + suffix for projection in projections for suffix in (*weights.ROLES, "_shape")}
+    for projection in projections:
         delattr(module, projection)
     try:
         for name, parts in stored.items():
-            if not any(
-                name.removeprefix(each) in (*weights.ROLES, "_shape") for each in weights.projections(module).values()
-            ):
+            if name not in known:
                 raise ValueError(f"the kernels have no use for {name}")
             if name not in module._parameters:
                 weights.hold(module, name, _stacked(parts, count))
@@ -111,27 +111,14 @@ def is_held(module: Any) -> bool:
     return weights.is_repacked(module) or hasattr(module, "flydsl_dense_type")
 
 
-def _values(tensors: dict[str, torch.Tensor], format: str, parts: int) -> torch.Tensor:
-    """Of one expert's matrix, whose tensors are named by their roles."""
-    codes = tensors[""] if format == "fp8" else unpack_nibbles(tensors[""].view(torch.uint8)).int()
-    rows, depth = codes.shape
-
-    def spread(per_block: torch.Tensor) -> torch.Tensor:
-        blocks = catalogue.blocks_of(format, parts, rows // parts, depth, tuple(per_block.shape))
-        assert blocks is not None
-        part, row = (torch.arange(size, device=codes.device) for size in (parts, rows // parts))
-        block_rows = (part[:, None] * blocks.part_rows + row).flatten() // blocks.rows
-        return per_block.float()[block_rows].repeat_interleave(blocks.depth, 1)[:, :depth]
-
-    scales = tensors["_scale"]
-    if format == "fp8":
-        return codes.float() * spread(scales)
-    if format == "int4":
-        return (codes - (spread(tensors["_zero"]) if "_zero" in tensors else 8)) * spread(scales)
-    scales = scales.view(torch.float8_e8m0fnu) if format == "mxfp4" else scales
-    values = torch.tensor(_E2M1, device=codes.device)[codes]
-    values *= scales.float().repeat_interleave(depth // scales.shape[1], 1)
-    return values * spread(tensors["_global_scale"].view(-1, 1)) if "_global_scale" in tensors else values
+def _expanded(tensors: dict[str, torch.Tensor], format: str, parts: int, dtype: torch.dtype) -> torch.Tensor:
+    """A projection's weights, from its tensors by role. All its experts at once might not fit in f32."""
+    stacks = [tensors.get(role) for role in packings.QUANTIZED_ROLES]
+    matrices = []
+    for expert in range(len(tensors[""])):
+        own = QuantizedWeights._make(None if stack is None else stack[expert] for stack in stacks)
+        matrices.append(dequantized(own, format, parts).to(dtype))
+    return torch.stack(matrices)
 
 
 def release(module: Any) -> None:
@@ -149,8 +136,7 @@ def release(module: Any) -> None:
             weights.hold(module, f"{projection}_scale_inv", tensors["_scale"])
             continue
         parts = 2 if matrix == "w1" and experts.gated else 1
-        each_expert = ({role: each[index] for role, each in tensors.items()} for index in range(experts.num_experts))
-        dense = torch.stack([_values(expert, experts.format, parts).to(dense_type) for expert in each_expert])
+        dense = _expanded(tensors, experts.format, parts, dense_type)
         was_separated = parts == 2 and is_alternating(module)
         reorder = alternate if was_separated else torch.detach
         weights.hold(module, projection, reorder(dense).mT if module.is_transposed else reorder(dense))
