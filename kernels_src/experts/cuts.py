@@ -100,20 +100,18 @@ def crowded_rows(rows: int, tokens: int, weights: str, target: str, chosen: Sequ
     return max(min(tallest, _SUMS_OF_A_CROWD * WARP // columns_per_wave), rows)
 
 
-def _row_form(rows: Sequence[int], experts: Experts, chosen: Sequence[Tiling], out: torch.Tensor) -> RowForm:
-    """For tiles whose shortest and tallest have so many rows."""
-    usual, tallest = rows
+def _row_form(shortest: int, tallest: int, experts: Experts, chosen: Sequence[Tiling], out: torch.Tensor) -> RowForm:
+    """For tiles with so many rows."""
     gpu = fly.properties(out.device)
     gate_up, down = chosen
+    parts = 2 if experts.is_gated else 1
     terms = tilings.terms(tallest, experts.format, out.dtype is torch.float16, gpu.target)
-    if not gate_up.holds(terms * tallest * (1 + experts.is_gated), gpu.wave) or not down.holds(
-        terms * tallest, gpu.wave
-    ):
+    has_room = gate_up.holds(parts * terms * tallest, gpu.wave) and down.holds(terms * tallest, gpu.wave)
+    if not has_room:
         terms = 1
-    can_reorder = (
-        experts.format == "mxfp4" and takes_tall_tiles(gpu.target) and (out.dtype is torch.bfloat16 or terms > 1)
-    )
-    return RowForm(terms, is_reordered=can_reorder and terms * usual >= _LEAST_REORDERED_ROWS)
+    is_bf16 = out.dtype is torch.bfloat16 or terms > 1
+    can_reorder = experts.format == "mxfp4" and takes_tall_tiles(gpu.target) and is_bf16
+    return RowForm(terms, is_reordered=can_reorder and terms * shortest >= _LEAST_REORDERED_ROWS)
 
 
 def _trimmed(rows: int) -> list[int]:
@@ -134,7 +132,7 @@ def cuts_of(work: SortedWork, experts: Experts, chosen: Sequence[Tiling], out: t
     has_many_tiles = work.likely_routes > tilings.MANY_TILES * rows * experts.number
     is_tall = takes_tall_tiles(gpu.target) and short_rows >= _COMPUTE_BOUND_ROWS[bits] and rows % _TRIMMED_ROWS == 0
     may_trim = is_tall and not has_many_tiles and bits != 8  # FP8's tiles have no registers to spare for more kinds
-    form = _row_form((short_rows, rows), experts, chosen, out)
+    form = _row_form(short_rows, rows, experts, chosen, out)
 
     def cut_for(tiling: Tiling, outputs: int) -> Cut:
         heights = [Height(short_rows, tiling.depth)]

@@ -75,8 +75,10 @@ def experts_of(weights: Weights, activation: Activation, layout: str = SEPARATED
     assert form is not None, "prepared experts have a format"
     inner = weights.w2.shape[2] * form.per_item
     parts = 1 if layout == ALTERNATING else weights.w1.shape[1] // inner
-    gate_up = _projection("w1", form, layout, parts, weights[0::2])
-    down = _projection("w2", form, _LAYOUT_OF_W2.get(layout, layout), 1, weights[1::2])
+    of_w1 = weights.w1, weights.w1_scale, weights.w1_bias, weights.w1_zero, weights.w1_global_scale
+    of_w2 = weights.w2, weights.w2_scale, weights.w2_bias, weights.w2_zero, weights.w2_global_scale
+    gate_up = _projection("w1", form, layout, parts, of_w1)
+    down = _projection("w2", form, _LAYOUT_OF_W2.get(layout, layout), 1, of_w2)
     return Experts(gate_up, down, activation)
 
 

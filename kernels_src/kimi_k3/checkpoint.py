@@ -9,14 +9,12 @@ import torch
 
 from flydsl.kernels.dense.layer_inputs import stack_weights
 from flydsl.kernels.experts.prepared import prepare_experts
+from flydsl.kernels.formats.catalogue import FLOATS, FORMATS
 from flydsl.kernels.formats.mxfp4 import GROUP, PER_BYTE
 from flydsl.kernels.kimi_k3.config import KimiK3MoEConfig, Shard
 
-_FLOATS = (torch.bfloat16, torch.float16, torch.float32)
-_BYTES = {
-    "weight_packed": (torch.uint8, torch.int8, torch.float4_e2m1fn_x2),
-    "weight_scale": (torch.uint8, torch.int8, torch.float8_e8m0fnu),
-}
+_MXFP4 = FORMATS["mxfp4"]
+_EXPERT_TYPES = {"weight_packed": _MXFP4.types, "weight_scale": _MXFP4.scale_types}  # all the others are floats
 _EVERY_ROW = slice(None)
 
 Shapes = dict[str, tuple[int | range, ...]]  # by name. A range stands for any size in it
@@ -48,9 +46,9 @@ def refuse(given: Mapping[str, Any], shapes: Shapes) -> str | None:
     """What is wrong with the first of the needed tensors that cannot be loaded, if there is one."""
     for name, shape in shapes.items():
         tensor = given.get(name)
-        allowed = _BYTES.get(name.rpartition(".")[2], _FLOATS)
+        allowed = _EXPERT_TYPES.get(name.rpartition(".")[2], FLOATS)
         if tensor is None:
-            return f"{name} is missing, and the layer loads a checkpoint's tensors all at once"
+            return f"{name} is missing, and a module's tensors must be loaded all at once"
         if not isinstance(tensor, torch.Tensor) or tensor.dtype not in allowed:
             return f"{name} must be {' or '.join(map(str, allowed))}, got {getattr(tensor, 'dtype', type(tensor))}"
         sizes = [wanted if isinstance(wanted, range) else [wanted] for wanted in shape]
@@ -72,22 +70,22 @@ def buffers_from(given: Mapping[str, torch.Tensor], shard: Shard, device: torch.
         return stacked.view(len(shard.experts), -1, stacked.shape[-1])
 
     experts = prepare_experts(
-        w1=of_experts(["w1.weight_packed", "w3.weight_packed"], _slice(shard.inner)),
-        w2=of_experts(["w2.weight_packed"], _EVERY_ROW, _slice(shard.inner, PER_BYTE)),
-        w1_scale=of_experts(["w1.weight_scale", "w3.weight_scale"], _slice(shard.inner)),
-        w2_scale=of_experts(["w2.weight_scale"], _EVERY_ROW, _slice(shard.inner, GROUP)),
+        w1=of_experts(["w1.weight_packed", "w3.weight_packed"], slice_of(shard.inner)),
+        w2=of_experts(["w2.weight_packed"], _EVERY_ROW, _packed_slice(shard.inner, PER_BYTE)),
+        w1_scale=of_experts(["w1.weight_scale", "w3.weight_scale"], slice_of(shard.inner)),
+        w2_scale=of_experts(["w2.weight_scale"], _EVERY_ROW, _packed_slice(shard.inner, GROUP)),
         inplace=True,
     )
     stacked = stack_weights(
-        gate=dense("shared_experts.gate_proj", _slice(shard.shared)),
-        up=dense("shared_experts.up_proj", _slice(shard.shared)),
+        gate=dense("shared_experts.gate_proj", slice_of(shard.shared)),
+        up=dense("shared_experts.up_proj", slice_of(shard.shared)),
         latent=dense("routed_expert_down_proj"),
         router=dense("gate"),
     )
     return {
         "stacked": stacked,
         "router_bias": given["gate.e_score_correction_bias"].detach().to(device, torch.float32),
-        "shared_down": dense("shared_experts.down_proj", _EVERY_ROW, _slice(shard.shared)),
+        "shared_down": dense("shared_experts.down_proj", _EVERY_ROW, slice_of(shard.shared)),
         "norm_weight": dense("routed_expert_norm"),
         "latent_up": dense("routed_expert_up_proj"),
         **{name: tensor.view(torch.uint8) for name, tensor in experts.tensors().items()},
@@ -95,9 +93,10 @@ def buffers_from(given: Mapping[str, torch.Tensor], shard: Shard, device: torch.
 
 
 def slice_of(items: range, elements_each: int = 1) -> slice:
+    """Of an axis that has so many elements for each item."""
     return slice(items.start * elements_each, items.stop * elements_each)
 
 
-def _slice(elements: range, per_item: int = 1) -> slice:
+def _packed_slice(elements: range, per_item: int) -> slice:
     """Of an axis that has one item for so many elements."""
     return slice(elements.start // per_item, elements.stop // per_item)
