@@ -16,6 +16,7 @@ from flydsl.kernels.deepseek.tuning import random_cache
 
 FP4 = torch.float4_e2m1fn_x2
 E8M0 = torch.float8_e8m0fnu
+FP8 = torch.float8_e4m3fn
 BF16 = torch.bfloat16
 
 
@@ -64,13 +65,14 @@ def routing():
         kernels.moe_route_sort(logits, bias, topk=topk, block_size=16)
         kernels.moe_sorting(torch.where(ids % 5 == 0, -1, ids), weights, experts, 64, BF16, 32)
     kernels.moe_sorting(ids, weights, experts, 64, BF16, 32, expert_mask=torch.randint(2, (experts,)).int())
+    kernels.moe_sorting(ids.repeat(8, 1), weights.repeat(8, 1), experts, 64, BF16, 32)  # whose counts are summed apart
 
 
 def experts():
     def matrices(form, rows, depth):
         if form == "mxfp4":
             return kernels.mxfp4_quantize(normal(24, rows, depth) / 16)
-        values = normal(24, rows, depth, dtype=torch.float8_e4m3fn if form == "fp8" else BF16)
+        values = normal(24, rows, depth, dtype=FP8 if form == "fp8" else BF16)
         return values, torch.rand(24, rows // 128, depth // 128) if form == "fp8" else None
 
     for form in ("mxfp4", "fp8", "bf16"):
@@ -84,7 +86,26 @@ def experts():
             kernels.fused_moe(x, prepared, weights, ids, activation="silu", reduction=reduction)
         sorting = kernels.moe_sorting(ids, weights, 24, 1024, BF16, 32)
         kernels.fused_moe(x, prepared, weights, ids, activation="silu", sorting=sorting, block_size=32)
+        counts = torch.randint(-1, 50, (24,)).int()
+        kernels.batched_moe(normal(24, 40, 1024), prepared, counts, activation="silu")
     kernels.mxfp4_dequantize(*matrices("mxfp4", 33, 96))
+    kernels.shuffle_weight(codes(3, 48, 416))
+    kernels.e8m0_shuffle(codes(96, 43))
+
+
+def sorted_rows():
+    """Wide MXFP4 experts have their tokens gathered by a launch, and narrow FP8 tiles their activations quantised."""
+    x = normal(200, 256)
+    weights = torch.rand(200, 2)
+    ids = torch.randint(-1, 3, (200, 2)).int()
+    shapes = (2, 4096, 256), (2, 256, 2048)
+    scales = (codes(2, rows, depth // 32, low=118, high=123) for _, rows, depth in shapes)
+    prepared = kernels.prepare_experts(*(codes(2, rows, depth // 2) for _, rows, depth in shapes), *scales)
+    kernels.fused_moe(x, prepared, weights, ids, activation="silu")
+
+    matrices = normal(2, 384, 256, dtype=FP8), normal(2, 256, 192, dtype=FP8)
+    prepared = kernels.prepare_experts(*matrices, torch.rand(2, 4, 2), torch.rand(2, 2, 2))
+    kernels.fused_moe(x[:20], prepared, weights[:20], ids[:20], activation="silu")
 
 
 def layer():
@@ -112,23 +133,34 @@ def deepseek():
         ]
         out = torch.empty_like(q)
         kernels.sparse_mla_decode(q, *lists[0], 0.04, torch.randn(heads), out, *lists[1])
-        if tokens == 1:  # no table or heuristic picks this variant
-            run_decode(q, RowList(*lists[0]), RowList(*lists[1]), 0.04, torch.randn(heads), out, tiling="d_split")
+        if tokens == 1:  # no table or heuristic picks these variants here
+            for tiling in ("d_split", "64x1") if "wgmma" in fly.properties(q.device).features else ("d_split",):
+                run_decode(q, RowList(*lists[0]), RowList(*lists[1]), 0.04, torch.randn(heads), out, tiling=tiling)
 
 
-GROUPS = {group.__name__: group for group in (handoff, routing, experts, layer, deepseek)}
+def decoder():
+    """With KDA, MLA and the mix of residuals."""
+    sizes = {"hidden_dim": 192, "latent_dim": 128, "intermediate_dim": 64, "shared_intermediate_dim": 64}
+    moe = kernels.KimiK3MoEConfig(num_experts=4, topk=2, **sizes)
+    config = kernels.KimiK3Config(
+        moe=moe, vocab_size=80, num_layers=2, num_heads=2, q_lora_rank=64, dense_intermediate_dim=64
+    )
+    model = kernels.KimiK3Decoder(config, device=torch.get_default_device())
+    for sequences in (1, 20):  # MLA plans the larger batch in a launch of its own
+        caches = model.new_caches(sequences, 3 * sequences, 64)
+        slots = torch.arange(sequences, dtype=torch.int32)
+        block_table = torch.randperm(3 * sequences, dtype=torch.int32).view(sequences, 3)
+        lengths = torch.randint(1, 3 * 64, (sequences,), dtype=torch.int32)
+        model(torch.randint(80, (sequences,)), caches, slots, block_table, lengths)
+
+
+GROUPS = {group.__name__: group for group in (handoff, routing, experts, sorted_rows, layer, deepseek, decoder)}
 
 
 def check(tool, group):
     """Returns the kernels that were launched, or None if anything was found."""
-    command = [
-        "compute-sanitizer",
-        f"--tool={tool}",
-        "--kernel-name",
-        "kns=fly_",
-        "--error-exitcode=1",
-        "--print-limit=5",
-    ]
+    command = ["compute-sanitizer", f"--tool={tool}", "--kernel-name", "kns=fly_"]
+    command += ["--error-exitcode=1", "--print-limit=5"]
     apart = os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}  # so that memcheck knows where each tensor ends
     done = subprocess.run([*command, sys.executable, __file__, group], capture_output=True, text=True, env=apart)
     said = done.stdout + done.stderr if done.returncode else done.stdout.splitlines()[-1]
