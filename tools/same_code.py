@@ -1,4 +1,4 @@
-"""Shows that a refactoring leaves the generated code alone: for every shipped kernel and example, on every target.
+"""Shows that a refactoring leaves the generated code alone: for the shipped models, each format, and the examples.
 
     python tools/same_code.py main                     # the working tree against a commit
     python tools/same_code.py main --target sm_90 --stage mlir kimi_k3_handoff
@@ -25,17 +25,21 @@ ROOT = Path(__file__).resolve().parents[1]
 WORK = ROOT / "build" / "same_code"
 TARGETS = "sm_70,sm_80,sm_90,gfx942,gfx950"
 TOKENS = "1,2,4,16,64,512,4096"
-EXAMPLES = "attention", "gemm", "histogram", "layer_norm", "rms_norm", "softmax", "transpose"
+EXAMPLES = [path for path in sorted(ROOT.glob("examples/*.py")) if b"@fly.kernel" in path.read_bytes()]
 SUBJECTS = [
     "kimi_k3",
     "kimi_k3_layer ranks=8",
+    "kimi_k3_decoder ranks=8",
+    "mla_decode heads=128",
     "minimax_m2.5",
     "deepseek_v4",
     "fused_moe experts=8 topk=2 width=1024 inner=512 weights=bf16 activation=swiglu all_experts=16",
     "fused_moe experts=32 topk=4 width=1024 inner=512 weights=mxfp4 reduction=atomic ids=int64",
+    "fused_moe experts=8 topk=2 width=1024 inner=512 weights=int4 dtype=float16",
+    "fused_moe experts=8 topk=2 width=1024 inner=512 weights=nvfp4 reduction=none",
     "moe_sorting experts=256 topk=8 width=3072",
     "moe_route experts=256 topk=8 scoring=softmax groups=8 topk_groups=4",
-    *(f"examples/{name}.py" for name in EXAMPLES),
+    *(f"examples/{path.name}" for path in EXAMPLES),
 ]
 
 _FIRST_LINES = {
