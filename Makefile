@@ -9,6 +9,9 @@ TESTED := $(shell find flydsl_command.py flydsl_plugins.py pytest_flydsl.py besi
 # Each worker has a core, on which further threads would only spin.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q --numprocesses auto --maxprocesses 8 --dist worksteal
 
+# The first process to import a module that has no bytecode leaves it for the others. So does pytest, for each test file.
+export PYTHONDONTWRITEBYTECODE :=
+
 ENGINES ?= transformers vllm sglang
 MARKERS ?= not sweep
 
@@ -31,9 +34,8 @@ $(BACKLOG)/.complete: $(VENV)/.installed $(TESTED)
 # With -j, the engines are tested side by side.
 test-engines: $(ENGINES:%=test-in-%)
 
-# Their environments have no bytecode, so the first process to import a module leaves it for the others.
 test-in-%: build/engines/%/.installed
-	OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 \
+	OMP_NUM_THREADS=1 PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 \
 		$(<D)/bin/python -m pytest -q --tb=short tests/engines/test_in_$*.py -m "$(MARKERS)"
 
 bench: $(VENV)/.benchmarks
@@ -45,11 +47,11 @@ lint: $(VENV)/.installed
 	$(BIN)/mypy --package flydsl --module flydsl_command --module flydsl_plugins --module pytest_flydsl
 	$(BIN)/lint-imports --no-cache
 
-# pip would compile the packages on one core, and their own tests too. A few of their files are for later Pythons, and fail.
+# pip would compile on one core, and much that is never imported. A few files are for later Pythons, and fail.
 $(VENV)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet --no-compile --editable ".[dev]"
-	-$(BIN)/python -m compileall -qq -j 0 -x '/tests/' $(VENV)/lib
+	-$(BIN)/python -m compileall -qq -j 0 -x '/tests/|/transformers/models/' $(VENV)/lib
 	touch $@
 
 # The engines' requirements conflict, so each has an environment. It finds all that it lacks, such as torch, in VENV.

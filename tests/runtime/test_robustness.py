@@ -9,6 +9,7 @@ import resource
 import signal
 import threading
 import time
+from unittest import mock
 
 import pytest
 import torch
@@ -103,7 +104,8 @@ def room_for(size):
     before = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (size, before[1]))
     try:
-        yield
+        with mock.patch("sys.dont_write_bytecode", True):  # or Python would keep half of a new module's
+            yield
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, before)
 
