@@ -49,7 +49,8 @@ def with_looped_products(subject, target, tokens=TOKENS):
         for each in expand([str(EXAMPLES / subject) if subject.endswith(".py") else subject]):
             record(recorder, each, target, tokens)
     kernels = (noted.specialisation.compiled for noted in recorder.noted.values())
-    return [kernel for kernel in kernels if "scf.while" in kernel.mlir and "amd.mfma" in kernel.mlir]
+    multiplying = (kernel for kernel in kernels if " dot(" in kernel.ir)  # so that the others are never lowered
+    return [kernel for kernel in multiplying if "scf.while" in kernel.mlir and "amd.mfma" in kernel.mlir]
 
 
 def conflicts(kernel):

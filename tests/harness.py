@@ -2,12 +2,15 @@
 
 import dataclasses
 import mmap
+import os
 import re
 import subprocess
 import sys
 import textwrap
+from pathlib import Path
 
 import numpy as np
+import pytest
 import torch
 
 import flydsl as fly
@@ -15,6 +18,14 @@ from flydsl.lowering.vendors import target_named
 from flydsl.runtime.calls.arguments import parameter_value
 from flydsl.runtime.calls.tensors import span_bytes
 from flydsl.runtime.emulator.machine import Emulator, HostTensor
+
+_MAP_NORESERVE = 0x4000  # Linux's, which `mmap` names only from Python 3.13
+
+
+def only_on(*names):
+    """Gives a test's `device` these targets in place of the usual ones."""
+    targets = [pytest.param(name, marks=pytest.mark.gpu if name.startswith("gpu") else ()) for name in names]
+    return pytest.mark.parametrize("device", targets, indirect=True)
 
 
 def poisoned(shape, dtype, device="cpu"):
@@ -80,8 +91,15 @@ def python(source, folder, name="script.py", **options):
     return done
 
 
+def with_helpers(**variables):
+    """The environment for a new process that imports the modules of this folder."""
+    folders = filter(None, [str(Path(__file__).parent), os.environ.get("PYTHONPATH")])
+    return os.environ | {"PYTHONPATH": os.pathsep.join(folders), **variables}
+
+
 def huge(size, device):
     """Bytes that cost nothing on the CPU until they are touched."""
     if device.type == "cuda":
         return torch.zeros(size, dtype=torch.uint8, device=device)
-    return torch.frombuffer(mmap.mmap(-1, size, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | 0x4000), dtype=torch.uint8)
+    memory = mmap.mmap(-1, size, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_NORESERVE)
+    return torch.frombuffer(memory, dtype=torch.uint8)

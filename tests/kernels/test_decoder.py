@@ -1,14 +1,12 @@
 """The whole Kimi-K3 decoder, in a small configuration."""
 
 import dataclasses
-import os
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import torch
-from harness import relative_error
+from harness import relative_error, with_helpers
 from references import decoder as reference
 
 from flydsl import kernels
@@ -57,8 +55,7 @@ def test_several_tokens_on_one_rank(device):
 def test_several_tokens_on_two_ranks():
     command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
     command += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", __file__]
-    path = os.pathsep.join([str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH", "")])
-    done = subprocess.run(command, env=os.environ | {"PYTHONPATH": path}, capture_output=True, text=True)
+    done = subprocess.run(command, env=with_helpers(), capture_output=True, text=True)
     assert done.stdout.count("matches") == 2, done.stderr
 
 

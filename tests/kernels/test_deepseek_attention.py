@@ -4,7 +4,7 @@ import math
 import numpy as np
 import pytest
 import torch
-from harness import poisoned
+from harness import only_on, poisoned
 from references import deepseek as reference
 from references.deepseek import as_cache, blank_cache
 
@@ -89,7 +89,7 @@ def test_each_variant(device, tiling, blocks):
     check(device, *problem(20), tiling=tiling, blocks=blocks)
 
 
-@pytest.mark.parametrize("device", ["sm_90", pytest.param("gpu", marks=pytest.mark.gpu)], indirect=True)
+@only_on("sm_90", "gpu")
 @pytest.mark.parametrize(("dtype", "blocks"), [(torch.float16, "256"), (torch.bfloat16, "unsplit")], ids=str)
 def test_the_variant_for_long_lists(device, dtype, blocks):
     if "wgmma" not in fly.properties(device).features:

@@ -23,16 +23,23 @@ def prepared(given, device="cpu", **options):
     return prepare_experts(**{name: to_device(tensor, device) for name, tensor in given.items()}, **options)
 
 
-def check(experts, layer, tokens, dtype=BF16, activation="silu", **options):
+def thinned(ids):
+    """Of three experts, the first keeps a few of its routes, the second none, and the last all."""
+    is_kept = (ids == 2) | ((ids == 0) & (torch.arange(len(ids))[:, None] < 10))
+    return torch.where(is_kept, ids, -1)
+
+
+def check(experts, layer, tokens, dtype=BF16, activation="silu", is_thinned=False):
     """One token takes the direct kernels."""
     device = experts.w1.device
     x = torch.randn(tokens, experts.model_dim).to(dtype)
     weights = torch.rand(tokens, 2) + 0.1
     ids = torch.rand(tokens, experts.num_experts).topk(2).indices
+    ids = thinned(ids) if is_thinned else ids
     arguments = x.to(device), experts, weights.to(device), ids.to(device)
-    (decision,) = fly.explain(fused_moe, *arguments, activation=activation, **options)
+    (decision,) = fly.explain(fused_moe, *arguments, activation=activation)
     assert (decision.variants["sort"] == "none") == (tokens == DIRECT)
-    out = fused_moe(*arguments, activation=activation, out=poisoned(x.shape, dtype, device), **options)
+    out = fused_moe(*arguments, activation=activation, out=poisoned(x.shape, dtype, device))
     tolerance = {"fp8": 1.5e-2, "int4": 8e-3}.get(experts.format, 5e-3)  # int4's weights are rounded to x's type
     assert relative_error(out, reference.routes(layer, x, weights, ids, activation).sum(1)) < tolerance
 
@@ -76,8 +83,10 @@ def test_widths_that_no_tile_divides(device, form, dtype, options, tokens):
     ],
 )
 def test_on_every_target(any_device, form, tokens):
+    """The sizes decide the variants, and only the emulator's time depends on how many of the routes are real."""
     layer = random_layer(form, 3, 1440, 96, extra=True, block=(1, 128) if form == "int4" else None)
-    check(prepared(layer.given, any_device), layer, tokens, F16)
+    is_thinned = tokens > GROUPED and any_device.type == "cpu"
+    check(prepared(layer.given, any_device), layer, tokens, F16, is_thinned=is_thinned)
 
 
 @pytest.mark.sweep_unless_on("sm_90")

@@ -1,12 +1,11 @@
 """Each operator serves a new token count from a plan, which launches what its host code would."""
 
-import os
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import torch
+from harness import with_helpers
 
 import flydsl as fly
 from flydsl import kernels
@@ -103,9 +102,7 @@ def check_every_operator():
 
 def test_plans_serve_new_token_counts():
     """In a process of its own, as the kernels would remember the stand-in GPU."""
-    paths = os.pathsep.join([str(Path(__file__).parents[1]), *sys.path])
-    environment = os.environ | {"PYTHONPATH": paths, "FLYDSL_LOG": "1"}
-    subprocess.run([sys.executable, __file__], env=environment, check=True)
+    subprocess.run([sys.executable, __file__], env=with_helpers(FLYDSL_LOG="1"), check=True)
 
 
 @pytest.mark.gpu

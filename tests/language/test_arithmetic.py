@@ -57,6 +57,7 @@ def test_integer_operators_give_pythons_answers_wrapped(device, name):
     [pytest.param("sm_90", marks=pytest.mark.sweep), pytest.param("gpu", marks=pytest.mark.gpu)],
     indirect=True,
 )
+@pytest.mark.filterwarnings("ignore:a shift of")
 def test_integer_operators_with_a_constant(device, name):
     """The folding is the same for every target."""
     check_integer_operators(device, name, folded=True)

@@ -145,8 +145,9 @@ def test_every_scale_byte_means_what_it_should(any_device, dtype):
     x[10] = 1
     expected = (fp4_values(codes)[:, 10] * e8m0_values(scales[:, 0])).float()
     inputs = [codes.view(FP4), scales.view(E8M0), x]
-    actual = run(lambda w, s, x: fly.dot(w, x, a_scale=s), *inputs, like=expected, device=any_device)
-    torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
+    is_scalar = dtype is torch.bfloat16 and not fly.properties(any_device).native_bf16
+    threads = 1024 if is_scalar else 128  # or each thread's code is very long
+    check(lambda w, s, x: fly.dot(w, x, a_scale=s), *inputs, expected=expected, device=any_device, threads=threads)
 
 
 def test_f16_times_mxfp4_is_exact_and_infinite_where_the_product_is(any_device):

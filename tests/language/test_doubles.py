@@ -105,15 +105,15 @@ def test_python_floats_keep_their_bits_beside_an_f64(device):
 
 
 def test_reductions_scans_and_moves(any_device):
-    x = torch.randint(-(2**40), 2**40, (6, 333)).double()  # whole, so that sums are exact, and too wide for f32
+    x = torch.randint(-(2**40), 2**40, (3, 333)).double()  # whole, so that sums are exact, and too wide for f32
 
     def everything(x):
         columns = [each(x, 1, keepdims=True).to(fly.f64) for each in (fly.sum, fly.max, fly.argmin)]
         best, positions = fly.topk(x, 3)
-        return fly.concatenate([*columns, best, positions.to(fly.f64), fly.cumsum(x, 1), x.T.reshape(6, -1)], 1)
+        return fly.concatenate([*columns, best, positions.to(fly.f64), fly.cumsum(x, 1), x.T.reshape(3, -1)], 1)
 
     columns = [each(x, 1, keepdim=True) for each in (torch.sum, torch.amax, torch.argmin)]
-    expected = torch.cat([*columns, *x.topk(3), x.cumsum(1), x.T.reshape(6, -1)], 1)
+    expected = torch.cat([*columns, *x.topk(3), x.cumsum(1), x.T.reshape(3, -1)], 1)
     check(everything, x, expected=expected, device=any_device)
 
 

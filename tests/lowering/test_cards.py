@@ -4,7 +4,7 @@ import runpy
 
 import pytest
 import torch
-from harness import check, poisoned, relative_error
+from harness import check, only_on, poisoned, relative_error
 
 import flydsl as fly
 from flydsl.cli.subjects import record
@@ -14,11 +14,6 @@ from flydsl.runtime.launch.recording import Recorder
 
 E4M3 = torch.float8_e4m3fn
 E5M2 = torch.float8_e5m2
-
-
-def on(*names):
-    targets = [pytest.param(name, marks=[pytest.mark.gpu] * name.startswith("gpu")) for name in names]
-    return pytest.mark.parametrize("device", targets, indirect=True)
 
 
 @fly.kernel
@@ -31,7 +26,7 @@ def product(a, b, out, DEPTH: fly.Constexpr[int]):
     out[rows, fly.arange(32)] = total
 
 
-@on("sm_89", "sm_120", "gpu:sm_89")
+@only_on("sm_89", "sm_120", "gpu:sm_89")
 @pytest.mark.parametrize(("left", "right", "depth"), [(E4M3, E4M3, 64), (E4M3, E5M2, 320), (E5M2, E4M3, 48)])
 def test_fp8_is_multiplied_as_it_is(device, left, right, depth):
     a = torch.randn(32, 592).to(device, left)
@@ -54,7 +49,7 @@ def test_fp8_sums_go_to_f32_after_128_products():
     assert (mlir.count("nv.mma_m16n8k32_fp8"), mlir.count("arith.addf")) == (16, 3 * 4)
 
 
-@on("sm_100", "sm_120")
+@only_on("sm_100", "sm_120")
 def test_fp4_conversions_follow_the_rules_of_the_language(device):
     x = torch.tensor([0.0, 0.25, 0.26, -0.75, 1.25, 1.75, 2.5, -3.5, 5.0, 5.1, 1e9, -torch.inf, torch.nan, -0.1])
     rounded = torch.tensor([0.0, 0.0, 0.5, -1.0, 1.0, 2.0, 2.0, -4.0, 4.0, 6.0, 6.0, -6.0, 6.0, -0.0])

@@ -181,7 +181,7 @@ def test_decoded_keys_that_are_also_the_values_are_copied_once_for_wgmma(device)
 @pytest.mark.parametrize(
     ("registers", "spills", "is_asked"), [(168, 0, False), (170, 0, True), (170, 8, False), (200, 0, False)]
 )
-def test_another_block_is_asked_for_if_it_nearly_fits(monkeypatch, tmp_path, registers, spills, is_asked):
+def test_another_block_is_asked_for_if_it_nearly_fits(cache, monkeypatch, registers, spills, is_asked):
     @fly.kernel
     def gram(a, out):
         i = fly.arange(64)
@@ -190,7 +190,6 @@ def test_another_block_is_asked_for_if_it_nearly_fits(monkeypatch, tmp_path, reg
     def resources(assembly, target):
         return Resources(168, spills, ()) if "minnctapersm" in assembly else Resources(registers, 0, ())
 
-    monkeypatch.setenv("FLYDSL_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(assembler, "resources", resources)
     compiled = fly.compile(gram, torch.empty(64, 64, dtype=BF16), torch.empty(64, 64), target="sm_90")
     assert (".minnctapersm 3" in compiled.asm) == is_asked

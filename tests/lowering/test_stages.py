@@ -109,7 +109,8 @@ def test_products_in_every_order_of_memory(most_devices, orders, tile, stages, t
 def test_products_of_every_type(any_device, left, right):
     is_scalar = left is torch.float32 or (fly.target_of(any_device) == "sm_70" and left is not torch.float16)
     depth = 16 if is_scalar else 256
-    check_product(matrix(70, 528, left, any_device), matrix(528, 64, right, any_device, True), (64, 64, depth), 2)
+    whole = 2 * depth + 16  # a turn more than the ring has stages
+    check_product(matrix(70, whole, left, any_device), matrix(whole, 64, right, any_device, True), (64, 64, depth), 2)
 
 
 @pytest.mark.parametrize("depth", [0, 16, 64, 130, 131, 132])
@@ -215,9 +216,7 @@ def test_stages_leave_room_for_what_else_the_loop_needs(monkeypatch):
     out = poisoned((3, 64, 128), torch.float32)
     column_sums[1](x, out)
     assert torch.equal(out, x.float().cumsum(1).mT)
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("FLYDSL_TARGET", "sm_80")
-        assert 128 << 10 < fly.compile(column_sums, x, out).shared_bytes <= 163 << 10
+    assert 128 << 10 < fly.compile(column_sums, x, out, target="sm_80").shared_bytes <= 163 << 10
 
 
 def test_streamed_tiles_are_prefetched_before_the_wait_and_copied_after_it():

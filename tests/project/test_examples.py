@@ -4,13 +4,24 @@ from pathlib import Path
 
 import pytest
 import torch
+from harness import only_on
 
 FOLDER = Path(__file__).parents[2] / "examples"
+NAMES = sorted(path.stem for path in FOLDER.glob("*.py"))
+WITH_KERNELS = [name for name in NAMES if "@fly.kernel" in (FOLDER / f"{name}.py").read_text(encoding="utf-8")]
 
 
 @pytest.mark.sampled
-@pytest.mark.parametrize("name", sorted(path.stem for path in FOLDER.glob("*.py")))
+@pytest.mark.parametrize("name", WITH_KERNELS)
 def test_example_runs(name, run, capsys):
+    run(FOLDER / f"{name}.py", "__main__")
+    assert capsys.readouterr().out
+
+
+@only_on("sm_90", "gpu")
+@pytest.mark.parametrize("name", [name for name in NAMES if name not in WITH_KERNELS])
+def test_example_of_the_operators_runs(name, run, capsys):
+    """The operators' own tests have the other targets."""
     run(FOLDER / f"{name}.py", "__main__")
     assert capsys.readouterr().out
 

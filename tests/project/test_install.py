@@ -19,6 +19,11 @@ SCRIPT = """
 """
 
 
+def files_in(package):
+    paths = (Path(folder, name) for folder, _, names in os.walk(package, followlinks=True) for name in names)
+    return {path.relative_to(package) for path in paths if path.suffix != ".pyc"}
+
+
 @pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.sweep)])
 def test_installs_and_runs(source, tmp_path):
     copy = tmp_path / "copy"
@@ -36,16 +41,12 @@ def test_installs_and_runs(source, tmp_path):
                 ["git", "-c", "user.name=test", "-c", "user.email=test@localhost", *command], cwd=copy, check=True
             )
         requirement = f"git+{copy.as_uri()}"
-    subprocess.run([*pip, "install", *offline, "--target", tmp_path / "installed", requirement], check=True)
+    install = [*pip, "install", *offline, "--no-compile"]
+    subprocess.run([*install, "--target", tmp_path / "installed", requirement], check=True)
     installed = {path.name for path in (tmp_path / "installed").iterdir() if path.suffix != ".dist-info"}
-    assert installed - {"__pycache__"} == {
-        "bin",
-        "flydsl",
-        "flydsl_command.py",
-        "flydsl_plugins.py",
-        "pytest_flydsl.py",
-    }
+    assert installed == {"bin", "flydsl", "flydsl_command.py", "flydsl_plugins.py", "pytest_flydsl.py"}
     assert os.listdir(tmp_path / "installed" / "bin") == ["flydsl"]
+    assert files_in(tmp_path / "installed" / "flydsl") == files_in(copy / "flydsl"), "pyproject.toml lists each package"
 
     (tmp_path / "runtime.py").write_text("raise ImportError('a module of the user')")
     path = os.pathsep.join([str(tmp_path / "installed"), os.environ.get("PYTHONPATH", "")])

@@ -3,7 +3,6 @@
 import hashlib
 import importlib
 import json
-import os
 import shutil
 import sys
 from pathlib import Path
@@ -12,7 +11,7 @@ from unittest import mock
 import public_api
 import pytest
 import torch
-from harness import python, relative_error
+from harness import only_on, python, relative_error, with_helpers
 from mock_gpu import stand_in_for_the_cpu
 
 import flydsl as fly
@@ -32,13 +31,24 @@ def test_nobody_has_edited_the_files():
     assert {str(path.relative_to(RELEASE)): hashlib.sha256(path.read_bytes()).hexdigest() for path in paths} == listed
 
 
-def example(path):
-    return pytest.param(path, id=path.stem, marks=() if path.stem in QUICK_EXAMPLES else pytest.mark.sweep)
+def examples(with_kernels):
+    every = sorted(RELEASE.glob("examples/*.py"))
+    paths = [path for path in every if ("@fly.kernel" in path.read_text(encoding="utf-8")) == with_kernels]
+    cases = [pytest.param(path, marks=() if path.stem in QUICK_EXAMPLES else pytest.mark.sweep) for path in paths]
+    return pytest.mark.parametrize("path", cases, ids=[path.stem for path in paths])
 
 
 @pytest.mark.sampled
-@pytest.mark.parametrize("path", [example(path) for path in sorted(RELEASE.glob("examples/*.py"))])
+@examples(with_kernels=True)
 def test_its_examples_run(path, run, capsys):
+    run(path, "__main__")
+    assert capsys.readouterr().out
+
+
+@only_on("gfx950", "gpu")
+@examples(with_kernels=False)
+def test_its_examples_of_the_operators_run(path, run, capsys):
+    """The operators' own tests have the other targets."""
     run(path, "__main__")
     assert capsys.readouterr().out
 
@@ -170,9 +180,8 @@ def test_its_bundle_of_shipped_operators_asks_to_be_rebuilt_and_then_serves(libr
     rebuilt = shutil.copyfile(RELEASE / "shipped.zip", tmp_path / "rebuilt.zip")
     assert cli.main(["build", "--rebuild", str(rebuilt)]) == 0
     assert archive.read(rebuilt).request == archive.read(RELEASE / "shipped.zip").request
-    path = os.pathsep.join([str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH", "")])
     script = SERVER.format(library=library, old=str(RELEASE / "shipped.zip"))
-    done = python(script, tmp_path, env=os.environ | {"FLYDSL_RUN_ONLY": "1", "PYTHONPATH": path})
+    done = python(script, tmp_path, env=with_helpers(FLYDSL_RUN_ONLY="1"))
     router, projection, *afterwards = done.stdout.splitlines()
     for refusal in (router, projection):
         assert "shipped.zip cannot serve" in refusal and "`flydsl build --rebuild BUNDLE`" in refusal

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from harness import python
+from harness import python, with_helpers
 from mock_gpu import stand_in_for_the_cpu
 
 import flydsl as fly
@@ -165,7 +165,7 @@ def test_a_bundled_kernel_is_still_cooperative(mine, serve):
         module.scale[71](x, out, 5, 64)
 
 
-def test_code_that_assumes_less_serves_but_not_code_that_assumes_more(mine, serve, monkeypatch):
+def test_code_that_assumes_less_serves_but_not_code_that_assumes_more(mine, serve):
     assert build("mine.py:warm_up", tokens="1") == 0
     seen = serve()
     mine().scaled(torch.zeros(16, 64))
@@ -357,9 +357,8 @@ HANDOFF = """
 def test_a_host_with_no_compiler_prepares_weights_and_serves_every_token_count(without_lowering, library, tmp_path):
     layer = "fused_moe experts=32 topk=2 width=64 inner=32 weights=mxfp4", "moe_route experts=32 topk=2"
     assert build("kimi_k3_handoff", *layer, tokens="1-40") == 0
-    variables = {"FLYDSL_BUNDLES": "b.zip", "FLYDSL_RUN_ONLY": "1", "FLYDSL_CACHE_DIR": "cache"}
-    variables["PYTHONPATH"] = os.pathsep.join([str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH", "")])
-    done = python(HANDOFF.format(library=library), tmp_path, env=os.environ | variables)
+    environment = with_helpers(FLYDSL_BUNDLES="b.zip", FLYDSL_RUN_ONLY="1", FLYDSL_CACHE_DIR="cache")
+    done = python(HANDOFF.format(library=library), tmp_path, env=environment)
     assert done.stdout == f"{2 * (4 + 3 * 2)} fly_down\n" and not (tmp_path / "cache").exists()
 
 

@@ -1,8 +1,6 @@
 import gc
 import logging
 import os
-import subprocess
-import sys
 
 import pytest
 import torch
@@ -150,13 +148,14 @@ def test_a_launch_survives_garbage_collection(device):
 
 
 def test_the_same_program_gives_the_same_code_in_every_process(tmp_path):
-    script = (
-        "import hashlib, torch, flydsl as fly; from flydsl.kernels import kimi_k3_b1_route_sort as route;"
-        "route(torch.zeros(1, 896), torch.zeros(896).bfloat16(), model_dim=8)"
-    )
+    script = """
+        import torch
+        from flydsl import kernels
+        kernels.kimi_k3_b1_route_sort(torch.zeros(1, 896), torch.zeros(896).bfloat16(), model_dim=8)
+    """
     for seed in "12":
         environment = os.environ | {"PYTHONHASHSEED": seed, "FLYDSL_CACHE_DIR": str(tmp_path / seed)}
-        subprocess.run([sys.executable, "-c", script], env=environment, check=True)
+        python(script, tmp_path, env=environment)
     first, second = ({path.name: path.read_bytes() for path in (tmp_path / seed).glob("*.mlir")} for seed in "12")
     assert first and first == second
 

@@ -21,7 +21,7 @@ def fault(kernel, message, *arguments):
     assert linecache.getline(*caught.value.location[:2]).endswith("# here\n")
 
 
-def test_a_waived_check_that_was_needed(monkeypatch):
+def test_a_waived_check_that_was_needed():
     @fly.kernel
     def overrun(x):
         fly.store(x, fly.block_id(0) * 64 + fly.arange(64), 1.0, check=False)  # here

@@ -284,26 +284,15 @@ def test_the_command_survives_a_candidate_that_faults(table, tmp_path):
         def fill(out, offset: fly.Constexpr[int]):
             fly.store(out, fly.block_id(0) + offset + fly.arange(1), 1.0, check=False)
 
-        @fly.autotune("mine::fill", stages={"offset": [-(1 << 31), 0]}, key=lambda out: {"tokens": len(out)},
-                      reference=lambda out: out.fill_(1), outputs=["out"],
+        @fly.autotune("mine::fill", stages={"offset": [fly.Variant("far", -(1 << 28)), 0]},
+                      key=lambda out: {"tokens": len(out)}, reference=lambda out: out.fill_(1), outputs=["out"],
                       example=lambda device, tokens: [(torch.zeros(tokens, device=device),)])
         def run(out, *, offset):
             fill[len(out)](out, offset)
     """
-    (tmp_path / "mine.py").write_text(textwrap.dedent(source).replace("-(1 << 31)", "fly.Variant('far', -(1 << 28))"))
-    command = [
-        sys.executable,
-        "-m",
-        "flydsl",
-        "tune",
-        "mine::fill",
-        "--import",
-        "mine.py",
-        "--shape",
-        "",
-        "--tokens",
-        "8",
-    ]
+    (tmp_path / "mine.py").write_text(textwrap.dedent(source))
+    command = [sys.executable, "-m", "flydsl", "tune", "mine::fill", "--import", "mine.py"]
+    command += ["--shape", "", "--tokens", "8"]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0 and "going on in a new process" in done.stderr, done.stderr
     assert tables.read_table(table)[0].variants == {"offset": "0"}
