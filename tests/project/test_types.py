@@ -1,7 +1,6 @@
 """What `mypy --strict` says of an author's kernels and launches. It runs once, on all the samples together."""
 
 import inspect
-import os
 import re
 import subprocess
 import sys
@@ -78,7 +77,8 @@ def faults(tmp_path_factory):
     sample = tmp_path_factory.mktemp("types") / "sample.py"
     sample.write_text("\n".join(lines))
     command = [sys.executable, "-m", "mypy", "--strict", "--no-color-output", sample]
-    done = subprocess.run(command, cwd=ROOT, env=os.environ | {"MYPYPATH": str(ROOT)}, capture_output=True, text=True)
+    # Run from the root, it finds the source there, and shares its cache with `make lint`.
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 1, done.stdout + done.stderr
     found = {}
     for number, code in re.findall(r"sample\.py:(\d+): error: .*\[([\w-]+)\]$", done.stdout, re.MULTILINE):
@@ -86,7 +86,7 @@ def faults(tmp_path_factory):
     return found
 
 
-@pytest.mark.sweep  # with no cache, mypy takes a minute to read torch
+@pytest.mark.sweep  # with no cache, mypy takes 20 seconds to read torch
 def test_each_mistake_is_flagged_and_nothing_else(faults):
     assert {line: codes for line, codes in faults.items() if line not in WRONG} == {}
     assert [line for line, code in WRONG.items() if code not in faults.get(line, ())] == []
