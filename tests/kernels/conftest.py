@@ -9,6 +9,8 @@ import os
 
 import pytest
 
+pytest.register_assert_rewrite("moe_harness")
+
 USUAL_TARGETS = "sm_90", "gfx950"
 DEVICE_FIXTURES = "device", "any_device", "bf16_device", "most_devices"
 

@@ -5,9 +5,9 @@ import dataclasses
 import pytest
 import torch
 from harness import relative_error
+from moe_harness import check, checkpoint, prepared, routing
 from references import kimi_k3 as reference
 from references.experts import random_layer, routes as each_route
-from test_moe import check, checkpoint, prepared, routing
 
 import flydsl as fly
 from flydsl import kernels

@@ -4,7 +4,8 @@ import itertools
 
 import pytest
 import torch
-from harness import poisoned, relative_error, run, to_device
+from harness import poisoned, relative_error, run
+from moe_harness import prepared
 from references import experts as reference
 from references.experts import FP8, random_layer
 
@@ -17,10 +18,6 @@ BF16 = torch.bfloat16
 F16 = torch.float16
 DIRECT = 1
 GROUPED = 20
-
-
-def prepared(given, device="cpu", **options):
-    return prepare_experts(**{name: to_device(tensor, device) for name, tensor in given.items()}, **options)
 
 
 def thinned(ids):

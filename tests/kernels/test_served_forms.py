@@ -3,6 +3,7 @@
 import pytest
 import torch
 from harness import poisoned, relative_error, to_device
+from moe_harness import case, prepared
 from references import experts as reference
 from references.experts import FP8, random_layer
 
@@ -16,7 +17,7 @@ TOLERANCES = {"fp8": 1.5e-2, "mxfp4": 5e-3, "bf16": 5e-3}
 
 def layer_and_experts(form, device="cpu"):
     layer = random_layer(form, EXPERTS, WIDTH, 192)
-    return layer, prepare_experts(**{name: tensor.to(device) for name, tensor in layer.given.items()})
+    return layer, prepared(layer.given, device)
 
 
 def routing(tokens, experts=EXPERTS):
@@ -32,18 +33,14 @@ def fp8_tokens(rows, scale_shape):
     return x, scales, x.double() * scales.double().expand(*rows, 3).repeat_interleave(128, -1)[..., :WIDTH]
 
 
-def case(*values, on):
-    return pytest.param(*values, marks=pytest.mark.sweep_unless_on(*on))
-
-
 @pytest.mark.parametrize(
     ("form", "tokens", "scale_shape"),
     [
-        case("fp8", 1, (1, 3), on=["sm_90"]),
-        case("fp8", 20, (20, 3), on=["sm_90", "gfx950"]),
-        case("fp8", 20, (20, 1), on=[]),
-        case("mxfp4", 1, (), on=["gfx950"]),
-        case("bf16", 20, (1,), on=[]),
+        case("fp8", 1, (1, 3), sweep_unless_on=["sm_90"]),
+        case("fp8", 20, (20, 3), sweep_unless_on=["sm_90", "gfx950"]),
+        case("fp8", 20, (20, 1), sweep_unless_on=[]),
+        case("mxfp4", 1, (), sweep_unless_on=["gfx950"]),
+        case("bf16", 20, (1,), sweep_unless_on=[]),
     ],
 )
 def test_fp8_tokens_and_a_scale_on_the_output(device, form, tokens, scale_shape):
@@ -57,7 +54,8 @@ def test_fp8_tokens_and_a_scale_on_the_output(device, form, tokens, scale_shape)
 
 
 @pytest.mark.parametrize(
-    ("tokens", "is_sorted"), [(1, False), case(20, False, on=["sm_90"]), case(20, True, on=["gfx950"])]
+    ("tokens", "is_sorted"),
+    [(1, False), case(20, False, sweep_unless_on=["sm_90"]), case(20, True, sweep_unless_on=["gfx950"])],
 )
 def test_unsummed_routes_are_zeros_where_they_are_dropped(device, tokens, is_sorted):
     layer, experts = layer_and_experts("bf16", device)
@@ -88,10 +86,10 @@ def test_a_rank_may_get_every_route(device, tokens):
 @pytest.mark.parametrize(
     ("form", "is_fp8"),
     [
-        case("fp8", True, on=["sm_90"]),
-        case("fp8", False, on=["gfx950"]),
-        case("mxfp4", True, on=["sm_90"]),
-        case("bf16", False, on=[]),
+        case("fp8", True, sweep_unless_on=["sm_90"]),
+        case("fp8", False, sweep_unless_on=["gfx950"]),
+        case("mxfp4", True, sweep_unless_on=["sm_90"]),
+        case("bf16", False, sweep_unless_on=[]),
     ],
 )
 @pytest.mark.parametrize("counts", [[19, 0, 99], [-1, 0, 0]])
