@@ -73,6 +73,7 @@ def test_a_gpu_that_is_absent_or_cannot_run_the_target_skips(library, monkeypatc
     with pytest.raises(pytest.skip.Exception, match="needs a GPU"):
         pytest_flydsl.open_target("gpu", monkeypatch)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: 1)
     stand_in_for_the_cpu(library, monkeypatch)
     assert fly.target_of(pytest_flydsl.open_target("gpu:sm_80", monkeypatch)) == "sm_80"
     with pytest.raises(pytest.skip.Exception, match="gfx950, which this sm_90 GPU cannot run"):
