@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Callable, Sequence
 
@@ -43,11 +44,15 @@ def write(context: Context, tile: Fragment, inner_axis: int, locate: Locator, si
     matrix = context.thread // 8 % 4  # each lane gives the address of 16 bytes of one matrix
     for top, left in itertools.product(range(0, elements.shape[0], 2), range(0, elements.shape[1], 4)):
         position = [Affine(), Affine()]
-        position[lines] = tile.layout.coordinate(lines, first_lane, top) + matrix % 2 * 8
-        position[1 - lines] = tile.layout.coordinate(1 - lines, first_lane, left) + matrix // 2 * 8
+        position[lines] = tile.layout.coordinate(lines, first_lane, top)
+        position[1 - lines] = tile.layout.coordinate(1 - lines, first_lane, left)
+        exists = context.inside(position, tile.shape).item()
+        position[lines] += matrix % 2 * 8
+        position[1 - lines] += matrix // 2 * 8
         position[1 - inner_axis] += context.thread % 8
         pairs = [elements[top + down, start : start + 2] for start in (left, left + 2) for down in range(2)]
         words = [context.scalars.pack(list(pair), tile.dtype)[0] for pair in pairs]
         address = locate(position)
         attributes = {**address.attributes(16, site), "transposed": inner_axis == lines}
-        context.builder.create(primitives.STMATRIX, address.operands(*words), **attributes)
+        store = functools.partial(context.builder.effect, primitives.STMATRIX, address.operands(*words), **attributes)
+        context.builder.branch(exists, [], store)

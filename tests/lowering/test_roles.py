@@ -171,3 +171,23 @@ def test_an_early_load_of_what_the_copy_engine_stores_is_reported(monkeypatch):
     square[1](a, out)
     with pytest.raises(fly.KernelError, match="early load"):
         too_soon[1](out, torch.empty(1))
+
+
+@fly.kernel(threads=256)
+def softmax_of_scores(q, k, out, depth: fly.Constexpr[int], keys: fly.Constexpr[int]):
+    rows = fly.arange(64)[:, None]
+    queries = q[rows, fly.arange(depth)]
+    for start in fly.range(0, k.shape[0], keys, stages=2):
+        columns = start + fly.arange(keys)
+        weights = fly.exp(fly.dot(queries, k[columns[:, None], fly.arange(depth)].T) / 16)
+        out[rows, columns] = weights / fly.sum(weights, axis=1, keepdims=True)
+
+
+@pytest.mark.parametrize(("depth", "instruction"), [(512, "m64n32"), (256, "m64n16")])
+def test_one_warpgroup_takes_a_deep_product_with_a_small_result(device, depth, instruction):
+    q, k = (torch.randn(rows, depth).to(BF16) for rows in (64, 96))
+    tensors = [to_device(each, device) for each in (q, k, poisoned((64, 96), torch.float32))]
+    softmax_of_scores[1](*tensors, depth, 32)
+    expected = (q.double() @ k.double().T / 16).view(64, 3, 32).softmax(-1).flatten(1)
+    assert relative_error(tensors[-1], expected) < 1e-4
+    assert instruction in report_of(softmax_of_scores, *tensors, depth, 32)

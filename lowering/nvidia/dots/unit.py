@@ -37,7 +37,7 @@ class TensorCores:
         raise AssertionError(f"{method} is not one of this unit's plans")
 
     def write(self, context: Context, tile: Fragment, to: Destination, site: int) -> bool:
-        is_whole = tile.layout.extents == tile.shape and not tile.layout.replicas(context.threads)
+        is_whole = all(size % stmatrix.SIDE == 0 for size in tile.shape) and not tile.layout.replicas(context.threads)
         has_instruction = "wgmma" in context.schedule.target.features
         if not has_instruction or tile.dtype.bits != 16 or not is_whole or stmatrix.line_axis(tile.layout) is None:
             return False

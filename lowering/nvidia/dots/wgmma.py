@@ -14,7 +14,7 @@ from flydsl.ir import ops
 from flydsl.lowering.analysis.affine import Affine
 from flydsl.lowering.analysis.staged_tiles import CopiedTile
 from flydsl.lowering.emit.arithmetic.products import add_scaled, as_operand, as_scale, for_any_scales
-from flydsl.lowering.emit.context import Context, Elements, Fragment, each
+from flydsl.lowering.emit.context import Context, Elements, Fragment, array, each
 from flydsl.lowering.emit.transfers.stages import Stages
 from flydsl.lowering.nvidia import primitives
 from flydsl.lowering.nvidia.dots.shared_operands import SharedOperand
@@ -44,11 +44,19 @@ def multiply(context: Context, stages: Stages, dot: ops.Dot, plan: Wgmma, inputs
     start, *scales = inputs if plan.a else inputs[1:]
     context.note(f"multiplies by {planned.description}")
     multiplier = _Multiplier(context, stages, plan, None if plan.a else inputs[0], dict(zip(plan.scales, scales)))
-    sums = each(context.scalars.register, start.elements, start.dtype)
-    if plan.chain is None:
-        multiplier.accumulate(sums, dot.depth)
-    else:
-        multiplier.accumulate_chains(sums, dot.depth, plan.chain)
+    starts = each(context.scalars.register, start.elements, start.dtype)
+
+    def accumulate() -> list[Reg]:
+        sums = starts.copy()
+        if plan.chain is None:
+            multiplier.accumulate(sums, dot.depth)
+        else:
+            multiplier.accumulate_chains(sums, dot.depth, plan.chain)
+        return list(sums.flat)
+
+    types = [reg.type for reg in starts.flat]
+    made = context.builder.branch(multiplier.has_a_part(), types, accumulate, lambda: list(starts.flat))
+    sums = array(made, starts.shape)
     return dataclasses.replace(start, elements=each(context.scalars.element, sums, start.dtype))
 
 
@@ -72,6 +80,10 @@ class _Multiplier:
         # The shuffle tells ptxas that a wave agrees on this, so that descriptors stay in uniform registers.
         warpgroup = context.from_lane(context.scalars.integer(context.thread // THREADS), Affine())
         self._first_thread = symbol(warpgroup, 0, context.threads // THREADS - 1) * THREADS
+
+    def has_a_part(self) -> Reg:
+        """Whether this thread's warpgroup holds any of the result."""
+        return self._context.scalars.less(self._first_thread, Affine(self._plan.warpgroups * THREADS))
 
     def _places(self, sums: Elements) -> dict[_Place, list[_Place]]:
         """Where each instruction's results belong: two of one row, two of the next, and so on across."""

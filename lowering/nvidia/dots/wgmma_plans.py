@@ -36,6 +36,7 @@ _LEAST_COPIED_COLUMNS = 32  # a narrower B is better read straight into register
 # A narrow product is bound by memory. A is decoded whole before it starts, so a large one leaves room for few blocks.
 _NARROW_COLUMNS = 16
 _MANY_DECODED_WORDS = 64
+_GREAT_DEPTH = 512  # from which reading A twice costs more than sharing out the work on a small result gains
 _OTHER_REGISTERS = 24  # that a thread needs beside its sums
 
 
@@ -48,18 +49,36 @@ class Wgmma:
     result: Layout
     columns: int  # of one instruction
     chain: int | None  # the depth after which the unit's sum is added to the total, if it does not hold the total
+    warpgroups: int  # that have a part of the result
 
 
 def plan(dot: ops.Dot, setting: Setting) -> DotPlan | str | None:
     """Or else what is in the way, if the dot is large enough for that to matter."""
     if "wgmma" not in setting.target.features:
         return None
-    found = _plan(dot, setting)
+    found = _plan(dot, setting, setting.threads // THREADS)
+    reads_shared_a = isinstance(found, DotPlan) and found.inputs[0] is None
+    if reads_shared_a and setting.threads > THREADS and _is_deep_and_small(dot):
+        found = _plan(dot, setting, warpgroups=1)
     is_large = len(dot.result.shape) > 1 and min(dot.result.shape[-2:]) >= _LEAST_COPIED_COLUMNS
     return found if isinstance(found, DotPlan) or (is_large and max(dot.result.shape[-2:]) >= ROWS) else None
 
 
-def _plan(dot: ops.Dot, setting: Setting) -> DotPlan | str | None:
+def _is_deep_and_small(dot: ops.Dot) -> bool:
+    """Whether one warpgroup had better take it all. Each that took some of the columns would read the whole of A.
+
+    Dots of one shape may add to each other's sums, so they are judged together.
+    """
+    shape = dot.result.shape
+    block = dot.result.block
+    alike = [op for op in block.ops if isinstance(op, ops.Dot) and op.result.shape == shape]
+    is_accumulated = any(source_of(each.start).value in block.arguments for each in alike)
+    is_small = shape[0] == ROWS and shape[-1] <= ROWS and not any(each.scales for each in alike)
+    return is_small and not is_accumulated and sum(each.depth for each in alike) >= _GREAT_DEPTH
+
+
+def _plan(dot: ops.Dot, setting: Setting, warpgroups: int) -> DotPlan | str | None:
+    """For the block's first so many warpgroups. The others hold the result's overhang."""
     if len(dot.result.shape) != 2:
         return "which takes matrices: loop over the leading axes"
     if setting.threads % THREADS:
@@ -75,8 +94,8 @@ def _plan(dot: ops.Dot, setting: Setting) -> DotPlan | str | None:
 
     rows, columns = dot.result.shape
     step = DEPTH_BITS // dot.b.dtype.bits
-    down = math.gcd(setting.threads // THREADS, rows // ROWS)  # warpgroups
-    across = setting.threads // THREADS // down
+    down = math.gcd(warpgroups, rows // ROWS)
+    across = warpgroups // down
     decoded = scaled_while_decoded(dot)
     chains = [group for side, group in dot.groups.items() if side not in decoded]
     if is_fp8:
@@ -109,8 +128,9 @@ def _plan(dot: ops.Dot, setting: Setting) -> DotPlan | str | None:
         return "which needs b in shared memory: load it in a fly.range loop with stages"
 
     quad = Factor(4, 1)
+    overhang = Factor(setting.threads // THREADS // warpgroups, THREADS * warpgroups)
     sides = (
-        [Factor(8, 4), Factor(2), Factor(4, 32), Factor(down, THREADS), Factor(rows // ROWS // down)],
+        [Factor(8, 4), Factor(2), Factor(4, 32), Factor(down, THREADS), Factor(rows // ROWS // down), overhang],
         [Factor(2), quad, Factor(own_columns // 8), Factor(across, THREADS * down)],
     )
     result = Layout.of(sides)
@@ -123,7 +143,7 @@ def _plan(dot: ops.Dot, setting: Setting) -> DotPlan | str | None:
     needs_no_threads = ring is not None and a is not None and {a.tile, b.tile} <= set(ring.tiles)
     return DotPlan(
         f"wgmma.m64n{width}, with A in {'shared memory' if a else 'registers'}",
-        Wgmma(a, b, types, scales, result, width, min(chains, default=None)),
+        Wgmma(a, b, types, scales, result, width, min(chains, default=None), warpgroups),
         inputs=(None if a else a_in_registers, None, result, *(scale.layout for scale in scales.values())),
         result=result,
         shared={operand.tile: operand.layout for operand in (a, b) if operand},
