@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import numbers
 
 import flydsl as fly
 
@@ -16,5 +17,5 @@ def rms_normalised(x: fly.Tile, gamma: fly.Tile, eps: float) -> fly.Tile:
 
 def check_eps(operator: str, eps: object) -> None:
     """On the host. The op's signature refuses what is no number."""
-    if isinstance(eps, (int, float)) and not 0 <= eps < math.inf:
+    if isinstance(eps, numbers.Real) and not 0 <= float(eps) < math.inf:
         raise ValueError(f"{operator}: eps must be finite and not negative, got {eps!r}")

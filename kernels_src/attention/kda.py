@@ -8,6 +8,7 @@ A block takes one head of one token. Its state S maps keys to values, and is rea
 from __future__ import annotations
 
 import math
+import numbers
 from typing import NamedTuple
 
 import torch
@@ -189,7 +190,7 @@ def kda_op(
 
 
 def is_valid_lower_bound(bound: object) -> bool:
-    return bound is None or (isinstance(bound, (int, float)) and -math.inf < bound <= 0)
+    return bound is None or (isinstance(bound, numbers.Real) and -math.inf < float(bound) <= 0)
 
 
 def kda_decode(

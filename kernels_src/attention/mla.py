@@ -26,6 +26,8 @@ _LEAST_SIDE = 16  # of a matrix instruction
 _LEAST_SHARE_ROWS = 64
 # With more heads in a block, parts in f32 would take longer to write and merge than short sequences do to read.
 _FEW_HEADS = 16
+_MANY_HEADS = 64  # in a block, whose time is then that of its arithmetic
+_MOST_WEIGHT = 2.0**14  # of a chunk whose scores exceed the peak. f16 holds that
 _SPARE_BYTES = 8 << 10  # of shared memory, beside the queries and the stages
 
 
@@ -54,6 +56,11 @@ def _in_whole_rows(x: fly.Tile) -> fly.Tile:
     return passage[:, :columns]
 
 
+def _to_add(p: fly.Tile, totals: fly.Tile) -> fly.Tile:
+    """The totals have a column for each of a chunk's rows, or just one."""
+    return p if p.shape == totals.shape else fly.sum(p, axis=1, keepdims=True)
+
+
 @fly.kernel(threads=256, dependent_launch=True)
 def attend(
     q: fly.Tensor,
@@ -70,6 +77,7 @@ def attend(
     """One block for each group of heads and each share. `factor` takes a product to a score.
 
     The op's signature ties q and the results to the batch, and `parts` has every slot, so only the heads need a test.
+    `parts` and `out` have their heads laid flat: with a stride between those, each row's offset would take registers.
     """
     fly.release_dependents()
     rows = tiling.division.rows
@@ -81,6 +89,7 @@ def attend(
     batch = Lengths(lengths, table.shape[1] * tiling.page_size, rows)
     size, first_sequence, end_sequence, next_first = span_of(share, batch, spans, tiling.division)
     start = share * size
+    tries_old_peak = tiling.heads >= _MANY_HEADS
 
     for sequence in range(first_sequence, end_sequence):
         length = batch.rows(sequence)
@@ -95,32 +104,46 @@ def attend(
             continue
 
         peak = fly.full((tiling.heads, 1), -math.inf)
-        totals = fly.zeros((tiling.heads, rows))
+        totals = fly.zeros((tiling.heads, 1 if tries_old_peak else rows))
         sums = fly.zeros((tiling.heads, LATENT))
         for chunk in fly.range(own_start, own_end, stages=_STAGES):
             entry, place = _locate(chunk, tiling)
             page = table[sequence, entry]
-            exists = fly.arange(rows) < (length - chunk * rows).to(fly.i32)
+            rows_left = (length - chunk * rows).to(fly.i32)
+            exists = fly.arange(rows) < rows_left
             values = fly.load(cache, (page, place, latent), mask=exists[:, None])  # the others may hold NaN
             products = fly.dot(rest_query, cache[page, place, rest].T)
             products = fly.dot(latent_query, values.T, products)
-            scores = fly.where(exists, products * factor, -math.inf)
-            new_peak = fly.maximum(peak, fly.max(scores, axis=1, keepdims=True))
-            p = fly.exp2(scores - new_peak)
-            fade = fly.exp2(peak - new_peak)
-            peak = new_peak
-            totals = fly.fma(totals, fade, p)
-            sums = fly.dot(p.to(values.dtype), values, sums * fade)
+
+            # The old peak serves unless a weight grows too large. That spares finding the new one, and fading the sums.
+            p = fly.zeros(products.shape)
+            added = fly.zeros(totals.shape)
+            needs_new_peak = True
+            if tries_old_peak and chunk > own_start and rows_left >= rows:
+                p = fly.exp2(fly.fma(products, factor, -peak))
+                added = _to_add(p, totals)
+                needs_new_peak = not fly.all(added < _MOST_WEIGHT)
+            if needs_new_peak:
+                scores = fly.where(exists, products * factor, -math.inf)
+                new_peak = fly.maximum(peak, fly.max(scores, axis=1, keepdims=True))
+                p = fly.exp2(scores - new_peak)
+                added = _to_add(p, totals)
+                fade = fly.exp2(peak - new_peak)
+                peak = new_peak
+                totals *= fade
+                sums *= fade
+            totals += added
+            sums = fly.dot(p.to(values.dtype), values, sums)
 
         total = fly.sum(totals, axis=1, keepdims=True)
         result = sums * (1 / total)
         if parts.dtype is out.dtype:
             result = _in_whole_rows(result.to(out.dtype))
         if own_end - own_start == chunks:
-            fly.store(out, (sequence, heads, latent), result.to(out.dtype), mask=is_head, check=False)
+            fly.store(out, (sequence, heads * LATENT + latent), result.to(out.dtype), mask=is_head, check=False)
         else:
             slot = slot_of(share, first // size)
-            fly.store(parts, (slot, heads, latent), result, mask=is_head, check=False)
+            fly.store(parts, (slot, heads * LATENT + latent), result, mask=is_head, check=False)
             weights[slot, heads] = peak + fly.log2(total)
 
 
@@ -142,6 +165,13 @@ def _tiling(q: torch.Tensor, page_size: int) -> _Tiling:
         few=shares.bound_if_few(q.shape[0]),
     )
     return _Tiling(heads, q.shape[1] % heads != 0, page_size, division)
+
+
+def check_room(block_table: torch.Tensor, page_size: int) -> None:
+    tokens, pages = block_table.shape
+    capacity = pages * page_size
+    if max(capacity, tokens * fly.cdiv(capacity, _LEAST_SIDE)) > _MAX_ROWS:
+        raise ValueError(f"{_NAME}: block_table {list(block_table.shape)} has room for more rows than can be counted")
 
 
 @fly.op(
@@ -168,13 +198,12 @@ def mla_op(
     capacity = block_table.shape[1] * page_size
     if not page_size:
         raise ValueError(f"{_NAME}: the cache's pages must have 1 or more rows")
+    check_room(block_table, page_size)
+    if not out.numel():
+        return
     tiling = _tiling(q, page_size)
     division = tiling.division
     most_chunks = tokens * fly.cdiv(capacity, division.rows)
-    if max(capacity, most_chunks) > _MAX_ROWS:
-        raise ValueError(f"{_NAME}: block_table {list(block_table.shape)} has room for more rows than can be counted")
-    if not out.numel():
-        return
     firsts, spans = shares.new_plan(lengths, capacity, division)
     part_type = torch.float32 if tiling.heads <= _FEW_HEADS else q.dtype
     parts = q.new_empty(2 * division.shares, heads, LATENT, dtype=part_type)
@@ -182,7 +211,7 @@ def mla_op(
     # Even with no rows there is a block, as only this launch keeps `merge` from reading the plan too soon.
     busy = min(max(fly.cdiv(most_chunks, division.least), 1), division.shares)
     launch = attend[fly.cdiv(heads, tiling.heads), busy]
-    launch(q, cache, block_table, lengths, spans, scale * LOG2_E, parts, weights, out, tiling)
+    launch(q, cache, block_table, lengths, spans, scale * LOG2_E, parts.flatten(1), weights, out.flatten(1), tiling)
     grid, tile = shares.merging(out, division, releases_early)
     shares.merge[grid](lengths, capacity, firsts, parts, weights, out, division, tile)
 

@@ -16,6 +16,7 @@ _STAGES = 4
 _THREAD_ELEMENTS = 16  # of a candidate
 _MAX_THREADS = 1024
 _MAX_WIDTH = 1 << 16
+_CANCELLED = 2.0**-8  # a difference that is so small a part of its terms has lost too many bits
 
 
 class _Form(NamedTuple):
@@ -95,8 +96,12 @@ def mix(
     share *= scale
     mixed = fly.fma(values, share, sums * fade).to(out.dtype)
     if gamma is not None:  # the mix's own squares follow from those sums, and need no second exchange
-        mixed_squares = fade * fade * sums_squared + 2 * fade * share * overlap + share * share * squares
-        mixed = (mixed.to(fly.f32) * _inverse_rms(fly.maximum(mixed_squares, 0), eps, form) * gamma).to(out.dtype)
+        rounded = mixed.to(fly.f32)
+        own_squares = fade * fade * sums_squared + share * share * squares
+        mixed_squares = own_squares + 2 * fade * share * overlap
+        if mixed_squares < _CANCELLED * own_squares:
+            mixed_squares = fly.sum(rounded * rounded)
+        mixed = (rounded * _inverse_rms(mixed_squares, eps, form) * gamma).to(out.dtype)
     out[token, columns] = mixed
 
 

@@ -141,8 +141,8 @@ def test_mla(device, lengths, heads, page_size):
     check_mla(mla_inputs(lengths, heads, page_size), device)
 
 
-@pytest.mark.parametrize("empty", [2, 130], ids=["with no plan", "planned"])
-def test_mla_with_several_sequences_in_a_share(device, monkeypatch, empty):
+@pytest.fixture
+def three_shares(monkeypatch):
     from flydsl.kernels.attention import mla
 
     def few_shares(q, page_size):
@@ -151,7 +151,18 @@ def test_mla_with_several_sequences_in_a_share(device, monkeypatch, empty):
 
     tiling = mla._tiling
     monkeypatch.setattr(mla, "_tiling", few_shares)
+
+
+@pytest.mark.parametrize("empty", [2, 130], ids=["with no plan", "planned"])
+def test_mla_with_several_sequences_in_a_share(device, three_shares, empty):
     check_mla(mla_inputs([5, 200, 0, 0, 30, 1, 260, *[0] * empty, 7], 3, 64), device)
+
+
+def test_mla_with_many_heads_follows_scores_that_rise_a_little_or_leap(device, three_shares):
+    inputs = mla_inputs([750], 64, 64)
+    for chunk, factor in {1: 2, 2: 30, 6: 3, 11: 40}.items():  # each share has four chunks
+        inputs["cache"][inputs["block_table"][0, chunk], 5, 512:] *= factor
+    check_mla(inputs, device)
 
 
 @pytest.mark.gpu
@@ -189,6 +200,16 @@ def test_attn_res(device, valid, written, is_full):
     assert relative_error(out, expected) < ROUNDING
     assert torch.equal(ours["prefix"].cpu(), prefix)
     torch.testing.assert_close(ours["blocks"].cpu(), blocks, rtol=0, atol=0, equal_nan=True)
+
+
+def test_attn_res_normalises_candidates_that_cancel(device):
+    prefix = normal(1, 1000, scale=100)
+    blocks = -prefix[None]
+    blocks[..., 0] = prefix[..., 0] = 1
+    ones = torch.ones(1000, dtype=torch.bfloat16)
+    inputs = {"prefix": prefix, "blocks": blocks, "res_weight": 0 * ones, "rms_weight": ones, "out_norm_weight": ones}
+    expected = reference.rms_norm((prefix.double() + blocks[0]) / 2, ones)
+    assert relative_error(kernels.attn_res(**moved(inputs, device), eps=1e-5), expected) < ROUNDING
 
 
 def test_attn_res_matches_upstream(device, golden):
