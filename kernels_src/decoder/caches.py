@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 import torch
 
+from flydsl.kernels.attention.mla import check_room
 from flydsl.kernels.decoder.sublayers import Batch, CacheRule, DeltaAttention, LatentAttention
 
 
@@ -18,12 +19,20 @@ class KimiK3Caches:
     layers: Sequence[tuple[torch.Tensor, ...]]
 
     def __post_init__(self) -> None:
+        if not isinstance(self.layers, Sequence):
+            raise TypeError(f"layers must be a list with each layer's cache, got {type(self.layers).__name__}")
+        owners: dict[int, int] = {}  # the layer of each pool
         for index, tensors in enumerate(self.layers):
             if not isinstance(tensors, (tuple, list)) or not all(isinstance(each, torch.Tensor) for each in tensors):
                 raise TypeError(f"the cache of layer {index} must be a tuple of tensors")
             if len({each.shape[:1] for each in tensors}) > 1:
                 shapes = " and ".join(str(list(each.shape)) for each in tensors)
                 raise ValueError(f"the states of layer {index} must have as many slots as each other, got {shapes}")
+            for pool in tensors:
+                if any(stride == 0 and size > 1 for size, stride in zip(pool.shape, pool.stride())):
+                    raise ValueError(f"elements of layer {index}'s cache share memory: strides {pool.stride()}")
+                if (owner := owners.setdefault(pool.data_ptr() or id(pool), index)) != index:  # meta has no address
+                    raise ValueError(f"layers {owner} and {index} have the same pool, and each needs its own")
 
     def clear(self, slot: int) -> None:
         """Readies a slot for a new sequence. Pages need no clearing."""
@@ -57,6 +66,8 @@ def check_call(
         if not _suits(tensors, attention.cache_rules, device):
             found = ", ".join(f"{each.dtype} {list(each.shape)} on {each.device}" for each in tensors)
             raise ValueError(f"the cache of layer {index} is not as this decoder's new_caches makes it: {found}")
+        if isinstance(attention, LatentAttention):
+            check_room(batch.block_table, page_size=tensors[0].shape[1])
 
 
 def _suits(tensors: Sequence[torch.Tensor], rules: Sequence[CacheRule], device: torch.device) -> bool:

@@ -177,7 +177,8 @@ class KimiK3Decoder(Sharded):
         }
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
-        version = int(state.get(f"{prefix}version", _VERSION))
+        stored = state.get(f"{prefix}version")
+        version = _VERSION if stored is None or stored.is_meta else int(stored)
         if version > _VERSION:
             raise ValueError(f"this state is of version {version}, and this release reads up to {_VERSION}: upgrade it")
         super()._load_from_state_dict(state, prefix, *rest)

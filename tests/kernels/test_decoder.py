@@ -107,6 +107,7 @@ def test_what_is_outside_a_pool_is_written_nowhere():
         ({"tokens": TOKENS[0].float()}, "tokens must be an int32 or int64 tensor"),
         ({"lengths": torch.ones(3, dtype=torch.int32)}, r"lengths must have shape \[sequences\], got \[3\]"),
         ({"block_table": torch.ones(2, dtype=torch.int32)}, r"block_table must have shape \[sequences, pages\]"),
+        ({"block_table": torch.ones(1, 1, dtype=torch.int32).expand(2, 1 << 30)}, "more rows than can be counted"),
         ({"pages": torch.zeros(5, 2, 512, dtype=torch.bfloat16)}, "the cache of layer 2"),
     ],
 )
@@ -135,6 +136,12 @@ def test_pools_of_a_servers_own_are_checked():
         kernels.KimiK3Caches([(conv_state, state), pages])
     with pytest.raises(ValueError, match="layer 0 must have as many slots"):
         kernels.KimiK3Caches([(conv_state[:1], state), (pages,)])
+    with pytest.raises(ValueError, match="layer 0's cache share memory"):
+        kernels.KimiK3Caches([(conv_state, state[:1].expand_as(state))])
+    with pytest.raises(ValueError, match="layers 0 and 1 have the same pool"):
+        kernels.KimiK3Caches([(pages,), (pages[:],)])
+    with pytest.raises(TypeError, match="got generator"):
+        kernels.KimiK3Caches((pool,) for pool in [pages])
 
 
 def test_loading_names_what_is_missing_misshapen_or_unknown():
