@@ -1,6 +1,7 @@
 """The decoder's two kinds of attention, and its dense MLP. Each returns its result summed over the ranks.
 
-Projections of one input are stacked into one matrix.
+Projections of one input are stacked into one matrix. In either attention, that first product is the only kernel
+that waits before it releases the next. So the next mix starts soon after it, and has the snapshots mixed in time.
 """
 
 from __future__ import annotations
@@ -85,7 +86,7 @@ class DeltaAttention(Sharded):
         options = bound or 0.0, bound is not None, self.config.moe.eps, True
         slots = batch.slots, batch.slots
         attended = kda_op(state, qkv, self.conv, conv_state, *forgetting, *slots, gate, self.norm, *options)
-        return self._summed(project(attended.flatten(1), self.output))
+        return self._summed(project(attended.flatten(1), self.output, releases_early=True))
 
     def _needed_shapes(self) -> Shapes:
         hidden = self.config.moe.hidden_dim
@@ -153,7 +154,8 @@ class LatentAttention(Sharded):
         q_a = append_latent(config.q_lora_rank, compressed, self.norms, config.moe.eps, *rows)
         q = project(q_a, self.q_b).view(len(x), len(self._heads), QUERY_DIM)
         attended = mla_op(latent_queries(q, self.kv_b[:, 0]), *rows, QUERY_DIM**-0.5, True)
-        return self._summed(project(gated_values(attended, self.kv_b[:, 1], gate), self.output))
+        values = gated_values(attended, self.kv_b[:, 1], gate)
+        return self._summed(project(values, self.output, releases_early=True))
 
     def _needed_shapes(self) -> Shapes:
         hidden = self.config.moe.hidden_dim

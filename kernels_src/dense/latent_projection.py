@@ -90,7 +90,9 @@ def _only_for(path: str, variant: fly.Variant) -> fly.Variant:
 
 _FUSED_TILINGS = [
     linear.variant(Tiling(1, 32, 512, 3, 256), 1, 1),
+    linear.variant(Tiling(1, 56, 512, 3, 256), 1, 1),
     linear.variant(Tiling(2, 32, 512, 3, 256), 1, 2),
+    linear.variant(Tiling(2, 56, 512, 3, 256), 1, 2),
     linear.variant(Tiling(4, 32, 512, 3, 256), 3, 4),
     linear.variant(Tiling(8, 64, 256, 5, 256), 5, 8),
     linear.variant(Tiling(16, 64, 128, 5, 256), 9, 16),
@@ -157,7 +159,7 @@ def _example(device: torch.device, tokens: int, *, width: int, columns: int, nor
 def _run(x: torch.Tensor, operands: _Operands, out: torch.Tensor, *, path: str, tiling: Tiling) -> None:
     weight, prefix, shared, gamma, eps, early = operands
     if path == "fused" or gamma is None:
-        linear.launch(linear.project, tiling, x, weight, out, prefix, shared, gamma, eps, early=False)
+        linear.launch(linear.project, tiling, x, weight, out, prefix, shared, gamma, eps, early=early)
         return
     tokens, width = x.shape
     normalised = x.new_empty(x.shape)

@@ -46,6 +46,7 @@ class Product(NamedTuple):
     width: int
     group: int  # tiles of tokens that run together, so that they share W in the cache
     early: bool  # W is read while the previous kernel still runs
+    releases_early: bool  # the next kernel reads nothing early that the previous one writes
 
 
 class Norm(NamedTuple):
@@ -73,19 +74,24 @@ def variant(tiling: Tiling, least: int, most: float) -> fly.Variant:
     return fly.Variant(tiling.name, tiling, refuse=refuse)
 
 
+# Those whose stages fill shared memory, with the fewest tokens and then the fewest columns first.
+_DEEP = [
+    Tiling(8, 32, 512, 5, 128),
+    Tiling(8, 48, 512, 4, 192),
+    Tiling(8, 64, 256, 6, 128),
+    Tiling(16, 32, 512, 4, 128),
+    Tiling(16, 48, 512, 3, 192),
+    Tiling(16, 64, 256, 5, 128),
+]
+
 # With no table, a call gets the first that admits it.
 TILINGS = [
     variant(Tiling(8, 64, 256, 3, 128), 1, 8),
     variant(Tiling(8, 64, 256, 4, 128), 1, 8),
     variant(Tiling(8, 32, 256, 5, 128), 1, 8),
-    variant(Tiling(8, 48, 512, 4, 192), 1, 8),
-    variant(Tiling(8, 32, 512, 5, 128), 1, 8),
-    variant(Tiling(8, 64, 256, 6, 128), 1, 8),
     variant(Tiling(16, 64, 128, 5, 128), 1, 16),
     variant(Tiling(16, 64, 128, 7, 128), 1, 16),
-    variant(Tiling(16, 64, 256, 5, 128), 1, 16),
-    variant(Tiling(16, 48, 512, 3, 192), 9, 16),
-    variant(Tiling(16, 32, 512, 4, 128), 9, 16),
+    *(variant(tiling, 1, tiling.tokens) for tiling in _DEEP),
     variant(Tiling(64, 64, 128, 5, 128), 17, 64),
     variant(Tiling(64, 56, 128, 6, 128), 1, 64),
     variant(Tiling(128, 64, 128, 4, 128), 65, 128),
@@ -95,17 +101,6 @@ TILINGS = [
     variant(Tiling(16, 32, 128, 4, 128), 1, 16),
     variant(Tiling(64, 64, 64, 3, 256), 17, 256),
     variant(Tiling(128, 128, 32, 3, 256), 257, math.inf),
-]
-
-
-# Those whose stages fill shared memory, with the fewest tokens and then the fewest columns first.
-_DEEP = [
-    Tiling(8, 32, 512, 5, 128),
-    Tiling(8, 48, 512, 4, 192),
-    Tiling(8, 64, 256, 6, 128),
-    Tiling(16, 32, 512, 4, 128),
-    Tiling(16, 48, 512, 3, 192),
-    Tiling(16, 64, 256, 5, 128),
 ]
 
 
@@ -131,7 +126,15 @@ def random_bf16(device: torch.device, *shape: int) -> torch.Tensor:
     return torch.randn(shape, dtype=torch.bfloat16, device=device)
 
 
-def launch(kernel: fly.Kernel, tiling: Tiling, x: torch.Tensor, weight: torch.Tensor, *rest: Any, early: bool) -> None:
+def launch(
+    kernel: fly.Kernel,
+    tiling: Tiling,
+    x: torch.Tensor,
+    weight: torch.Tensor,
+    *rest: Any,
+    early: bool,
+    releases_early: bool = False,
+) -> None:
     """Runs `kernel(x, weight, *rest, product)` on every tile of the result."""
     tokens, width = x.shape
     token_tiles = fly.cdiv(tokens, tiling.tokens)
@@ -142,7 +145,8 @@ def launch(kernel: fly.Kernel, tiling: Tiling, x: torch.Tensor, weight: torch.Te
     has_whole_panels = tiling.depth > _PANEL and width % _PANEL == 0
     if early and has_whole_panels and "tma" in fly.properties(x.device).features:  # see `_place`
         x, weight = (matrix.view(matrix.shape[0], width // _PANEL, _PANEL) for matrix in (x, weight))
-    kernel.options(threads=tiling.threads)[grid](x, weight, *rest, Product(tiling, width, group, early))
+    product = Product(tiling, width, group, early, releases_early)
+    kernel.options(threads=tiling.threads)[grid](x, weight, *rest, product)
 
 
 def own_corner(product: Product) -> tuple[fly.Tile, fly.Tile]:
@@ -159,7 +163,7 @@ def _place(matrix: fly.Tensor, rows: fly.Tile, depth: fly.Tile) -> tuple[fly.Til
 
 
 def _inverse_rms(x: fly.Tensor, tokens: fly.Tile, eps: float, product: Product) -> fly.Tile:
-    tiling, width, _, _ = product
+    tiling, width, *_ = product
     span = 8 * tiling.threads // tiling.tokens  # so narrow that a thread stays in one row, and has one sum to share
     squares = fly.zeros((tiling.tokens, span))
     for start in range(0, width, span):
@@ -189,7 +193,7 @@ def multiply(
 
     With a `norm`, x is normalised on the way. Any `addends` are added to the rounded product.
     """
-    tiling, width, _, early = product
+    tiling, width, *_ = product
     cache: Literal["default", "stream"] = "stream" if tiling.tokens <= _FEW_TOKENS else "default"
     holds_addends = tiling.tokens * tiling.columns <= _FEW_SUMS * tiling.threads
     total = fly.zeros((tiling.tokens, tiling.columns))
@@ -203,7 +207,7 @@ def multiply(
             if norm is not None:
                 inverse_rms = _inverse_rms(x, tokens, norm.eps, product)
         depth = start + fly.arange(tiling.depth)
-        weights = fly.load(weight, _place(weight, columns[:, None], depth), cache=cache, early=early)
+        weights = fly.load(weight, _place(weight, columns[:, None], depth), cache=cache, early=product.early)
         inputs = x[_place(x, tokens, depth)]
         if norm is not None:
             inputs = (inputs * inverse_rms * norm.gamma[depth]).to(x.dtype)
@@ -233,7 +237,7 @@ def project(
     product: fly.Constexpr[Product],
 ) -> None:
     """The product plus whichever addends there are. With `gamma`, x is normalised first."""
-    fly.release_dependents()
+    fly.release_dependents(before_wait=product.releases_early)
     first_token, first_column = own_corner(product)
     if first_token < x.shape[0]:
         tokens = first_token + fly.arange(product.tiling.tokens)[:, None]

@@ -19,7 +19,7 @@ from flydsl.kernels.formats.preshuffled import SEPARATED, padded_groups
 from flydsl.kernels.kimi_k3 import checkpoint
 from flydsl.kernels.kimi_k3.config import KimiK3MoEConfig, Shard, shard_of
 from flydsl.kernels.kimi_k3.sharded import Shapes, Sharded
-from flydsl.kernels.routing.ops import moe_route
+from flydsl.kernels.routing.ops import route_op
 
 
 @fly.replayed
@@ -36,7 +36,9 @@ def _run_experts(
     x = hidden_states.reshape(-1, config.hidden_dim)
     sizes = width, config.num_experts, activation.beta, activation.linear_beta
     sums, latent, logits = layer_inputs(x, stacked, shared_down, *sizes)
-    route_weights, ids = moe_route(logits, router_bias, topk=config.topk, scale=config.routed_scale)
+    rule = {"topk": config.topk, "scoring": "sigmoid", "groups": 1, "topk_groups": 1, "renormalize": True}
+    # The logits were complete one launch ago, so the tokens are routed beside the shared experts' down projection.
+    route_weights, ids = route_op(logits, router_bias, **rule, scale=config.routed_scale, early=True)
     experts = PreparedExperts(*routed, layout=SEPARATED)
     fused_moe(latent, experts, route_weights, ids, activation=activation, expert_map=expert_map, out=sums[:, :width])
     return cast(torch.Tensor, sums)

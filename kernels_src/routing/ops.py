@@ -82,8 +82,8 @@ def _detached(tensor: torch.Tensor | None) -> torch.Tensor | None:
     return tensor.detach() if isinstance(tensor, torch.Tensor) and tensor.requires_grad else tensor
 
 
-@fly.op("flydsl::moe_route", f"({_ROUTER}) -> ({_ROUTED})", replayed=True)
-def _route_op(
+@fly.op("flydsl::moe_route", f"({_ROUTER}, early: bool = False) -> ({_ROUTED})", replayed=True)
+def route_op(
     logits: torch.Tensor,
     bias: torch.Tensor | None,
     topk: int,
@@ -92,11 +92,12 @@ def _route_op(
     topk_groups: int,
     renormalize: bool,
     scale: float,
+    early: bool,
     weights: torch.Tensor,
     ids: torch.Tensor,
 ) -> None:
     rule = Rule(logits.shape[1], topk, scoring, groups, topk_groups, renormalize)
-    launch_route(logits, Router(bias, scale, rule), weights, ids)
+    launch_route(logits, Router(bias, scale, rule), weights, ids, early=early)
 
 
 @fly.replayed
@@ -117,7 +118,7 @@ def moe_route(
     best `topk_groups` of `groups` are eligible. Ties go to the lowest id, and any input gives distinct ids in range.
     """
     _check_router(logits, topk, scoring, groups, topk_groups)
-    weights, ids = _route_op(_detached(logits), _detached(bias), topk, scoring, groups, topk_groups, renormalize, scale)
+    weights, ids = route_op(_detached(logits), _detached(bias), topk, scoring, groups, topk_groups, renormalize, scale)
     return weights, ids
 
 

@@ -84,22 +84,26 @@ def _in_best_groups(merit: fly.Tile, rule: Rule, *, by_best_two: bool) -> fly.Ti
 
 
 def pick(
-    logits: fly.Tensor, bias: fly.Tensor | None, tokens: fly.Tile, scale: float, rule: Rule
+    logits: fly.Tensor, bias: fly.Tensor | None, tokens: fly.Tile, scale: float, rule: Rule, *, early: bool = False
 ) -> tuple[fly.Tile, fly.Tile]:
     """The weights and ids for a column of tokens, which must all exist. The op has checked the count of experts."""
+
+    def load(tensor: fly.Tensor, *indices: fly.Tile) -> fly.Tile:
+        return fly.load(tensor, indices, check=False, early=early).to(fly.f32)
+
     experts = fly.arange(rule.experts)
-    rows = fly.load(logits, (tokens, experts), check=False).to(fly.f32)
+    rows = load(logits, tokens, experts)
     score = _score_function(rule.scoring, rows)
     merit = rows  # with no bias, the logits are in the scores' order, and do not saturate
     if bias is not None:
-        merit = score(rows) + fly.load(bias, experts, check=False).to(fly.f32)
+        merit = score(rows) + load(bias, experts)
     if rule.topk_groups < rule.groups:
         merit = _in_best_groups(merit, rule, by_best_two=bias is not None)
     _, ids = fly.topk(merit, rule.topk)
     fly.release_dependents()
 
     # Scoring the winners again costs less than keeping every score.
-    scores = score(fly.load(logits, (tokens, ids), check=False).to(fly.f32))
+    scores = score(load(logits, tokens, ids))
     scores = fly.where(fly.isnan(scores), 0, scores)
     if rule.renormalize:
         return normalised(scores) * scale, ids

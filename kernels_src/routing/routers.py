@@ -36,14 +36,17 @@ def route(
     scale: float,
     rule: fly.Constexpr[Rule],
     rows: fly.Constexpr[int],
+    early: fly.Constexpr[bool],
 ) -> None:
     """One block for each `rows` tokens."""
-    if fly.num_blocks(0) > _SMALL_GRID:  # a small grid measures faster if it lets the next kernel in once it has picked
+    if early:
+        fly.release_dependents(before_wait=True)
+    elif fly.num_blocks(0) > _SMALL_GRID:  # a small grid is faster if it lets the next kernel in once it has picked
         fly.release_dependents()
     tokens = fly.block_id(0) * rows + fly.arange(rows)[:, None]
     choices = fly.arange(rule.topk)
     last_token = logits.shape[0] - 1
-    picked_weights, picked_ids = pick(logits, bias, fly.minimum(tokens, last_token), scale, rule)
+    picked_weights, picked_ids = pick(logits, bias, fly.minimum(tokens, last_token), scale, rule, early=early)
     weights[tokens, choices] = picked_weights
     ids[tokens, choices] = picked_ids
 
@@ -79,7 +82,10 @@ def route_and_place(
     place_chunk(Choices(own_ids, live, expert_map=None), own_weights, tokens=live, counted=None, out=out, plan=plan)
 
 
-def launch_route(logits: torch.Tensor, router: Router, weights: torch.Tensor, ids: torch.Tensor) -> None:
+def launch_route(
+    logits: torch.Tensor, router: Router, weights: torch.Tensor, ids: torch.Tensor, *, early: bool = False
+) -> None:
+    """With `early`, the previous kernel writes neither input, and the next reads only weights early."""
     bias, scale, rule = router
     tokens = logits.shape[0]
     if tokens == 1 or rule.topk > 16:
@@ -92,7 +98,7 @@ def launch_route(logits: torch.Tensor, router: Router, weights: torch.Tensor, id
         rows = 4
         blocks = tight_blocks(8, fly.properties(logits.device))
         kernel = route.options(threads=rows * _ROW_THREADS, blocks_per_sm=blocks)
-    kernel[fly.cdiv(tokens, rows)](logits, bias, weights, ids, scale, rule, rows)
+    kernel[fly.cdiv(tokens, rows)](logits, bias, weights, ids, scale, rule, rows, early)
 
 
 def _refuse_fused(call: fly.Call) -> str | None:
