@@ -76,6 +76,8 @@ def main() -> int:
     options = parser.parse_args()
     models.chosen(parser, options)
     for_experts = models.arguments(options)
+    if for_experts and options.docs:
+        parser.error("--docs needs the whole table of experts, so it takes none of that benchmark's options")
     names = options.names or (["experts"] if for_experts else BENCHMARKS)
     failed = []
     if unknown := set(options.names) - set(BENCHMARKS):

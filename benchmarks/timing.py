@@ -37,6 +37,8 @@ def quickest(candidates: Iterable[Any], time_of: Callable[[Any], float]) -> Any:
             times.append((time_of(candidate), candidate))
         except Exception as error:
             print(f"  passing over {candidate}: {type(error).__name__}")
+    if not times:
+        raise RuntimeError("none of the candidates could be compiled and launched")
     return min(times, key=lambda pair: pair[0])[1]
 
 
