@@ -64,7 +64,7 @@ from flydsl.selection import topk as topk
 from flydsl.tile import Tile as Tile
 from flydsl.tracing.source import func as func
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 range = _staged_range
 _methods.install()
