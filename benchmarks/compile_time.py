@@ -212,13 +212,6 @@ def wide_and_long(x: fly.Tensor, out: fly.Tensor, n: int) -> None:
     out[0, fly.arange(1 << 18)] = v
 
 
-def replicated_and_long(x: fly.Tensor, out: fly.Tensor, n: int) -> None:
-    v = fly.with_layout(x[0, fly.arange(1024)], "r1024")
-    for _ in range(10_000):
-        v = v * v
-    out[0, fly.arange(1024)] = v
-
-
 def huge_dot(x: fly.Tensor, out: fly.Tensor, n: int) -> None:
     side = fly.arange(512)
     out[side[:, None], side] = fly.dot(x[side[:, None], side], x[side[:, None], side])
@@ -255,7 +248,7 @@ def endless_while(x: fly.Tensor, out: fly.Tensor, n: int) -> None:
 
 
 REFUSED: list[Body] = [
-    *(long_unroll, nested_unrolls, huge_tile, crowded_thread, wide_and_long, replicated_and_long, huge_dot),
+    *(long_unroll, nested_unrolls, huge_tile, crowded_thread, wide_and_long, huge_dot),
     *(recursion, deep_branches, deep_loops, endless_while, long_python_loop),
 ]
 

@@ -66,7 +66,7 @@ def _fills(dot: ops.Dot, side: int) -> bool:
 def _feeder(dot: ops.Dot) -> ops.Dot | None:
     """The dot whose columns are this one's columns, and whose rows are its depth."""
     origin = origin_of(dot.b) if _is_plain(dot) and dot.compute.bits == 16 else None
-    if origin and origin.axis == 0 and isinstance(origin.op, ops.Dot) and _is_plain(origin.op):
+    if origin and isinstance(origin.op, ops.Dot) and origin.axis == 0 and _is_plain(origin.op):
         return origin.op
     return None
 
@@ -75,8 +75,8 @@ def _chain(dot: ops.Dot) -> set[ops.Dot]:
     """The dots of its block that are linked to it, directly or not, and itself. Empty if there are none."""
     links = [{each, feeder} for each in dot.result.block.find(ops.Dot) if (feeder := _feeder(each))]
     found: set[ops.Dot] = set()
-    for _ in links:
-        found = found.union(*(link for link in links if dot in link or link & found))
+    while reached := {each for link in links if dot in link or link & found for each in link} - found:
+        found |= reached
     return found
 
 

@@ -12,7 +12,15 @@ from flydsl.lowering.analysis.probe import Probe
 
 class Origin(NamedTuple):
     op: ops.Dot | ops.Load
-    axis: int  # of the tile that comes from it, along which a thread is likely to hold neighbours
+    axes: list[int]  # for each of its result's, that of the tile that comes from it
+
+    @property
+    def axis(self) -> int:
+        """That of the tile along which a thread is likely to hold neighbours."""
+        op = self.op
+        if isinstance(op, ops.Dot):
+            return self.axes[-1]
+        return self.axes[max(range(len(self.axes)), key=lambda axis: (Probe().vector(op, axis), axis))]
 
 
 def origin_of(tile: Value) -> Origin | None:
@@ -25,10 +33,8 @@ def origin_of(tile: Value) -> Origin | None:
             continue
         seen.add(value)
         match op := value.op:
-            case ops.Dot():
-                return Origin(op, axes[-1])
-            case ops.Load():
-                return Origin(op, axes[max(range(len(axes)), key=lambda axis: (Probe().vector(op, axis), axis))])
+            case ops.Dot() | ops.Load():
+                return Origin(op, axes)
             case ops.Permute():
                 pending.append((op.x, [axes[op.order.index(axis)] for axis in range(len(axes))]))
             case ops.If():

@@ -16,6 +16,7 @@ from flydsl.lowering.rewrite.ring_ops import Share
 from flydsl.lowering.rewrite.stageable import is_pure
 
 _MOST_HELD = 64  # registers, for the loads that have moved in one stretch
+_MOST_STORES = 64  # that a load passes. It is compared with each, which in a long kernel would take quadratic time
 _FEW_REGISTERS = 4  # a load that needs more passes a dot only on its way to shared memory
 
 _Obstacle = ops.Store | ops.Reduce | ops.Combining | ops.Dot | Share
@@ -81,5 +82,7 @@ class _Hoister:
 
     def _may_pass(self, load: Op, obstacles: Sequence[Op], room: int) -> bool:
         assert isinstance(load, ops.Load)
-        stores = (op for op in obstacles if isinstance(op, ops.Store))
-        return self._size(load) <= room and not any(self._probe.may_meet(load, store) for store in stores)
+        stores = [op for op in obstacles if isinstance(op, ops.Store)]
+        if self._size(load) > room or len(stores) > _MOST_STORES:
+            return False
+        return not any(self._probe.may_meet(load, store) for store in stores)
