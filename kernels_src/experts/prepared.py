@@ -272,7 +272,13 @@ def _checked_destination(into: PreparedExperts, made: PreparedExperts) -> Prepar
 
 
 def _copied(made: PreparedExperts, into: PreparedExperts) -> PreparedExperts:
-    for source, destination in zip(made.tensors().values(), into.tensors().values()):
+    """A source that lies in any of the destinations is cloned first, as an earlier copy might overwrite it."""
+    destinations = into.tensors().values()
+    copies = []
+    for source, destination in zip(made.tensors().values(), destinations):
         if not _is_same_memory(source, destination):
-            movable(destination).copy_(movable(source))
+            is_in_the_way = any(fly.overlaps(source, each) for each in destinations)
+            copies.append((movable(source).clone() if is_in_the_way else movable(source), destination))
+    for source, destination in copies:
+        movable(destination).copy_(source)
     return into

@@ -213,6 +213,13 @@ def test_unpacking_and_reloading(form, monkeypatch):
     assert same_bytes(PreparedExperts(**experts.tensors(), layout=experts.layout).unpack(), first)
 
 
+def test_reloading_takes_weights_that_lie_in_another_of_its_tensors():
+    w1, w2 = torch.randn(2, 3, 64, 64, dtype=torch.bfloat16)
+    experts = prepare_experts(w1.clone(), w2.clone(), gated=False)
+    prepare_experts(experts.w2, experts.w1, gated=False, into=experts)
+    assert torch.equal(experts.w1, w2) and torch.equal(experts.w2, w1)
+
+
 def test_aiters_interleaved_tensors_unpack():
     given = random_layer("mxfp4", 2, 128, 128).given
     w1_scale, w2_scale = (given[name].flatten(0, 1) for name in ("w1_scale", "w2_scale"))
