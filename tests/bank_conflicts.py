@@ -2,7 +2,7 @@
 
 import numpy as np
 
-# The lanes of half a wave that `ds_read_b128` serves together, in fours, as measured on an MI300X and an MI350X.
+# The lanes of half a wave that `ds_read_b128` serves together, in fours, by others' published measurements.
 _FOURS = {
     "gfx942": [(0, 20), (4, 16), (8, 28), (12, 24)],
     "gfx950": [(0, 12, 20, 24), (4, 8, 16, 28)],
