@@ -61,7 +61,7 @@ def store(context: Context, plan: EngineStore, transfer: Transfer, value: Fragme
 
         def locate(position: Sequence[Affine]) -> Address:
             offset = start + box.offset(position) * _ELEMENT_BYTES
-            return Address(slots.pointer, context.scalars.integer(offset.variable), offset.constant, signed=True)
+            return Address.at(context, slots.pointer, offset)
 
         part = dataclasses.replace(value, layout=own, elements=value.elements[top : top + height, left : left + width])
         stmatrix.write(context, part, inner_axis=1, locate=locate, site=UNTRACKED)

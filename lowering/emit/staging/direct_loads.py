@@ -95,7 +95,7 @@ class DirectCopies:
         loads = []
         for offset, mask, members in vectors:
             start = stage_start + order.unswizzled(self._in_first_lane(layout, members[0][0])) * order.bits // 8
-            to = Address(pointer, context.scalars.integer(start.variable), start.constant, signed=True)
+            to = Address.at(context, pointer, start)
             loads.append(DirectLoad(source.address(context, offset), to, mask & wanted, size, op.tile.load.cache))
         return loads
 

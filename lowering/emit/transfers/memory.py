@@ -90,6 +90,11 @@ class Address(NamedTuple):
     signed: bool  # whether the run-time offset may be negative
     common: tuple[Reg, ...] = ()  # a further offset that all threads share, if there is one
 
+    @staticmethod
+    def at(context: Context, pointer: Reg, offset: Affine) -> Address:
+        """So many bytes into shared memory."""
+        return Address(pointer, context.scalars.integer(offset.variable), offset.constant, signed=True)
+
     def operands(self, *others: Reg) -> list[Reg]:
         return [self.pointer, self.offset, *others]
 

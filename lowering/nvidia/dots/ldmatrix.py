@@ -82,7 +82,7 @@ def _load(context: Context, stages: Stages, operand: SharedOperand, layout: Layo
             position[operand.depth_axis] = layout.coordinate(1, first_lane, left) + layout.coordinate(1, 0, along)
             position[operand.strided_axis] += line
             offset = start + operand.layout.offset(position) * 2
-            address = Address(ring, context.scalars.integer(offset.variable), offset.constant, signed=True)
+            address = Address.at(context, ring, offset)
             attributes = {**address.attributes(16, UNTRACKED), "transposed": operand.is_transposed}
             words = context.builder.effect(primitives.LDMATRIX, address.operands(), ["i32"] * count, **attributes)
             for index, word in enumerate(words):

@@ -44,7 +44,7 @@ class TensorCores:
 
         def locate(position: Sequence[Affine]) -> Address:
             offset = to.offset(position) * 2
-            return Address(to.pointer, context.scalars.integer(offset.variable), offset.constant, signed=True)
+            return Address.at(context, to.pointer, offset)
 
         stmatrix.write(context, tile, to.inner_axis, locate, site)
         return True

@@ -191,10 +191,8 @@ class _Multiplier:
         low, high = (as_field(element, dtypes.f4e2m1.bits) for element in pair)
         if not low or not high or low.word is not high.word or high.shift != low.shift + 16:
             return decode_byte(self._context.scalars.pack(pair, dtypes.f4e2m1)[0], scale, is_usual)
-        key = "decoded", low.word, scale, is_usual
-        if key not in self._builder.known:
-            self._builder.known[key] = decode_word(low.word, scale, is_usual)
-        pairs: list[Reg] = self._builder.known[key]
+        decoding = low.word, scale, is_usual
+        pairs = self._builder.once(("decoded", *decoding), lambda: decode_word(*decoding))
         return pairs[low.shift // dtypes.f4e2m1.bits]
 
     @functools.cached_property
