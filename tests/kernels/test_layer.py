@@ -115,7 +115,10 @@ def test_loads_inside_a_model_from_the_meta_device_and_from_its_own_state():
     [
         ({"experts.7.w3.weight_scale": None}, "experts.7.w3.weight_scale is missing"),
         ({"gate.weight": torch.zeros(12, 8)}, r"gate.weight must have shape \[12, 136\], got \[12, 8\]"),
-        ({"experts.0.w2.weight_packed": torch.zeros(96, 32)}, "experts.0.w2.weight_packed must be .*torch.uint8"),
+        (
+            {"experts.0.w2.weight_packed": torch.zeros(96, 32)},
+            "experts.0.w2.weight_packed must be torch.float4_e2m1fn_x2 or torch.uint8 or torch.int8",
+        ),
     ],
 )
 def test_a_bad_checkpoint_changes_nothing(change, message):
