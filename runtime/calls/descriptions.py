@@ -13,11 +13,12 @@ from typing import Any
 
 import torch
 
-from flydsl.dtypes import DType
-from flydsl.runtime.calls.torch_hooks import constant_in_graphs
+from flydsl.dtypes import DType, as_dtype
+from flydsl.runtime.calls.torch_hooks import constant_in_graphs, guard_identity
 
 _PLAIN = (torch.Tensor, torch.SymInt, torch.SymBool, int, str, type(None), torch.dtype, torch.device)
-_UNCHANGING = (enum.Enum, DType, type, types.FunctionType, types.BuiltinFunctionType)
+_UNCHANGING = (enum.Enum, type, types.FunctionType, types.BuiltinFunctionType)
+_CAN_TRACE_VARS = torch.__version__ >= "2.12"  # before that, listing an object's attributes breaks the graph
 
 _kept: dict[str, Any] = {}  # the objects that graphs refer to, by their names there
 _names: dict[int, str] = {}
@@ -27,8 +28,21 @@ class Indescribable(Exception):
     """An object whose attributes `torch.compile` may have changed only in its own books."""
 
 
+class KnownByName:
+    """An object that graphs refer to.
+
+    An older `torch.compile` passes such an object to a `constant_in_graphs` function only as its `self`.
+    """
+
+    @constant_in_graphs
+    def _name_in_graphs(self) -> str:
+        return _keep(self)
+
+
 def describe(value: Any) -> Any:
     """`torch.compile` traces this, and so guards all that it reads."""
+    if isinstance(value, DType):
+        return "dtype", value.name
     if isinstance(value, _UNCHANGING):
         return by_identity(value)
     if isinstance(value, _PLAIN):
@@ -42,7 +56,7 @@ def describe(value: Any) -> Any:
         return ("list", *[describe(item) for item in value])
     if kind is tuple or kind is torch.Size:
         return ("tuple", *[describe(item) for item in value])
-    if isinstance(value, tuple) and hasattr(kind, "_fields"):
+    if isinstance(value, tuple) and hasattr(value, "_fields"):
         return ("named tuple", by_identity(kind), *[describe(item) for item in value])
     if hasattr(kind, "__dataclass_params__") and kind.__dataclass_params__.eq:
         return ("dataclass", by_identity(kind), describe(_attributes(value)))
@@ -50,21 +64,23 @@ def describe(value: Any) -> Any:
 
 
 def _attributes(instance: Any) -> dict[str, Any]:
-    if hasattr(type(instance), "__slots__"):
+    kind = type(instance)
+    has_only_fields = kind.__dataclass_params__.frozen and not hasattr(kind, "__post_init__")
+    if hasattr(kind, "__slots__") or (has_only_fields and not _CAN_TRACE_VARS):
         return {field.name: getattr(instance, field.name) for field in dataclasses.fields(instance)}
     return {name: getattr(instance, name) for name in instance.__dict__}
 
 
 def by_identity(value: Any) -> tuple[str, str]:
-    return "object", _keep(fixed(value))
+    value = fixed(value)
+    return "object", value._name_in_graphs() if isinstance(value, KnownByName) else _keep(value)
 
 
 def fixed(value: Any) -> Any:
     """Has `torch.compile` guard that it is the same number, or else the same object, in each call."""
     if isinstance(value, (int, float, torch.SymInt, torch.SymFloat)) and not isinstance(value, enum.Enum):
         return torch.fx.experimental.symbolic_shapes.guard_scalar(value)
-    if value is not None:
-        id(value)
+    guard_identity(value)
     return value
 
 
@@ -111,6 +127,8 @@ def rebuild(description: Any, values: Sequence[Any]) -> Any:
     tag = description[0]
     if tag == "slot":
         return values[description[1]]
+    if tag == "dtype":
+        return as_dtype(description[1])
     if tag == "object":
         return _kept[description[1]]
     parts = [rebuild(part, values) for part in description[1:]]

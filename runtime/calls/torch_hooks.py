@@ -86,3 +86,21 @@ def constant_in_graphs(function: Function) -> Function:
     """
     vars(function)["_dynamo_marked_constant"] = True
     return function
+
+
+def guard_identity(value: object) -> None:
+    """Has `torch.compile` trace again for another object. Its own guard of a function overlooks the closure."""
+    if torch.compiler.is_dynamo_compiling():
+        from torch._dynamo.comptime import comptime
+
+        comptime(_guard_identity)
+
+
+def _guard_identity(frame: Any) -> None:
+    from torch._dynamo.guards import GuardBuilder, install_guard
+
+    variable = frame.get_local("value")._i_will_not_complain_if_bc_breaks_VariableTracker()
+    if variable.source is not None:
+        install_guard(variable.source.make_guard(GuardBuilder.ID_MATCH))
+    elif not variable.is_python_constant():
+        frame.graph_break("a flydsl launch uses a function or object that the compiled code makes: make it beforehand")

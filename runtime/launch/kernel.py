@@ -21,7 +21,7 @@ from flydsl.runtime import settings
 from flydsl.runtime.calls import dry_run, undeclared_writes
 from flydsl.runtime.calls.arguments import classify, device_of, parameter_value, role_of
 from flydsl.runtime.calls.contract import Contract
-from flydsl.runtime.calls.descriptions import fixed
+from flydsl.runtime.calls.descriptions import KnownByName, fixed
 from flydsl.runtime.calls.effects import Effects, example_of, specialised
 from flydsl.runtime.calls.grid import Grid, check_grid
 from flydsl.runtime.calls.torch_hooks import constant_in_graphs
@@ -64,7 +64,7 @@ class Call(NamedTuple):
         return self._replace(arguments={})
 
 
-class Kernel(Generic[P]):
+class Kernel(KnownByName, Generic[P]):
     """A function that runs once for each block of a grid: `kernel[grid](*arguments)`."""
 
     __name__: str
@@ -91,7 +91,7 @@ class Kernel(Generic[P]):
     def options(self, **changes: Any) -> Kernel[P]:
         """The same kernel with other values for `fly.kernel`'s options."""
         if is_dynamo_compiling():
-            name = _keep_variant(fixed(self), {option: fixed(value) for option, value in changes.items()})
+            name = fixed(self)._keep_variant({option: fixed(value) for option, value in changes.items()})
             return cast("Kernel[P]", getattr(self, name))
         key = *changes.items(), *map(type, changes.values())  # as 1 equals True
         if found := self._with_changes.get(key):
@@ -102,6 +102,14 @@ class Kernel(Generic[P]):
         if options not in self._with_options:
             self._with_options[options] = Kernel(self._source, options)
         return self._with_changes.setdefault(key, self._with_options[options])
+
+    @constant_in_graphs
+    def _keep_variant(self, changes: Any) -> str:
+        """Makes `self.options(**changes)` an attribute, where `torch.compile` can find it by this name."""
+        variant = self.options(**changes)
+        name = f"_variant_{id(variant)}"
+        setattr(self, name, variant)
+        return name
 
     def __getitem__(self, grid: SupportsIndex | Sequence[SupportsIndex]) -> Callable[P, None]:
         if is_dynamo_compiling():
@@ -234,15 +242,6 @@ class Kernel(Generic[P]):
         bound.apply_defaults()
         with locks.compiling:
             return self._specialisations.get(classify(self._roles, bound.arguments), target)
-
-
-@constant_in_graphs
-def _keep_variant(kernel: Any, changes: Any) -> str:
-    """Makes `kernel.options(**changes)` an attribute of the kernel, where `torch.compile` can find it by this name."""
-    variant = kernel.options(**changes)
-    name = f"_variant_{id(variant)}"
-    setattr(kernel, name, variant)
-    return name
 
 
 @overload

@@ -17,7 +17,7 @@ from torch.utils._pytree import tree_leaves
 from flydsl.objects.anatomy import is_shipped
 from flydsl.runtime import settings
 from flydsl.runtime.calls import dry_run
-from flydsl.runtime.calls.descriptions import variables_in
+from flydsl.runtime.calls.descriptions import KnownByName, variables_in
 from flydsl.runtime.calls.effects import Effects
 from flydsl.runtime.calls.symbols import Symbol, decided_by
 from flydsl.runtime.compiling import locks
@@ -48,7 +48,7 @@ class Arguments(NamedTuple):
 
 
 @dataclass(eq=False)
-class Tuned:
+class Tuned(KnownByName):
     """What `fly.autotune` returns. Call it like the function, less the stages, unless to force a variant."""
 
     name: str

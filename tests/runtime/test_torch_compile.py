@@ -117,7 +117,7 @@ class Pair(NamedTuple):
 @dataclasses.dataclass(frozen=True)
 class Settings:
     size: int
-    dtype: fly.DType = fly.f32
+    dtype: fly.DType
 
 
 @fly.kernel
@@ -127,6 +127,10 @@ def constant(out, value: fly.Constexpr, number: fly.Constexpr):
 
 def doubled(value):
     return 2 * value
+
+
+def adding(amount):
+    return lambda value: value + amount
 
 
 @pytest.mark.parametrize(
@@ -139,10 +143,11 @@ def doubled(value):
         ((fly.f32, fly.i8, torch.float16), lambda dtype: dtype.bits),
         ((Sign.PLUS, Sign.MINUS), lambda sign: int(sign is Sign.PLUS)),
         ((Pair(1, 2.0), Pair(1, 3.0), Pair(2, 3.0)), lambda pair: pair.first + pair.second),
-        ((Settings(1), Settings(2), Settings(2, fly.i8)), lambda each: each.size + each.dtype.bits),
+        ((Settings(1, fly.f32), Settings(2, fly.f32), Settings(2, fly.i8)), lambda each: each.size + each.dtype.bits),
         ((abs, doubled, fly.func(doubled), lambda x: x + 1), lambda function: function(-3)),
+        ((adding(1), adding(2)), lambda function: function(-3)),
     ],
-    ids=["numbers", "text", "sequences", "dicts", "types", "enums", "named tuples", "dataclasses", "functions"],
+    ids=["numbers", "text", "sequences", "dicts", "types", "enums", "records", "dataclasses", "functions", "closures"],
 )
 def test_each_constant_gets_its_own_kernel(values, number):
     @compiled
@@ -169,6 +174,27 @@ def test_constants_and_options_that_are_made_in_the_graph():
 
     run = compiled(function, dynamic=True)
     assert [run(torch.empty(size)).tolist() for size in (32, 64, 32)] == [[0, 128], [256, 0], [0, 128]]
+
+
+@dataclasses.dataclass
+class Square:
+    side: int
+
+    def __post_init__(self):
+        self.area = self.side**2
+
+
+@pytest.mark.parametrize("make", [Square, adding], ids=["an attribute that is no field", "a closure"])
+def test_a_constant_keeps_all_that_it_holds(make):
+    def number(value):
+        return value(0) ** 2 if callable(value) else value.area
+
+    def function(x):
+        constant[1](out := torch.empty(1), make(x.shape[0]), number)
+        return out + x[0]
+
+    run = torch.compile(function, backend="aot_eager")
+    assert [run(torch.ones(size)).item() for size in (2, 3, 4, 2)] == [5, 10, 17, 5]
 
 
 def test_the_kernel_may_be_an_argument():
@@ -211,7 +237,12 @@ def test_a_kernel_that_only_asserts_is_not_dropped(backend):
         (lambda x: axpy[1](x, x, num_warps=4), TypeError, "unexpected keyword argument 'num_warps'"),
         (lambda x: axpy[1](x.int(), x.int()), fly.CompileError, "out holds i32|would lose|cannot"),
         (lambda x: axpy[doubled](x, x), TypeError, "the grid must be an int or a tuple of ints, not a function"),
-        (lambda x: axpy[lambda meta: 1](x, x), TypeError, "not a function"),
+        pytest.param(
+            lambda x: axpy[lambda meta: 1](x, x),
+            TypeError,
+            "not a function",
+            marks=pytest.mark.skipif(torch.__version__ < "2.11", reason="a lambda that is made here breaks the graph"),
+        ),
         (lambda x: axpy[-1](x, x), ValueError, "none negative"),
     ],
 )
