@@ -124,9 +124,10 @@ def _plan(program: Program, target: Target, units: Units, means: _Means) -> Sche
         stageable = {loop: [tile for tile in tiles if not is_small(tile)] for loop, tiles in stageable.items()}
 
     # Rings come before dots, as some matrix units read what is staged. Each then leaves its mark on the program.
-    held = _held_loads(program, stageable, Setting(target, threads, 1, (), may_copy=False), units)
+    registers = limits.registers_per_thread(program.options, threads)
+    held = _held_loads(program, stageable, Setting(target, threads, registers, (), may_copy=False), units)
     rings = plan_rings(program, stageable, target, means.most_stages, held)
-    setting = Setting(target, threads, program.options.blocks_per_sm or 1, rings, means.operand_copies)
+    setting = Setting(target, threads, registers, rings, means.operand_copies)
     dots = plan_dots(program, setting, units.matrix_unit.plan if units.matrix_unit else units.plan_dot)
     rings = with_overlaps(rings, [dot for dot, each in dots.items() if each.overlaps])
     expose_partial_sums(program, {dot: each.result for dot, each in dots.items()})

@@ -34,7 +34,7 @@ class Setting:
 
     target: Target
     threads: int
-    blocks_per_sm: int
+    registers: int  # the most that a thread may have
     rings: tuple[Ring, ...]
     may_copy: bool  # operands to shared memory
 

@@ -252,6 +252,17 @@ def test_checks_that_are_provably_idle_are_dropped():
     assert mlir.count("scf.if") == 1
 
 
+@pytest.mark.parametrize(("limit", "columns"), [({}, 192), ({"blocks_per_sm": 3}, 96), ({"max_registers": 168}, 96)])
+def test_a_chained_wgmma_is_as_wide_as_the_registers_allow(limit, columns):
+    @fly.kernel(**limit)
+    def product(a, b, out):
+        out[:64, :192] = fly.dot(a[:64, :256], b[:192, :256].T)
+
+    operands = (meta(dtype, 192, 256) for dtype in (torch.float8_e4m3fn, torch.float8_e4m3fn, torch.float32))
+    compiled = fly.compile(product, *operands, target="sm_90")
+    assert set(re.findall(r"m64n(\d+)k32", compiled.asm)) == {str(columns)}
+
+
 def test_the_upper_half_of_a_wgmma_descriptor_survives_ptxas():
     """In a loop this short, LLVM counted descriptors in 64 bits, and ptxas then dropped their swizzle and stride."""
 

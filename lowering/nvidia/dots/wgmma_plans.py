@@ -23,7 +23,6 @@ from flydsl.lowering.nvidia.dots.shared_operands import (
 )
 from flydsl.lowering.plan.dots import DotPlan, Setting
 from flydsl.lowering.plan.products import Scale, scaled_while_decoded, stored_bits
-from flydsl.lowering.target import MAX_REGISTERS, REGISTER_FILE
 
 THREADS = 128
 ROWS = 64
@@ -191,6 +190,5 @@ def _is_reordered(operand: Value) -> bool:
 
 def _widest_beside(totals: int, setting: Setting) -> int:
     """A chain's own sums need registers beside the total's, and narrower instructions need fewer."""
-    registers = min(REGISTER_FILE // (setting.threads * setting.blocks_per_sm), MAX_REGISTERS)
-    room = registers - totals // setting.threads - _OTHER_REGISTERS
+    room = setting.registers - totals // setting.threads - _OTHER_REGISTERS
     return min(max(2 * room, 64), _MAX_COLUMNS)
