@@ -9,6 +9,7 @@ import torch
 import flydsl as fly
 from flydsl.kernels.deepseek import tuning
 from flydsl.kernels.deepseek.cache import DIM, GROUP, GROUPS, ROW_BYTES, as_blocks, write_row
+from flydsl.kernels.norms import check_eps
 
 _NAME = "qnorm_rope_kv_insert"
 _HEADS = 4  # in a block, with 32 threads each
@@ -152,5 +153,6 @@ def qnorm_rope_kv_insert(
 
     A token is not cached if `slot_mapping` is too short to reach it, or names a slot that the cache lacks.
     """
+    check_eps(_NAME, eps)
     _insert_op(q, kv, cache, slot_mapping, positions, cos_sin, eps, block_size)
     return q

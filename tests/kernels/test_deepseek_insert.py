@@ -146,6 +146,7 @@ def test_graphs_of_both_forms_agree_over_64_changes_of_inputs(monkeypatch, dtype
         ({"cache": torch.zeros(1, 64, 600).byte()[..., :584]}, ValueError, "each block of cache must be 37376 contig"),
         ({"cache": torch.zeros(1, 64, 584).byte().expand(2, -1, -1)}, ValueError, "bytes of its own"),
         ({"cache": torch.zeros(1, 0, 584).byte(), "block_size": 0}, ValueError, "at least one row"),
+        ({"eps": -1e-6}, ValueError, "eps must be finite and not negative"),
     ],
 )
 def test_bad_arguments_are_named(changes, error, message):
