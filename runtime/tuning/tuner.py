@@ -6,6 +6,8 @@ time. A candidate is timed only once its result has matched the reference.
 
 from __future__ import annotations
 
+import inspect
+import linecache
 import math
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
@@ -49,6 +51,12 @@ class DeviceLost(ToolchainError):
     """A candidate faulted, and the GPU serves this process no longer. A new process will pass it over."""
 
 
+def _text_of_file(operator: Tuned) -> str:
+    """Of the one that defines it. What was measured before an edit to that may no longer hold."""
+    code = getattr(inspect.unwrap(operator.function), "__code__", None)
+    return "".join(linecache.getlines(code.co_filename)) if code else ""
+
+
 class _Search:
     def __init__(self, trial: Trial, key: Key, report: Report) -> None:
         operator = trial.operator
@@ -57,7 +65,7 @@ class _Search:
         self.report = report
         self.admission = Admission(operator.stages, key, settings.disabled())
         self.stages = list(operator.stages)
-        self.journal = Journal(operator.name, device_name(trial.device), repr(key))
+        self.journal = Journal(operator.name, _text_of_file(operator), device_name(trial.device), repr(key))
         self.seen: dict[str, Names] = {}
         self.expected = 0
 

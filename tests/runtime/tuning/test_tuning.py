@@ -3,6 +3,7 @@
 import concurrent.futures
 import dataclasses
 import inspect
+import linecache
 import os
 import subprocess
 import sys
@@ -170,6 +171,24 @@ def test_the_command_reports_failures_and_resumes_with_nothing_lost(timed, table
     assert cli.main(["tables", "check", str(table)]) == 0
     assert cli.main(["tune", "test::add", "--shape", "width=96", "--tokens", "2", "--again", "--tag", "=1+1"]) == 0
     assert [row.tag for row in tables.read_table(table)] == ["toy", "=1+1", "toy"] and ",'=1+1" in table.read_text()
+
+
+def test_an_edit_discards_what_an_interrupted_search_found(timed, monkeypatch):
+    def interrupted(self, names, replays):
+        if len(timed) == 2:
+            raise KeyboardInterrupt
+        return usual(self, names, replays)
+
+    define([])
+    command = ["tune", "test::add", "--shape", "width=96", "--tokens", "2"]
+    usual = trial.Trial.microseconds
+    monkeypatch.setattr(trial.Trial, "microseconds", interrupted)
+    assert cli.main(command) == 130
+    monkeypatch.setattr(trial.Trial, "microseconds", usual)
+    edited = [*linecache.getlines(__file__), "# an edit\n"]
+    monkeypatch.setitem(linecache.cache, __file__, (0, None, edited, __file__))
+    assert cli.main(command) == 0
+    assert len(timed) == 2 + (4 + 4)
 
 
 def write(table, *rows):
