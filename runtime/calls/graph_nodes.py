@@ -138,3 +138,4 @@ _define("call(str site, Tensor(a!)[] written, Tensor[] read, SymInt[] integers) 
 # An op that writes nothing is dropped from a graph, unless it is known to have another effect.
 _reporting = _define("report(str site, Tensor[] read, SymInt[] integers) -> ()", _report)
 torch_effects._register_effectful_op(_reporting, torch_effects._EffectType.ORDERED)
+torch.fx.node.has_side_effect(torch.ops.prims._sink_tokens.default)  # or Inductor still drops it, before torch 2.10
