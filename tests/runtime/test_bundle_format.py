@@ -6,6 +6,7 @@ import hashlib
 import io
 import json
 import struct
+import sys
 import textwrap
 import zipfile
 
@@ -133,6 +134,14 @@ def define(path, old="", new=""):
     return scope
 
 
+MADE_BEFORE_3_14 = pytest.mark.xfail(
+    sys.version_info >= (3, 14),
+    raises=fly.ToolchainError,
+    reason="version 1 spells annotated classes otherwise on 3.14",
+)
+
+
+@MADE_BEFORE_3_14
 def test_a_bundle_of_version_1_opens_whole_and_launches(tmp_path, monkeypatch, capsys):
     (path := tmp_path / "kept.zip").write_bytes(packed())
     _, other = archive.read(path).entries
@@ -150,7 +159,7 @@ def test_a_bundle_of_version_1_opens_whole_and_launches(tmp_path, monkeypatch, c
     assert bytes(seen.parameters)[: seen.size] == expected
 
 
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", [pytest.param(1, marks=MADE_BEFORE_3_14), 2])
 def test_a_new_option_breaks_no_bundle(version, library, tmp_path, monkeypatch):
     later = dataclasses.make_dataclass("Options", [("cluster", int, 1)], bases=(Options,), frozen=True)
     for module in ("bundles.manifest", "launch.kernel"):
