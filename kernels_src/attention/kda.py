@@ -21,7 +21,9 @@ TAPS = 4  # of the convolution
 _NAME = "kda_decode"
 _UNIT_EPS = 1e-6  # in making q and k unit vectors
 _MAX_DIM = 256
+_THREADS = 512  # on a multiprocessor
 _CROWD = 2  # blocks on a multiprocessor
+_LEAD = 0.75  # how far prefetching runs ahead, in blocks for each multiprocessor. Much more, and L2 loses the states
 
 
 class _Head(NamedTuple):
@@ -32,7 +34,42 @@ class _Head(NamedTuple):
     lower_bound: float | None
     early: bool  # the previous kernel writes only qkv, f_a, beta and the gate, and the next reads only weights early
     is_crowded: bool  # blocks share a multiprocessor, and lack the registers to load the state before it is needed
-    is_resident: bool  # all blocks start at once
+    lead: int | None  # if not all blocks start at once: a block prefetches the state of the token so many after its own
+
+
+class _Runs(NamedTuple):
+    """Flattened views, for prefetching. Each is None where its elements do not lie in one piece."""
+
+    states: fly.Tensor | None  # [slot, head, element]
+    histories: fly.Tensor | None  # the convolution's: [slot, element]
+    projection: fly.Tensor | None
+
+
+def _prefetch_state(runs: _Runs, slot: fly.Tile) -> None:
+    if runs.states is not None:
+        fly.prefetch(runs.states, (slot, fly.block_id(0), 0), runs.states.shape[2])
+
+
+@fly.func
+def _start_prefetches(runs: _Runs, read_slots: fly.Tensor, form: _Head) -> fly.Tile | None:
+    """These pass the previous kernel. If that changes a slot, they are merely wasted.
+
+    Returns the slot of the later token whose state this block is to prefetch, or -1.
+    """
+    head = fly.block_id(0)
+    token = fly.block_id(1)
+    slot = fly.load(read_slots, token, early=True)
+    if runs.histories is not None and not form.early:
+        share = 3 * form.dim * (TAPS - 1)
+        fly.prefetch(runs.histories, (slot, head * share), share)
+    if runs.projection is not None and not form.early and token == 0:
+        share = form.dim * form.rank
+        fly.prefetch(runs.projection, head * share, share)
+    if form.lead is None or token < 2 * form.lead:  # twice as far at first, while the previous kernel ends
+        _prefetch_state(runs, slot)
+    if form.lead is None:
+        return None
+    return fly.load(read_slots, token + form.lead, mask=token >= form.lead, other=-1, early=True)
 
 
 def _convolve(taps: list[fly.Tile], window: list[fly.Tile]) -> fly.Tile:
@@ -58,7 +95,7 @@ def _log_decay(forget: fly.Tile, a_log: fly.Tile, lower_bound: float | None) -> 
     return lower_bound * fly.sigmoid(rate * forget)
 
 
-@fly.kernel(threads=512, dependent_launch=True)
+@fly.kernel(threads=_THREADS, dependent_launch=True)
 def step(
     qkv: fly.Tensor,
     conv_weight: fly.Tensor,
@@ -70,6 +107,8 @@ def step(
     dt_bias: fly.Tensor,
     state: fly.Tensor,
     flat_state: fly.Tensor | None,
+    flat_conv_state: fly.Tensor | None,
+    flat_projection: fly.Tensor | None,
     read_slots: fly.Tensor,
     write_slots: fly.Tensor,
     output_gate: fly.Tensor | None,
@@ -78,7 +117,7 @@ def step(
     out: fly.Tensor,
     form: fly.Constexpr[_Head],
 ) -> None:
-    """`flat_state` is for prefetching. The op's signature ties all sizes to the grid, so only the slots need a test."""
+    """The op's signature ties all sizes to the grid, so only the slots need a test."""
     head = fly.block_id(0)
     token = fly.block_id(1)
     dims = fly.arange(form.dim)
@@ -96,8 +135,8 @@ def step(
 
     if form.early:
         fly.release_dependents(before_wait=True)
-    if flat_state is not None and form.is_resident:  # if the previous kernel changes the slot, this is merely wasted
-        fly.prefetch(flat_state, (fly.load(read_slots, token, early=True), head, 0), form.dim**2)
+    runs = _Runs(flat_state, flat_conv_state, flat_projection)
+    later_slot = _start_prefetches(runs, read_slots, form)
     source = kept(read_slots, token)
     destination = kept(write_slots, token)
     projection = kept(f_b_weight, own[:, None], ranks)
@@ -113,35 +152,39 @@ def step(
     forget = fresh(f_a, token, ranks)
     raw_beta = fresh(beta, token, head)
     gate = None if output_gate is None else fresh(output_gate, token, own)
-    if flat_state is not None and not form.is_resident:
-        fly.prefetch(flat_state, (source, head, 0), form.dim**2)
 
     # Each thread works out an element or two of the vectors, and all are handed round in one exchange.
     vectors = fly.shared((4, form.dim))
     vectors[fly.arange(3)[:, None], dims] = _convolve(taps, window)
+    gain = fly.shared(form.dim)  # of the result. Its parts would take registers until the end
+    if gate is not None and gamma is not None:
+        gain[dims] = gamma.to(fly.f32) * fly.sigmoid(gate.to(fly.f32))
+    if later_slot is not None:  # only now, or this block's small loads would queue behind it
+        _prefetch_state(runs, later_slot)
     vectors[3, dims] = fly.exp(_log_decay(fly.dot(projection, forget) + bias, rate, form.lower_bound))
     if matrix is None:
-        matrix = fly.load(state, (source, *place), mask=_has(state, source), check=False)
+        matrix = fly.load(state, (source, *place), mask=_has(state, source), cache="stream", check=False)
     q, k, v, decay = (vectors[row, dims] for row in range(4))
-    for age, x in enumerate(window[1:]):
-        fly.store(conv_state, (destination, channels, age), x, mask=_has(conv_state, destination), check=False)
     q = _unit(q)
     k = _unit(k)
 
     matrix = matrix.to(fly.f32) * decay
     update = fly.sigmoid(raw_beta.to(fly.f32)) * (v - fly.sum(matrix * k, axis=1))
     matrix = fly.fma(update[:, None], k, matrix)
-    fly.store(state, (destination, *place), matrix.to(state.dtype), mask=_has(state, destination), check=False)
+    is_written = _has(state, destination)
+    fly.store(state, (destination, *place), matrix.to(state.dtype), mask=is_written, cache="stream", check=False)
+    for age, x in enumerate(window[1:]):
+        fly.store(conv_state, (destination, channels, age), x, mask=_has(conv_state, destination), check=False)
     result = fly.sum(matrix * q, axis=1) * form.dim**-0.5
     if gate is not None and gamma is not None:
-        result = rms_normalised(result, gamma, eps) * fly.sigmoid(gate.to(fly.f32))
+        result = rms_normalised(result, gain[dims], eps)
     fly.store(out, (token, head, dims), result.to(out.dtype), check=False)
 
 
-def _flattened(state: torch.Tensor) -> torch.Tensor | None:
-    """With each head's matrix as one axis, if it lies in one piece either way round."""
-    dense = (each for each in (state, state.mT) if each.stride()[2:] == (state.shape[3], 1))
-    return next((each.flatten(2) for each in dense), None)
+def _flattened(matrices: torch.Tensor) -> torch.Tensor | None:
+    """With the last two axes as one, if they lie in one piece either way round."""
+    dense = (each for each in (matrices, matrices.mT) if each.stride()[-2:] == (each.shape[-1], 1))
+    return next((each.flatten(-2) for each in dense), None)
 
 
 @fly.op(
@@ -182,11 +225,14 @@ def kda_op(
     gpu = fly.properties(out.device)
     is_crowded = tokens * heads > gpu.multiprocessors
     is_resident = tokens * heads <= _CROWD * gpu.multiprocessors
-    kernel = step.options(blocks_per_sm=tight_blocks(_CROWD, gpu)) if is_crowded else step
-    form = _Head(dim, rank, lower_bound if is_bounded else None, early, is_crowded, is_resident)
+    lead = None if is_resident else max(int(_LEAD * gpu.multiprocessors) // heads, 1)
+    blocks = tight_blocks(_CROWD, gpu)
+    kernel = step.options(threads=_THREADS // blocks, blocks_per_sm=blocks) if is_crowded else step
+    form = _Head(dim, rank, lower_bound if is_bounded else None, early, is_crowded, lead)
     forgetting = f_a, f_b_weight, beta, a_log, dt_bias
-    pool = state, _flattened(state), read_slots, write_slots
-    kernel[heads, tokens](qkv, conv_weight, conv_state, *forgetting, *pool, output_gate, norm_weight, eps, out, form)
+    runs = _flattened(state), _flattened(conv_state), _flattened(f_b_weight)
+    inputs = qkv, conv_weight, conv_state, *forgetting, state, *runs, read_slots, write_slots
+    kernel[heads, tokens](*inputs, output_gate, norm_weight, eps, out, form)
 
 
 def is_valid_lower_bound(bound: object) -> bool:

@@ -76,7 +76,19 @@ def test_kda_takes_pools_that_lie_the_other_way_round_and_far_apart(device):
 def test_kda_with_more_blocks_than_run_at_once(device):
     tokens = fly.properties(device).multiprocessors + 3
     slots = torch.randperm(tokens)
+    slots[-2:] = torch.tensor([-1, 1 << 32])  # which earlier blocks prefetch
     check_kda(kda_inputs(tokens, 2, tokens, dim=16), device, slots, slots)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("tokens", "heads", "dim"), [(16, 12, 128), (64, 12, 128), (3, 96, 128), (40, 8, 256), (40, 7, 33)]
+)
+def test_kda_of_a_large_batch(tokens, heads, dim):
+    inputs = kda_inputs(tokens, heads, tokens, dim)
+    inputs["beta"] = normal(tokens, heads)
+    slots = torch.randperm(tokens)
+    check_kda(inputs, torch.device("cuda"), slots, slots)
 
 
 @pytest.mark.parametrize(("name", "lower_bound"), [("bounded", -5.0), ("softplus", None)])
