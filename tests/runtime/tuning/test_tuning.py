@@ -9,6 +9,7 @@ import subprocess
 import sys
 import textwrap
 import types
+from unittest import mock
 
 import pytest
 import torch
@@ -150,18 +151,23 @@ def test_no_right_candidate_is_an_error_and_an_unwritable_table_a_warning(timed,
     assert calls[-1] == (32, 2)
 
 
-def test_the_command_reports_failures_and_resumes_with_nothing_lost(timed, table, monkeypatch, capsys):
-    def interrupted(self, names, replays):
-        if len(timed) == 10:
+def run_interrupted(command, timed, after):
+    """The command's exit status, when it is interrupted after so many timings."""
+
+    def microseconds(self, names, replays):
+        if len(timed) == after:
             raise KeyboardInterrupt
         return usual(self, names, replays)
 
-    define([])
     usual = trial.Trial.microseconds
-    monkeypatch.setattr(trial.Trial, "microseconds", interrupted)
-    assert cli.main(["tune", "--model", "toy"]) == 130
+    with mock.patch.object(trial.Trial, "microseconds", microseconds):
+        return cli.main(command)
+
+
+def test_the_command_reports_failures_and_resumes_with_nothing_lost(timed, table, capsys):
+    define([])
+    assert run_interrupted(["tune", "--model", "toy"], timed, after=10) == 130
     assert [row.key.tokens for row in tables.read_table(table)] == [1]
-    monkeypatch.setattr(trial.Trial, "microseconds", usual)
     assert cli.main(["tune", "--model", "toy"]) == 0
     assert len(timed) == 3 * (4 + 4)  # each right candidate once, and the finalists again
     out, err = capsys.readouterr()
@@ -174,17 +180,9 @@ def test_the_command_reports_failures_and_resumes_with_nothing_lost(timed, table
 
 
 def test_an_edit_discards_what_an_interrupted_search_found(timed, monkeypatch):
-    def interrupted(self, names, replays):
-        if len(timed) == 2:
-            raise KeyboardInterrupt
-        return usual(self, names, replays)
-
     define([])
     command = ["tune", "test::add", "--shape", "width=96", "--tokens", "2"]
-    usual = trial.Trial.microseconds
-    monkeypatch.setattr(trial.Trial, "microseconds", interrupted)
-    assert cli.main(command) == 130
-    monkeypatch.setattr(trial.Trial, "microseconds", usual)
+    assert run_interrupted(command, timed, after=2) == 130
     edited = [*linecache.getlines(__file__), "# an edit\n"]
     monkeypatch.setitem(linecache.cache, __file__, (0, None, edited, __file__))
     assert cli.main(command) == 0
