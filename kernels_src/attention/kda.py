@@ -23,7 +23,7 @@ _UNIT_EPS = 1e-6  # in making q and k unit vectors
 _MAX_DIM = 256
 _THREADS = 512  # on a multiprocessor
 _CROWD = 2  # blocks on a multiprocessor
-_LEAD = 0.75  # how far prefetching runs ahead, in blocks for each multiprocessor. Much more, and L2 loses the states
+_LEAD = 0.75  # how far prefetching runs ahead, in blocks for each multiprocessor. More than 1 is slower
 
 
 class _Head(NamedTuple):
